@@ -1,0 +1,228 @@
+"""What is asked of an engine and what it recorded. Every figure is a function of these records.
+
+Standard library only: workers import this. Fields are saved in results files by name, so a new
+field needs a default and an old one keeps its meaning.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from hashlib import blake2b
+from typing import Any, Literal
+
+Settings = dict[str, Any]
+Conversation = list[dict[str, Any]]
+Prompt = list[int] | str | Conversation
+Status = Literal["ok", "out_of_memory", "too_long", "timeout", "error"]
+Command = Literal["run", "tokenize", "load"]
+
+MARK_WIDTH = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    """One size of work. `prompt_tokens` is None for real prompts."""
+
+    prompt_tokens: int | None
+    generation_tokens: int | None = None
+    batch_size: int | None = None
+    concurrency: int | None = None
+    rate: float | None = None
+
+    def sizes(self) -> dict[str, Any]:
+        return {k: v for k, v in asdict(self).items() if v is not None or k == "prompt_tokens"}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key.split('_')[0]} {size:,}" for key, size in asdict(self).items() if size)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way of doing the work, as it was asked for."""
+
+    name: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """The work of one trial."""
+
+    case: Case
+    requests: Sequence[Request]
+    ignore_eos: bool = True
+
+
+@dataclass
+class Trace:
+    """One request as it happened. Times are seconds from any origin that its trial shares."""
+
+    sent: float
+    ticks: Sequence[float]
+    prompt_tokens: int
+    generated_tokens: int
+    end: Literal["length", "eos", "failed"] = "length"
+    tick_tokens: Sequence[int] | None = None  # None: one token a tick
+    fingerprint: str | None = None
+    wasted_slots: int | None = None  # padding, and steps spent finished in a running batch
+    prompt_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        self.ticks = array("d", self.ticks)  # a quarter of a list's memory
+
+    def since(self, origin: float) -> "Trace":
+        """This trace with times from `origin`, to a tenth of a microsecond."""
+        ticks = [round(tick - origin, 7) for tick in self.ticks]
+        return replace(self, sent=round(self.sent - origin, 7), ticks=ticks)
+
+    @property
+    def start(self) -> float:
+        return self.sent
+
+    @property
+    def decoded_tokens(self) -> int:
+        """Tokens after the first tick."""
+        return self.generated_tokens - (self.tick_tokens[0] if self.tick_tokens else 1)
+
+
+def fingerprint(prompt: object, output: Iterable[object]) -> str:
+    """A mark for the prompt, then one for each longer prefix of the output.
+
+    Two fingerprints show where two outputs part, and give away neither prompt nor output.
+    """
+    running = blake2b(digest_size=MARK_WIDTH // 2)
+    marks = []
+    for piece in (prompt, *output):
+        running.update(repr(piece).encode() + b"\0")
+        marks.append(running.hexdigest())
+    return "".join(marks)
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that a reader of the figures must know."""
+
+    code: str
+    message: str
+    variant: str | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A variant as it really loaded."""
+
+    settings: Settings
+    libraries: dict[str, str] = field(default_factory=dict)
+    load_s: float | None = None
+    weights_bytes: int | None = None
+    context_tokens: int | None = None
+    memory_kind: str | None = None
+    variant: str = ""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Where the time went while a trial was set up and run, in seconds. It explains noise."""
+
+    wall: float = 0.0
+    worker_cpu: float = 0.0
+    machine_cpu: float = 0.0
+    stolen_cpu: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One timed job. Trials with the same case, round and index had the same prompts."""
+
+    variant: str
+    case: Case
+    traces: list[Trace]
+    round: int = 0  # workers are restarted between rounds
+    index: int = 0
+    alone: bool = False  # the other variants were unloaded, so theirs is not a neighbour in time
+    started: float = 0.0  # Unix time
+    peak_memory_bytes: int | None = None
+    usage: Usage = Usage()
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """Time that a warm-up spent compiling."""
+
+    variant: str
+    case: Case
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a case was not measured, or with no case, why its variant did not load."""
+
+    variant: str
+    case: Case | None
+    status: Status
+    message: str
+
+
+@dataclass(frozen=True)
+class Header:
+    command: Command
+    plan: dict[str, Any]
+    variants: list[Variant]
+    cases: list[Case]
+    environment: dict[str, Any]
+    format: int = 1
+
+
+@dataclass(frozen=True)
+class End:
+    """The plan was carried out to its end."""
+
+
+Record = Loaded | Trial | Compilation | Failure | Notice | End
+
+
+class Run:
+    """The records of one run, indexed."""
+
+    def __init__(self, header: Header, records: Iterable[Record] = ()) -> None:
+        self.header = header
+        self.loaded: dict[str, Loaded] = {}
+        self.compilations: list[Compilation] = []
+        self.notices: list[Notice] = []
+        self.finished = False
+        self._trials: dict[tuple[str, Case], list[Trial]] = {}
+        self._failures: dict[tuple[str, Case | None], Failure] = {}
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        self.finished = isinstance(record, End)
+        match record:
+            case Loaded():
+                self.loaded.setdefault(record.variant, record)
+                self._failures.pop((record.variant, None), None)
+            case Trial():
+                self._trials.setdefault((record.variant, record.case), []).append(record)
+            case Compilation():
+                self.compilations.append(record)
+            case Failure():
+                self._failures[record.variant, record.case] = record
+            case Notice():
+                self.notices.append(record)
+
+    def trials(self, variant: str, case: Case) -> list[Trial]:
+        return self._trials.get((variant, case), [])
+
+    def failure(self, variant: str, case: Case | None) -> Failure | None:
+        return self._failures.get((variant, case)) or self._failures.get((variant, None))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._trials

@@ -1,0 +1,58 @@
+"""Keeps credentials out of everything that is saved or shown."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+HIDDEN = "***"
+# HF_TOKEN and load.token are secrets; eos_token_id, max_tokens and TOKENIZERS_PARALLELISM are not.
+_SECRET_NAME = re.compile(
+    r"((^|[._-])(token|key|apikey|pass|pwd|auth|authorization|cookie|signature|sig)$)"
+    r"|secret|password|passwd|credential",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"://([^/\s]+)@")
+_NAMED_VALUE = re.compile(r"""(?=(?:(?<![\w.-])([\w.-]+)=|(?<!\S)(--[\w-]+)\s+)["']?([^\s&"']+))""")
+_SHORTEST = 4  # hiding "1" everywhere would garble every message
+
+
+def find(value: Any, name: str = "") -> Iterator[str]:
+    """Secrets in settings: values under a telling name, in a URL, or after a flag such as --api-key."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from find(inner, str(key))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from find(inner, name)
+    elif isinstance(value, str):
+        if _SECRET_NAME.search(name):
+            yield value
+        yield from _URL_PASSWORD.findall(value)
+        for key, flag, text in _NAMED_VALUE.findall(value):
+            if _SECRET_NAME.search(key or flag):
+                yield text
+
+
+class Redactor:
+    """Replaces the secrets of some settings, and the usual API keys, wherever they turn up."""
+
+    def __init__(self, settings: Any, also: Iterable[str] = ()) -> None:
+        keys = (os.environ.get(name, "") for name in ("HF_TOKEN", "OPENAI_API_KEY"))
+        found = {secret for secret in (*find(settings), *keys, *also) if len(secret) >= _SHORTEST}
+        self._secrets = sorted(found, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            # Whole words only: a placeholder key such as "test" must not mangle "latest".
+            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", HIDDEN, text)
+        return _URL_PASSWORD.sub(f"://{HIDDEN}@", text)
+
+    def value(self, value: Any, name: str = "") -> Any:
+        if isinstance(value, Mapping):
+            return {key: self.value(inner, str(key)) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(inner, name) for inner in value]
+        if isinstance(value, str):
+            return HIDDEN if _SECRET_NAME.search(name) else self.text(value)
+        return value
