@@ -1,0 +1,112 @@
+"""Rows from files and data sets, streamed, each with the place that names it. A blank line is None."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ijson
+
+from tokenpace.errors import InputError, one_line
+from tokenpace.prompts.delimited import delimited_rows
+from tokenpace.prompts.lines import MAX_ROW_BYTES, TOO_LARGE, lines, pieces, problem
+
+Rows = Iterator[tuple[str, Any]]
+_FORMATS = ".txt, .jsonl, .json, .csv, .tsv or .parquet"
+
+
+def rows(source: str, config: str | None, split: str | None, column: str | None) -> Rows:
+    path = Path(source).expanduser()
+    if path.is_file():
+        if config or split:
+            raise InputError(f"{source} is a single file, which has no --dataset-config or --split")
+        return _file_rows(path, column)
+    if path.is_dir():
+        return _data_set_rows(str(path), config, split)
+    if path.exists():
+        raise InputError(f"{source} is not a regular file: save the prompts to one")
+    if path.suffix.lower() in _FORMATS.replace(",", "").split() or source.startswith((".", "/", "~")):
+        raise InputError(f"there is no file {source}")
+    return _data_set_rows(source, config, split)
+
+
+def _file_rows(path: Path, column: str | None) -> Rows:
+    match path.suffix.lower():
+        case ".jsonl" | ".ndjson":
+            return _json_lines(path)
+        case ".json":
+            return _json_values(path)
+        case ".csv" | ".tsv":
+            return ((f"line {number}", row) for number, row in delimited_rows(path, column))
+        case ".parquet":
+            return _parquet_rows(path)
+        case ".txt" | ".text" | ".md" | "":
+            return ((f"line {n}", line.removesuffix("\n") if line.strip() else None) for n, line in lines(path))
+    raise InputError(f"cannot read {path.suffix} files such as {path}: save the prompts as {_FORMATS}")
+
+
+def _json_lines(path: Path) -> Rows:
+    for number, line in lines(path):
+        try:
+            yield f"line {number}", json.loads(line) if line.strip() else None
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise problem(path, number, f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
+
+
+def _json_values(path: Path) -> Rows:
+    """The items of an array, or values one after another."""
+    first = next((piece.lstrip() for _, piece in pieces(path, 1 << 16) if piece.strip()), "")
+    found = ijson.sendable_list()
+    parser = ijson.items_coro(found, "item" if first.startswith("[") else "", multiple_values=True, use_float=True)
+    number = count = pending = 0
+    try:
+        for number, piece in pieces(path, 1 << 16):
+            pending += len(encoded := piece.encode())
+            if pending > MAX_ROW_BYTES:
+                raise problem(path, number, TOO_LARGE)
+            parser.send(encoded)
+            for value in found:
+                count, pending = count + 1, 0
+                yield f"item {count} (line {number})", value
+            found.clear()
+        if first:
+            parser.close()
+    except ijson.JSONError as error:
+        raise problem(path, number, f"not valid JSON ({str(error).splitlines()[0].strip()})") from None
+    finally:
+        with suppress(ijson.JSONError):  # the rest of the file was not wanted
+            parser.close()
+
+
+def _parquet_rows(path: Path) -> Rows:
+    try:
+        from pyarrow import ArrowException, parquet
+    except ImportError:
+        raise InputError("Parquet files need pyarrow, which the `datasets` extra installs") from None
+    try:
+        batches = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(batch_size=64)
+        yield from _numbered(row for batch in batches for row in batch.to_pylist())
+    except ArrowException as error:
+        raise InputError(f"{path} is not a readable Parquet file: {one_line(error)}") from None
+
+
+def _data_set_rows(name: str, config: str | None, split: str | None) -> Rows:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"{name} is no file, and data sets need the `datasets` extra installed") from None
+    datasets.disable_progress_bars()
+    try:
+        splits = datasets.load_dataset(name, config, streaming=True)
+        chosen = split or (next(iter(splits)) if len(splits) == 1 else None)
+        if chosen not in splits:
+            raise ValueError(f"pass --split with one of {', '.join(splits)}")
+        yield from _numbered(splits[chosen])
+    except Exception as error:  # the library raises many kinds, from the network to Arrow
+        hint = " (--dataset-config names one)" if "config" in str(error).lower() else ""
+        raise InputError(f"cannot read the data set {name}: {one_line(error)}{hint}") from None
+
+
+def _numbered(values: Any) -> Rows:
+    return ((f"row {number}", value) for number, value in enumerate(values, start=1))

@@ -1,0 +1,54 @@
+"""Seeded prompts of an exact length. Standard library only: workers draw them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import Any, Protocol
+
+from tokenpace.records import Prompt, Request
+
+
+class Alphabet(Protocol):
+    """What an engine's synthetic prompts are made of."""
+
+    def draw(self, random: Random, tokens: int) -> Prompt: ...
+
+    def serves(self, other: "Alphabet") -> bool:
+        """Whether an engine with the other alphabet should be given prompts from this one."""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Token ids. Drawing on all of them keeps a mixture of experts from using only a few experts."""
+
+    size: int
+    special: frozenset[int] = frozenset()
+
+    @cached_property
+    def _ordinary(self) -> list[int]:
+        return [token for token in range(self.size) if token not in self.special]
+
+    def draw(self, random: Random, tokens: int) -> list[int]:
+        return random.choices(self._ordinary, k=tokens)
+
+    def serves(self, other: Alphabet) -> bool:
+        return isinstance(other, Vocabulary) and other.size == self.size
+
+
+@dataclass(frozen=True)
+class SyntheticRequests(Sequence[Request]):
+    """Requests that are drawn where they are used, so that a huge case costs the parent nothing."""
+
+    alphabet: Alphabet
+    seed: str
+    size: int
+    prompt_tokens: int
+    max_tokens: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        random = Random(f"{self.seed}/{range(self.size)[index]}")
+        return Request(self.alphabet.draw(random, self.prompt_tokens), self.max_tokens)
