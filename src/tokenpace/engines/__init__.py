@@ -1,0 +1,70 @@
+"""The protocol that engines follow, and finding one by name.
+
+An engine is a module that is cheap to import, named by an entry point in the group
+`tokenpace.engines`. It has:
+
+- `SETTINGS`: each key that it honours, with the type of its value. `"load.*"` stands for a family.
+- `load(settings, progress) -> Engine`, which runs in a worker and imports the heavy libraries. It
+  raises `InputError` for settings that it cannot use.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import entry_points
+from types import ModuleType
+from typing import Any, Protocol
+
+from tokenpace.engines.memory import MemoryProbe
+from tokenpace.errors import InputError, suggestion
+from tokenpace.prompts.synthetic import Alphabet
+from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace
+
+Progress = Callable[[str], None]
+
+_FIXED = {"tokenize": "tokenpace.engines.tokenizer", "load": "tokenpace.engines.server"}
+
+
+@dataclass
+class Outcome:
+    """What one job gave."""
+
+    traces: list[Trace]
+    compile_s: float = 0.0
+
+
+class Engine(Protocol):
+    loaded: Loaded
+    alphabet: Alphabet
+    memory: MemoryProbe
+
+    def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
+        """Real prompts in the form that `run` takes."""
+
+    def prepare(self, job: Job) -> None:
+        """Called off the clock before each job."""
+
+    def run(self, job: Job, progress: Progress) -> Outcome:
+        """Does the job, with times from `time.perf_counter`. Traces are in the requests' order."""
+
+    def reset(self) -> None:
+        """Called between cases: gives back whatever the last one left behind."""
+
+    def take_notices(self) -> list[Notice]:
+        """Warnings that have come up since this was last called."""
+
+
+def for_command(command: str, settings: Settings) -> ModuleType:
+    if command in _FIXED:
+        return import_module(_FIXED[command])
+    name = str(settings["engine"])
+    known = entry_points(group="tokenpace.engines")
+    if name not in known.names:
+        raise InputError(f"unknown engine {name!r}. {suggestion(name, known.names)}")
+    module: ModuleType = known[name].load()
+    return module
+
+
+def family(settings: Settings, prefix: str) -> dict[str, Any]:
+    """The settings under a prefix such as "load.", without it."""
+    return {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}

@@ -1,0 +1,41 @@
+"""Hugging Face transformers, on CUDA, MPS or a CPU."""
+
+from typing import Any, Literal
+
+from tokenpace.engines import Engine, Progress
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+
+SETTINGS: dict[str, Any] = {
+    "model": str,
+    "tokenizer": str,
+    "revision": str,
+    "trust_remote_code": bool,
+    "device": str,
+    "dtype": Literal["auto", "float32", "float16", "bfloat16"],
+    "threads": int,
+    "quantization": Literal["none", "int8", "int4", "mxfp4-dequantize"],
+    "quantize_activations": bool,
+    "kv_cache": Literal["dynamic", "static", "quantized"],
+    "prefill_step_size": int,
+    "random_weights": bool,
+    "attention": str,
+    "kernels": bool,
+    "compile": bool,
+    "batching": Literal["static", "continuous"],
+    "logits": Literal["last", "all"],
+    "load.*": Any,
+    "generate.*": Any,
+}
+
+
+def load(settings: Settings, progress: Progress) -> Engine:
+    from tokenpace.engines.hub import fetch
+
+    # Before torch is imported, so that a mistyped model fails in a second.
+    if not fetch(settings["model"], "config.json", settings.get("revision"), settings.get("load.token")):
+        raise InputError(f"{settings['model']} has no config.json, so it is not a transformers model")
+
+    from tokenpace.engines.transformers.engine import TransformersEngine
+
+    return TransformersEngine(settings, progress)

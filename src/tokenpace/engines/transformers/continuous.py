@@ -1,0 +1,98 @@
+"""Continuous batching through transformers' own manager, with at most a batch of requests under way."""
+
+from math import ceil
+from time import perf_counter
+from typing import Any
+
+import transformers
+
+from tokenpace.engines import Progress
+from tokenpace.records import Job, Trace, fingerprint
+
+_PAGE_TOKENS = 256
+_DEFAULT_STEP_TOKENS = 2048
+
+
+class ContinuousBatches:
+    def __init__(self, model: Any, options: dict[str, Any], eos: set[int], step_tokens: int | None) -> None:
+        self._model = model
+        self._generation = transformers.GenerationConfig(**options, eos_token_id=-1)
+        self._eos = eos
+        self._step_tokens = step_tokens or _DEFAULT_STEP_TOKENS
+        self._manager: Any = None
+        self._blocks = 0
+        self._serial = 0
+
+    def prepare(self, job: Job) -> None:
+        size = job.case.batch_size or 1
+        pages = [ceil((len(request.prompt) + request.max_tokens) / _PAGE_TOKENS) + 1 for request in job.requests]
+        # Room for the longest requests all at once, so that none is evicted. The library's default
+        # would take most of the device's memory, and report that as the peak.
+        blocks = sum(sorted(pages)[-size:])
+        if blocks <= self._blocks:
+            return
+        self.reset()
+        config = transformers.ContinuousBatchingConfig(
+            page_size=_PAGE_TOKENS,
+            num_blocks=blocks,
+            max_batch_tokens=max(self._step_tokens, size),
+            max_requests_per_batch=size,
+            safety_margin=0.0,
+            allow_block_sharing=False,  # a prefix cache would flatter every pass after the first
+            auto_switch_to_flash=False,
+        )
+        self._manager = self._model.init_continuous_batching(self._generation, config)
+        self._manager.warmup()
+        self._manager.start()
+        self._blocks = blocks
+
+    def run(self, job: Job, progress: Progress) -> list[Trace]:
+        stops = set() if job.ignore_eos else self._eos
+        waiting = list(reversed(job.requests))
+        sent: dict[str, float] = {}
+        done: dict[str, Any] = {}
+
+        def submit() -> None:
+            request = waiting.pop()
+            self._serial += 1
+            sent[str(self._serial)] = perf_counter()
+            self._manager.add_request(
+                request.prompt,
+                request_id=str(self._serial),
+                max_new_tokens=request.max_tokens,
+                record_timestamps=True,
+                eos_token_id=sorted(stops) or -1,
+            )
+
+        with self._manager.pause():  # or the first request would start alone
+            for _ in range(min(job.case.batch_size or 1, len(waiting))):
+                submit()
+        while len(done) < len(job.requests):
+            result = self._manager.get_result(timeout=1)
+            if (result and result.error) or not (result or self._manager.is_running()):
+                raise RuntimeError(result.error if result else self._manager.background_thread_status.fatal_error)
+            if result and result.is_finished():
+                done[result.request_id] = result
+                if waiting:
+                    submit()
+                progress(f"request {len(done)} of {len(job.requests)}")
+        return [self._trace(time, done[name], stops) for name, time in sent.items()]
+
+    @staticmethod
+    def _trace(sent: float, result: Any, stops: set[int]) -> Trace:
+        output = result.generated_tokens
+        if len(result.timestamps) != len(output):
+            raise RuntimeError("a request was evicted and restarted, so its tokens' times are unknown")
+        return Trace(
+            sent,
+            result.timestamps,
+            prompt_tokens=len(result.prompt_ids),
+            generated_tokens=len(output),
+            end="eos" if output[-1] in stops else "length",
+            fingerprint=fingerprint(result.prompt_ids, output),
+        )
+
+    def reset(self) -> None:
+        if self._manager:
+            self._manager.destroy()
+        self._manager, self._blocks = None, 0

@@ -1,0 +1,70 @@
+"""Where a model goes, and how its memory is read there."""
+
+from typing import Any
+
+import torch
+
+from tokenpace.engines.memory import MemoryProbe, Sampled, resident_memory
+from tokenpace.errors import InputError
+
+ALL_GPUS = "cuda:all"
+
+
+def choose(asked: str) -> str:
+    """A device that exists, or `ALL_GPUS`."""
+    present = ["cpu"]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    if torch.cuda.is_available():
+        present += [ALL_GPUS, *(f"cuda:{index}" for index in reversed(range(torch.cuda.device_count())))]
+    if asked == "auto":
+        return present[-1]
+    device = {"cuda": "cuda:0", "mps:0": "mps"}.get(asked, asked)
+    if device not in present:
+        raise InputError(f"no device {asked!r} here: torch {torch.__version__} sees {', '.join(sorted(present))}")
+    return device
+
+
+def needs_all_gpus(weights_bytes: int) -> bool:
+    # Against total memory, not free: a variant must not be placed differently for being loaded second.
+    return bool(torch.cuda.device_count() > 1 and weights_bytes > 0.85 * torch.cuda.mem_get_info(0)[1])
+
+
+def holding(model: Any) -> list[Any]:
+    """The devices that really hold the model. "meta" stands for weights offloaded by accelerate."""
+    return sorted({parameter.device for parameter in model.parameters()}, key=str)
+
+
+def synchronize(devices: list[Any]) -> None:
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        elif device.type == "mps":
+            torch.mps.synchronize()
+
+
+def empty_caches(devices: list[Any]) -> None:
+    for kind in {device.type for device in devices} & {"cuda", "mps"}:
+        getattr(torch, kind).empty_cache()
+
+
+class CudaPeak:
+    """The allocator's peak for this process, summed over the model's GPUs."""
+
+    def __init__(self, gpus: list[Any]) -> None:
+        self._gpus = gpus
+
+    def start(self) -> None:
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+
+    def stop(self) -> int | None:
+        return sum(torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus)
+
+
+def memory_probe(devices: list[Any]) -> tuple[str, MemoryProbe]:
+    if gpus := [device for device in devices if device.type == "cuda"]:
+        return "cuda", CudaPeak(gpus)
+    if any(device.type == "mps" for device in devices):
+        return "mps", Sampled(torch.mps.current_allocated_memory)  # torch.mps keeps no peak
+    return "rss", resident_memory()

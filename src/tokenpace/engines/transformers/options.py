@@ -1,0 +1,67 @@
+"""From settings to the arguments of `generate`."""
+
+from inspect import signature
+from typing import Any
+
+import transformers
+
+from tokenpace.engines import family
+from tokenpace.errors import InputError, suggestion
+from tokenpace.records import Settings
+
+_NOT_YOURS = {
+    **dict.fromkeys(("max_new_tokens", "max_length", "min_new_tokens", "min_length"), "-g sets the length"),
+    **dict.fromkeys(("eos_token_id", "stop_strings", "max_time"), "-g and --ignore-eos decide the end"),
+    **dict.fromkeys(("num_beams", "num_return_sequences"), "a request is one stream of tokens"),
+    "cache_implementation": "use the setting kv_cache",
+    "prefill_chunk_size": "use the setting prefill_step_size",
+    **dict.fromkeys(("disable_compile", "compile_config"), "use the setting compile"),
+}
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+
+
+def kv_cache(settings: Settings) -> str:
+    if settings.get("batching") == "continuous":
+        return "paged"
+    return str(settings.get("kv_cache", "static" if settings.get("compile") else "dynamic"))
+
+
+def _check_continuous(settings: Settings) -> None:
+    if not hasattr(transformers, "ContinuousBatchingConfig"):
+        raise InputError(f"batching=continuous needs a newer transformers than {transformers.__version__}")
+    for key, harmless in (("kv_cache", None), ("compile", False), ("logits", "last")):
+        if settings.get(key, harmless) != harmless:
+            raise InputError(f"{key}={str(settings[key]).lower()} cannot be used with batching=continuous")
+
+
+def generate_options(settings: Settings) -> dict[str, Any]:
+    """Everything that can be settled before the weights load."""
+    extra = family(settings, "generate.")
+    known = [name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")]
+    for name in extra:
+        if name in _NOT_YOURS:
+            raise InputError(f"generate.{name} cannot be set: {_NOT_YOURS[name]}")
+        if name not in known:
+            raise InputError(f"generate takes no {name!r}. {suggestion(name, known)}")
+    options: dict[str, Any] = {"do_sample": False, "use_cache": True}
+    if settings.get("batching") == "continuous":
+        _check_continuous(settings)
+        return options | extra
+
+    cache = kv_cache(settings)
+    if cache != "dynamic":
+        options["cache_implementation"] = cache
+    if settings.get("compile"):
+        if cache != "static":
+            raise InputError(f"compile needs kv_cache=static, not {cache}")
+        options["compile_config"] = transformers.CompileConfig()
+        options["compile_config"]._compile_all_devices = True  # or a CPU skips it with only a warning
+    else:
+        options["disable_compile"] = True  # or a GPU compiles any static cache
+    if "prefill_step_size" in settings:
+        options["prefill_chunk_size"] = settings["prefill_step_size"]
+    return options | extra
+
+
+def can_trim_logits(model: Any) -> bool:
+    return "logits_to_keep" in signature(model.forward).parameters

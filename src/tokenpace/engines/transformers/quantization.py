@@ -1,0 +1,80 @@
+"""The `quantization` and `quantize_activations` settings, and what the weights really are."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+
+DEQUANTIZE = "mxfp4-dequantize"
+
+
+def checkpoint_method(config: Any) -> str | None:
+    """How the checkpoint itself is quantized."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
+        return None
+    method = (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method", "quantized")
+    return str(getattr(method, "value", method))
+
+
+def config_for(settings: Settings, stored: str | None, device: str) -> Any:
+    """The `quantization_config` to load with, if any."""
+    asked = settings.get("quantization")
+    activations = settings.get("quantize_activations", False)
+    if activations and asked != "int8":
+        raise InputError("quantize_activations needs quantization=int8 with transformers")
+    if asked == DEQUANTIZE:
+        if stored != "mxfp4":
+            raise InputError(f"quantization={asked} needs an MXFP4 checkpoint, and this is not one")
+        return transformers.Mxfp4Config(dequantize=True)
+    if stored and (asked or settings.get("random_weights")):
+        wish = f"quantization={asked}" if asked else "random_weights"
+        remedy = f": use quantization={DEQUANTIZE}" if stored == "mxfp4" else ""
+        raise InputError(f"{wish} cannot be used on a checkpoint that is quantized already ({stored}){remedy}")
+    if asked in (None, "none"):
+        return None
+    try:
+        from torchao import quantization as torchao
+    except ImportError:
+        raise InputError(f"quantization={asked} needs torchao, which the `quantize` extra installs") from None
+    if asked == "int8":
+        scheme = torchao.Int8DynamicActivationInt8WeightConfig if activations else torchao.Int8WeightOnlyConfig
+        return transformers.TorchAoConfig(scheme())
+    if not device.startswith("cuda"):
+        raise InputError(f"quantization=int4 needs a CUDA GPU: torchao has no int4 kernel for {device}")
+    # This packing runs on torch's own kernel; the default needs a further package and an H100.
+    return transformers.TorchAoConfig(torchao.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"))
+
+
+def apply_in_place(model: Any, config: Any) -> None:
+    """Quantizes a model that was not loaded from a checkpoint, sparing its head as loading does."""
+    if isinstance(config, transformers.TorchAoConfig):
+        from torchao.quantization import quantize_
+
+        head = model.get_output_embeddings()
+        quantize_(model, config.quant_type, lambda layer, _: isinstance(layer, torch.nn.Linear) and layer is not head)
+
+
+def in_effect(model: Any, asked: str | None, stored: str | None) -> str:
+    if stored == "mxfp4":
+        packed = any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules())
+        return "mxfp4" if packed else DEQUANTIZE
+    if asked and any(type(weight).__module__.startswith("torchao") for weight in model.parameters()):
+        return asked
+    return checkpoint_method(model.config) or "none" if asked in (None, "none") else "none"
+
+
+def weights_bytes(model: Any) -> int | None:
+    """The stored size of the weights. `get_memory_footprint` gives torchao's at their unquantized size."""
+    if any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules()):
+        return None  # its kernels keep the packed experts outside the parameters
+    return sum(_stored_bytes(weight) for weight in model.parameters())
+
+
+def _stored_bytes(tensor: Any) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(_stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return int(tensor.numel() * tensor.element_size())

@@ -1,0 +1,116 @@
+"""Static batching: left-padded batches through `generate`, one after another."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from transformers import StoppingCriteria, StoppingCriteriaList
+
+from tokenpace.engines import Progress
+from tokenpace.engines.transformers import devices
+from tokenpace.records import Job, Request, Trace, fingerprint
+
+
+class Stopwatch:
+    """A streamer. `generate` calls it with tokens that have reached the host, so the device is done."""
+
+    def __init__(self) -> None:
+        self.puts: list[tuple[float, Any]] = []
+
+    def put(self, tokens: Any) -> None:
+        self.puts.append((perf_counter(), tokens))
+
+    def end(self) -> None:
+        pass
+
+
+class OwnLengths(StoppingCriteria):  # type: ignore[misc]
+    """Ends each sequence at its own limit."""
+
+    def __init__(self, lengths: Any) -> None:
+        self._lengths = lengths
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        return self._lengths <= input_ids.shape[1]
+
+
+class StaticBatches:
+    def __init__(self, model: Any, options: dict[str, Any], eos: set[int]) -> None:
+        self._model = model
+        self._options = options
+        self._eos = eos
+
+    def prepare(self, job: Job) -> None:
+        size = job.case.batch_size or 1
+        self._stops = set() if job.ignore_eos else self._eos
+        groups = [job.requests[start : start + size] for start in range(0, len(job.requests), size)]
+        self._batches = [(group, self._arguments(group)) for group in groups]
+        devices.synchronize(devices.holding(self._model))
+
+    def _arguments(self, requests: Sequence[Request]) -> dict[str, Any]:
+        width = max(len(request.prompt) for request in requests)
+        pad = min(self._eos, default=0)
+        ids = [[pad] * (width - len(request.prompt)) + list(request.prompt) for request in requests]
+        mask = [[0] * (width - len(request.prompt)) + [1] * len(request.prompt) for request in requests]
+        limits = [request.max_tokens for request in requests]
+        device = self._model.device
+        arguments = {
+            "input_ids": torch.tensor(ids, device=device),
+            "attention_mask": torch.tensor(mask, device=device),
+            "max_new_tokens": max(limits),
+            "eos_token_id": sorted(self._stops) or None,
+            "pad_token_id": pad,
+        }
+        if len(set(limits)) > 1:
+            lengths = torch.tensor(limits, device=device) + width
+            arguments["stopping_criteria"] = StoppingCriteriaList([OwnLengths(lengths)])
+        return self._options | arguments
+
+    def run(self, job: Job, progress: Progress) -> list[Trace]:
+        timed = []
+        for number, (requests, arguments) in enumerate(self._batches):
+            if number:
+                progress(f"batch {number + 1} of {len(self._batches)}")
+            stopwatch = Stopwatch()
+            sent = perf_counter()
+            self._model.generate(**arguments, streamer=stopwatch)
+            timed.append((requests, sent, stopwatch.puts[1:]))  # the first put is the prompt
+        return [trace for batch in timed for trace in self._traces(*batch)]
+
+    def _traces(self, requests: Sequence[Request], sent: float, puts: list[tuple[float, Any]]) -> list[Trace]:
+        # A put holds one token a sequence, or several with speculative decoding.
+        steps = [(time, tokens.reshape(len(requests), -1).tolist()) for time, tokens in puts]
+        slots = max(len(request.prompt) for request in requests) + sum(len(rows[0]) for _, rows in steps)
+        traces = []
+        for row, request in enumerate(requests):
+            # Counted by position: padding after the end may be the very same id as EOS.
+            output: list[int] = []
+            counts: dict[float, int] = {}
+            for time, token in ((time, token) for time, rows in steps for token in rows[row]):
+                output.append(token)
+                counts[time] = counts.get(time, 0) + 1
+                if token in self._stops or len(output) == request.max_tokens:
+                    break
+            traces.append(
+                Trace(
+                    sent,
+                    list(counts),
+                    prompt_tokens=len(request.prompt),
+                    generated_tokens=len(output),
+                    end="eos" if output[-1] in self._stops else "length",
+                    tick_tokens=list(counts.values()) if len(counts) < len(output) else None,
+                    fingerprint=fingerprint(request.prompt, output),
+                    wasted_slots=slots - len(request.prompt) - len(output),
+                )
+            )
+        return traces
+
+    def reset(self) -> None:
+        self._batches = []
+        # A static cache is kept, or remade, at the largest size that it has had.
+        for name in ("_cache", "_previous_max_cache_length"):
+            vars(self._model).pop(name, None)
+        if "compile_config" in self._options:
+            # Else a later case gets slower code for dynamic shapes or, past torch's limit, none at all.
+            torch.compiler.reset()

@@ -1,0 +1,47 @@
+"""A worker's first steps. Run as a script, by a Python that may not have tokenpace installed."""
+
+import os
+import signal
+import sys
+import time
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+GRACE_SECONDS = 3
+
+
+def leave_a_guard(channel: int) -> None:
+    """Forks a process that ends this process group once the parent is gone.
+
+    The parent holds the other end of stdin, so that closes even on `kill -9`. A thread could not do
+    this job: it would wait for the GIL behind a hung library.
+    """
+    if os.fork():
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        return
+    os.closerange(1, channel + 1)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.read(0, 1)
+    os.killpg(0, signal.SIGTERM)
+    time.sleep(GRACE_SECONDS / 3)
+    os.killpg(0, signal.SIGKILL)
+
+
+def import_tokenpace() -> None:
+    """Imports this package alone. Its site-packages on the path would shadow the chosen Python's."""
+    spec = spec_from_file_location("tokenpace", Path(__file__).parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["tokenpace"] = module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["tokenpace"])
+
+
+if __name__ == "__main__":
+    channel = int(sys.argv[1])
+    os.set_inheritable(channel, False)
+    leave_a_guard(channel)
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
+    import_tokenpace()
+
+    from tokenpace.worker.host import serve
+
+    serve(channel)

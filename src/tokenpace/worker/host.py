@@ -1,0 +1,100 @@
+"""The worker's side: holds one engine and answers the parent's calls."""
+
+import gc
+import platform
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engines import Engine, Outcome, Progress
+from tokenpace.engines.memory import release_freed_memory
+from tokenpace.errors import InputError, MeasureError, one_line
+from tokenpace.prompts.synthetic import Alphabet
+from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, Settings
+
+# Libraries raise plain RuntimeErrors and OSErrors for this, so only the text tells.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc",
+                  "invalid buffer size", "alloc_failed")  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Ready:
+    loaded: Loaded
+    alphabet: Alphabet
+
+
+@dataclass(frozen=True)
+class Measured:
+    outcome: Outcome
+    peak_memory_bytes: int | None
+    cpu_s: float
+    notices: list[Notice]
+
+
+class Host:
+    _engine: Engine
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._case: Case | None = None
+
+    def load(self, module: str, settings: Settings) -> Ready:
+        try:
+            self._engine = engine = import_module(module).load(settings, self._progress)
+        except ImportError as error:
+            raise InputError(f"a package is missing from this variant's Python: {one_line(error)}") from error
+        gc.collect()
+        gc.freeze()  # so that no trial pays for a collection of the libraries' million objects
+        libraries = {"python": platform.python_version(), **engine.loaded.libraries}
+        return Ready(replace(engine.loaded, libraries=libraries), engine.alphabet)
+
+    def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
+        return self._engine.encode(prompts, template_args)
+
+    def run(self, job: Job) -> Measured:
+        cpu_before = time.process_time()
+        if job.case != self._case:
+            self._case = job.case
+            self._engine.reset()
+            release_freed_memory()
+        job = replace(job, requests=list(job.requests))
+        self._engine.prepare(job)
+        gc.collect()
+        self._engine.memory.start()
+        origin = time.perf_counter()
+        outcome = self._engine.run(job, self._progress)
+        peak = self._engine.memory.stop()
+        outcome.traces = [trace.since(origin) for trace in outcome.traces]
+        return Measured(outcome, peak, time.process_time() - cpu_before, self._engine.take_notices())
+
+
+def _portable(error: Exception) -> Exception:
+    """The error as one of ours, since the parent must not import a library to unpickle its own."""
+    causes = [cause for cause in (error, error.__cause__) if cause]
+    text = " ".join(str(cause).lower() for cause in causes)
+    if any(isinstance(cause, MemoryError) for cause in causes) or any(s in text for s in _OUT_OF_MEMORY):
+        return MeasureError("out_of_memory", f"out of memory: {one_line(causes[-1])}")
+    if isinstance(error, InputError | MeasureError):
+        return error
+    return MeasureError("error", f"{type(error).__name__}: {one_line(error)}")
+
+
+def serve(descriptor: int) -> None:
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, kill this process first
+    channel = Connection(descriptor)
+    host = Host(lambda text: channel.send(("progress", text)))
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = channel.recv()
+            try:
+                channel.send(("result", getattr(host, method)(*arguments)))
+            except Exception as error:
+                traceback.print_exc()
+                channel.send(("error", _portable(error)))
