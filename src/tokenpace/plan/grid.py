@@ -1,0 +1,108 @@
+"""A plan's variants and cases, spelled out."""
+
+import json
+import os
+from itertools import product
+from math import prod
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tokenpace import engines
+from tokenpace.errors import InputError, suggestion
+from tokenpace.plan import values
+from tokenpace.plan.build import by_own_names, first_problem, validate
+from tokenpace.plan.options import Plan
+from tokenpace.records import Case, Settings, Variant
+
+MAX_CASES = 10_000
+MAX_VARIANTS = 64
+_ANY_ENGINE: dict[str, Any] = {"name": str, "python": str, "env.*": str}
+_PATHS = ("model", "tokenizer", "python")
+
+
+def cases(plan: Plan) -> list[Case]:
+    grids = []
+    for entry in plan.cases or [{}]:
+        named = by_own_names(type(plan), entry, "[[cases]]: ")
+        for name in named.keys() - set(plan.dimensions):
+            raise InputError(f"[[cases]] takes {', '.join(plan.dimensions)}, not {name}")
+        if plan.dataset and "prompt_tokens" in named:
+            raise InputError("[[cases]] cannot set prompt_tokens when there is a dataset")
+        own = validate(type(plan), named, "[[cases]]: ")
+        grid = {name: getattr(own if name in named else plan, name) for name in plan.dimensions}
+        grids.append(grid | {"prompt_tokens": [None]} if plan.dataset else grid)
+    total = sum(prod(map(len, grid.values())) for grid in grids)
+    if total > MAX_CASES:
+        raise InputError(f"that is {total:,} cases, and the limit is {MAX_CASES:,}")
+    found = (Case(**dict(zip(grid, sizes, strict=True))) for grid in grids for sizes in product(*grid.values()))
+    return list(dict.fromkeys(found))
+
+
+def variants(plan: Plan) -> list[Variant]:
+    vary = plan.vary
+    if not (vary or plan.variant):
+        vary = {key: choices for key, choices in plan.default_vary.items() if key not in plan.set}
+    total = (len(plan.variant) or 1) * prod(map(len, vary.values()))
+    if total > MAX_VARIANTS:
+        raise InputError(f"that is {total:,} variants, and the limit is {MAX_VARIANTS}")
+    found = []
+    for listed, picks in product(plan.variant or [{}], product(*vary.values())):
+        for key in listed.keys() & vary.keys():
+            raise InputError(f"{key} is both in a --variant and varied")
+        varied = dict(zip(vary, picks, strict=True))
+        settings = _checked(plan, plan.default_settings | plan.set | listed | varied)
+        found.append(Variant(_name(plan.set, listed, varied), settings))
+    return found
+
+
+def _name(fixed: Settings, listed: Settings, varied: Settings) -> str:
+    own = listed | varied
+    shown = {key: value for key, value in (varied if "name" in listed else own).items() if key != "name"}
+    words = [str((fixed | own).get("name", "")), *(f"{key}={_text(value)}" for key, value in shown.items())]
+    return " ".join(words).strip() or "default"
+
+
+def _text(value: Any) -> str:
+    return str(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=str)
+
+
+def _checked(plan: Plan, settings: Settings) -> Settings:
+    known = _ANY_ENGINE | engines.for_command(plan.command, settings).SETTINGS
+    if "engine" in plan.default_settings:
+        known["engine"] = str
+    checked = {}
+    for key, value in settings.items():
+        prefix, dot, rest = key.partition(".")
+        kind = known.get(f"{prefix}.*" if dot and rest else key)
+        if kind is None:
+            owner = f"the {settings['engine']} engine" if "engine" in known else f"`tokenpace {plan.command}`"
+            names = [name.replace("*", rest or "NAME") for name in known]
+            raise InputError(f"{owner} has no setting {key!r}. {suggestion(key, names)}")
+        checked[key] = _parsed(key, kind, value)
+    checked.pop("name", None)
+    return checked
+
+
+def loosely(value: Any) -> Any:
+    """A value for a library: JSON where it reads as JSON, and otherwise the text itself."""
+    if not isinstance(value, str):
+        return json.loads(json.dumps(value, default=str))
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value), parse_constant=str)
+    except ValueError:
+        return value
+
+
+def _parsed(key: str, kind: Any, value: Any) -> Any:
+    if kind is Any:
+        return loosely(value)
+    if kind is str:
+        text = _text(value)
+        if "\0" in text or not (text or key.startswith("env.")):
+            raise InputError(f"{key} needs a value")
+        return os.path.expanduser(text) if key in _PATHS else text  # noqa: PTH111 (Path would drop "./")
+    try:
+        return TypeAdapter(values.Size if kind is int else kind).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"{key}: {first_problem(error)}") from None

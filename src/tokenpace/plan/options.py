@@ -1,0 +1,142 @@
+"""Every option, declared once. The flags, the keys of a plan file and the API's keywords all follow."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from tokenpace.plan.values import Choices, Fraction, PairLists, Pairs, PositiveSeconds, Seconds, Size, Sizes, size
+from tokenpace.records import Command
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUPS = ("Cases", "Real prompts", "Settings", "Method", "Gate", "Output")
+CASES, PROMPTS, SETTINGS, METHOD, GATE, OUTPUT = GROUPS
+SWITCH = ""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an option looks on the command line."""
+
+    group: str
+    metavar: str
+    help: str
+    aliases: tuple[str, ...] = ()
+    repeats: bool = False
+
+
+@dataclass(frozen=True)
+class Setting(Flag):
+    """A flag that is short for `--set NAME=VALUE`."""
+
+
+def _samples(value: Any) -> Any:
+    return value if value == "batch" else size(value)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def flags(cls) -> dict[str, Flag]:
+        fields = cls.model_fields.items()
+        return {name: item for name, field in fields for item in field.metadata if isinstance(item, Flag)}
+
+
+# fmt: off
+class Gate(Options):
+    margin: Annotated[Fraction, Flag(GATE, "PERCENT", "Speeds that differ by less than this are the same.")] = 0.02
+    fail_if_slower: Annotated[Fraction | None, Flag(
+        GATE, "PERCENT", "Exit 3 if a variant is surely slower than the baseline, and by more than this.")] = None
+    fail_if_memory_grows: Annotated[Fraction | None, Flag(
+        GATE, "PERCENT", "Exit 3 if a variant's peak memory is above the baseline's by more than this.")] = None
+
+
+class CompareOptions(Gate):
+    drift: Annotated[Fraction, Flag(
+        GATE, "PERCENT", "How much this machine's speed varies from run to run (a standard deviation).")] = 0.02
+
+
+class Plan(Gate):
+    """What all the measuring commands share."""
+
+    command: ClassVar[Command]
+    dimensions: ClassVar[tuple[str, ...]]
+    default_settings: ClassVar[dict[str, Any]] = {"model": DEFAULT_MODEL}
+    default_vary: ClassVar[dict[str, list[Any]]] = {}
+
+    prompt_tokens: Annotated[Sizes, Flag(CASES, "N,...", "Lengths of synthetic prompts; k is 1,024.", ("-p",))] = [512]
+    cases: list[dict[str, Any]] = []
+
+    dataset: Annotated[str | None, Flag(
+        PROMPTS, "FILE|HUB_ID", "Real prompts in place of -p: a file, a data set's folder or a Hub id.")] = None
+    dataset_config: Annotated[str | None, Flag(PROMPTS, "NAME", "The data set's configuration.")] = None
+    split: Annotated[str | None, Flag(PROMPTS, "NAME", "The data set's split.")] = None
+    column: Annotated[str | None, Flag(PROMPTS, "NAME", "The column that holds the prompts.")] = None
+    samples: Annotated[int | Literal["batch"] | None, BeforeValidator(_samples), Flag(
+        PROMPTS, "N|batch", "Use the first N rows, or exactly one batch. Default: all rows.")] = None
+    chat: Annotated[bool, Flag(PROMPTS, SWITCH, "Send plain text through the chat template too.")] = False
+    template_arg: Annotated[Pairs, Flag(
+        PROMPTS, "KEY=VALUE", "A variable for the chat template.", repeats=True)] = {}
+
+    set: Annotated[Pairs, Flag(SETTINGS, "KEY=VALUE", "Fix a setting for all variants.", repeats=True)] = {}
+    vary: Annotated[Choices, Flag(
+        SETTINGS, "KEY=A,B", "Compare a variant for each value. The first is the baseline.", repeats=True)] = {}
+    variant: Annotated[PairLists, Flag(
+        SETTINGS, "'KEY=V KEY=V'", "Add one variant. The first is the baseline.", repeats=True)] = []
+    model: Annotated[Any, Setting(SETTINGS, "MODEL", "The model.")] = None
+    tokenizer: Annotated[Any, Setting(SETTINGS, "NAME", "A tokenizer other than the model's.")] = None
+
+    num_trials: Annotated[Size | None, Flag(
+        METHOD, "N", "Trials a case. Default: until --precision or --max-time is reached.", ("-n",))] = None
+    precision: Annotated[Fraction, Flag(METHOD, "PERCENT", "Stop a case once its intervals are this tight.")] = 0.02
+    max_time: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "Stop a case after this much time in trials.")] = 60
+    warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed batches before each case.")] = 1
+    delay: Annotated[Seconds, Flag(METHOD, "SECONDS", "A pause before each trial, to cool down.")] = 0
+    seed: Annotated[int, Flag(METHOD, "N", "Seeds the prompts and the order of trials.")] = 0
+    timeout: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "Give up on a batch that takes longer.")] = 600
+    workers: Annotated[Literal["auto", "together", "alternate"], Flag(
+        METHOD, "auto|together|alternate", "Keep all variants loaded, or load one at a time.")] = "auto"
+    rounds: Annotated[Size | None, Flag(
+        METHOD, "N", "Restart the workers so often. Default: 1, or 4 when they alternate.")] = None
+
+    output: Annotated[Path | None, Flag(
+        OUTPUT, "FILE", "The results file. Default: a new one in tokenpace-results/.", ("-o",))] = None
+    resume: Annotated[bool, Flag(OUTPUT, SWITCH, "Measure only what the results file still lacks.")] = False
+
+
+class LocalPlan(Plan):
+    batch_size: Annotated[Sizes, Flag(CASES, "N,...", "Batch sizes.", ("-b", "-bs"))] = [1]
+    threads: Annotated[Any, Setting(SETTINGS, "N", "CPU threads.")] = None
+    trust_remote_code: Annotated[Any, Setting(SETTINGS, SWITCH, "Run code that comes with the model.")] = None
+
+
+class GeneratingPlan(Plan):
+    generation_tokens: Annotated[Sizes, Flag(
+        CASES, "N,...", "Tokens to generate; 1 is prefill only.", ("-g", "--max-new-tokens"))] = [128]
+    ignore_eos: Annotated[bool, Flag(PROMPTS, SWITCH, "Generate exactly -g tokens for real prompts too.")] = False
+
+
+class RunPlan(LocalPlan, GeneratingPlan):
+    command = "run"
+    dimensions = ("prompt_tokens", "generation_tokens", "batch_size")
+    default_settings: ClassVar[dict[str, Any]] = {"model": DEFAULT_MODEL, "engine": "transformers"}
+
+    engine: Annotated[Any, Setting(SETTINGS, "NAME", "The engine. Default: transformers.")] = None
+    device: Annotated[Any, Setting(SETTINGS, "NAME", "cpu, mps, cuda, cuda:N or cuda:all. Default: the best.")] = None
+    dtype: Annotated[Any, Setting(SETTINGS, "NAME", "float32, float16 or bfloat16. Default: the model's.")] = None
+    random_weights: Annotated[Any, Setting(SETTINGS, SWITCH, "Build the model from its config alone.")] = None
+    prefill_step_size: Annotated[Any, Setting(SETTINGS, "N", "Prefill so many tokens at a time.")] = None
+    quantize_activations: Annotated[Any, Setting(
+        SETTINGS, SWITCH, "Quantize activations as well as weights.", ("-qa",))] = None
+
+
+class TokenizePlan(LocalPlan):
+    command = "tokenize"
+    dimensions = ("prompt_tokens", "batch_size")
+    default_vary: ClassVar[dict[str, list[Any]]] = {"mode": ["sequential", "batch"]}
+
+    prompt_tokens: Annotated[Sizes, Flag(CASES, "N,...", "Lengths of synthetic texts; k is 1,024.", ("-p",))] = [20000]
+    batch_size: Annotated[Sizes, Flag(CASES, "N,...", "Texts a batch.", ("-b", "-bs"))] = [1, 2, 4, 8]
+# fmt: on

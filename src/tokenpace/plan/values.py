@@ -1,0 +1,117 @@
+"""The kinds of value that options take, read from text or from native values alike."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+_LARGEST = 1 << 40
+
+
+def size(value: Any) -> int:
+    """A positive whole number, where k is 1,024."""
+    found = re.fullmatch(r"([0-9]{1,13})(k?)", str(value).strip().lower())
+    number = int(found[1]) * (1024 if found[2] else 1) if found else 0
+    if not 0 < number < _LARGEST:
+        raise ValueError(f"{value!r} is not a positive whole number, such as 512 or 4k")
+    return number
+
+
+def listed(value: Any) -> list[Any]:
+    items = value.split(",") if isinstance(value, str) else value
+    items = list(items) if isinstance(items, list | tuple | range) else [items]
+    if not items:
+        raise ValueError("the list is empty")
+    if isinstance(value, str) and any(re.fullmatch(r"0\d\d", item) for item in items[1:]):
+        raise ValueError(f"commas separate values, so write {value!r} without a thousands separator")
+    return items
+
+
+def sizes(value: Any) -> list[int]:
+    return list(dict.fromkeys(size(item) for item in listed(value)))
+
+
+def fraction(value: Any) -> float:
+    """A share, as 5% or as 0.05."""
+    text = str(value).strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        raise ValueError(f"{value!r} is not a percentage, such as 5%") from None
+    if not 0 <= number < _LARGEST:
+        raise ValueError(f"{value!r} is not a percentage from 0% up")
+    if text.endswith("%"):
+        return number / 100
+    if number >= 1:
+        raise ValueError(f"{value!r} is ambiguous: write {number:g}% or {number / 100:g}")
+    return number
+
+
+def seconds(value: Any) -> float:
+    """A duration: seconds, or a number with ms, s, m or h."""
+    found = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e-?[0-9]+)?) ?(ms|s|m|h|)", str(value).strip())
+    duration = float(found[1]) * {"ms": 0.001, "m": 60, "h": 3600}.get(found[2], 1) if found else -1
+    if not 0 <= duration <= 14 * 86400:
+        raise ValueError(f"{value!r} is not a duration of up to two weeks, such as 30, 500ms or 2m")
+    return duration
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads `env.NAME = 1` as a nested table. Tables below a family's key are values."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping) and not prefix and "." not in key:
+            flat |= _flattened(value, f"{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def pairs(value: Any) -> dict[str, Any]:
+    """A table, or KEY=VALUE texts."""
+    if isinstance(value, Mapping):
+        return _flattened(value)
+    table: dict[str, Any] = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        key, equals, text = str(item).partition("=")
+        if not (equals and key.strip()):
+            raise ValueError(f"expected KEY=VALUE, and found no {'key' if equals else '='} in one of them")
+        if table.setdefault(key.strip(), text) != text:
+            raise ValueError(f"{key} is given twice")
+    return table
+
+
+def _split_choices(text: str) -> list[str]:
+    """Splits at commas, but not inside brackets or quotes."""
+    choices, depth, quote = [""], 0, ""
+    for letter in text:
+        if quote or letter == '"':
+            quote = "" if letter == quote else '"'
+        else:
+            depth += (letter in "[{") - (letter in "]}")
+        if letter == "," and not (depth or quote):
+            choices.append("")
+        else:
+            choices[-1] += letter
+    return [re.sub(r'^"([^"]*)"$', r"\1", choice.strip()) for choice in choices]
+
+
+def choices(value: Any) -> dict[str, list[Any]]:
+    return {key: _split_choices(v) if isinstance(v, str) else listed(v) for key, v in pairs(value).items()}
+
+
+def pair_lists(value: Any) -> list[dict[str, Any]]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [pairs(shlex.split(item) if isinstance(item, str) else item) for item in items]
+
+
+Size = Annotated[int, BeforeValidator(size)]
+Sizes = Annotated[list[int], BeforeValidator(sizes)]
+Fraction = Annotated[float, BeforeValidator(fraction)]
+Seconds = Annotated[float, BeforeValidator(seconds)]
+PositiveSeconds = Annotated[Seconds, Field(gt=0)]
+Pairs = Annotated[dict[str, Any], BeforeValidator(pairs)]
+Choices = Annotated[dict[str, list[Any]], BeforeValidator(choices)]
+PairLists = Annotated[list[dict[str, Any]], BeforeValidator(pair_lists)]

@@ -1,0 +1,1 @@
+"""Carries a plan out: warm-up, the order of trials, when to stop, and recovery."""

@@ -1,0 +1,64 @@
+"""The workers of a run: one a variant, started when first needed."""
+
+from dataclasses import replace
+
+from tokenpace import engines, environment
+from tokenpace.errors import InputError
+from tokenpace.plan.options import Plan
+from tokenpace.records import Loaded, Variant
+from tokenpace.redaction import Redactor
+from tokenpace.results import ResultsFile
+from tokenpace.runner.display import Display
+from tokenpace.worker.handle import Worker
+
+
+class Crew:
+    def __init__(
+        self, plan: Plan, variants: list[Variant], results: ResultsFile, redactor: Redactor, display: Display
+    ) -> None:
+        self._plan = plan
+        self._settings = {variant.name: variant.settings for variant in variants}
+        self._results = results
+        self._redactor = redactor
+        self._display = display
+        self._workers: dict[str, Worker] = {}
+        self._free_memory = environment.available_memory()
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def worker(self, name: str) -> Worker:
+        if name not in self._workers:
+            settings = self._settings[name]
+            what = name if len(self._settings) > 1 else settings.get("model", "the client")
+            self._display.stage(self._redactor.text(f"Loading {what}"))
+            worker = self._workers[name] = Worker(settings, self._plan.timeout, self._display.detail, self._log)
+            worker.load(engines.for_command(self._plan.command, settings).__name__)
+            shown = self._redactor.value(settings | worker.ready.loaded.settings)
+            self._record(replace(worker.ready.loaded, variant=name, settings=shown))
+        return self._workers[name]
+
+    def _log(self, line: str) -> None:
+        self._display.log(self._redactor.text(line))
+
+    def _record(self, loaded: Loaded) -> None:
+        first = self._results.run.loaded.get(loaded.variant, loaded)
+        before, now = first.settings | first.libraries, loaded.settings | loaded.libraries
+        if changes := [f"{key} was {before[key]}, now {now.get(key)}" for key in before if before[key] != now.get(key)]:
+            raise InputError(f"cannot add to {self._results.path}, whose trials would not match: {'; '.join(changes)}")
+        self._results.add(loaded)
+
+    def overfills_memory(self) -> bool:
+        """Main memory gives no error when it is full: it swaps, or reads mapped weights from disk again."""
+        loaded = [self._results.run.loaded[name] for name in self._workers]
+        weights = sum(one.weights_bytes or 0 for one in loaded if one.memory_kind != "cuda")
+        return len(loaded) > 1 and weights > 0.8 * self._free_memory
+
+    def stop(self, name: str) -> None:
+        if name in self._workers:
+            self._workers[name].stop()
+            del self._workers[name]
+
+    def stop_all(self) -> None:
+        for name in list(self._workers):
+            self.stop(name)

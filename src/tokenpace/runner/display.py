@@ -1,0 +1,14 @@
+"""What a run tells the person who waits for it."""
+
+
+class Display:
+    """Shows nothing. The command line overrides these."""
+
+    def stage(self, text: str) -> None:
+        """A new stage has begun, such as a model's loading or a case."""
+
+    def detail(self, text: str) -> None:
+        """Progress within the stage. May be called very often."""
+
+    def log(self, text: str) -> None:
+        """A line that a library printed. Called from another thread."""

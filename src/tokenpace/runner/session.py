@@ -1,0 +1,97 @@
+"""A plan, set up and carried out."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenpace import environment
+from tokenpace.errors import InputError
+from tokenpace.plan import grid
+from tokenpace.plan.options import Plan, Setting
+from tokenpace.prompts.dataset import Dataset, read_dataset
+from tokenpace.records import Header, Notice, Run, Variant
+from tokenpace.redaction import Redactor
+from tokenpace.results import ResultsFile, SaveError, latest_like
+from tokenpace.runner.crew import Crew
+from tokenpace.runner.display import Display
+from tokenpace.runner.schedule import IsPrecise, Schedule
+from tokenpace.runner.trials import Trials
+from tokenpace.runner.workloads import Real, Synthetic
+
+# The header spells these out as its variants and cases, or they have no bearing on the figures.
+_NOT_SAVED = {"set", "vary", "variant", "cases", "output", "resume", "timeout"}
+
+
+@dataclass(frozen=True)
+class Session:
+    run: Run
+    path: Path
+    interrupted: bool = False
+
+
+def measure(plan: Plan, stopping_rule: Callable[[Run], IsPrecise], display: Display) -> Session:
+    variants = grid.variants(plan)
+    redactor = Redactor([variant.settings for variant in variants])
+    try:
+        variants = _named([Variant(redactor.text(variant.name), variant.settings) for variant in variants])
+        return _measure(plan, variants, redactor, stopping_rule, display)
+    except InputError as error:
+        raise InputError(redactor.text(str(error))) from None
+
+
+def _named(variants: list[Variant]) -> list[Variant]:
+    name, count = Counter(variant.name for variant in variants).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} variants are named {name!r}: tell them apart with --variant 'name=...'")
+    return variants
+
+
+def _measure(
+    plan: Plan, variants: list[Variant], redactor: Redactor, stopping_rule: Callable[[Run], IsPrecise], display: Display
+) -> Session:
+    if len(variants) == 1 and (plan.fail_if_slower is not None or plan.fail_if_memory_grows is not None):
+        raise InputError("a gate needs variants to compare: add --vary, or use `tokenpace compare`")
+    cases = grid.cases(plan)
+    dataset = _dataset(plan, max(case.batch_size or 1 for case in cases), display)
+    shorthands = {name for name, flag in plan.flags().items() if isinstance(flag, Setting)}
+    options = plan.model_dump(mode="json", exclude=_NOT_SAVED | shorthands | set(plan.dimensions), warnings=False)
+    header = Header(
+        plan.command,
+        redactor.value(options) | ({"dataset_digest": dataset.digest} if dataset else {}),
+        [Variant(variant.name, redactor.value(variant.settings)) for variant in variants],
+        cases,
+        environment.describe(),
+    )
+    path = plan.output and plan.output.expanduser()
+    results = (
+        ResultsFile.resume(path or latest_like(header), header) if plan.resume else ResultsFile.create(path, header)
+    )
+    crew = Crew(plan, variants, results, redactor, display)
+    workload = Real(plan, dataset.samples, results.add) if dataset else Synthetic(plan)
+    trials = Trials(plan, crew, workload, results, redactor)
+    with closing(results):
+        try:
+            for message in dataset.skipped if dataset else ():
+                results.add(Notice("rows_skipped", message))
+            Schedule(plan, crew, trials, results, stopping_rule(results.run), redactor, display).carry_out()
+        except KeyboardInterrupt:
+            return Session(results.run, results.path, interrupted=True)
+        except SaveError as error:
+            results.run.add(Notice("unsaved", f"{error}. Make room, then pass --resume."))
+        except InputError:
+            if not plan.resume and results.run.is_empty:
+                results.path.unlink()  # so that the corrected command can use the same -o
+            raise
+        finally:
+            crew.stop_all()
+    return Session(results.run, results.path)
+
+
+def _dataset(plan: Plan, largest_batch: int, display: Display) -> Dataset | None:
+    if not plan.dataset:
+        return None
+    display.stage(f"Reading {plan.dataset}")
+    limit = largest_batch if plan.samples == "batch" else plan.samples
+    return read_dataset(plan.dataset, plan.dataset_config, plan.split, plan.column, limit, plan.chat)

@@ -1,0 +1,65 @@
+"""Runs one variant's warm-up or trial, and saves what it gave."""
+
+import time
+from dataclasses import replace
+
+from tokenpace import environment
+from tokenpace.errors import MeasureError
+from tokenpace.plan.options import Plan
+from tokenpace.records import Case, Compilation, Job, Notice, Trial, Usage
+from tokenpace.redaction import Redactor
+from tokenpace.results import ResultsFile
+from tokenpace.runner.crew import Crew
+from tokenpace.runner.workloads import Workload
+from tokenpace.worker.handle import Worker
+from tokenpace.worker.host import Measured
+
+_COMPILING_TRIES = 4
+
+
+class Trials:
+    def __init__(self, plan: Plan, crew: Crew, workload: Workload, results: ResultsFile, redactor: Redactor) -> None:
+        self._plan = plan
+        self._crew = crew
+        self._workload = workload
+        self._results = results
+        self._redactor = redactor
+        self._warm: dict[str, tuple[Worker, Case]] = {}
+
+    def warm_up(self, name: str, case: Case, at_least: int = 0) -> None:
+        """Once for each case in each worker."""
+        worker = self._crew.worker(name)
+        if self._warm.get(name) == (worker, case):
+            return
+        # Not the trial's own number, as a server would remember the prompts of an earlier worker.
+        done = len(self._results.run.trials(name, case))
+        for number in range(max(self._plan.warmup, at_least)):
+            self._run(name, self._workload.job(name, worker, case, f"warm-up/{done}/{number}", case.batch_size or 1))
+        self._warm[name] = (worker, case)
+
+    def measure(self, name: str, case: Case, round: int, index: int, alone: bool) -> None:
+        self.warm_up(name, case)
+        job = self._workload.job(name, self._crew.worker(name), case, f"{round}/{index}", None)
+        for _ in range(_COMPILING_TRIES):
+            time.sleep(self._plan.delay)
+            started, wall, (busy, stolen) = time.time(), time.perf_counter(), environment.cpu_seconds()
+            measured = self._run(name, job)
+            if not measured.outcome.compile_s:  # else it met a new shape, and was a warm-up after all
+                break
+        else:
+            raise MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
+        busy_now, stolen_now = environment.cpu_seconds()
+        usage = Usage(time.perf_counter() - wall, measured.cpu_s, busy_now - busy, stolen_now - stolen)
+        traces, peak = measured.outcome.traces, measured.peak_memory_bytes
+        self._results.add(Trial(name, case, traces, round, index, alone, started, peak, usage))
+
+    def _run(self, name: str, job: Job) -> Measured:
+        measured = self._crew.worker(name).run(job)
+        if measured.outcome.compile_s:
+            self._results.add(Compilation(name, job.case, measured.outcome.compile_s))
+        for notice in measured.notices:
+            self._notify(notice, name)
+        return measured
+
+    def _notify(self, notice: Notice, name: str) -> None:
+        self._results.add(replace(notice, message=self._redactor.text(notice.message), variant=name))

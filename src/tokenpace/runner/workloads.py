@@ -1,0 +1,97 @@
+"""The job of each trial: fresh synthetic prompts, or a pass over real ones."""
+
+from collections.abc import Callable
+from itertools import cycle, islice
+from typing import Protocol
+
+from tokenpace.errors import MeasureError
+from tokenpace.plan.grid import loosely
+from tokenpace.plan.options import Plan
+from tokenpace.prompts.rows import Sample, name_rows
+from tokenpace.prompts.synthetic import Alphabet, SyntheticRequests
+from tokenpace.records import Case, Job, Notice, Prompt, Request
+from tokenpace.worker.handle import Worker
+
+MAX_PROMPT_TOKENS = 1 << 27  # a GiB of token ids, before any model has seen them
+
+
+class Workload(Protocol):
+    def job(self, variant: str, worker: Worker, case: Case, key: str, size: int | None) -> Job:
+        """`size` requests, or a whole trial's for None. Jobs with one `key` have the same prompts."""
+
+
+def _fits(prompt_tokens: int, max_tokens: int, context: int | None) -> bool:
+    return context is None or prompt_tokens + max_tokens - 1 <= context  # the last token is never fed back
+
+
+def _refuse_vast(prompt_tokens: int) -> None:
+    if prompt_tokens > MAX_PROMPT_TOKENS:
+        message = f"{prompt_tokens:,} prompt tokens at once is past tokenpace's limit of {MAX_PROMPT_TOKENS:,}"
+        raise MeasureError("out_of_memory", message)
+
+
+class Synthetic:
+    def __init__(self, plan: Plan) -> None:
+        self._seed = plan.seed
+        self._alphabets: list[Alphabet] = []
+
+    def job(self, variant: str, worker: Worker, case: Case, key: str, size: int | None) -> Job:
+        assert case.prompt_tokens
+        prompt, generation = case.prompt_tokens, case.generation_tokens or 0
+        context = worker.ready.loaded.context_tokens
+        if not _fits(prompt, generation, context):
+            message = f"{prompt:,} tokens in and {generation:,} out do not fit the context of {context:,}"
+            raise MeasureError("too_long", message)
+        size = size or case.batch_size or 1
+        _refuse_vast(size * prompt)
+        alphabet = self._shared(worker.ready.alphabet)
+        return Job(case, SyntheticRequests(alphabet, f"{self._seed}/{case}/{key}", size, prompt, generation))
+
+    def _shared(self, own: Alphabet) -> Alphabet:
+        """The earliest alphabet that suits this engine, so that variants get identical prompts."""
+        for alphabet in self._alphabets:
+            if alphabet == own or alphabet.serves(own):
+                return alphabet
+        self._alphabets.append(own)
+        return own
+
+
+class Real:
+    def __init__(self, plan: Plan, samples: list[Sample], notify: Callable[[Notice], None]) -> None:
+        self._plan = plan
+        self._samples = samples
+        self._notify = notify
+        self._encoded: dict[str, list[Prompt]] = {}
+
+    def job(self, variant: str, worker: Worker, case: Case, key: str, size: int | None) -> Job:
+        requests = self._requests(variant, worker, case)
+        if size:
+            requests = requests[:size]
+        if self._plan.samples == "batch":
+            size = size or case.batch_size or 1
+            _refuse_vast(size * min(len(request.prompt) for request in requests))
+            requests = list(islice(cycle(requests), size))
+        return Job(case, requests, getattr(self._plan, "ignore_eos", False))
+
+    def _requests(self, variant: str, worker: Worker, case: Case) -> list[Request]:
+        if variant not in self._encoded:
+            arguments = {name: loosely(value) for name, value in self._plan.template_arg.items()}
+            self._encoded[variant] = worker.encode([sample.prompt for sample in self._samples], arguments)
+        limit, context = case.generation_tokens or 0, worker.ready.loaded.context_tokens
+        requests, too_long, empty = [], [], []
+        for sample, prompt in zip(self._samples, self._encoded[variant], strict=True):
+            request = Request(prompt, min(sample.max_tokens or limit, limit))
+            if not prompt:
+                empty.append(sample.place)
+            elif _fits(len(prompt), request.max_tokens, context):
+                requests.append(request)
+            else:
+                too_long.append(sample.place)
+        if empty:
+            self._notify(Notice("rows_skipped", name_rows(empty, "with no tokens"), variant))
+        if too_long:
+            why = f"too long for the context of {context:,} with up to {limit:,} new tokens"
+            self._notify(Notice("rows_skipped", name_rows(too_long, why), variant))
+        if not requests:
+            raise MeasureError("too_long", "no row of the data set fits the model's context")
+        return requests
