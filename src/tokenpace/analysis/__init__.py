@@ -1,0 +1,1 @@
+"""From a run's records to its figures. Nothing here measures anything."""

@@ -1,0 +1,102 @@
+"""Medians with intervals that stand heavy tails. docs/comparing.md gives the reasoning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import exp, hypot, sqrt
+from typing import TypedDict
+
+import numpy as np
+from scipy.special import bdtr, ndtri, stdtrit
+
+ALPHA = 0.05
+_MOST_PERSISTENCE = 0.8
+
+
+class Figure(TypedDict):
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A centre on the log scale, and how far the interval reaches below and above it, if there is one."""
+
+    centre: float
+    reach: tuple[float, float] | None
+
+    @property
+    def half_width(self) -> float | None:
+        return max(self.reach) if self.reach else None
+
+    def widened(self, by: float) -> "Estimate":
+        """With a further, independent error of this half-width."""
+        return Estimate(self.centre, self.reach and (hypot(self.reach[0], by), hypot(self.reach[1], by)))
+
+    def figure(self) -> Figure:
+        if not self.reach or not any(self.reach):
+            return Figure(value=exp(self.centre), low=None, high=None)
+        below, above = (min(reach, 100.0) for reach in self.reach)  # two trials can reach past any float
+        return Figure(value=exp(self.centre), low=exp(self.centre - below), high=exp(self.centre + above))
+
+
+def normal_reach(deviation: float, alpha: float) -> float:
+    return float(ndtri(1 - alpha / 2)) * deviation
+
+
+def student(values: Sequence[float], alpha: float) -> tuple[float, float]:
+    half = stdtrit(len(values) - 1, 1 - alpha / 2) * np.std(values, ddof=1) / sqrt(len(values))
+    return float(np.mean(values) - half), float(np.mean(values) + half)
+
+
+def _order_statistics(values: Sequence[float], alpha: float) -> tuple[float, float] | None:
+    """The sign test's interval, interpolated between ranks as Hettmansperger and Sheather do."""
+    n = len(values)
+    miss = 2 * bdtr(np.arange(n // 2 + 1), n, 0.5)  # of the interval from the (i+1)th least to greatest
+    k = int(np.sum(miss <= alpha))
+    if not k:
+        return None
+    share = (alpha - miss[k - 1]) / (miss[k] - miss[k - 1])
+    weight = (n - k) * share / (k + (n - 2 * k) * share)
+    ordered = np.sort(values)
+    low = ordered[k - 1] + weight * (ordered[k] - ordered[k - 1])
+    return float(low), float(ordered[-k] + weight * (ordered[-k - 1] - ordered[-k]))
+
+
+def _persistence(values: Sequence[float], centre: float) -> float:
+    """How much a trial tends to fall on the same side of the median as the one before."""
+    sides = np.sign(np.asarray(values) - centre)
+    return float(np.clip(np.mean(sides[1:] * sides[:-1]), 0, _MOST_PERSISTENCE))
+
+
+def median(values: Sequence[float], alpha: float = ALPHA) -> Estimate:
+    """The median of values in time order."""
+    centre = float(np.median(values))
+    if len(values) < 2:
+        return Estimate(centre, None)
+    bounds = _order_statistics(values, alpha)
+    stretch = 1.0
+    if bounds:  # trials in a slow spell are not independent, and count for less
+        persistence = _persistence(values, centre)
+        stretch = sqrt((1 + persistence) / (1 - persistence))
+    low, high = bounds or student(values, alpha)  # too few trials for ranks to reach this confidence
+    return Estimate(centre, (stretch * max(0.0, centre - low), stretch * max(0.0, high - centre)))
+
+
+def figure(values: Sequence[float]) -> Figure:
+    """A row's median and 95% interval."""
+    if not values:
+        return Figure(value=None, low=None, high=None)
+    value = float(np.median(values))
+    if min(values) <= 0 or min(values) == max(values):
+        return Figure(value=value, low=None, high=None)
+    bounds = median(np.log(values).tolist()).figure()
+    if bounds["low"] is None or bounds["high"] is None:
+        return Figure(value=value, low=None, high=None)
+    return Figure(value=value, low=min(bounds["low"], value), high=max(bounds["high"], value))
+
+
+def relative_width(figure: Figure) -> float | None:
+    """The longer arm of the interval, as a share of the value."""
+    value, low, high = figure["value"], figure["low"], figure["high"]
+    return None if not value or low is None or high is None else max(value - low, high - value) / value

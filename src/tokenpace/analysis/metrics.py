@@ -1,0 +1,126 @@
+"""Each metric's one definition, as a function of a trial's records."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenpace.records import Command, Trace, Trial
+
+Floats = NDArray[np.float64]
+
+
+def completed(trial: Trial) -> list[Trace]:
+    """A failed request is outside every figure."""
+    return [trace for trace in trial.traces if trace.end != "failed" and trace.ticks]
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The time during which at least one span was open."""
+    total, reached = 0.0, -inf
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+def _rate(amount: float, seconds: float | None) -> float | None:
+    return amount / seconds if amount and seconds else None
+
+
+def prefill_tps(trial: Trial) -> float | None:
+    traces = completed(trial)
+    return _rate(sum(t.prompt_tokens for t in traces), covered((t.start, t.ticks[0]) for t in traces))
+
+
+def decode_tps(trial: Trial) -> float | None:
+    """The first tick belongs to prefill."""
+    traces = completed(trial)
+    return _rate(sum(t.decoded_tokens for t in traces), covered((t.ticks[0], t.ticks[-1]) for t in traces))
+
+
+def total_s(trial: Trial) -> float | None:
+    traces = completed(trial)
+    return max(t.ticks[-1] for t in traces) - min(t.start for t in trial.traces) if traces else None
+
+
+def _per_second(amount: Callable[[Trace], float]) -> Callable[[Trial], float | None]:
+    return lambda trial: _rate(sum(map(amount, completed(trial))), total_s(trial))
+
+
+def wasted_share(trial: Trial) -> float | None:
+    """Of a static batch's token slots, those spent on padding and on finished sequences."""
+    traces = completed(trial)
+    if not traces or any(t.wasted_slots is None for t in traces):
+        return None
+    wasted = sum(t.wasted_slots or 0 for t in traces)
+    return wasted / (wasted + sum(t.prompt_tokens + t.generated_tokens for t in traces))
+
+
+def ttft(trace: Trace) -> Sequence[float]:
+    return [trace.ticks[0] - trace.start]
+
+
+def tpot(trace: Trace) -> Sequence[float]:
+    seconds = trace.ticks[-1] - trace.ticks[0]
+    return [seconds / trace.decoded_tokens] if seconds and trace.decoded_tokens else []
+
+
+def itl(trace: Trace) -> Floats:
+    return np.diff(trace.ticks)
+
+
+def latency(trace: Trace) -> Sequence[float]:
+    return [trace.ticks[-1] - trace.start]
+
+
+PER_REQUEST: dict[str, Callable[[Trace], Sequence[float] | Floats]] = {
+    "ttft_ms": ttft,
+    "tpot_ms": tpot,
+    "itl_ms": itl,
+    "latency_ms": latency,
+}
+PER_TRIAL: dict[str, Callable[[Trial], float | None]] = {
+    "prefill_tps": prefill_tps,
+    "decode_tps": decode_tps,
+    "output_tps": _per_second(lambda trace: trace.generated_tokens),
+    "requests_per_s": _per_second(lambda _: 1),
+    "total_s": total_s,
+    "peak_memory_bytes": lambda trial: trial.peak_memory_bytes,
+    "wasted_share": wasted_share,
+    "tokenize_tps": _per_second(lambda trace: trace.prompt_tokens),
+    "tokenize_mb_per_s": _per_second(lambda trace: (trace.prompt_bytes or 0) / 1e6),
+}
+
+
+def pooled(name: str, trials: Iterable[Trial]) -> Floats:
+    """A per-request metric's samples, in milliseconds."""
+    samples = [PER_REQUEST[name](trace) for trial in trials for trace in completed(trial)]
+    return np.asarray(np.concatenate([np.empty(0), *samples]) * 1000)
+
+
+def of_trial(name: str, trial: Trial) -> float | None:
+    if name in PER_TRIAL:
+        return PER_TRIAL[name](trial)
+    samples = pooled(name, [trial])
+    return float(np.median(samples)) if len(samples) else None
+
+
+def lower_is_faster(name: str) -> bool:
+    return name in PER_REQUEST
+
+
+@dataclass(frozen=True)
+class MetricSet:
+    reported: tuple[str, ...]
+    judged: tuple[str, ...]  # these get verdicts, and decide when a case is precise enough
+
+
+_SPEEDS = ("prefill_tps", "decode_tps", "output_tps")
+_GENERATION = (*_SPEEDS, *PER_REQUEST, "requests_per_s", "total_s")
+METRICS: dict[Command, MetricSet] = {
+    "run": MetricSet((*_GENERATION, "peak_memory_bytes", "wasted_share"), _SPEEDS),
+    "tokenize": MetricSet(("tokenize_tps", "tokenize_mb_per_s", "total_s", "peak_memory_bytes"), ("tokenize_tps",)),
+}

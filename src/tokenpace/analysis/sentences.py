@@ -1,0 +1,72 @@
+"""Comparisons in plain words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenpace.analysis.shapes import Comparison
+from tokenpace.records import Case
+
+_VERBS = {
+    "prefill_tps": "prefills",
+    "decode_tps": "decodes",
+    "output_tps": "generates overall",
+    "tokenize_tps": "tokenizes",
+    "tokenize_mb_per_s": "gets through the same text",
+    "ttft_ms": "starts to answer",
+    "tpot_ms": "streams",
+}
+
+
+def case_text(sizes: dict[str, Any]) -> str:
+    return str(Case(**sizes))
+
+
+def ratio_digits(*ratios: float) -> int:
+    """As few decimals as tell the ratios from each other and from 1."""
+    marks = {*ratios, 1.0}
+    least = 1 if min(ratios) >= 2 else 2
+    return next((n for n in range(least, 3) if len({round(mark, n) for mark in marks}) == len(marks)), 3)
+
+
+def clause(comparison: Comparison) -> str:
+    verb, verdict = _VERBS[comparison["metric"]], comparison["verdict"]
+    value, low, high = (comparison["speedup"][key] for key in ("value", "low", "high"))
+    assert value
+    if low is None or high is None:
+        return f"{verb} {value:.2f}x as fast on too few trials for a verdict"
+    if verdict == "same":
+        return f"{verb} at the same speed"
+    if verdict == "slower":
+        value, low, high = 1 / value, 1 / high, 1 / low
+    digits = ratio_digits(value, low, high)
+    span = f"{low:.{digits}f}-{high:.{digits}f}"
+    return (
+        f"{verb} {span}x as fast (unclear)"
+        if verdict == "unclear"
+        else f"{verb} {value:.{digits}f}x {verdict} ({span})"
+    )
+
+
+def finding(comparisons: Sequence[Comparison], memory_ratio: float | None) -> str:
+    clauses = [clause(comparison) for comparison in comparisons]
+    if memory_ratio:
+        clauses.append(
+            "needs the same memory" if abs(memory_ratio - 1) < 0.01 else f"needs {memory_ratio:.2f}x the memory"
+        )
+    listed = f"{', '.join(clauses[:-1])} and {clauses[-1]}" if len(clauses) > 1 else clauses[0]
+    return f"{comparisons[0]['variant']} {listed}."
+
+
+def crossovers(comparisons: Sequence[Comparison]) -> list[str]:
+    """Where one variant wins some cases and loses others."""
+    groups: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for one in comparisons:
+        groups.setdefault((one["variant"], one["metric"]), {}).setdefault(one["verdict"], []).append(
+            case_text(one["case"])
+        )
+    return [
+        f"Crossover: {variant} {_VERBS[metric]} slower at {'; '.join(cases['slower'])}, "
+        f"but faster at {'; '.join(cases['faster'])}."
+        for (variant, metric), cases in groups.items()
+        if {"slower", "faster"} <= cases.keys()
+    ]

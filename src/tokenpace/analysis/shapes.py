@@ -1,0 +1,86 @@
+"""The summary's JSON, as types. It is public: fields may be added, and never changed."""
+
+from typing import Any, NotRequired, TypedDict
+
+from tokenpace.analysis.intervals import Figure
+from tokenpace.analysis.speedups import Verdict
+from tokenpace.records import Command, Settings, Status
+
+
+class Metric(Figure, total=False):
+    mean: float | None
+    p50: float | None
+    p90: float | None
+    p99: float | None
+
+
+class Row(TypedDict):
+    variant: str
+    settings: Settings
+    case: dict[str, Any]
+    status: Status
+    message: str | None
+    trials: int
+    memory_kind: str | None
+    counts: dict[str, int | None]
+    lengths: dict[str, dict[str, float] | None]
+    compile_s: float | None
+    metrics: dict[str, Metric]
+
+
+class VariantInfo(TypedDict):
+    name: str
+    settings: Settings
+    libraries: dict[str, str]
+    load_s: float | None
+    weights_bytes: int | None
+    context_tokens: int | None
+
+
+class Comparison(TypedDict):
+    baseline: str
+    variant: str
+    case: dict[str, Any]
+    metric: str
+    speedup: Figure
+    verdict: Verdict
+    more_trials: int | None
+
+
+class Outputs(TypedDict):
+    requests: int
+    identical_share: float
+    token_share: float
+    first_parting: int | None
+
+
+class Finding(TypedDict):
+    baseline: str
+    variant: str
+    case: dict[str, Any]
+    memory_ratio: float | None
+    outputs: Outputs | None
+    text: str
+
+
+class Warning(TypedDict):
+    code: str
+    message: str
+
+
+class GateResult(TypedDict):
+    passed: bool
+    reasons: list[str]
+    doubts: list[str]
+
+
+class Figures(TypedDict):
+    format: int
+    command: Command
+    environment: dict[str, Any]
+    variants: list[VariantInfo]
+    rows: list[Row]
+    comparisons: list[Comparison]
+    findings: list[Finding]
+    warnings: list[Warning]
+    gate: NotRequired[GateResult]

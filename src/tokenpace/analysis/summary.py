@@ -1,0 +1,62 @@
+"""All the figures of one run."""
+
+from tokenpace.analysis import rows
+from tokenpace.analysis.comparisons import Side, add_comparisons, paired_alpha
+from tokenpace.analysis.gate import add_gate
+from tokenpace.analysis.noise import noise_warnings
+from tokenpace.analysis.samples import Samples
+from tokenpace.analysis.shapes import Figures, Warning
+from tokenpace.analysis.speedups import LogSpeeds, Speedup, paired
+from tokenpace.records import Run
+
+FORMAT = 1
+
+
+def describe(samples: Samples) -> Figures:
+    """The rows and their warnings, with nothing compared yet."""
+    run, header = samples.run, samples.run.header
+    found = [row for case in header.cases for one in header.variants if (row := rows.row(samples, one, case))]
+    variants = [rows.variant_info(run, variant) for variant in header.variants]
+    libraries = next((variant["libraries"] for variant in variants if variant["libraries"]), {})
+    threads = next((one["settings"]["threads"] for one in variants if "threads" in one["settings"]), None)
+    return Figures(
+        format=FORMAT,
+        command=header.command,
+        environment=header.environment | {"libraries": libraries, "threads": threads},
+        variants=variants,
+        rows=found,
+        comparisons=[],
+        findings=[],
+        warnings=_notices(run, len(found)) + noise_warnings(samples, found),
+    )
+
+
+def summarize(run: Run) -> Figures:
+    samples, plan, alpha = Samples(run), run.header.plan, paired_alpha(run)
+    figures = describe(samples)
+
+    def estimate(before: LogSpeeds, after: LogSpeeds, alone: bool) -> Speedup | None:
+        return paired(before, after, alpha, alone)
+
+    baseline, *others = (Side(samples, variant.name, variant.name) for variant in run.header.variants)
+    for other in others:
+        add_comparisons(figures, baseline, other, run.header.cases, estimate, plan["margin"])
+    add_gate(figures, [(baseline, other) for other in others], plan["fail_if_slower"], plan["fail_if_memory_grows"])
+    return figures
+
+
+def _notices(run: Run, rows_reached: int) -> list[Warning]:
+    owners: dict[tuple[str, str], list[str | None]] = {}
+    for notice in run.notices:
+        owners.setdefault((notice.code, notice.message), []).append(notice.variant)
+    warnings = []
+    for (code, message), names in owners.items():
+        is_general = None in names or len(names) == len(run.header.variants)
+        warnings.append(
+            Warning(code=code, message=message if is_general else f"{', '.join(map(str, names))}: {message}")
+        )
+    if not run.finished:
+        planned = len(run.header.cases) * len(run.header.variants)
+        message = f"The run stopped early, with {rows_reached} of {planned} rows begun. Repeat it with --resume."
+        warnings.append(Warning(code="incomplete", message=message))
+    return warnings

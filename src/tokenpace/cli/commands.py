@@ -1,0 +1,166 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import shlex
+import sys
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenpace.cli.flags import with_flags
+from tokenpace.cli.output import plain_errors, show
+from tokenpace.cli.progress import StderrDisplay
+from tokenpace.errors import InputError
+from tokenpace.plan.options import DEFAULT_MODEL, CompareOptions, Plan, RunPlan, TokenizePlan
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,  # its panels cut long flags short
+    pretty_exceptions_enable=False,  # they can print local variables, and so secrets
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+Model = Annotated[str | None, typer.Argument(metavar="MODEL", help=f"A Hub id or a folder. Default: {DEFAULT_MODEL}.")]
+PlanFile = Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Options from TOML; flags override it.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what the libraries print.")]
+Format = Annotated[str | None, typer.Option("--format", metavar="NAME", help="table, markdown, csv or json.")]
+Target = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Write the report to this file."),
+]
+
+_SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json"}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tokenpace {version('tokenpace')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Benchmarks of LLM inference that a sceptic can rely on.
+
+    \b
+    Examples:
+      tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct -p 64,512 -g 32 -b 1,4
+      tokenpace run MODEL --vary dtype=bfloat16,float32
+      tokenpace compare main.jsonl branch.jsonl --fail-if-slower 5%
+
+    Exit codes: 0 all measured, 1 something was not, 2 bad input, 3 the gate tripped, 130 interrupted.
+    """
+
+
+@app.command()
+@with_flags(RunPlan)
+def run(
+    subject: Model = None, *, plan: PlanFile = None, as_json: Json = False, verbose: Verbose = False, **options: Any
+) -> None:
+    """Measure a model's prefill, decode and memory.
+
+    \b
+    Examples:
+      tokenpace run MODEL --dtype float32 -p 64,512 -g 32 -b 1,4
+      tokenpace run MODEL --random-weights -p 1k,4k,8k -g 1
+      tokenpace run MODEL --vary attention=sdpa,eager --set logits=all
+      tokenpace run MODEL --dataset prompts.jsonl --chat -b 8 --vary batching=static,continuous
+      tokenpace run --plan examples/context-length.toml
+    """
+    _measure(RunPlan, "model", subject, options | {"plan": plan}, as_json, verbose)
+
+
+@app.command()
+@with_flags(TokenizePlan)
+def tokenize(
+    subject: Model = None, *, plan: PlanFile = None, as_json: Json = False, verbose: Verbose = False, **options: Any
+) -> None:
+    """Measure a tokenizer: by default, one text at a time against one batched call.
+
+    \b
+    Examples:
+      tokenpace tokenize MODEL -p 20000 -b 1,2,4,8
+      tokenpace tokenize --dataset prompts.txt -b 32 --set mode=batch --vary model=A,B
+    """
+    _measure(TokenizePlan, "model", subject, options | {"plan": plan}, as_json, verbose)
+
+
+@app.command()
+@with_flags(CompareOptions)
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The baseline's results file.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The results file to judge.")],
+    *,
+    format: Format = None,
+    target: Target = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Compare two results files; a gate for CI.
+
+    Prints a table in a terminal, and Markdown when piped.
+
+    \b
+    Example:
+      tokenpace compare main.jsonl branch.jsonl --fail-if-slower 5% > comment.md
+    """
+    from tokenpace import api
+
+    with plain_errors():
+        summary = api.compare(old, new, **options)
+        usual = "table" if sys.stdout.isatty() and not target else "markdown"
+        show(summary, _format(format, as_json, target, usual), target)
+    raise typer.Exit(summary.exit_code)
+
+
+@app.command()
+def report(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Results files.")],
+    format: Format = None,
+    target: Target = None,
+    as_json: Json = False,
+) -> None:
+    """Print the figures of saved results files.
+
+    \b
+    Examples:
+      tokenpace report tokenpace-results/*.jsonl
+      tokenpace report run.jsonl --format csv -o run.csv
+    """
+    from tokenpace import api
+
+    with plain_errors():
+        show(api.read(*files), _format(format, as_json, target, "table"), target)
+
+
+def _format(named: str | None, as_json: bool, target: Path | None, usual: str) -> str:
+    return "json" if as_json else named or _SUFFIXES.get(target.suffix.lower() if target else "", usual)
+
+
+def _measure(
+    kind: type[Plan], key: str, subject: str | None, options: dict[str, Any], as_json: bool, verbose: bool
+) -> None:
+    from tokenpace.analysis.stopping import precision_rule
+    from tokenpace.analysis.summary import summarize
+    from tokenpace.api import Summary
+    from tokenpace.plan.build import build
+    from tokenpace.runner.session import measure
+
+    with plain_errors(), closing(StderrDisplay(verbose)) as display:
+        if subject is not None:
+            if options.get(key) not in (None, subject):
+                raise InputError(f"{key} is given twice")
+            options[key] = subject
+        session = measure(build(kind, options), precision_rule, display)
+    summary = Summary(summarize(session.run))
+    show(summary, "json" if as_json else "table")
+    print(f"Saved {shlex.quote(str(session.path))}", file=sys.stderr)
+    raise typer.Exit(130 if session.interrupted else summary.exit_code)

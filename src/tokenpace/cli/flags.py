@@ -1,0 +1,46 @@
+"""Turns declared options into a command's flags."""
+
+from collections.abc import Callable
+from inspect import Parameter, signature
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from tokenpace.plan.build import flag_name
+from tokenpace.plan.options import GROUPS, Options
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+def with_flags(kind: type[Options]) -> Callable[[F], F]:
+    """The command's `**options` receives each flag as typed, or None: the plan does all the parsing."""
+
+    def decorate(command: F) -> F:
+        own = [one for one in signature(command).parameters.values() if one.kind is not one.VAR_KEYWORD]
+        names = sorted(kind.flags(), key=lambda name: GROUPS.index(kind.flags()[name].group))
+        first = [one for one in own if one.kind is not one.KEYWORD_ONLY]
+        parameters = [*first, *(_parameter(kind, name) for name in names), *own[len(first) :]]
+        command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {one.name: one.annotation for one in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(kind: type[Options], name: str) -> Parameter:
+    flag, default = kind.flags()[name], kind.model_fields[name].default
+    option = typer.Option(
+        flag_name(name),
+        *flag.aliases,
+        help=flag.help + (f" Default: {_shown(default, flag.metavar)}." if default else ""),
+        metavar=flag.metavar or None,
+        show_default=False,
+    )
+    value: Any = (list[str] if flag.repeats else str) if flag.metavar else bool
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[value | None, option])
+
+
+def _shown(default: Any, metavar: str) -> str:
+    if isinstance(default, list):
+        return ",".join(map(str, default))
+    return f"{default:.0%}" if metavar == "PERCENT" else str(default)

@@ -1,0 +1,45 @@
+"""Progress on stderr: one line redrawn in a terminal, or a line a stage in a log."""
+
+import sys
+from shutil import get_terminal_size
+from time import monotonic
+
+from tokenpace.report.document import printable
+from tokenpace.runner.display import Display
+
+_CLEAR = "\r\x1b[K"
+_REDRAW_SECONDS = 1  # drawing takes a core from the trial
+_LOG_SECONDS = 30
+
+
+class StderrDisplay(Display):
+    def __init__(self, verbose: bool) -> None:
+        self._verbose = verbose
+        self._live = sys.stderr.isatty() and not verbose
+        self._started = self._shown = monotonic()
+        self._stage = ""
+
+    def stage(self, text: str) -> None:
+        if text != self._stage:
+            self._stage = text
+            self._show(text)
+
+    def detail(self, text: str) -> None:
+        if monotonic() - self._shown >= (_REDRAW_SECONDS if self._live else _LOG_SECONDS):
+            self._show(f"{self._stage}; {text}")
+
+    def log(self, text: str) -> None:
+        if self._verbose:
+            print(printable(text.rpartition("\r")[2]), file=sys.stderr)
+
+    def _show(self, text: str) -> None:
+        self._shown = monotonic()
+        minutes, seconds = divmod(int(self._shown - self._started), 60)
+        line = f"[{minutes}:{seconds:02}] {printable(text)}"
+        sys.stderr.write(_CLEAR + line[: get_terminal_size().columns - 1] if self._live else line + "\n")
+        sys.stderr.flush()
+
+    def close(self) -> None:
+        if self._live:
+            sys.stderr.write(_CLEAR)
+            sys.stderr.flush()

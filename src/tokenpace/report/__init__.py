@@ -1,0 +1,1 @@
+"""A summary's figures, laid out for people and for other programs."""

@@ -1,0 +1,40 @@
+"""A report as paragraphs and tables of plain text, which each format then escapes and draws."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    tone: Literal["plain", "title", "quiet", "warning", "bad", "good"] = "plain"
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: list[str]
+    is_text: bool = False  # left-aligned, and may wrap
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+
+    def rows(self) -> list[tuple[str, ...]]:
+        return list(zip(*(column.cells for column in self.columns), strict=True))
+
+
+Section = list[Paragraph | Table]
+
+
+def column(title: str, items: Sequence[T], cell: Callable[[T], Any], is_text: bool = False) -> Column:
+    return Column(title, [str(cell(item)) for item in items], is_text)
+
+
+def printable(text: str) -> str:
+    """Names and messages come from files and servers, and must not steer a terminal or break a line."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,0 +1,48 @@
+"""A summary as flat rows, for a data frame or a spreadsheet."""
+
+import csv
+import json
+from io import StringIO
+from typing import Any
+
+from tokenpace.analysis.shapes import Figures
+
+
+def flat_rows(figures: Figures) -> list[dict[str, Any]]:
+    """One dict a row, all with the same keys."""
+    judged: dict[tuple[str, str], dict[str, Any]] = {}
+    for one in figures["comparisons"]:
+        columns = judged.setdefault((one["variant"], str(one["case"])), {"baseline": one["baseline"]})
+        columns |= _spread(f"{one['metric']}_speedup", one["speedup"]) | {f"{one['metric']}_verdict": one["verdict"]}
+    rows = []
+    for row in figures["rows"]:
+        flat = {"variant": row["variant"], **row["case"], "status": row["status"], "trials": row["trials"]}
+        flat |= {f"count_{key}": count for key, count in row["counts"].items()}
+        for name, metric in row["metrics"].items():
+            flat |= _spread(name, metric)
+        flat |= {"memory_kind": row["memory_kind"], "compile_s": row["compile_s"], "message": row["message"]}
+        flat |= judged.get((row["variant"], str(row["case"])), {})
+        rows.append(flat | {key: _scalar(value) for key, value in row["settings"].items() if key not in flat})
+    blank = dict.fromkeys(key for row in rows for key in row)
+    return [blank | row for row in rows]
+
+
+def _spread(name: str, figure: Any) -> dict[str, Any]:
+    return {name if key == "value" else f"{name}_{key}": number for key, number in figure.items()}
+
+
+def _scalar(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | dict) else value
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")))
+    return f"'{value}" if is_formula else value
+
+
+def to_csv(figures: Figures) -> str:
+    rows, output = flat_rows(figures), StringIO()
+    lines = [list(rows[0]), *(row.values() for row in rows)] if rows else []
+    csv.writer(output).writerows(map(_inert, line) for line in lines)
+    return output.getvalue()

@@ -1,0 +1,22 @@
+"""The formats that a report comes in."""
+
+import json
+from collections.abc import Callable
+
+from tokenpace.analysis.shapes import Figures
+from tokenpace.errors import InputError, suggestion
+from tokenpace.report import flat, markdown, terminal
+from tokenpace.report.layout import layout
+
+FORMATS: dict[str, Callable[[Figures], str]] = {
+    "table": lambda figures: terminal.render(layout(figures)),
+    "markdown": lambda figures: markdown.render(layout(figures)),
+    "csv": flat.to_csv,
+    "json": lambda figures: json.dumps(figures, indent=2, allow_nan=False) + "\n",
+}
+
+
+def render(figures: Figures, format: str) -> str:
+    if format not in FORMATS:
+        raise InputError(f"unknown format {format!r}. {suggestion(format, FORMATS)}")
+    return FORMATS[format](figures)

@@ -1,0 +1,131 @@
+"""What a report says, and in which order."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tokenpace.analysis.sentences import case_text, crossovers
+from tokenpace.analysis.shapes import Figures, Finding, GateResult, Row, VariantInfo
+from tokenpace.report import tables
+from tokenpace.report.document import Paragraph, Section
+from tokenpace.report.numbers import number, size
+
+# Settings at these values are not worth a reader's time.
+_USUAL = {"quantization": "none", "kv_cache": "dynamic", "batching": "static", "logits": "last"}
+_MEMORY_KINDS = {
+    "rss": "the process's resident peak",
+    "cuda": "the CUDA allocator's peak",
+    "mps": "the MPS allocator's, sampled",
+}
+
+
+def layout(figures: Figures) -> list[Section]:
+    rows = figures["rows"]
+    work = tables.work_table(rows)
+    sections: list[Section] = [
+        _heading(figures),
+        [_variants(figures["variants"])] if len(figures["variants"]) > 1 else [],
+        [tables.main_table(figures), _legend(rows)] if rows else [Paragraph("Nothing was measured.")],
+        [work] if work else [],
+        _row_notes(figures),
+        *_comparisons(figures),
+        [Paragraph(f"{warning['code']}: {warning['message']}", "warning") for warning in figures["warnings"]],
+        _gate(figures["gate"]) if "gate" in figures else [],
+    ]
+    return [section for section in sections if section]
+
+
+def _pairs(settings: dict[str, Any]) -> list[str]:
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+
+
+def _facts(variant: VariantInfo) -> dict[str, Any]:
+    return variant["settings"] | {f"{name} version": number for name, number in variant["libraries"].items()}
+
+
+def _shared(variants: Sequence[VariantInfo]) -> dict[str, Any]:
+    loaded = [_facts(one) for one in variants if one["libraries"]] or [_facts(one) for one in variants]
+    return {key: value for key, value in loaded[0].items() if all(one.get(key) == value for one in loaded)}
+
+
+def _heading(figures: Figures) -> Section:
+    machine, variants = figures["environment"], figures["variants"]
+    shared = _shared(variants)
+    title = shared.pop("model", None) or f"tokenpace {figures['command']}"
+    versions = [f"{key.removesuffix(' version')} {shared.pop(key)}" for key in list(shared) if key.endswith(" version")]
+    settings = {key: value for key, value in shared.items() if value is not False and _USUAL.get(key) != value}
+    gpus = [gpu["name"] for gpu in machine["gpus"]]
+    hardware = [f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus)]
+    hardware += [f"{machine['cpu']}, {machine['cores']} cores, {size(machine['memory_bytes'])}"]
+    lines = [" ".join(_pairs(settings)), "; ".join(filter(None, [*hardware, ", ".join(versions)]))]
+    if len(variants) == 1 and variants[0]["weights_bytes"]:
+        lines.append(f"{size(variants[0]['weights_bytes'])} of weights, loaded in {number(variants[0]['load_s'])} s")
+    section: Section = [Paragraph(title, "title"), *(Paragraph(line, "quiet") for line in lines if line)]
+    cases = [row["case"] for row in figures["rows"]] or [{}]
+    fixed = {key: value for key, value in cases[0].items() if all(case.get(key) == value for case in cases)}
+    if any(fixed.values()):
+        section.append(Paragraph(f"Every row: {case_text({'prompt_tokens': None} | fixed)}", "quiet"))
+    return section
+
+
+def _variants(variants: Sequence[VariantInfo]) -> Any:
+    shared = _shared(variants)
+
+    def unnamed(variant: VariantInfo) -> str:
+        own = {key: value for key, value in _facts(variant).items() if key not in shared}
+        return " ".join(_pairs({key: value for key, value in own.items() if f"{key}=" not in variant["name"]}))
+
+    return tables.variants_table(variants, unnamed)
+
+
+def _legend(rows: Sequence[Row]) -> Paragraph:
+    kinds = [_MEMORY_KINDS.get(kind, kind) for kind in dict.fromkeys(row["memory_kind"] for row in rows) if kind]
+    memory = f" Memory is {', or '.join(kinds)}." if kinds and "prefill_tps" in rows[0]["metrics"] else ""
+    return Paragraph(f"Medians over trials; ± is a 95% interval.{memory}", "quiet")
+
+
+def _row_notes(figures: Figures) -> Section:
+    notes: dict[Paragraph, None] = {}
+    for row in figures["rows"]:
+        variant = [row["variant"]] if len(figures["variants"]) > 1 else []
+        twins = [one for one in figures["rows"] if one["variant"] == row["variant"]] if row["message"] else []
+        is_general = len(twins) > 1 and all(one["message"] == row["message"] for one in twins)
+        where = ", ".join([*variant, "every case" if is_general else case_text(row["case"])])
+        if row["message"]:
+            notes[Paragraph(f"{row['status']} at {where}: {row['message']}", "bad")] = None
+        if row["compile_s"]:
+            notes[Paragraph(f"Compiling took {number(row['compile_s'])} s, off the clock, at {where}.")] = None
+    return list(notes)
+
+
+def _comparisons(figures: Figures) -> list[Section]:
+    comparisons = figures["comparisons"]
+    if not comparisons:
+        return []
+    baselines = " or ".join(dict.fromkeys(one["baseline"] for one in comparisons))
+    several = len({str(finding["case"]) for finding in figures["findings"]}) > 1
+    noun = "ids" if figures["command"] == "tokenize" else "tokens"
+    sentences: Section = [Paragraph(_finding(finding, several, noun)) for finding in figures["findings"]]
+    return [
+        [Paragraph(f"Against {baselines} (above 1 is faster)", "title"), tables.comparisons_table(comparisons)],
+        sentences + [Paragraph(text, "title") for text in crossovers(comparisons)],
+    ]
+
+
+def _finding(finding: Finding, with_case: bool, noun: str) -> str:
+    text = f"At {case_text(finding['case'])}: {finding['text']}" if with_case else finding["text"]
+    if not (outputs := finding["outputs"]):
+        return text
+    if outputs["first_parting"] is None:
+        return f"{text} Same {noun}."
+    same = round(outputs["identical_share"] * outputs["requests"])
+    return f"{text} Same {noun} in {same} of {outputs['requests']} requests."
+
+
+def _gate(gate: GateResult) -> Section:
+    if not gate["passed"]:
+        return [Paragraph(text, "bad") for text in ("The gate tripped.", *gate["reasons"])]
+    if not gate["doubts"]:
+        return [Paragraph("The gate passed.", "good")]
+    doubts = ("The gate passed, but these figures cannot rule out a slowdown past its limit:", *gate["doubts"])
+    return [Paragraph(text, "warning") for text in doubts]

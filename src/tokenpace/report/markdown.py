@@ -1,0 +1,33 @@
+"""A report as Markdown, fit for a pull request."""
+
+import re
+
+from tokenpace.report.document import Paragraph, Section, Table, printable
+
+# An underscore inside a word means nothing to Markdown, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(lambda found: "\\" + found[0], printable(text))
+
+
+def render(sections: list[Section]) -> str:
+    blocks = (block for section in sections for block in section)
+    return "\n\n".join(_table(block) if isinstance(block, Table) else _paragraph(block) for block in blocks) + "\n"
+
+
+def _paragraph(paragraph: Paragraph) -> str:
+    text = _escaped(paragraph.text.strip())
+    if paragraph.tone == "title":
+        return f"**{text}**"
+    return f"> {text}" if paragraph.tone in ("warning", "bad") else text
+
+
+def _table(table: Table) -> str:
+    lines = [
+        [_escaped(column.title.replace("\n", " ")) for column in table.columns],
+        [":--" if column.is_text else "--:" for column in table.columns],
+        *([cell if cell == "-" else _escaped(cell) for cell in row] for row in table.rows()),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,32 @@
+"""Numbers for people: three significant digits, and units."""
+
+from math import floor, log10
+
+from tokenpace.analysis.intervals import Figure, relative_width
+
+NOTHING = "-"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return NOTHING
+    rounded = float(f"{value:.3g}")
+    decimals = max(0, 2 - floor(log10(abs(rounded)))) if rounded else 0
+    return f"{value:,.{decimals}f}"
+
+
+def with_interval(figure: Figure, scale: float = 1) -> str:
+    text = number(None if figure["value"] is None else figure["value"] * scale)
+    width = relative_width(figure)
+    if width is None:
+        return text
+    if width > 9.99:
+        return f"{text} ±>999%"
+    return f"{text} ±{max(width, 0.001):.1%}" if width < 0.0995 else f"{text} ±{width:.0%}"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return NOTHING
+    unit, scale = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
+    return f"{number(count / scale)} {unit}"

@@ -1,0 +1,142 @@
+"""The tables of a report. Each shows only what varies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokenpace.analysis.sentences import ratio_digits
+from tokenpace.analysis.shapes import Comparison, Figures, Row, VariantInfo
+from tokenpace.report.document import Column, Table, column
+from tokenpace.report.numbers import NOTHING, number, size, with_interval
+
+DIMENSIONS = {
+    "prompt_tokens": "prompt",
+    "generation_tokens": "gen",
+    "batch_size": "batch",
+    "concurrency": "conc",
+    "rate": "rate",
+}
+METRIC_NAMES = {
+    "prefill_tps": "prefill",
+    "decode_tps": "decode",
+    "output_tps": "output",
+    "tokenize_tps": "tokenize",
+    "tokenize_mb_per_s": "MB/s",
+    "ttft_ms": "TTFT",
+    "tpot_ms": "TPOT",
+}
+
+
+def _keys(items: Sequence[Row] | Sequence[Comparison]) -> list[Column]:
+    """The variant and the case's sizes, where they differ between lines."""
+    columns = [
+        Column(title, [NOTHING if (n := item["case"].get(key)) is None else f"{n:,}" for item in items])
+        for key, title in DIMENSIONS.items()
+    ]
+    columns.append(Column("variant", [item["variant"] for item in items], is_text=True))
+    return [one for one in columns if len(set(one.cells)) > 1]
+
+
+def _sure(metric: str, scale: float = 1) -> Callable[[Row], str]:
+    return lambda row: with_interval(row["metrics"][metric], scale)
+
+
+def _plain(metric: str, show: Callable[[Any], str] = number) -> Callable[[Row], str]:
+    return lambda row: show(row["metrics"][metric]["value"])
+
+
+_COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
+    "run": {
+        "prefill\ntok/s": _sure("prefill_tps"),
+        "decode\ntok/s": _sure("decode_tps"),
+        "output\ntok/s": _plain("output_tps"),
+        "TTFT\nms": _plain("ttft_ms"),
+        "peak\nmemory": _plain("peak_memory_bytes", size),
+    },
+    "tokenize": {
+        "time\nms": _sure("total_s", 1000),
+        "tokens\n/s": _sure("tokenize_tps"),
+        "text\nMB/s": _plain("tokenize_mb_per_s"),
+    },
+}
+
+
+def _filled(columns: list[Column]) -> list[Column]:
+    return [one for one in columns if set(one.cells) != {NOTHING}]
+
+
+def main_table(figures: Figures) -> Table:
+    rows = figures["rows"]
+    metrics = [column(title, rows, cell) for title, cell in _COLUMNS[figures["command"]].items()]
+    last = column("trials", rows, lambda row: row["trials"] if row["status"] == "ok" else row["status"])
+    return Table([*_keys(rows), *_filled(metrics), last])
+
+
+def work_table(rows: Sequence[Row]) -> Table | None:
+    """What real prompts came to, which explains their speed."""
+    rows = [row for row in rows if row["case"]["prompt_tokens"] is None and row["trials"]]
+    if not rows:
+        return None
+
+    def spread(key: str) -> Callable[[Row], str]:
+        def cell(row: Row) -> str:
+            lengths = row["lengths"][key]
+            return "/".join(f"{n:.0f}" for n in lengths.values()) if lengths and lengths["max"] else NOTHING
+
+        return cell
+
+    def wasted(row: Row) -> str:
+        share = row["metrics"]["wasted_share"]["value"] if "wasted_share" in row["metrics"] else None
+        return NOTHING if share is None else f"{share:.0%}"
+
+    def count(key: str) -> Callable[[Row], str]:
+        return lambda row: f"{row['counts'][key]:,}" if row["counts"][key] else NOTHING
+
+    columns = [
+        column("requests", rows, count("requests")),
+        column("tokens\nin", rows, count("prompt_tokens")),
+        column("in\nmin/med/max", rows, spread("prompt_tokens")),
+        column("tokens\nout", rows, count("generated_tokens")),
+        column("out\nmin/med/max", rows, spread("generated_tokens")),
+        column("wasted\nslots", rows, wasted),
+        column("time\ns", rows, _plain("total_s")),
+    ]
+    return Table(_keys(rows) + _filled(columns))
+
+
+def variants_table(variants: Sequence[VariantInfo], settings: Callable[[VariantInfo], str]) -> Table:
+    columns = [
+        column("variant", variants, lambda variant: variant["name"], is_text=True),
+        column("also differs in", variants, lambda variant: settings(variant) or NOTHING, is_text=True),
+        column("weights", variants, lambda variant: size(variant["weights_bytes"])),
+        column("load s", variants, lambda variant: number(variant["load_s"])),
+    ]
+    return Table(_filled(columns))
+
+
+def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
+    # A metric's cases stand together, so that a trend or a crossover can be seen.
+    order = list(dict.fromkeys((one["variant"], one["metric"]) for one in comparisons))
+    lines = sorted(comparisons, key=lambda one: order.index((one["variant"], one["metric"])))
+
+    def ratios(one: Comparison) -> list[str]:
+        known = [r for r in (one["speedup"]["value"], one["speedup"]["low"], one["speedup"]["high"]) if r]
+        digits = ratio_digits(*known)
+        return [f"{ratio:.{digits}f}" if ratio < 1e4 else f"{ratio:.0e}" for ratio in known]
+
+    def verdict(one: Comparison) -> str:
+        if one["verdict"] != "unclear":
+            return one["verdict"]
+        if one["speedup"]["low"] is None:
+            return "unclear: too few trials"
+        more = one["more_trials"]
+        return f"unclear: ~{more:,} more trials" if more else "unclear: trials alone won't tell"
+
+    return Table(
+        [
+            column("metric", lines, lambda one: METRIC_NAMES[one["metric"]], is_text=True),
+            *_keys(lines),
+            column("speedup", lines, lambda one: ratios(one)[0] + "x"),
+            column("95% interval", lines, lambda one: "-".join(ratios(one)[1:]) or NOTHING),
+            column("verdict", lines, verdict, is_text=True),
+        ]
+    )
