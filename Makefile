@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 -p 64,256 -g 16 -b 1,4 --max-time 10
 
-test: .venv/installed
+test: .venv/installed .venv/old/installed
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed
@@ -18,4 +18,13 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# An environment with the oldest supported transformers and no tokenpace, for the tests of `python=`.
+# It borrows torch from the first.
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv/old/installed: .venv/installed
+	$(PYTHON) -m venv --clear .venv/old
+	.venv/old/bin/pip install --quiet 'transformers==4.57.*'
+	$(BIN)/python $(SITE) > "$$(.venv/old/bin/python $(SITE))/borrowed.pth"
 	touch $@

@@ -5,12 +5,12 @@ import json
 from array import array
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from time import strftime
 from typing import Any, BinaryIO
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from tokenpace.errors import InputError
 from tokenpace.records import Compilation, End, Failure, Header, Loaded, Notice, Record, Run, Trial
@@ -21,6 +21,16 @@ _MAX_HEADER_BYTES = 16 << 20
 _OPENING = b'{"type":"header",'
 _KINDS = {kind.__name__.lower(): kind for kind in (Header, Loaded, Trial, Compilation, Failure, Notice, End)}
 _READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
+
+
+class _Criteria(BaseModel, strict=True, defer_build=True):
+    """The options of a saved plan that its analysis depends on."""
+
+    num_trials: int | None
+    precision: float = Field(ge=0)
+    margin: float = Field(ge=0)
+    fail_if_slower: float | None = Field(ge=0)
+    fail_if_memory_grows: float | None = Field(ge=0)
 
 
 def _plain(value: Any) -> Any:
@@ -51,14 +61,25 @@ def _decode(line: bytes) -> Any:
     return _READERS[data["type"]].validate_python(data)
 
 
+def _check_trial(trial: Trial, run: Run) -> None:
+    if trial.variant not in run.loaded:
+        raise ValueError(f"the variant {trial.variant!r} was never loaded")
+    for trace in trial.traces:
+        if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
+            raise ValueError("a request's times are out of order")
+        if min(trace.prompt_tokens, trace.generated_tokens) < 0:
+            raise ValueError("a count is negative")
+
+
 def _read_header(file: BinaryIO, path: Path) -> Header:
     try:
         header = _decode(file.readline(_MAX_HEADER_BYTES))
+        _Criteria.model_validate(getattr(header, "plan", None))
     except InputError as error:
         raise InputError(f"{path} {error}") from None
     except (ValueError, RecursionError):
         header = None
-    if not isinstance(header, Header):
+    if not isinstance(header, Header) or not (header.variants and header.cases):
         raise InputError(f"{path} is not a tokenpace results file (the .jsonl file that a run saves)")
     return header
 
@@ -70,6 +91,8 @@ def _read_run(file: BinaryIO, path: Path) -> tuple[Run, int]:
     for number, line in enumerate(file, start=2):
         try:
             record = _decode(line) if line.strip() else None
+            if isinstance(record, Trial):
+                _check_trial(record, run)
         except (ValueError, RecursionError) as error:
             if not line.endswith(b"\n"):
                 run.add(Notice("torn_line", f"The last line of {path} was cut short, and is left out."))

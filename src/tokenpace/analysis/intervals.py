@@ -44,8 +44,12 @@ def normal_reach(deviation: float, alpha: float) -> float:
     return float(ndtri(1 - alpha / 2)) * deviation
 
 
+def student_reach(count: int, alpha: float) -> float:
+    return float(stdtrit(count - 1, 1 - alpha / 2))
+
+
 def student(values: Sequence[float], alpha: float) -> tuple[float, float]:
-    half = stdtrit(len(values) - 1, 1 - alpha / 2) * np.std(values, ddof=1) / sqrt(len(values))
+    half = student_reach(len(values), alpha) * np.std(values, ddof=1) / sqrt(len(values))
     return float(np.mean(values) - half), float(np.mean(values) + half)
 
 

@@ -32,19 +32,17 @@ def clause(comparison: Comparison) -> str:
     verb, verdict = _VERBS[comparison["metric"]], comparison["verdict"]
     value, low, high = (comparison["speedup"][key] for key in ("value", "low", "high"))
     assert value
-    if low is None or high is None:
-        return f"{verb} {value:.2f}x as fast on too few trials for a verdict"
+    if low is None or high is None or (verdict == "unclear" and high > 10 * low):
+        return f"{verb} {value:.2f}x as fast (too few trials)"
     if verdict == "same":
         return f"{verb} at the same speed"
     if verdict == "slower":
         value, low, high = 1 / value, 1 / high, 1 / low
     digits = ratio_digits(value, low, high)
     span = f"{low:.{digits}f}-{high:.{digits}f}"
-    return (
-        f"{verb} {span}x as fast (unclear)"
-        if verdict == "unclear"
-        else f"{verb} {value:.{digits}f}x {verdict} ({span})"
-    )
+    if verdict == "unclear":
+        return f"{verb} {span}x as fast (unclear)"
+    return f"{verb} {value:.{digits}f}x {verdict} ({span})"
 
 
 def finding(comparisons: Sequence[Comparison], memory_ratio: float | None) -> str:

@@ -7,14 +7,14 @@ from math import ceil, hypot, log, sqrt
 from statistics import median as middle
 from typing import Literal
 
-from tokenpace.analysis.intervals import Estimate, median, normal_reach, student
+from tokenpace.analysis.intervals import Estimate, median, normal_reach, student, student_reach
 
 Verdict = Literal["faster", "slower", "same", "unclear"]
 LogSpeeds = Mapping[tuple[int, int], float]
 
 # The standard deviation of speed between identical processes, which pairing cannot cancel.
 # benchmarks/process_variation.py measures it.
-PROCESS_DEVIATION = 0.005
+PROCESS_DEVIATION = 0.004
 _MOST_ADVISED = 10_000
 
 
@@ -23,6 +23,7 @@ class Speedup:
     sampling: Estimate  # what more trials would narrow
     overall: Estimate
     trials: int
+    alpha: float
 
     def verdict(self, margin: float) -> Verdict:
         if not self.overall.reach or not any(self.overall.reach):
@@ -39,8 +40,14 @@ class Speedup:
             return None
         effect = abs(self.overall.centre)
         room = max(effect, log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
-        needed = ceil(self.trials * sampling**2 / room) if room > 0 else None
+        # An interval from a handful of trials is wide for their fewness, on top of their scatter.
+        settled = sampling * normal_reach(1, self.alpha) / student_reach(self.trials, self.alpha)
+        needed = ceil(self.trials * settled**2 / room) if room > 0 else None
         return max(2, needed - self.trials) if needed is not None and needed <= _MOST_ADVISED else None
+
+
+def process_reach(alpha: float, rounds: int = 1) -> float:
+    return normal_reach(PROCESS_DEVIATION * sqrt(2 / rounds), alpha)
 
 
 def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = False) -> Speedup | None:
@@ -52,7 +59,7 @@ def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = 
     if not ratios:
         return None
     sampling = median(ratios, alpha)
-    overall = sampling.widened(normal_reach(PROCESS_DEVIATION * sqrt(2 / len(rounds)), alpha))
+    overall = sampling.widened(process_reach(alpha, len(rounds)))
     if len(rounds) > 1 and overall.reach:
         # Each round has new processes, so their spread shows what the constant only assumes.
         low, high = student([middle(one) for one in rounds.values()], alpha)
@@ -60,7 +67,7 @@ def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = 
         overall = Estimate(centre, (max(below, centre - low), max(above, high - centre)))
     elif alone:
         overall = Estimate(overall.centre, None)  # all of A and then all of B: drift cannot be told apart
-    return Speedup(sampling, overall, len(ratios))
+    return Speedup(sampling, overall, len(ratios), alpha)
 
 
 def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: float) -> Speedup | None:
@@ -74,7 +81,7 @@ def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: fl
     sampling = Estimate(after.centre - before.centre, reach)
     # A machine that wanders by much within a run wanders as much between runs.
     levels = hypot(max(drift, _deviation(old)), max(drift, _deviation(new)))
-    return Speedup(sampling, sampling.widened(normal_reach(levels, alpha)), min(len(old), len(new)))
+    return Speedup(sampling, sampling.widened(normal_reach(levels, alpha)), min(len(old), len(new)), alpha)
 
 
 def _deviation(values: Sequence[float]) -> float:

@@ -72,4 +72,4 @@ def delimited_rows(path: Path, column: str | None) -> Iterator[tuple[int, dict[s
             yield line, None
         else:
             cells += [""] * (len(header) - len(cells))
-            yield line, {name.strip(): cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+            yield line, {name.strip(): cell.strip() for name, cell in zip(header, cells, strict=False) if name.strip()}

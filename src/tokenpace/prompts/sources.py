@@ -42,7 +42,7 @@ def _file_rows(path: Path, column: str | None) -> Rows:
         case ".parquet":
             return _parquet_rows(path)
         case ".txt" | ".text" | ".md" | "":
-            return ((f"line {n}", line.removesuffix("\n") if line.strip() else None) for n, line in lines(path))
+            return ((f"line {n}", line.strip() or None) for n, line in lines(path))
     raise InputError(f"cannot read {path.suffix} files such as {path}: save the prompts as {_FORMATS}")
 
 

@@ -5,7 +5,7 @@ import re
 from tokenpace.report.document import Paragraph, Section, Table, printable
 
 # An underscore inside a word means nothing to Markdown, and names are full of them.
-_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )")
 
 
 def _escaped(text: str) -> str:

@@ -129,7 +129,7 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
         if one["speedup"]["low"] is None:
             return "unclear: too few trials"
         more = one["more_trials"]
-        return f"unclear: ~{more:,} more trials" if more else "unclear: trials alone won't tell"
+        return f"unclear: ~{more:,} more trials" if more else "unclear: more trials won't help"
 
     return Table(
         [

@@ -36,13 +36,15 @@ class Worker:
         self._channel, theirs = Pipe()
         python = settings.get("python", sys.executable)
         variables = {key[4:]: value for key, value in settings.items() if key.startswith("env.")}
+        # As if its environment were activated: libraries build extensions with the ninja in there.
+        path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(python).absolute().parent)])
         try:
             self._process = subprocess.Popen(
                 [python, "-u", boot.__file__, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=os.environ | variables,
+                env=os.environ | {"PATH": path} | variables,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )

@@ -164,7 +164,8 @@ def _ids(value: int | list[int] | None) -> set[int]:
 def _has_kernels(model: Any) -> bool:
     from kernels import get_kernelized_layers
 
-    return bool(get_kernelized_layers(model))
+    replaced = get_kernelized_layers(model)
+    return bool(replaced.layers or replaced.funcs)
 
 
 def _compile_seconds() -> float:
