@@ -1,0 +1,62 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import tokenpace
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "tokenpace"]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def cli_json(*arguments, code=0):
+    done = cli(*arguments, "--json")
+    assert done.returncode == code, done.stderr + done.stdout
+    return json.loads(done.stdout)
+
+
+def scripted(settings=None, **options):
+    defaults = {"engine": "scripted", "prompt_tokens": 8, "generation_tokens": 5, "num_trials": 3}
+    return tokenpace.run(set=settings, **defaults | options)
+
+
+def value(row, metric):
+    return row["metrics"][metric]["value"]
+
+
+def warning(summary, code):
+    return " ".join(one["message"] for one in summary.warnings if one["code"] == code)
+
+
+def json_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def require(present, what):
+    """Skips for a user who lacks something, but never in CI."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")

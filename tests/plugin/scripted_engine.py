@@ -1,0 +1,109 @@
+"""An engine with known timings and faults. It is plugged in from outside, as a user's would be."""
+
+import ctypes
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+from tokenpace import InputError
+from tokenpace.engines import Outcome
+from tokenpace.engines.memory import resident_memory
+from tokenpace.prompts.synthetic import Vocabulary
+from tokenpace.records import Loaded, Trace, fingerprint
+
+SETTINGS = {
+    "model": str,
+    "prefill_s": float,
+    "token_s": float,
+    "jitter": float,
+    "sleep": float,  # real seconds a job
+    "fault": str,  # at a batch size of 13
+    "log": str,  # a file that gets a line for each job
+    "room": str,  # a folder that stands for a device with room for one model
+    "mib": int,  # allocated for each request
+    "weights": float,
+    "parts_at": int,
+    "compiles": int,  # so many jobs
+    "load.*": str,
+}
+
+
+def load(settings, progress):
+    print("chatter from a library", settings.get("load.token", ""))
+    if settings["model"] == "absent":
+        raise InputError("no model absent")
+    return Scripted(settings)
+
+
+def is_alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+class Scripted:
+    def __init__(self, settings):
+        self.settings = settings
+        self.alphabet = Vocabulary(1000, frozenset({0}))
+        self.memory = resident_memory()
+        libraries = {"scripted": os.environ.get("SCRIPTED_VERSION", "1")}
+        self.loaded = Loaded(settings, libraries, 0.5, int(settings.get("weights", 1 << 20)), 8192, "rss")
+        self.compiles = settings.get("compiles", 0)
+        if "room" in settings:
+            if any(is_alive(int(path.name)) for path in Path(settings["room"]).iterdir()):
+                raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")
+            Path(settings["room"], str(os.getpid())).touch()
+
+    def encode(self, prompts, template_args):
+        return [list(str(prompt).encode()) for prompt in prompts]
+
+    def run(self, job, progress):
+        if "log" in self.settings:
+            entry = {"pid": os.getpid(), "model": self.settings["model"], "copy": os.environ.get("COPY")}
+            entry |= {"batch": job.case.batch_size, "prompts": [request.prompt for request in job.requests]}
+            with Path(self.settings["log"]).open("a") as log:
+                print(json.dumps(entry), file=log)
+        if job.case.batch_size == 13:
+            self.fail(self.settings.get("fault"))
+        time.sleep(self.settings.get("sleep", 0))
+        self.held = [b"x" * (self.settings.get("mib", 0) << 20) for _ in job.requests]
+        self.compiles -= 1
+        slowness = random.lognormvariate(0, self.settings.get("jitter", 0.001)) * (1 if self.compiles < 0 else 50)
+        traces = [self.trace(request, slowness) for request in job.requests]
+        return Outcome(traces, compile_s=0 if self.compiles < 0 else 7)
+
+    def trace(self, request, slowness):
+        prefill, step = self.settings.get("prefill_s", 1.0), self.settings.get("token_s", 0.01)
+        ticks = [slowness * (prefill + step * n) for n in range(request.max_tokens)]
+        output = [n + 1 >= self.settings.get("parts_at", 1e9) for n in range(request.max_tokens)]
+        return Trace(0.0, ticks, len(request.prompt), len(ticks), fingerprint=fingerprint(request.prompt, output))
+
+    def fail(self, fault):
+        match fault:
+            case "exception":
+                raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+            case "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "segfault":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            case "exit":
+                os._exit(0)
+            case "bug":
+                raise KeyError(f"no layer; token {self.settings.get('load.token')}")
+            case "hang":  # with the GIL held, as in a stuck library
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                ctypes.PyDLL(None).sleep(120)
+
+    def prepare(self, job):
+        pass
+
+    def reset(self):
+        self.held = []
+
+    def take_notices(self):
+        return []

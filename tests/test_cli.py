@@ -1,0 +1,70 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import COMMAND, cli, scripted
+
+import tokenpace
+
+SCRIPTED = ["run", "--engine", "scripted", "-p", "8", "-g", "4", "-n", "3"]
+
+
+def test_the_public_names():
+    assert {name for name in dir(tokenpace) if callable(getattr(tokenpace, name))} == {
+        *("InputError", "Summary", "compare", "read", "run", "tokenize")
+    }
+
+
+def test_version_and_examples():
+    assert re.fullmatch(r"tokenpace \d+\.\d+\.\d+\n", cli("--version").stdout)
+    assert "tokenpace run MODEL --dtype float32" in cli("run", "--help").stdout
+
+
+def test_the_parent_imports_no_ml_library():
+    for arguments in (["--help"], ["run", "--help"], ["report", scripted().path], SCRIPTED):
+        command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]
+        imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        modules = set(re.findall(r"\| +(\w+)$", imports, re.MULTILINE))
+        assert "typer" in modules and not modules & {"torch", "transformers", "mlx", "datasets"}
+
+
+def test_results_go_to_stdout_and_chatter_nowhere_unless_asked():
+    quiet, verbose = cli(*SCRIPTED), cli(*SCRIPTED, "-v", "--set", "load.token=hf_secret1")
+    assert "decode" in quiet.stdout and "\x1b" not in quiet.stdout + quiet.stderr
+    assert "Saved tokenpace-results/" in quiet.stderr and "chatter" not in quiet.stdout + quiet.stderr
+    assert "chatter from a library ***" in verbose.stderr and "chatter" not in verbose.stdout
+
+
+def test_a_terminal_gets_one_line_of_progress():
+    ours, theirs = pty.openpty()
+    subprocess.run([*COMMAND, *SCRIPTED, "-b", "1,2"], stdout=subprocess.DEVNULL, stderr=theirs, check=True)
+    os.close(theirs)
+    shown = os.read(ours, 1 << 16).decode()
+    os.close(ours)
+    assert "Case 2 of 2" in shown and "\r\x1b[K" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "-p", "many"], "--prompt-tokens: 'many'"),
+        (["run", "--set", "atention=sdpa"], "Did you mean 'attention'?"),
+        (["run", "-o", "no/such/folder/run.jsonl"], "cannot write"),
+        (["run", "-o", "."], "cannot write"),
+        (["run", "./no-such-folder"], "no folder ./no-such-folder"),
+        (["run", "."], "has no config.json"),
+        (["run", "a", "--model", "b"], "model is given twice"),
+        (["run", "--resume"], "nothing to resume"),
+        (["run", "--dataset", "absent.jsonl"], "no file absent.jsonl"),
+        (["report", "absent.jsonl"], "cannot read absent.jsonl"),
+        (["compare", __file__, __file__], "not a tokenpace results file"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(arguments, message):
+    done = cli(*arguments)
+    (line,) = (line for line in done.stderr.splitlines() if not line.startswith("["))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert line.startswith("error: ") and message in line

@@ -1,0 +1,96 @@
+"""Verdicts, output checks, `compare` and the gate."""
+
+import pytest
+from helpers import cli, scripted, warning
+
+import tokenpace
+from tokenpace import InputError
+
+
+def verdicts(summary):
+    return {one["metric"]: one["verdict"] for one in summary.comparisons}
+
+
+def test_verdicts_and_their_sentence():
+    summary = scripted(variant=["name=old", "name=new prefill_s=0.25 token_s=0.02"], num_trials=10)
+    assert verdicts(summary) == {"prefill_tps": "faster", "decode_tps": "slower", "output_tps": "faster"}
+    assert [one["speedup"]["value"] for one in summary.comparisons] == pytest.approx([4, 0.5, 1.04 / 0.33], rel=0.01)
+    text = summary.to_dict()["findings"][0]["text"]
+    assert text.startswith("new prefills 4.0x faster (") and "decodes 2.0" in text and "x slower" in text
+
+
+def test_identical_variants_are_the_same():
+    summary = scripted({"jitter": 0.0001}, vary="env.COPY=1,2", num_trials=10)
+    assert set(verdicts(summary).values()) == {"same"}
+    assert summary.to_dict()["findings"][0]["outputs"]["identical_share"] == 1
+    assert not summary.warnings
+
+
+def test_one_trial_gives_no_verdict():
+    assert set(verdicts(scripted(vary="prefill_s=1,9", num_trials=1)).values()) == {"unclear"}
+
+
+@pytest.mark.parametrize(("token", "words"), [(1, "rounding does not explain"), (16, "as rounding drift does")])
+def test_outputs_that_differ_are_told_from_garbage(token, words):
+    summary = scripted(variant=["name=a", f"name=b parts_at={token}"], generation_tokens=20, batch_size=4)
+    expected = {"requests": 12, "identical_share": 0, "token_share": (token - 1) / 20, "first_parting": token}
+    assert summary.to_dict()["findings"][0]["outputs"] == expected
+    assert words in warning(summary, "outputs_differ")
+
+
+@pytest.mark.parametrize(
+    ("variant", "gate", "code"),
+    [
+        ("token_s=0.012", {"fail_if_slower": "5%"}, 3),
+        ("token_s=0.012", {"fail_if_slower": "25%"}, 0),
+        ("token_s=0.005", {"fail_if_slower": "5%"}, 0),
+        ("mib=60", {"fail_if_memory_grows": "10%"}, 3),
+        ("mib=60", {"fail_if_slower": "5%"}, 0),
+        ("model=absent", {"fail_if_slower": "5%"}, 3),
+    ],
+)
+def test_the_gate_on_a_run(variant, gate, code):
+    assert scripted(variant=["name=base", variant], num_trials=8, **gate).exit_code == code
+
+
+def test_a_gate_needs_something_to_compare():
+    with pytest.raises(InputError, match="needs variants"):
+        scripted(fail_if_slower="5%")
+    assert scripted(vary="env.COPY=1,2", num_trials=1, fail_if_slower="5%").exit_code == 3
+
+
+def test_compare_finds_a_regression_and_prints_markdown():
+    scripted(output="main.jsonl", num_trials=8)
+    scripted({"token_s": 0.013, "env.SCRIPTED_VERSION": "2"}, output="branch.jsonl", num_trials=8)
+    summary = tokenpace.compare("main.jsonl", "branch.jsonl")
+    assert (summary.exit_code, verdicts(summary)["decode_tps"]) == (0, "slower")
+    assert "scripted version 1 -> 2" in warning(summary, "environment_differs")
+    done = cli("compare", "main.jsonl", "branch.jsonl", "--fail-if-slower", "5%")
+    assert (done.returncode, "| decode | 0.77x |" in done.stdout, "The gate tripped" in done.stdout) == (3, True, True)
+    assert cli("compare", "branch.jsonl", "main.jsonl", "--fail-if-slower", "15%").returncode == 0
+
+
+def test_compare_allows_for_drift_between_runs():
+    old, new = scripted(num_trials=30).path, scripted({"token_s": 0.0104}, num_trials=30).path
+    assert verdicts(tokenpace.compare(old, new))["decode_tps"] == "unclear"
+    assert verdicts(tokenpace.compare(old, new, drift="0.2%"))["decode_tps"] == "slower"
+
+
+@pytest.mark.parametrize(
+    ("settings", "batches", "reason"),
+    [({"fault": "exception"}, "1,13", "fails (out_of_memory)"), ({}, "1", "no counterpart"), ({}, "2", "nothing to")],
+)
+def test_a_lost_row_never_passes_the_gate(settings, batches, reason):
+    old, new = scripted(batch_size="1,13").path, scripted(settings, batch_size=batches).path
+    summary = tokenpace.compare(old, new, fail_if_slower="50%")
+    assert summary.exit_code == 3
+    assert reason in " ".join(summary.to_dict()["gate"]["reasons"])
+
+
+def test_compare_matches_variants_by_name_and_lists_the_rest():
+    scripted(vary="model=A,B", output="old.jsonl")
+    scripted(vary="model=C,B", batch_size="1,2", output="new.jsonl")
+    summary = tokenpace.compare("old.jsonl", "new.jsonl")
+    assert {(one["baseline"], one["variant"]) for one in summary.comparisons} == {("old: model=B", "new: model=B")}
+    unmatched = warning(summary, "unmatched_rows")
+    assert "Only old: model=A" in unmatched and "Only new: model=B has: prompt 8, generation 5, batch 2." in unmatched

@@ -1,0 +1,155 @@
+"""The results file, and runs that are cut short."""
+
+import resource
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import COMMAND, cli, cli_json, is_gone, json_lines, scripted, wait_until, warning
+
+import tokenpace
+from tokenpace import InputError
+
+SLOW = [
+    "run",
+    "--engine",
+    "scripted",
+    "--set",
+    "sleep=0.1",
+    "--set",
+    "log=log",
+    "-p",
+    "8",
+    "-g",
+    "4",
+    "-o",
+    "run.jsonl",
+]
+
+
+def saved_trials():
+    return Path("run.jsonl").read_text().count('"type":"trial"') if Path("run.jsonl").exists() else 0
+
+
+def start(*arguments):
+    return subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_keeps_its_trials_and_resumes(how):
+    arguments = [*SLOW, "-b", "1,2", "-n", "6", "--vary", "model=A,B"]
+    parent = start(*arguments)
+    wait_until(lambda: saved_trials() >= 3)
+    family = psutil.Process(parent.pid).children(recursive=True)
+    parent.send_signal(how)
+    stdout, stderr = parent.communicate()
+    assert family
+    wait_until(lambda: all(map(is_gone, family)), 10)
+    if how != signal.SIGKILL:
+        assert (parent.returncode, "decode" in stdout, "Traceback" in stderr) == (130, True, False)
+    before = Path("run.jsonl").read_text()
+    assert "--resume" in warning(tokenpace.read("run.jsonl"), "incomplete")
+
+    summary = cli_json(*arguments, "--resume")
+    assert [row["trials"] for row in summary["rows"]] == [6] * 4
+    assert Path("run.jsonl").read_text().startswith(before) and saved_trials() == 24
+
+
+def test_a_hung_worker_does_not_outlive_a_killed_parent():
+    parent = start(*SLOW, "-b", "13", "--set", "fault=hang")
+    wait_until(Path("log").exists)
+    family = psutil.Process(parent.pid).children(recursive=True)
+    assert "another run is writing" in cli(*SLOW, "-b", "13", "--set", "fault=hang", "--resume").stderr
+    parent.kill()
+    parent.communicate()
+    wait_until(lambda: all(map(is_gone, family)), 10)
+
+
+def test_a_full_disk_still_prints_what_was_saved():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+
+    arguments = ["run", "--engine", "scripted", "-p", "8", "-g", "4", "-n", "30", "-o", "run.jsonl"]
+    done = cli(*arguments, preexec_fn=limit)
+    assert (done.returncode, "cannot write run.jsonl" in done.stdout, "decode" in done.stdout) == (1, True, True)
+    assert cli_json(*arguments, "--resume")["rows"][0]["trials"] == 30
+
+
+def test_resume_adds_nothing_to_a_finished_run_and_finds_it_unnamed():
+    first = scripted({"log": "log"})
+    scripted(seed=5)
+    assert scripted({"log": "log"}, resume=True).to_dict() == first.to_dict()
+    assert len(json_lines("log")) == 1 + 3
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"model": "other"}, {"num_trials": 4}])
+def test_resume_refuses_a_different_plan(change):
+    before = scripted(output="run.jsonl").path.read_bytes()
+    with pytest.raises(InputError, match="different plan"):
+        scripted(output="run.jsonl", resume=True, **change)
+    assert Path("run.jsonl").read_bytes() == before
+
+
+def test_resume_refuses_other_library_versions(monkeypatch):
+    lines = scripted(output="run.jsonl").path.read_bytes().splitlines(keepends=True)
+    Path("run.jsonl").write_bytes(b"".join(lines[:-2]))
+    monkeypatch.setenv("SCRIPTED_VERSION", "2")
+    with pytest.raises(InputError, match="scripted was 1, now 2"):
+        scripted(output="run.jsonl", resume=True)
+    assert Path("run.jsonl").read_bytes() == b"".join(lines[:-2])
+
+
+def test_a_file_cut_anywhere_gives_its_whole_trials():
+    content = scripted(output="run.jsonl").path.read_bytes()
+    ends = [index for index, byte in enumerate(content) if byte == ord("\n")]
+    for cut in sorted({*range(ends[0], len(content), 37), *ends}):
+        Path("cut.jsonl").write_bytes(content[:cut])
+        summary = tokenpace.read("cut.jsonl")
+        assert sum(row["trials"] for row in summary.rows) == sum(end <= cut for end in ends[2:5])
+        assert bool(warning(summary, "torn_line")) == (cut not in ends and cut - 1 not in ends)
+    for cut in (ends[3] - 9, ends[3]):
+        Path("cut.jsonl").write_bytes(content[:cut])
+        scripted(output="cut.jsonl", resume=True)
+        assert [line["index"] for line in json_lines("cut.jsonl") if line["type"] == "trial"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: "", "not a tokenpace results file"),
+        (lambda text: '{"prompt": "hello"}\n', "not a tokenpace results file"),
+        (lambda text: text.replace('"format":1', '"format":2'), "format 2.*upgrade"),
+        (lambda text: text.replace('"ticks":[', '"ticks":["x",', 1), "line 3, is damaged"),
+        (lambda text: text.replace('"ticks":[', '"ticks":[NaN,', 1), "line 3, is damaged"),
+        (lambda text: text.replace('"ticks":[', '"ticks":[1e9,', 1), "line 3, is damaged"),
+        (lambda text: text.replace('"variant":"default","case"', '"variant":"x","case"', 1), "line 3, is damaged"),
+        (lambda text: text.replace('"precision"', '"other"'), "not a tokenpace results file"),
+        (lambda text: text + text, "second run"),
+    ],
+)
+def test_a_bad_file_is_refused(spoil, message):
+    Path("bad.jsonl").write_text(spoil(scripted().path.read_text()))
+    with pytest.raises(InputError, match=message):
+        tokenpace.read("bad.jsonl")
+
+
+def test_a_file_saved_again_on_windows_reads_the_same():
+    summary = scripted()
+    Path("windows.jsonl").write_bytes(b"\xef\xbb\xbf" + summary.path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert tokenpace.read("windows.jsonl").to_dict() == summary.to_dict()
+
+
+def test_nothing_is_overwritten():
+    assert scripted().path != scripted().path
+    before = scripted(output="run.jsonl").path.read_bytes()
+    with pytest.raises(InputError, match="exists"):
+        scripted(output="run.jsonl")
+    assert cli("report", "run.jsonl", "-o", "run.jsonl").returncode == 2
+    assert Path("run.jsonl").read_bytes() == before
+
+
+def test_prompt_text_is_not_saved():
+    Path("prompts.txt").write_text("a confidential question\n")
+    assert "confidential" not in scripted(dataset="prompts.txt", prompt_tokens=None).path.read_text()

@@ -1,0 +1,155 @@
+"""The runner, with real worker processes around a scripted engine."""
+
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import is_gone, json_lines, scripted, value, warning
+
+import tokenpace
+from tokenpace import InputError
+
+
+def test_known_timings_come_out():
+    (row,) = scripted(prompt_tokens=500, generation_tokens=101, batch_size=2, num_trials=7).rows
+    assert row["case"] == {"prompt_tokens": 500, "generation_tokens": 101, "batch_size": 2}
+    assert row["counts"] == {"requests": 2, "failed": 0, "prompt_tokens": 1000, "generated_tokens": 202}
+    assert (row["status"], row["trials"], row["memory_kind"]) == ("ok", 7, "rss")
+    decode, ttft = row["metrics"]["decode_tps"], row["metrics"]["ttft_ms"]
+    assert decode["low"] < decode["value"] == pytest.approx(200, rel=0.01) and decode["value"] < decode["high"]
+    assert ttft["p90"] == pytest.approx(1000, rel=0.01) and ttft["p99"] is None
+    assert row["metrics"]["itl_ms"]["p99"] == pytest.approx(10, rel=0.01)
+
+
+def test_prompts_are_fresh_seeded_and_shared_between_variants():
+    def prompts(log, seed):
+        scripted({"log": log}, vary="env.COPY=a,b", batch_size="1,2", warmup=2, seed=seed)
+        return [[tuple(p) for job in json_lines(log) if job["copy"] == copy for p in job["prompts"]] for copy in "ab"]
+
+    first, second = prompts("one", 0)
+    assert first == second == prompts("two", 0)[0] != prompts("three", 1)[0]
+    assert len(set(first)) == len(first) == (2 + 3) * (1 + 2)
+    assert all(len(prompt) == 8 and 0 not in prompt for prompt in first)
+
+
+def test_variants_take_turns_in_their_own_processes():
+    scripted({"log": "log"}, vary="model=A,B", num_trials=8, warmup=0)
+    jobs = json_lines("log")
+    order = "".join(job["model"] for job in jobs)
+    assert {order[start : start + 4] for start in range(0, 16, 4)} <= {"ABBA", "BAAB"}
+    assert len({job["pid"] for job in jobs}) == 2
+
+
+def test_trials_stop_on_precision_or_on_time():
+    assert scripted(num_trials=None).rows[0]["trials"] == 6
+    assert [row["trials"] for row in scripted(num_trials=None, vary="token_s=0.01,0.02").rows] == [10, 10]
+    noisy = scripted({"jitter": 0.5, "sleep": 0.1}, num_trials=None, max_time=0.5)
+    assert 2 <= noisy.rows[0]["trials"] <= 5
+    assert "wider than ±2%" in warning(noisy, "noisy")
+
+
+def test_time_for_one_trial_gives_no_interval_and_says_so():
+    summary = scripted({"sleep": 0.1}, num_trials=None, max_time=0.05)
+    assert summary.rows[0]["metrics"]["decode_tps"]["low"] is None
+    assert "time for only one" in warning(summary, "single_trial")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("exception", "out_of_memory", "2.00 GiB"),
+        ("killed", "out_of_memory", "killed"),
+        ("segfault", "error", "Segmentation fault"),
+        ("exit", "error", "exited with status 0"),
+        ("bug", "error", "KeyError"),
+        ("hang", "timeout", "--timeout"),
+    ],
+)
+def test_a_fault_costs_one_row(fault, status, message):
+    summary = scripted({"fault": fault, "log": "log"}, batch_size="1,13,2", timeout=3)
+    assert [row["status"] for row in summary.rows] == ["ok", status, "ok"]
+    assert message in summary.rows[1]["message"]
+    assert (summary.exit_code, value(summary.rows[1], "decode_tps")) == (1, None)
+    pids = {job["pid"] for job in json_lines("log")}
+    assert len(pids) == 2
+    assert all(not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)) for pid in pids)
+
+
+def test_a_prompt_may_fill_the_context_exactly():
+    rows = scripted(prompt_tokens="8k", generation_tokens="1,2", num_trials=1).rows
+    assert [row["status"] for row in rows] == ["ok", "too_long"]
+
+
+def test_a_vast_batch_is_refused_without_being_built():
+    rows = scripted(batch_size="1,1000000000,2", num_trials=1).rows
+    assert [row["status"] for row in rows] == ["ok", "out_of_memory", "ok"]
+
+
+def test_a_small_case_after_a_large_one_reports_its_own_peak():
+    large, small = scripted({"mib": 50}, batch_size="4,1", num_trials=1, warmup=0).rows
+    assert value(large, "peak_memory_bytes") - value(small, "peak_memory_bytes") == pytest.approx(150 << 20, rel=0.05)
+
+
+def test_compiling_is_never_timed():
+    (row,) = scripted({"compiles": 2}, warmup=0, num_trials=1).rows
+    assert (value(row, "decode_tps"), row["compile_s"]) == (pytest.approx(100, rel=0.01), 14)
+    assert scripted({"compiles": 99}).rows[0]["status"] == "error"
+
+
+@pytest.mark.parametrize("broken", ["model=absent", "python=/no/such/python"])
+def test_one_variant_that_cannot_load_leaves_the_others_measured(broken):
+    summary = scripted(variant=["model=A", broken, "model=B"])
+    assert ([row["status"] for row in summary.rows], summary.exit_code) == (["ok", "error", "ok"], 1)
+    assert {one["variant"] for one in summary.comparisons} == {"model=B"}
+
+
+def test_when_nothing_loads_it_is_bad_input_and_leaves_no_file():
+    with pytest.raises(InputError, match="no model absent"):
+        scripted(model="absent", output="run.jsonl")
+    assert not Path("run.jsonl").exists()
+
+
+def test_two_variants_cannot_share_a_name():
+    with pytest.raises(InputError, match="2 variants are named 'x'"):
+        scripted(variant=["name=x", "name=x token_s=1"])
+
+
+def test_variants_that_do_not_fit_together_alternate(tmp_path):
+    (tmp_path / "room").mkdir()
+    options = {"variant": ["model=A", "model=B token_s=0.02"], "num_trials": 8, "warmup": 0}
+    summary = scripted({"room": "room", "log": "log"}, **options)
+    assert "".join(job["model"] for job in json_lines("log")).endswith("AABBBBAAAABBBBAA")
+    assert [(row["status"], row["trials"]) for row in summary.rows] == [("ok", 8)] * 2
+    assert "do not fit in memory together" in warning(summary, "alternating")
+    assert summary.comparisons[1]["verdict"] == "slower"
+    forced = scripted({"room": "room"}, workers="together", **options)
+    assert [row["status"] for row in forced.rows] == ["ok", "out_of_memory"]
+
+
+def test_weights_that_would_swap_alternate_too():
+    assert warning(scripted({"weights": psutil.virtual_memory().total * 0.6}, vary="model=A,B"), "alternating")
+
+
+def test_a_case_too_large_even_alone_does_not_make_variants_alternate():
+    summary = scripted({"fault": "exception"}, vary="model=A,B", batch_size="13,1")
+    assert [row["status"] for row in summary.rows] == ["out_of_memory"] * 2 + ["ok"] * 2
+    assert not warning(summary, "alternating")
+
+
+def test_rounds_restart_the_workers():
+    summary = scripted({"log": "log"}, vary="model=A,B", rounds=3, num_trials=7)
+    assert (len({job["pid"] for job in json_lines("log")}), summary.rows[0]["trials"]) == (6, 7)
+
+
+def test_secrets_are_neither_saved_nor_shown():
+    variants = ["name=a env.HF_TOKEN=hf_first1", "env.PROXY=http://me:second2@127.0.0.1 env.MAX_TOKENS=1234"]
+    summary = scripted({"load.token": "hf_third3", "fault": "bug"}, variant=variants, batch_size="1,13")
+    everything = summary.path.read_text() + json.dumps(summary.to_dict()) + summary.render()
+    assert not any(secret in everything for secret in ("first1", "second2", "third3"))
+    assert "1234" in everything and "token ***" in everything
+
+
+def test_a_saved_run_reads_back_the_same():
+    summary = scripted(vary="token_s=0.01,0.02", batch_size="1,2")
+    assert tokenpace.read(summary.path).to_dict() == summary.to_dict()
