@@ -1,9 +1,10 @@
-"""How much identical worker processes differ in speed, once drift and trial noise are taken out.
+"""How much two identical workers differ in speed, loaded one after the other and never restarted.
 
 The result is `PROCESS_DEVIATION` in analysis/speedups.py.
 """
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,33 +16,24 @@ from tokenpace.analysis.samples import Samples
 from tokenpace.results import read_run
 
 
-def spread_of_medians(speeds: np.ndarray) -> float:
-    """The variance between processes (rows), after each moment's (column's) level is removed."""
-    return float(np.median(speeds - np.median(speeds, axis=0), axis=1).var(ddof=1))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="default: a small random model")
-    parser.add_argument("--processes", type=int, default=8)
-    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--runs", type=int, default=6)
+    parser.add_argument("--trials", type=int, default=120)
     arguments = parser.parse_args()
-    with TemporaryDirectory() as folder:
-        real = {"model": arguments.model, "dtype": "float32", "prompt_tokens": 32, "generation_tokens": 6}
-        summary = tokenpace.run(
-            **real if arguments.model else small_model(Path(folder)),
-            vary={"env.COPY": list(range(arguments.processes))},
-            num_trials=arguments.trials,
-            output=Path(folder, "run.jsonl"),
-        )
-        samples = Samples(read_run(summary.path))
-    header, random = samples.run.header, np.random.default_rng(0)
-    for metric in samples.metrics.judged:
-        speeds = np.log([samples.values(variant.name, header.cases[0], metric) for variant in header.variants])
-        # Shuffling the processes at each moment leaves what trial noise alone would give.
-        by_chance = np.mean([spread_of_medians(random.permuted(speeds, axis=0)) for _ in range(500)])
-        deviation = max(0.0, spread_of_medians(speeds) - by_chance) ** 0.5
-        print(f"{metric}: {deviation:.2%} between processes (trial noise alone would show {by_chance**0.5:.2%})")
+    halves = defaultdict(list)
+    for _ in range(arguments.runs):
+        with TemporaryDirectory() as folder:
+            options = {"variant": ["name=A", "name=B"], "num_trials": arguments.trials, "rounds": 1}
+            summary = tokenpace.run(**small_model(Path(folder)), **options, output=Path(folder, "run.jsonl"))
+            samples = Samples(read_run(summary.path))
+        for metric in samples.metrics.judged:
+            first, second = np.log([samples.values(name, samples.run.header.cases[0], metric) for name in "AB"])
+            halves[metric].append([np.median(half) for half in np.array_split(second - first, 2)])
+    for metric, ratios in halves.items():
+        # Trial noise is independent between a run's halves, so their product keeps only what persists.
+        deviation = max(0.0, np.mean(np.prod(ratios, axis=1)) / 2) ** 0.5
+        print(f"{metric}: {deviation:.1%} a process; the second to load was {np.mean(ratios):+.1%} faster")
 
 
 if __name__ == "__main__":

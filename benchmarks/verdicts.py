@@ -64,14 +64,16 @@ def main() -> None:
     if arguments.hog:
         multiprocessing.Process(target=hog, daemon=True).start()
     with TemporaryDirectory() as folder:
-        model = small_model(Path(folder)) | {"set": {"load.num_hidden_layers": 2}, "generation_tokens": 8}
-        for slowdown, runs in ((0.0, 20), (0.05, 10)):
+        model = small_model(Path(folder))
+        for slowdown, runs, seconds in ((0.05, arguments.slowed, 60), (0.0, arguments.identical, 12)):
             variants = [{"name": "A"}, {"name": "B", "load.slowdown": slowdown}]
             hits: Counter[str] = Counter()
             for seed in range(runs):
                 for method in (interleaved, one_after_the_other):
                     output = Path(arguments.keep or folder, f"{method.__name__}-{slowdown}-{seed}.jsonl")
-                    verdicts = method(model | {"variant": variants, "seed": seed, "output": output})
+                    verdicts = method(
+                        model | {"variant": variants, "seed": seed, "max_time": seconds, "output": output}
+                    )
                     said = {"faster", "slower"} & set(verdicts.values())
                     hits[method.__name__] += verdicts["decode_tps"] == "slower" if slowdown else bool(said)
             what = "found decoding 5% slower" if slowdown else "gave any false verdict"

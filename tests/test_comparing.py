@@ -20,7 +20,7 @@ def test_verdicts_and_their_sentence():
 
 
 def test_identical_variants_are_the_same():
-    summary = scripted({"jitter": 0.0001}, vary="env.COPY=1,2", num_trials=10)
+    summary = scripted({"jitter": 0.0001}, vary="env.COPY=1,2", num_trials=18)
     assert set(verdicts(summary).values()) == {"same"}
     assert summary.to_dict()["findings"][0]["outputs"]["identical_share"] == 1
     assert not summary.warnings

@@ -43,7 +43,7 @@ def test_variants_take_turns_in_their_own_processes():
 
 def test_trials_stop_on_precision_or_on_time():
     assert scripted(num_trials=None).rows[0]["trials"] == 6
-    assert [row["trials"] for row in scripted(num_trials=None, vary="token_s=0.01,0.02").rows] == [10, 10]
+    assert [row["trials"] for row in scripted(num_trials=None, vary="token_s=0.01,0.02").rows] == [60, 60]
     noisy = scripted({"jitter": 0.5, "sleep": 0.1}, num_trials=None, max_time=0.5)
     assert 2 <= noisy.rows[0]["trials"] <= 5
     assert "wider than ±2%" in warning(noisy, "noisy")
@@ -140,6 +140,15 @@ def test_a_case_too_large_even_alone_does_not_make_variants_alternate():
 def test_rounds_restart_the_workers():
     summary = scripted({"log": "log"}, vary="model=A,B", rounds=3, num_trials=7)
     assert (len({job["pid"] for job in json_lines("log")}), summary.rows[0]["trials"]) == (6, 7)
+
+
+def test_a_comparison_restarts_its_workers_unless_trials_are_few_or_long():
+    def workers(log, sleep=0, **options):
+        scripted({"log": log, "sleep": sleep}, vary="model=A,B", warmup=0, **options)
+        return len({job["pid"] for job in json_lines(log)})
+
+    assert (workers("a", num_trials=None), workers("b", num_trials=18), workers("c", num_trials=17)) == (12, 12, 2)
+    assert workers("d", sleep=0.1, num_trials=None, max_time=0.3) == 2
 
 
 def test_secrets_are_neither_saved_nor_shown():

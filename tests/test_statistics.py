@@ -12,7 +12,7 @@ from tokenpace.analysis.stopping import precision_rule
 from tokenpace.analysis.summary import summarize
 from tokenpace.records import Case, End, Header, Loaded, Run, Trace, Trial, Variant
 from tokenpace.runner.order import balanced
-from tokenpace.runner.schedule import LEAST_PAIRS
+from tokenpace.runner.schedule import COMPARING_ROUNDS, LEAST_PAIRS
 
 PLAN = {"precision": 0.02, "margin": 0.02, "num_trials": None, "fail_if_slower": None, "fail_if_memory_grows": None}
 RUNS = 200
@@ -80,15 +80,16 @@ def test_all_of_a_runs_intervals_cover_the_truth_together(noise):
 
 def test_rounds_allow_for_far_more_process_variation_than_is_assumed():
     def alarms(rounds):
-        runs = (simulate(seed, "calm", process=0.05, rounds=rounds, most=20) for seed in range(RUNS))
+        runs = (simulate(seed, "calm", process=0.06, rounds=rounds, most=18) for seed in range(RUNS))
         return sum(accuses(summarize(run)["comparisons"]) for run in runs)
 
-    assert alarms(5) <= 0.05 * RUNS < alarms(1)
+    assert alarms(COMPARING_ROUNDS) <= 0.05 * RUNS < alarms(1)
 
 
 @pytest.mark.parametrize("noise", ["calm", "drift", "heavy tails"])
 def test_a_slowdown_of_five_percent_is_found(noise):
-    verdicts = [summarize(simulate(seed, noise, 0.05, most=100))["comparisons"][1]["verdict"] for seed in range(50)]
+    runs = (simulate(seed, noise, 0.05, process=0.01, rounds=COMPARING_ROUNDS, most=120) for seed in range(50))
+    verdicts = [summarize(run)["comparisons"][1]["verdict"] for run in runs]
     assert verdicts.count("slower") >= 45
 
 

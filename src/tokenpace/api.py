@@ -10,7 +10,7 @@ from tokenpace.analysis.shapes import Comparison, Figures, Row, Warning
 from tokenpace.analysis.stopping import precision_rule
 from tokenpace.analysis.summary import summarize
 from tokenpace.plan.build import build, validate
-from tokenpace.plan.options import CompareOptions, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats
 from tokenpace.results import read_run
@@ -66,6 +66,11 @@ def run(model: StrPath | None = None, **options: Any) -> Summary:
 def tokenize(model: StrPath | None = None, **options: Any) -> Summary:
     """Measures a model's tokenizer, and saves a results file."""
     return _measured(TokenizePlan, {"model": model, **options})
+
+
+def load(url: str | None = None, **options: Any) -> Summary:
+    """Measures an OpenAI-compatible server, and saves a results file."""
+    return _measured(LoadPlan, {"url": url, **options})
 
 
 def read(path: StrPath, *more: StrPath) -> Summary:

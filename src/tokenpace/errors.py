@@ -1,5 +1,6 @@
 """The two kinds of failure: the user's input, and a measurement that went wrong."""
 
+import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -20,6 +21,18 @@ class MeasureError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class ChildDied(MeasureError):
+    """A worker, or a process that it started, is gone. The parent adds its last output."""
+
+    def __init__(self, who: str, code: int) -> None:
+        if code == -signal.SIGKILL:
+            super().__init__("out_of_memory", f"{who} was killed, most likely for lack of memory")
+        else:
+            how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+            super().__init__("error", f"{who} {how}")
+        self.args = (who, code)  # what unpickling passes back in
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -57,6 +57,8 @@ class Job:
     case: Case
     requests: Sequence[Request]
     ignore_eos: bool = True
+    due: Sequence[float] | None = None  # in an open loop, when each request is to start
+    duration: float | None = None  # in a closed loop, when to stop starting requests
 
 
 @dataclass
@@ -72,18 +74,26 @@ class Trace:
     fingerprint: str | None = None
     wasted_slots: int | None = None  # padding, and steps spent finished in a running batch
     prompt_bytes: int | None = None
+    due: float | None = None
+    error: str | None = None  # "cause: detail"
+    asked_tokens: int | None = None  # where a server was asked for an exact length
+    least_prompt_tokens: int | None = None  # what the client knows that it sent
+    cached_tokens: int | None = None
+    estimated: bool | None = None  # the counts are not the server's own
 
     def __post_init__(self) -> None:
         self.ticks = array("d", self.ticks)  # a quarter of a list's memory
+        self.tick_tokens = self.tick_tokens and array("q", self.tick_tokens)
 
     def since(self, origin: float) -> "Trace":
         """This trace with times from `origin`, to a tenth of a microsecond."""
         ticks = [round(tick - origin, 7) for tick in self.ticks]
-        return replace(self, sent=round(self.sent - origin, 7), ticks=ticks)
+        due = None if self.due is None else round(self.due - origin, 7)
+        return replace(self, sent=round(self.sent - origin, 7), ticks=ticks, due=due)
 
     @property
     def start(self) -> float:
-        return self.sent
+        return self.sent if self.due is None else self.due
 
     @property
     def decoded_tokens(self) -> int:
@@ -137,6 +147,15 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class ClientLag:
+    """How late a load test's event loop ran, in seconds, and the share of a core that it used."""
+
+    mean: float
+    p99: float
+    busy: float
+
+
+@dataclass(frozen=True)
 class Trial:
     """One timed job. Trials with the same case, round and index had the same prompts."""
 
@@ -149,6 +168,7 @@ class Trial:
     started: float = 0.0  # Unix time
     peak_memory_bytes: int | None = None
     usage: Usage = Usage()
+    lag: ClientLag | None = None
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Redactor:
 
     def __init__(self, settings: Any, also: Iterable[str] = ()) -> None:
         keys = (os.environ.get(name, "") for name in ("HF_TOKEN", "OPENAI_API_KEY"))
+        also = [part for value in also for part in (value, value.rpartition(" ")[2])]  # as in "Bearer KEY"
         found = {secret for secret in (*find(settings), *keys, *also) if len(secret) >= _SHORTEST}
         self._secrets = sorted(found, key=len, reverse=True)
 

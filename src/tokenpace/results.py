@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 from itertools import count, pairwise
 from pathlib import Path
 from time import strftime
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -29,6 +29,9 @@ class _Criteria(BaseModel, strict=True, defer_build=True):
     num_trials: int | None
     precision: float = Field(ge=0)
     margin: float = Field(ge=0)
+    slo: dict[Literal["ttft", "tpot", "latency"], float] = {}
+    slo_target: float = 1
+    max_error_rate: float = 0
     fail_if_slower: float | None = Field(ge=0)
     fail_if_memory_grows: float | None = Field(ge=0)
 

@@ -77,6 +77,7 @@ def _merged(parts: dict[str, Figures]) -> Figures:
         rows=gathered("rows", "variant"),
         comparisons=gathered("comparisons", "baseline", "variant"),
         findings=gathered("findings", "baseline", "variant"),
+        service_levels=gathered("service_levels", "variant"),
         warnings=[
             Warning(code=warning["code"], message=f"{label}: {warning['message']}")
             for label, part in parts.items()

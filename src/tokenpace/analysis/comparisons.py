@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from tokenpace.analysis import outputs, sentences
+from tokenpace.analysis import outputs, sentences, serving
 from tokenpace.analysis.intervals import ALPHA
 from tokenpace.analysis.metrics import METRICS
 from tokenpace.analysis.samples import Samples
@@ -25,7 +25,9 @@ class Side:
         return self.samples.run.trials(self.variant, case)
 
     def is_fine(self, case: Case) -> bool:
-        return bool(self.trials(case)) and not self.samples.run.failure(self.variant, case)
+        run = self.samples.run
+        has_failed = run.failure(self.variant, case) or serving.excess_failures(run, self.variant, case)
+        return bool(self.trials(case)) and not has_failed
 
 
 # Given the baseline's speeds, the variant's, and whether they ran apart in time.
@@ -102,10 +104,13 @@ def _memory_ratio(baseline: Side, variant: Side, case: Case) -> float | None:
 
 def _output_warnings(baseline: Side, variant: Side, marks: outputs.Fingerprints, repeatable: bool) -> list[Warning]:
     both = f"{variant.label} against {baseline.label}"
+    is_load = baseline.samples.run.header.command == "load"
     if not outputs.same_prompts(marks):
+        if is_load:  # there they differ on purpose, to defeat caches
+            return []
         message = f"{both}: their prompts were not the same tokens, so the work differs and outputs are not compared."
         return [Warning(code="work_differs", message=message)]
-    difference = outputs.describe_difference(marks) if repeatable else None
+    difference = outputs.describe_difference(marks, "word" if is_load else "token") if repeatable else None
     if difference and baseline.samples.run.header.command == "tokenize":
         difference = "the same text gave different ids. Where their number differs too, MB a second is compared."
     return [Warning(code="outputs_differ", message=f"{both}: {difference}")] if difference else []

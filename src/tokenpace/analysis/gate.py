@@ -40,7 +40,9 @@ def add_gate(
 def _lost_rows(baseline: Side, variant: Side | None) -> list[str]:
     def fate(case: Case) -> str:
         failure = variant and variant.samples.run.failure(variant.variant, case)
-        return f"{variant.label} fails ({failure.status})" if variant and failure else "it has no counterpart"
+        if variant and (failure or variant.trials(case)):
+            return f"{variant.label} fails ({failure.status if failure else 'too many requests failed'})"
+        return "it has no counterpart"
 
     cases = baseline.samples.run.header.cases
     lost = [case for case in cases if baseline.is_fine(case) and not (variant and variant.is_fine(case))]

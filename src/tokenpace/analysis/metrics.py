@@ -122,5 +122,6 @@ _SPEEDS = ("prefill_tps", "decode_tps", "output_tps")
 _GENERATION = (*_SPEEDS, *PER_REQUEST, "requests_per_s", "total_s")
 METRICS: dict[Command, MetricSet] = {
     "run": MetricSet((*_GENERATION, "peak_memory_bytes", "wasted_share"), _SPEEDS),
+    "load": MetricSet(_GENERATION, (*_SPEEDS, "ttft_ms", "tpot_ms")),
     "tokenize": MetricSet(("tokenize_tps", "tokenize_mb_per_s", "total_s", "peak_memory_bytes"), ("tokenize_tps",)),
 }

@@ -49,7 +49,7 @@ def agreement(pairs: Fingerprints) -> Outputs | None:
     )
 
 
-def describe_difference(pairs: Fingerprints) -> str | None:
+def describe_difference(pairs: Fingerprints, unit: str) -> str | None:
     """Tells rounding from garbage by how often a token differs when all before it were the same."""
     outputs = agreement(pairs)
     if not outputs or outputs["first_parting"] is None:
@@ -57,11 +57,11 @@ def describe_difference(pairs: Fingerprints) -> str | None:
     parted = sum(one != other for one, other in pairs)
     compared = parted + sum(map(_agreed, pairs))
     facts = (
-        f"{parted} of {len(pairs)} outputs differ, the earliest at token {outputs['first_parting']}; "
-        f"{outputs['token_share']:.0%} of tokens come before a parting."
+        f"{parted} of {len(pairs)} outputs differ, the earliest at {unit} {outputs['first_parting']}; "
+        f"{outputs['token_share']:.0%} of {unit}s come before a parting."
     )
     if compared < 8:
-        return f"{facts} That is too few tokens to tell rounding from a fault."
+        return f"{facts} That is too little to tell rounding from a fault."
     if parted / compared > 0.6:
         return (
             f"{facts} They part at once, which rounding does not explain: this is another model, or a broken "

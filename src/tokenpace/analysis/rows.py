@@ -5,11 +5,12 @@ from typing import cast
 
 import numpy as np
 
+from tokenpace.analysis import serving
 from tokenpace.analysis.intervals import figure
 from tokenpace.analysis.metrics import PER_REQUEST, completed, pooled
 from tokenpace.analysis.samples import Samples
 from tokenpace.analysis.shapes import Metric, Row, VariantInfo
-from tokenpace.records import Case, Loaded, Run, Trial, Variant
+from tokenpace.records import Case, Failure, Loaded, Run, Trial, Variant
 
 
 def variant_info(run: Run, variant: Variant) -> VariantInfo:
@@ -30,6 +31,11 @@ def row(samples: Samples, variant: Variant, case: Case) -> Row | None:
     trials, failure = run.trials(name, case), run.failure(name, case)
     if not (trials or failure):
         return None
+    if not failure and (excess := serving.excess_failures(run, name, case)):
+        failure = Failure(name, case, "error", excess)
+    metrics = {metric: _metric(samples, name, case, metric) for metric in samples.metrics.reported}
+    if run.header.command == "load":
+        metrics |= serving.service_metrics(trials, run.header.plan.get("slo", {}))
     loaded = run.loaded.get(name, Loaded(variant.settings))
     # The trial with the most failures, so that the counts cannot hide any.
     shown = max(trials, key=lambda trial: len(trial.traces) - len(completed(trial)), default=None)
@@ -43,9 +49,10 @@ def row(samples: Samples, variant: Variant, case: Case) -> Row | None:
         trials=len(trials),
         memory_kind=loaded.memory_kind,
         counts=_counts(shown),
+        failures=serving.failures(trials),
         lengths={key: _spread(shown, key) for key in ("prompt_tokens", "generated_tokens")},
         compile_s=sum(compilations) / len({trial.round for trial in trials} or {0}) if compilations else None,
-        metrics={metric: _metric(samples, name, case, metric) for metric in samples.metrics.reported},
+        metrics=metrics,
     )
 
 

@@ -46,7 +46,9 @@ def clause(comparison: Comparison) -> str:
 
 
 def finding(comparisons: Sequence[Comparison], memory_ratio: float | None) -> str:
-    clauses = [clause(comparison) for comparison in comparisons]
+    has_latencies = any(one["metric"] == "ttft_ms" for one in comparisons)  # which say the same, as a user feels it
+    unsaid = ("prefill_tps", "decode_tps") if has_latencies else ()
+    clauses = [clause(one) for one in comparisons if one["metric"] not in unsaid]
     if memory_ratio:
         clauses.append(
             "needs the same memory" if abs(memory_ratio - 1) < 0.01 else f"needs {memory_ratio:.2f}x the memory"

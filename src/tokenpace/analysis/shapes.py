@@ -23,6 +23,7 @@ class Row(TypedDict):
     trials: int
     memory_kind: str | None
     counts: dict[str, int | None]
+    failures: dict[str, int]
     lengths: dict[str, dict[str, float] | None]
     compile_s: float | None
     metrics: dict[str, Metric]
@@ -63,6 +64,14 @@ class Finding(TypedDict):
     text: str
 
 
+class ServiceLevel(TypedDict):
+    variant: str
+    case: dict[str, Any]
+    kind: str
+    target: float
+    highest: float | None
+
+
 class Warning(TypedDict):
     code: str
     message: str
@@ -83,4 +92,5 @@ class Figures(TypedDict):
     comparisons: list[Comparison]
     findings: list[Finding]
     warnings: list[Warning]
+    service_levels: list[ServiceLevel]
     gate: NotRequired[GateResult]

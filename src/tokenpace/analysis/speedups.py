@@ -13,8 +13,9 @@ Verdict = Literal["faster", "slower", "same", "unclear"]
 LogSpeeds = Mapping[tuple[int, int], float]
 
 # The standard deviation of speed between identical processes, which pairing cannot cancel.
-# benchmarks/process_variation.py measures it.
-PROCESS_DEVIATION = 0.004
+# benchmarks/process_variation.py measures it. It stands in where a run has too few rounds to tell.
+PROCESS_DEVIATION = 0.017
+_ROUNDS_THAT_TELL = 4
 _MOST_ADVISED = 10_000
 
 
@@ -46,10 +47,6 @@ class Speedup:
         return max(2, needed - self.trials) if needed is not None and needed <= _MOST_ADVISED else None
 
 
-def process_reach(alpha: float, rounds: int = 1) -> float:
-    return normal_reach(PROCESS_DEVIATION * sqrt(2 / rounds), alpha)
-
-
 def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = False) -> Speedup | None:
     """The median ratio of trials that had the same prompts. Unless `alone`, they ran back to back."""
     rounds: dict[int, list[float]] = defaultdict(list)
@@ -59,14 +56,15 @@ def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = 
     if not ratios:
         return None
     sampling = median(ratios, alpha)
-    overall = sampling.widened(process_reach(alpha, len(rounds)))
-    if len(rounds) > 1 and overall.reach:
-        # Each round has new processes, so their spread shows what the constant only assumes.
+    if sampling.reach and len(rounds) >= (2 if alone else _ROUNDS_THAT_TELL):
+        # Each round has new processes, so the spread of rounds holds every source of error.
         low, high = student([middle(one) for one in rounds.values()], alpha)
-        centre, (below, above) = overall.centre, overall.reach
+        centre, (below, above) = sampling.centre, sampling.reach
         overall = Estimate(centre, (max(below, centre - low), max(above, high - centre)))
     elif alone:
-        overall = Estimate(overall.centre, None)  # all of A and then all of B: drift cannot be told apart
+        overall = Estimate(sampling.centre, None)  # all of A and then all of B: drift cannot be told apart
+    else:
+        overall = sampling.widened(normal_reach(PROCESS_DEVIATION * sqrt(2 / len(rounds)), alpha))
     return Speedup(sampling, overall, len(ratios), alpha)
 
 

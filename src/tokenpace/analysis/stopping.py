@@ -1,20 +1,18 @@
 """When a case is precise enough. The size of a speedup plays no part, so stopping cannot favour one."""
 
 from collections.abc import Callable, Sequence
-from math import log, sqrt
+from math import log
 
 from tokenpace.analysis.comparisons import paired_alpha
 from tokenpace.analysis.intervals import median
 from tokenpace.analysis.samples import Samples
-from tokenpace.analysis.speedups import paired, process_reach
+from tokenpace.analysis.speedups import paired
 from tokenpace.records import Case, Run
 
 
 def precision_rule(run: Run) -> Callable[[Case, Sequence[str]], bool]:
     samples, alpha = Samples(run), paired_alpha(run)
     target = log(1 + run.header.plan["precision"])
-    # What is left for trials to narrow, or half the target where processes alone vary by nearly all of it.
-    paired_target = sqrt(max(target**2 - process_reach(alpha) ** 2, target**2 / 4))
 
     def is_precise(case: Case, variants: Sequence[str]) -> bool:
         estimates = []
@@ -24,7 +22,6 @@ def precision_rule(run: Run) -> Callable[[Case, Sequence[str]], bool]:
             estimates += [speedup.sampling for speedup in speedups if speedup]
             if first and not others:
                 estimates.append(median(list(first.values())))
-        limit = paired_target if len(variants) > 1 else target
-        return all(one.half_width is not None and one.half_width <= limit for one in estimates)
+        return all(one.half_width is not None and one.half_width <= target for one in estimates)
 
     return is_precise

@@ -1,6 +1,6 @@
 """All the figures of one run."""
 
-from tokenpace.analysis import rows
+from tokenpace.analysis import rows, serving
 from tokenpace.analysis.comparisons import Side, add_comparisons, paired_alpha
 from tokenpace.analysis.gate import add_gate
 from tokenpace.analysis.noise import noise_warnings
@@ -27,7 +27,8 @@ def describe(samples: Samples) -> Figures:
         rows=found,
         comparisons=[],
         findings=[],
-        warnings=_notices(run, len(found)) + noise_warnings(samples, found),
+        warnings=_notices(run, len(found)) + serving.serving_warnings(run, found) + noise_warnings(samples, found),
+        service_levels=serving.service_levels(found, header.plan["slo_target"]) if header.plan.get("slo") else [],
     )
 
 

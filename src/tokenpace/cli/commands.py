@@ -13,7 +13,7 @@ from tokenpace.cli.flags import with_flags
 from tokenpace.cli.output import plain_errors, show
 from tokenpace.cli.progress import StderrDisplay
 from tokenpace.errors import InputError
-from tokenpace.plan.options import DEFAULT_MODEL, CompareOptions, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.options import DEFAULT_MODEL, CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 
 app = typer.Typer(
     add_completion=False,
@@ -91,6 +91,27 @@ def tokenize(
       tokenpace tokenize --dataset prompts.txt -b 32 --set mode=batch --vary model=A,B
     """
     _measure(TokenizePlan, "model", subject, options | {"plan": plan}, as_json, verbose)
+
+
+@app.command()
+@with_flags(LoadPlan)
+def load(
+    subject: Annotated[str | None, typer.Argument(metavar="URL", help="The server, with or without /v1.")] = None,
+    *,
+    plan: PlanFile = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Measure an OpenAI-compatible server.
+
+    \b
+    Examples:
+      tokenpace load http://127.0.0.1:8000 -p 512 -g 128 -c 1,8,64
+      tokenpace load URL --rate 2,4,8 --duration 30 --slo ttft=500ms,tpot=50ms
+      tokenpace load --set 'launch=llama-server -m a.gguf --port {port}'
+    """
+    _measure(LoadPlan, "url", subject, options | {"plan": plan}, as_json, verbose)
 
 
 @app.command()

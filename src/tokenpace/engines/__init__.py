@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from tokenpace.engines.memory import MemoryProbe
 from tokenpace.errors import InputError, suggestion
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace
+from tokenpace.records import ClientLag, Conversation, Job, Loaded, Notice, Prompt, Settings, Trace
 
 Progress = Callable[[str], None]
 
@@ -31,6 +31,7 @@ class Outcome:
 
     traces: list[Trace]
     compile_s: float = 0.0
+    lag: ClientLag | None = None
 
 
 class Engine(Protocol):

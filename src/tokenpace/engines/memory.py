@@ -17,6 +17,14 @@ class MemoryProbe(Protocol):
         """The peak in bytes since `start`."""
 
 
+class Unmeasured:
+    def start(self) -> None:
+        pass
+
+    def stop(self) -> int | None:
+        return None
+
+
 class HighWaterMark:
     """Resident memory as Linux tracks it: exact, and at no cost while the trial runs."""
 

@@ -13,6 +13,7 @@ O = TypeVar("O", bound=Options)  # noqa: E741
 P = TypeVar("P", bound=Plan)
 
 _MAX_PLAN_BYTES = 4 << 20
+_RIVALS = (("concurrency", "rate"), ("requests", "duration"))
 _DATASET_OPTIONS = ("dataset", "dataset_config", "split", "column", "samples", "chat", "template_arg")
 
 
@@ -65,6 +66,9 @@ def _layer(kind: type[Plan], given: dict[str, Any], source: str = "") -> dict[st
         raise InputError(f"{source}{key} is both fixed and varied")
     if plan.dataset and "prompt_tokens" in options:
         raise InputError(f"{source}--dataset replaces -p: give one of them")
+    for rivals in _RIVALS:
+        if set(rivals) <= options.keys():
+            raise InputError(f"{source}give {' or '.join(map(flag_name, rivals))}, not both")
     return options
 
 
@@ -98,9 +102,9 @@ def _override(kind: type[Plan], base: dict[str, Any], top: dict[str, Any]) -> di
         dropped |= {"prompt_tokens"}
         if Path(top["dataset"]).expanduser().is_file():
             dropped |= {"dataset_config", "split"}
-    for rivals in ({"vary", "variant"}, {"concurrency", "rate"}, {"requests", "duration"}):
-        if rivals & top.keys():
-            dropped |= rivals
+    for rivals in (("vary", "variant"), *_RIVALS):
+        if top.keys() & rivals:
+            dropped |= set(rivals)
     merged = {name: value for name, value in base.items() if name not in dropped}
     fixed = top["set"]
     merged["vary"] = {key: values for key, values in merged.get("vary", {}).items() if key not in fixed}

@@ -31,6 +31,9 @@ def cases(plan: Plan) -> list[Case]:
             raise InputError("[[cases]] cannot set prompt_tokens when there is a dataset")
         own = validate(type(plan), named, "[[cases]]: ")
         grid = {name: getattr(own if name in named else plan, name) for name in plan.dimensions}
+        if "rate" in grid:
+            is_open = grid["rate"] and ("rate" in named or "concurrency" not in named)
+            del grid["concurrency" if is_open else "rate"]
         grids.append(grid | {"prompt_tokens": [None]} if plan.dataset else grid)
     total = sum(prod(map(len, grid.values())) for grid in grids)
     if total > MAX_CASES:

@@ -1,12 +1,26 @@
 """Every option, declared once. The flags, the keys of a plan file and the API's keywords all follow."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from tokenpace.plan.values import Choices, Fraction, PairLists, Pairs, PositiveSeconds, Seconds, Size, Sizes, size
+from tokenpace.plan.values import (
+    Choices,
+    Fraction,
+    Headers,
+    Limits,
+    PairLists,
+    Pairs,
+    PositiveSeconds,
+    Rates,
+    Seconds,
+    Size,
+    Sizes,
+    size,
+)
 from tokenpace.records import Command
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,11 +113,22 @@ class Plan(Gate):
     workers: Annotated[Literal["auto", "together", "alternate"], Flag(
         METHOD, "auto|together|alternate", "Keep all variants loaded, or load one at a time.")] = "auto"
     rounds: Annotated[Size | None, Flag(
-        METHOD, "N", "Restart the workers so often. Default: 1, or 4 when they alternate.")] = None
+        METHOD, "N", "Restart the workers so often. Default: up to 6 when `run` compares variants.")] = None
 
     output: Annotated[Path | None, Flag(
         OUTPUT, "FILE", "The results file. Default: a new one in tokenpace-results/.", ("-o",))] = None
     resume: Annotated[bool, Flag(OUTPUT, SWITCH, "Measure only what the results file still lacks.")] = False
+
+    def hidden_settings(self) -> dict[str, Any]:
+        """What engines are given beside a variant's settings, and is never saved."""
+        return {}
+
+    def secrets(self) -> list[str]:
+        return []
+
+    def silence(self) -> float:
+        """How long a worker may say nothing before it counts as hung."""
+        return self.timeout
 
 
 class LocalPlan(Plan):
@@ -139,4 +164,41 @@ class TokenizePlan(LocalPlan):
 
     prompt_tokens: Annotated[Sizes, Flag(CASES, "N,...", "Lengths of synthetic texts; k is 1,024.", ("-p",))] = [20000]
     batch_size: Annotated[Sizes, Flag(CASES, "N,...", "Texts a batch.", ("-b", "-bs"))] = [1, 2, 4, 8]
+
+
+class LoadPlan(GeneratingPlan):
+    command = "load"
+    dimensions = ("prompt_tokens", "generation_tokens", "concurrency", "rate")
+    default_settings: ClassVar[dict[str, Any]] = {}
+
+    concurrency: Annotated[Sizes, Flag(CASES, "N,...", "Requests kept under way (a closed loop).", ("-c",))] = [1]
+    rate: Annotated[Rates, Flag(CASES, "R,...", "Requests a second, in place of -c (an open loop).")] = []
+    arrivals: Annotated[Literal["poisson", "constant"], Flag(
+        CASES, "poisson|constant", "How --rate spaces requests.")] = "poisson"
+    requests: Annotated[Size | None, Flag(
+        CASES, "N", "Requests a trial. Default: 4 times -c, 10 s of --rate, or one pass over --dataset.")] = None
+    duration: Annotated[PositiveSeconds | None, Flag(CASES, "SECONDS", "Start requests for this long a trial.")] = None
+
+    url: Annotated[Any, Setting(SETTINGS, "URL", "The server.")] = None
+    endpoint: Annotated[Any, Setting(SETTINGS, "chat|completions", "The endpoint. Default: chat.")] = None
+    api_key_env: Annotated[str | None, Flag(
+        SETTINGS, "NAME", "The variable that holds the key. Default: OPENAI_API_KEY.")] = None
+    header: Annotated[Headers, Flag(SETTINGS, "'NAME: VALUE'", "A header for every request.", repeats=True)] = {}
+
+    warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed requests before each case.")] = 1
+    seed: Annotated[int, Flag(METHOD, "N", "Fixes the prompts, which are otherwise new in each run.")] = 0
+    timeout: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "A request that takes longer has failed.")] = 600
+    slo: Annotated[Limits, Flag(GATE, "ttft=500ms,...", "Limits on ttft, tpot and latency, for goodput.")] = {}
+    slo_target: Annotated[Fraction, Field(gt=0, le=1), Flag(
+        GATE, "PERCENT", "A level meets --slo if this many of its requests do.")] = 0.99
+    max_error_rate: Annotated[Fraction, Flag(GATE, "PERCENT", "A row is an error if more requests fail.")] = 0.01
+
+    def hidden_settings(self) -> dict[str, Any]:
+        return {"client": {"headers": self.header, "api_key_env": self.api_key_env, "timeout": self.timeout}}
+
+    def secrets(self) -> list[str]:
+        return [*self.header.values(), os.environ.get(self.api_key_env or "", "").strip()]
+
+    def silence(self) -> float:
+        return self.timeout + 120  # the client times requests out by itself
 # fmt: on

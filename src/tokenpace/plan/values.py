@@ -58,6 +58,37 @@ def seconds(value: Any) -> float:
     return duration
 
 
+def rates(value: Any) -> list[float]:
+    try:
+        numbers = [float(item) for item in listed(value)]
+    except (TypeError, ValueError):
+        numbers = [0.0]
+    if not all(1e-4 <= number <= 1e6 for number in numbers):
+        raise ValueError(f"{value!r} is not a list of requests a second, such as 0.5,2,8")
+    return list(dict.fromkeys(int(number) if number.is_integer() else number for number in numbers))
+
+
+def limits(value: Any) -> dict[str, float]:
+    """Latency limits in seconds, from text such as ttft=500ms,tpot=50ms."""
+    table = pairs(listed(value) if isinstance(value, str) else value)
+    for name, limit in table.items():
+        if name not in ("ttft", "tpot", "latency"):
+            raise ValueError(f"a limit is on ttft, tpot or latency, not {name!r}")
+        if not str(limit).strip().endswith(("s", "m", "h")):
+            raise ValueError(f"{name}={limit} needs a unit, such as {limit}ms")
+    return {name: seconds(limit) for name, limit in table.items()}
+
+
+def headers(value: Any) -> dict[str, str]:
+    """The messages never quote a header, which may hold a key."""
+    items = [f"{k}: {v}" for k, v in value.items()] if isinstance(value, Mapping) else value
+    texts = items if isinstance(items, list | tuple) else [items]
+    found = [re.fullmatch(r"([\w-]+) *[:=] *([ -~]*)", str(text), re.ASCII) for text in texts]
+    if not all(found):
+        raise ValueError("write each as 'Name: value', on one line and in ASCII")
+    return {one[1]: one[2].strip() for one in found if one}
+
+
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """TOML reads `env.NAME = 1` as a nested table. Tables below a family's key are values."""
     flat: dict[str, Any] = {}
@@ -112,6 +143,9 @@ Sizes = Annotated[list[int], BeforeValidator(sizes)]
 Fraction = Annotated[float, BeforeValidator(fraction)]
 Seconds = Annotated[float, BeforeValidator(seconds)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
+Rates = Annotated[list[int | float], BeforeValidator(rates)]
+Limits = Annotated[dict[str, float], BeforeValidator(limits)]
+Headers = Annotated[dict[str, str], BeforeValidator(headers)]
 Pairs = Annotated[dict[str, Any], BeforeValidator(pairs)]
 Choices = Annotated[dict[str, list[Any]], BeforeValidator(choices)]
 PairLists = Annotated[list[dict[str, Any]], BeforeValidator(pair_lists)]

@@ -25,11 +25,12 @@ class Lexicon:
     least: int  # the tokens of a prompt that is only an opener
     words: Sequence[tuple[str, int]]
     universal: bool = False  # other tokenizers are to be given this same text
+    lenient: bool = False  # a length below the least gives the least
 
     def draw(self, random: Random, tokens: int) -> str:
-        if tokens < self.least:
+        if tokens < self.least and not self.lenient:
             raise MeasureError("error", f"the shortest prompt, with its special tokens, is {self.least} tokens")
-        parts, left = [random.choice(self.openers)], tokens - self.least
+        parts, left = [random.choice(self.openers)], max(0, tokens - self.least)
         while left:
             for word, cost in random.choices(self.words, k=max(1, left // _MOST_TOKENS_A_WORD)):
                 if cost <= left:

@@ -52,3 +52,18 @@ class SyntheticRequests(Sequence[Request]):
     def __getitem__(self, index: Any) -> Any:
         random = Random(f"{self.seed}/{range(self.size)[index]}")
         return Request(self.alphabet.draw(random, self.prompt_tokens), self.max_tokens)
+
+
+@dataclass(frozen=True)
+class Cycle(Sequence[Request]):
+    """`size` requests, going round the rows from `offset`."""
+
+    rows: Sequence[Request]
+    offset: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows[(self.offset + range(self.size)[index]) % len(self.rows)]

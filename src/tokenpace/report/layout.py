@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenpace.analysis.sentences import case_text, crossovers
-from tokenpace.analysis.shapes import Figures, Finding, GateResult, Row, VariantInfo
+from tokenpace.analysis.shapes import Figures, Finding, GateResult, Row, ServiceLevel, VariantInfo
 from tokenpace.report import tables
 from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.numbers import number, size
+from tokenpace.report.numbers import number, percent, size
 
 # Settings at these values are not worth a reader's time.
 _USUAL = {"quantization": "none", "kv_cache": "dynamic", "batching": "static", "logits": "last"}
@@ -21,11 +21,14 @@ _MEMORY_KINDS = {
 
 def layout(figures: Figures) -> list[Section]:
     rows = figures["rows"]
+    answered = [row for row in rows if row["counts"]["generated_tokens"]]
     work = tables.work_table(rows)
     sections: list[Section] = [
         _heading(figures),
         [_variants(figures["variants"])] if len(figures["variants"]) > 1 else [],
         [tables.main_table(figures), _legend(rows)] if rows else [Paragraph("Nothing was measured.")],
+        [tables.percentiles_table(answered)] if answered and figures["command"] == "load" else [],
+        [Paragraph(_service_level(level, figures), "title") for level in figures["service_levels"]],
         [work] if work else [],
         _row_notes(figures),
         *_comparisons(figures),
@@ -56,7 +59,9 @@ def _heading(figures: Figures) -> Section:
     settings = {key: value for key, value in shared.items() if value is not False and _USUAL.get(key) != value}
     gpus = [gpu["name"] for gpu in machine["gpus"]]
     hardware = [f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus)]
-    hardware += [f"{machine['cpu']}, {machine['cores']} cores, {size(machine['memory_bytes'])}"]
+    hardware += [
+        f"{machine['cpu']}, {machine['cores']} core{'s' * (machine['cores'] != 1)}, {size(machine['memory_bytes'])}"
+    ]
     lines = [" ".join(_pairs(settings)), "; ".join(filter(None, [*hardware, ", ".join(versions)]))]
     if len(variants) == 1 and variants[0]["weights_bytes"]:
         lines.append(f"{size(variants[0]['weights_bytes'])} of weights, loaded in {number(variants[0]['load_s'])} s")
@@ -84,6 +89,14 @@ def _legend(rows: Sequence[Row]) -> Paragraph:
     return Paragraph(f"Medians over trials; ± is a 95% interval.{memory}", "quiet")
 
 
+def _service_level(level: ServiceLevel, figures: Figures) -> str:
+    where = f" ({level['variant']}, {case_text(level['case'])})" if len(figures["service_levels"]) > 1 else ""
+    within = f"{percent(level['target'])} of requests within the SLO{where}"
+    if level["highest"] is None:
+        return f"No {level['kind']} had {within}."
+    return f"The highest {level['kind']} with {within}: {level['highest']:,}."
+
+
 def _row_notes(figures: Figures) -> Section:
     notes: dict[Paragraph, None] = {}
     for row in figures["rows"]:
@@ -104,7 +117,7 @@ def _comparisons(figures: Figures) -> list[Section]:
         return []
     baselines = " or ".join(dict.fromkeys(one["baseline"] for one in comparisons))
     several = len({str(finding["case"]) for finding in figures["findings"]}) > 1
-    noun = "ids" if figures["command"] == "tokenize" else "tokens"
+    noun = {"tokenize": "ids", "load": "opening words"}.get(figures["command"], "tokens")
     sentences: Section = [Paragraph(_finding(finding, several, noun)) for finding in figures["findings"]]
     return [
         [Paragraph(f"Against {baselines} (above 1 is faster)", "title"), tables.comparisons_table(comparisons)],

@@ -30,3 +30,8 @@ def size(count: float | None) -> str:
         return NOTHING
     unit, scale = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
     return f"{number(count / scale)} {unit}"
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that a near miss does not read as a target met."""
+    return NOTHING if share is None else f"{floor(share * 1000 + 1e-9) / 10:g}%"

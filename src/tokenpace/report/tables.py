@@ -6,7 +6,7 @@ from typing import Any
 from tokenpace.analysis.sentences import ratio_digits
 from tokenpace.analysis.shapes import Comparison, Figures, Row, VariantInfo
 from tokenpace.report.document import Column, Table, column
-from tokenpace.report.numbers import NOTHING, number, size, with_interval
+from tokenpace.report.numbers import NOTHING, number, percent, size, with_interval
 
 DIMENSIONS = {
     "prompt_tokens": "prompt",
@@ -52,6 +52,15 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "TTFT\nms": _plain("ttft_ms"),
         "peak\nmemory": _plain("peak_memory_bytes", size),
     },
+    "load": {
+        "output\ntok/s": _sure("output_tps"),
+        "req\n/s": _plain("requests_per_s"),
+        "TTFT\nms": _sure("ttft_ms"),
+        "TPOT\nms": _sure("tpot_ms"),
+        "good\nreq/s": _plain("goodput_per_s"),
+        "within\nSLO": _plain("slo_share", percent),
+        "failed": lambda row: f"{sum(row['failures'].values()):,}" if row["failures"] else NOTHING,
+    },
     "tokenize": {
         "time\nms": _sure("total_s", 1000),
         "tokens\n/s": _sure("tokenize_tps"),
@@ -69,6 +78,16 @@ def main_table(figures: Figures) -> Table:
     metrics = [column(title, rows, cell) for title, cell in _COLUMNS[figures["command"]].items()]
     last = column("trials", rows, lambda row: row["trials"] if row["status"] == "ok" else row["status"])
     return Table([*_keys(rows), *_filled(metrics), last])
+
+
+def percentiles_table(rows: Sequence[Row]) -> Table:
+    def cell(metric: str, rank: str) -> Callable[[Any], str]:
+        return lambda row: number(row["metrics"][metric][rank])
+
+    shown = {"ttft_ms": "TTFT", "itl_ms": "ITL", "latency_ms": "latency"}
+    ranks = ("p50", "p90", "p99")
+    columns = [column(f"{name}\n{rank} ms", rows, cell(key, rank)) for key, name in shown.items() for rank in ranks]
+    return Table(_keys(rows) + _filled(columns))
 
 
 def work_table(rows: Sequence[Row]) -> Table | None:
@@ -129,7 +148,7 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
         if one["speedup"]["low"] is None:
             return "unclear: too few trials"
         more = one["more_trials"]
-        return f"unclear: ~{more:,} more trials" if more else "unclear: more trials won't help"
+        return f"unclear: ~{more:,} more trials" if more else "unclear: within process or run noise"
 
     return Table(
         [

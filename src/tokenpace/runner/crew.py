@@ -1,5 +1,6 @@
 """The workers of a run: one a variant, started when first needed."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tokenpace import engines, environment
@@ -28,15 +29,29 @@ class Crew:
         return len(self._workers)
 
     def worker(self, name: str) -> Worker:
+        """Loaded and ready."""
         if name not in self._workers:
+            self._start(name)
+        worker = self._workers[name]
+        if worker.is_loading:
             settings = self._settings[name]
-            what = name if len(self._settings) > 1 else settings.get("model", "the client")
+            what = name if len(self._settings) > 1 else settings.get("model") or settings.get("url", "the server")
             self._display.stage(self._redactor.text(f"Loading {what}"))
-            worker = self._workers[name] = Worker(settings, self._plan.timeout, self._display.detail, self._log)
-            worker.load(engines.for_command(self._plan.command, settings).__name__)
-            shown = self._redactor.value(settings | worker.ready.loaded.settings)
-            self._record(replace(worker.ready.loaded, variant=name, settings=shown))
-        return self._workers[name]
+            loaded = worker.finish_loading().loaded
+            self._record(replace(loaded, variant=name, settings=self._redactor.value(settings | loaded.settings)))
+        return worker
+
+    def start_at_once(self, names: Iterable[str]) -> None:
+        """Quicker than one by one, and fairer: a process that loads second can be the faster for it."""
+        for name in names:
+            if name not in self._workers and name in self._results.run.loaded:
+                self._start(name)
+
+    def _start(self, name: str) -> None:
+        settings = self._settings[name]
+        module = engines.for_command(self._plan.command, settings).__name__
+        settings = settings | self._plan.hidden_settings()
+        self._workers[name] = Worker(module, settings, self._plan.silence(), self._display.detail, self._log)
 
     def _log(self, line: str) -> None:
         self._display.log(self._redactor.text(line))

@@ -23,6 +23,8 @@ LEAST_TRIALS = 6
 LEAST_PAIRS = 10
 MOST_TRIALS = 1000
 ALTERNATING_ROUNDS = 4
+COMPARING_ROUNDS = 6
+_LEAST_A_ROUND = 3  # with fewer trials than this, restarts would be most of the run
 _ALTERNATING = Notice(
     "alternating",
     "The variants do not fit in memory together, so each was loaded alone, in alternating rounds. "
@@ -76,15 +78,20 @@ class Schedule:
     def _rounds(self, default: int) -> int:
         return min(self.plan.rounds or default, self.plan.num_trials or MOST_TRIALS)
 
+    def _rounds_together(self) -> int:
+        """Identical processes differ in speed by a few percent, which only restarting them reveals."""
+        is_long = (self.plan.num_trials or MOST_TRIALS) >= COMPARING_ROUNDS * _LEAST_A_ROUND
+        return self._rounds(COMPARING_ROUNDS if self.plan.command == "run" and len(self._names) > 1 and is_long else 1)
+
     def _together(self) -> None:
-        total = self._rounds(1)
+        total = self._rounds_together()
         for number in range(total):
             for case in self._run.header.cases:
                 self._fill(case, self._names, Round(number, total, number))
             self.crew.stop_all()
 
     def _alternate(self) -> None:
-        total, first_label = self._rounds(ALTERNATING_ROUNDS), self._rounds(1)
+        total, first_label = self._rounds(ALTERNATING_ROUNDS), self._rounds_together()
         cases = [case for case in self._run.header.cases if not self._was_done_together(case)]
         for number in range(total):
             # The baseline goes first, as its alphabet decides the prompts.
@@ -96,7 +103,7 @@ class Schedule:
     def _was_done_together(self, case: Case) -> bool:
         live = self._live(case, self._names)
         rows = [self._run.trials(name, case) for name in live]
-        if not rows or self._rounds(1) > 1 or any(trial.alone for row in rows for trial in row):
+        if not rows or self._rounds_together() > 1 or any(trial.alone for row in rows for trial in row):
             return False
         return self._has_enough(case, live, Round(0, 1, 0), min(map(len, rows)))
 
@@ -111,6 +118,8 @@ class Schedule:
             due = [name for name in live if counts[name] == index]
             if due == live and self._has_enough(case, live, round, index):
                 return
+            if round.number:
+                self.crew.start_at_once(due)
             for name in due:  # all before the first trial, so that no loading comes between a pair
                 with self._recovery(name, case):
                     self.crew.worker(name)
@@ -135,9 +144,14 @@ class Schedule:
         rows = [self._run.trials(name, case) for name in names]
         if self.plan.num_trials:
             return min(map(len, rows)) >= ceil(self.plan.num_trials * (round.number + 1) / round.total)
-        spent = sum(t.usage.wall + self.plan.delay for row in rows for t in row if t.round == round.label)
-        budget = self.plan.max_time / round.total / (len(self._names) if round.alone else 1)
-        if spent >= budget or count >= MOST_TRIALS / round.total:
+        costs = [(t.round, t.usage.wall + self.plan.delay) for row in rows for t in row]
+        spent = sum(cost for label, cost in costs if label == round.label)
+        share = self.plan.max_time / round.total / (len(self._names) if round.alone else 1)
+        if round.alone and spent >= share:
+            return True
+        if not round.alone and sum(cost for _, cost in costs) >= self.plan.max_time:
+            return True  # even in an early round, if trials are long
+        if (spent >= share and count % 2 == 0) or count >= MOST_TRIALS / round.total:
             return True
         if len(names) > 1:
             return count >= LEAST_PAIRS and count % 2 == 0 and self.is_precise(case, names)

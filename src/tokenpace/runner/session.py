@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenpace import environment
 from tokenpace.errors import InputError
 from tokenpace.plan import grid
-from tokenpace.plan.options import Plan, Setting
+from tokenpace.plan.options import LoadPlan, Plan, Setting
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.records import Header, Notice, Run, Variant
 from tokenpace.redaction import Redactor
@@ -17,11 +17,12 @@ from tokenpace.results import ResultsFile, SaveError, latest_like
 from tokenpace.runner.crew import Crew
 from tokenpace.runner.display import Display
 from tokenpace.runner.schedule import IsPrecise, Schedule
+from tokenpace.runner.traffic import Traffic
 from tokenpace.runner.trials import Trials
-from tokenpace.runner.workloads import Real, Synthetic
+from tokenpace.runner.workloads import Real, Synthetic, Workload
 
 # The header spells these out as its variants and cases, or they have no bearing on the figures.
-_NOT_SAVED = {"set", "vary", "variant", "cases", "output", "resume", "timeout"}
+_NOT_SAVED = {"set", "vary", "variant", "cases", "output", "resume", "timeout", "header", "api_key_env"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Session:
 
 def measure(plan: Plan, stopping_rule: Callable[[Run], IsPrecise], display: Display) -> Session:
     variants = grid.variants(plan)
-    redactor = Redactor([variant.settings for variant in variants])
+    redactor = Redactor([variant.settings for variant in variants], plan.secrets())
     try:
         variants = _named([Variant(redactor.text(variant.name), variant.settings) for variant in variants])
         return _measure(plan, variants, redactor, stopping_rule, display)
@@ -54,7 +55,7 @@ def _measure(
     if len(variants) == 1 and (plan.fail_if_slower is not None or plan.fail_if_memory_grows is not None):
         raise InputError("a gate needs variants to compare: add --vary, or use `tokenpace compare`")
     cases = grid.cases(plan)
-    dataset = _dataset(plan, max(case.batch_size or 1 for case in cases), display)
+    dataset = _dataset(plan, max(case.batch_size or case.concurrency or 1 for case in cases), display)
     shorthands = {name for name, flag in plan.flags().items() if isinstance(flag, Setting)}
     options = plan.model_dump(mode="json", exclude=_NOT_SAVED | shorthands | set(plan.dimensions), warnings=False)
     header = Header(
@@ -69,7 +70,10 @@ def _measure(
         ResultsFile.resume(path or latest_like(header), header) if plan.resume else ResultsFile.create(path, header)
     )
     crew = Crew(plan, variants, results, redactor, display)
-    workload = Real(plan, dataset.samples, results.add) if dataset else Synthetic(plan)
+    real = Real(plan, dataset.samples, results.add) if dataset else None
+    workload: Workload = real or Synthetic(plan)
+    if isinstance(plan, LoadPlan):
+        workload = Traffic(plan, results.run.header, real, results.add)
     trials = Trials(plan, crew, workload, results, redactor)
     with closing(results):
         try:

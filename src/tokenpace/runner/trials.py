@@ -31,15 +31,15 @@ class Trials:
         worker = self._crew.worker(name)
         if self._warm.get(name) == (worker, case):
             return
-        # Not the trial's own number, as a server would remember the prompts of an earlier worker.
+        # Part of the key, as a server would remember an earlier worker's warm-up.
         done = len(self._results.run.trials(name, case))
-        for number in range(max(self._plan.warmup, at_least)):
-            self._run(name, self._workload.job(name, worker, case, f"warm-up/{done}/{number}", case.batch_size or 1))
+        for job in self._workload.warm_ups(name, worker, case, f"warm-up/{done}", max(self._plan.warmup, at_least)):
+            self._run(name, job)
         self._warm[name] = (worker, case)
 
     def measure(self, name: str, case: Case, round: int, index: int, alone: bool) -> None:
         self.warm_up(name, case)
-        job = self._workload.job(name, self._crew.worker(name), case, f"{round}/{index}", None)
+        job = self._workload.job(name, self._crew.worker(name), case, f"{round}/{index}")
         for _ in range(_COMPILING_TRIES):
             time.sleep(self._plan.delay)
             started, wall, (busy, stolen) = time.time(), time.perf_counter(), environment.cpu_seconds()
@@ -51,7 +51,7 @@ class Trials:
         busy_now, stolen_now = environment.cpu_seconds()
         usage = Usage(time.perf_counter() - wall, measured.cpu_s, busy_now - busy, stolen_now - stolen)
         traces, peak = measured.outcome.traces, measured.peak_memory_bytes
-        self._results.add(Trial(name, case, traces, round, index, alone, started, peak, usage))
+        self._results.add(Trial(name, case, traces, round, index, alone, started, peak, usage, measured.outcome.lag))
 
     def _run(self, name: str, job: Job) -> Measured:
         measured = self._crew.worker(name).run(job)

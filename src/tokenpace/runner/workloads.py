@@ -1,14 +1,14 @@
 """The job of each trial: fresh synthetic prompts, or a pass over real ones."""
 
 from collections.abc import Callable
-from itertools import cycle, islice
+from dataclasses import replace
 from typing import Protocol
 
 from tokenpace.errors import MeasureError
 from tokenpace.plan.grid import loosely
 from tokenpace.plan.options import Plan
 from tokenpace.prompts.rows import Sample, name_rows
-from tokenpace.prompts.synthetic import Alphabet, SyntheticRequests
+from tokenpace.prompts.synthetic import Alphabet, Cycle, SyntheticRequests
 from tokenpace.records import Case, Job, Notice, Prompt, Request
 from tokenpace.worker.handle import Worker
 
@@ -16,8 +16,10 @@ MAX_PROMPT_TOKENS = 1 << 27  # a GiB of token ids, before any model has seen the
 
 
 class Workload(Protocol):
-    def job(self, variant: str, worker: Worker, case: Case, key: str, size: int | None) -> Job:
-        """`size` requests, or a whole trial's for None. Jobs with one `key` have the same prompts."""
+    def job(self, variant: str, worker: Worker, case: Case, key: str) -> Job:
+        """A trial's work. Jobs with one `key` have the same prompts."""
+
+    def warm_ups(self, variant: str, worker: Worker, case: Case, key: str, count: int) -> list[Job]: ...
 
 
 def _fits(prompt_tokens: int, max_tokens: int, context: int | None) -> bool:
@@ -35,14 +37,17 @@ class Synthetic:
         self._seed = plan.seed
         self._alphabets: list[Alphabet] = []
 
-    def job(self, variant: str, worker: Worker, case: Case, key: str, size: int | None) -> Job:
+    def warm_ups(self, variant: str, worker: Worker, case: Case, key: str, count: int) -> list[Job]:
+        return [self.job(variant, worker, case, f"{key}/{number}") for number in range(count)]
+
+    def job(self, variant: str, worker: Worker, case: Case, key: str) -> Job:
         assert case.prompt_tokens
         prompt, generation = case.prompt_tokens, case.generation_tokens or 0
         context = worker.ready.loaded.context_tokens
         if not _fits(prompt, generation, context):
             message = f"{prompt:,} tokens in and {generation:,} out do not fit the context of {context:,}"
             raise MeasureError("too_long", message)
-        size = size or case.batch_size or 1
+        size = case.batch_size or 1
         _refuse_vast(size * prompt)
         alphabet = self._shared(worker.ready.alphabet)
         return Job(case, SyntheticRequests(alphabet, f"{self._seed}/{case}/{key}", size, prompt, generation))
@@ -63,17 +68,21 @@ class Real:
         self._notify = notify
         self._encoded: dict[str, list[Prompt]] = {}
 
-    def job(self, variant: str, worker: Worker, case: Case, key: str, size: int | None) -> Job:
-        requests = self._requests(variant, worker, case)
-        if size:
-            requests = requests[:size]
+    def warm_ups(self, variant: str, worker: Worker, case: Case, key: str, count: int) -> list[Job]:
+        whole = self.job(variant, worker, case, key)
+        return [replace(whole, requests=whole.requests[: case.batch_size])] * count
+
+    def job(self, variant: str, worker: Worker, case: Case, key: str) -> Job:
+        requests, size = self.requests(variant, worker, case), case.batch_size or 1
         if self._plan.samples == "batch":
-            size = size or case.batch_size or 1
             _refuse_vast(size * min(len(request.prompt) for request in requests))
-            requests = list(islice(cycle(requests), size))
+            requests = list(Cycle(requests, 0, size))
+        elif len(requests) < size:
+            message = f"{len(requests):,} prompts cannot fill a batch of {size:,}. `--samples batch` repeats them."
+            self._notify(Notice("few_requests", message, variant))
         return Job(case, requests, getattr(self._plan, "ignore_eos", False))
 
-    def _requests(self, variant: str, worker: Worker, case: Case) -> list[Request]:
+    def requests(self, variant: str, worker: Worker, case: Case) -> list[Request]:
         if variant not in self._encoded:
             arguments = {name: loosely(value) for name, value in self._plan.template_arg.items()}
             self._encoded[variant] = worker.encode([sample.prompt for sample in self._samples], arguments)

@@ -13,14 +13,14 @@ from threading import Thread
 from typing import IO, Any
 
 from tokenpace.engines import Progress
-from tokenpace.errors import InputError, MeasureError
+from tokenpace.errors import ChildDied, InputError, MeasureError
 from tokenpace.records import Conversation, Job, Prompt, Settings
 from tokenpace.worker import boot
 from tokenpace.worker.host import Measured, Ready
 
 # Loading is silent for long stretches, so a short --timeout meant for trials must not cut it off.
 _LEAST_LOAD_TIMEOUT = 900.0
-_PARENT_KEYS = ("name", "python", "env.")
+_PARENT_KEYS = ("python", "env.")
 
 
 class Worker:
@@ -28,11 +28,13 @@ class Worker:
 
     ready: Ready
 
-    def __init__(self, settings: Settings, timeout: float, progress: Progress, log: Callable[[str], None]) -> None:
-        self._settings = settings
+    def __init__(
+        self, module: str, settings: Settings, timeout: float, progress: Progress, log: Callable[[str], None]
+    ) -> None:
+        self.is_loading = True
         self._timeout = timeout
         self._progress = progress
-        self._last_output: deque[str] = deque(maxlen=3)
+        self._last_output: deque[str] = deque(maxlen=5)
         self._channel, theirs = Pipe()
         python = settings.get("python", sys.executable)
         variables = {key[4:]: value for key, value in settings.items() if key.startswith("env.")}
@@ -55,6 +57,7 @@ class Worker:
             theirs.close()
         self._reader = Thread(target=self._drain, args=(self._process.stdout, log), daemon=True)
         self._reader.start()
+        self._send("load", module, {key: value for key, value in settings.items() if not key.startswith(_PARENT_KEYS)})
 
     def _drain(self, output: IO[bytes], log: Callable[[str], None]) -> None:
         with output:
@@ -63,42 +66,45 @@ class Worker:
                     self._last_output.append(text.rpartition("\r")[2].strip()[-200:])
                     log(text)
 
-    def load(self, module: str) -> None:
-        settings = {k: v for k, v in self._settings.items() if not k.startswith(_PARENT_KEYS)}
-        self.ready = self._call(max(self._timeout, _LEAST_LOAD_TIMEOUT), "load", module, settings)
+    def finish_loading(self) -> Ready:
+        ready: Ready = self._answer(max(self._timeout, _LEAST_LOAD_TIMEOUT))
+        self.ready, self.is_loading = ready, False
+        return ready
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        encoded: list[Prompt] = self._call(_LEAST_LOAD_TIMEOUT, "encode", prompts, template_args)
+        self._send("encode", prompts, template_args)
+        encoded: list[Prompt] = self._answer(_LEAST_LOAD_TIMEOUT)
         return encoded
 
     def run(self, job: Job) -> Measured:
-        measured: Measured = self._call(self._timeout, "run", job)
+        self._send("run", job)
+        measured: Measured = self._answer(self._timeout)
         return measured
 
-    def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
-        try:
+    def _send(self, method: str, *arguments: Any) -> None:
+        with suppress(OSError):  # waiting for the answer will tell why it is gone
             self._channel.send((method, arguments))
+
+    def _answer(self, timeout: float) -> Any:
+        try:
             while self._channel.poll(timeout):
                 kind, value = self._channel.recv()
                 if kind == "result":
                     return value
                 if kind == "error":
-                    raise value
+                    raise self._with_last_output(value) if isinstance(value, ChildDied) else value
                 self._progress(value)
         except (EOFError, OSError):
-            raise self._cause_of_death() from None
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(boot.GRACE_SECONDS)
+            raise self._with_last_output(ChildDied("the worker", self._process.returncode or 0)) from None
         raise MeasureError("timeout", f"no answer within {timeout:g} s. If it is just slow, raise --timeout.")
 
-    def _cause_of_death(self) -> MeasureError:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(boot.GRACE_SECONDS)
-        code = self._process.returncode or 0
+    def _with_last_output(self, death: ChildDied) -> MeasureError:
         self.stop()
-        if code == -signal.SIGKILL:
-            return MeasureError("out_of_memory", "the worker was killed, most likely for lack of memory")
-        how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        output = " | ".join(self._last_output)
-        return MeasureError("error", f"the worker {how}" + (f". Its last output: {output}" if output else ""))
+        if death.status != "error" or not self._last_output:
+            return MeasureError(death.status, death.message)
+        return MeasureError("error", f"{death}. Its last output: {' | '.join(self._last_output)}")
 
     def stop(self) -> None:
         """Ends the worker and all that it started, and waits until its memory is free."""
@@ -110,6 +116,7 @@ class Worker:
         self._reader.join(boot.GRACE_SECONDS)
         self._signal(signal.SIGKILL)
         self._process.wait()
+        self._reader.join(boot.GRACE_SECONDS)
         assert self._process.stdin
         self._process.stdin.close()
 

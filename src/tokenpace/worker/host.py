@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenpace.engines import Engine, Outcome, Progress
 from tokenpace.engines.memory import release_freed_memory
-from tokenpace.errors import InputError, MeasureError, one_line
+from tokenpace.errors import ChildDied, InputError, MeasureError, one_line
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, Settings
 
@@ -45,10 +45,13 @@ class Host:
         self._case: Case | None = None
 
     def load(self, module: str, settings: Settings) -> Ready:
+        gc.disable()  # collections would take a good part of the libraries' import time
         try:
             self._engine = engine = import_module(module).load(settings, self._progress)
         except ImportError as error:
             raise InputError(f"a package is missing from this variant's Python: {one_line(error)}") from error
+        finally:
+            gc.enable()
         gc.collect()
         gc.freeze()  # so that no trial pays for a collection of the libraries' million objects
         libraries = {"python": platform.python_version(), **engine.loaded.libraries}
@@ -63,24 +66,28 @@ class Host:
             self._case = job.case
             self._engine.reset()
             release_freed_memory()
-        job = replace(job, requests=list(job.requests))
+        if job.case.batch_size:  # a load test's may be endless
+            job = replace(job, requests=list(job.requests))
         self._engine.prepare(job)
         gc.collect()
         self._engine.memory.start()
         origin = time.perf_counter()
         outcome = self._engine.run(job, self._progress)
         peak = self._engine.memory.stop()
-        outcome.traces = [trace.since(origin) for trace in outcome.traces]
+        for index, trace in enumerate(outcome.traces):
+            outcome.traces[index] = trace.since(origin)
         return Measured(outcome, peak, time.process_time() - cpu_before, self._engine.take_notices())
 
 
 def _portable(error: Exception) -> Exception:
     """The error as one of ours, since the parent must not import a library to unpickle its own."""
+    if isinstance(error, MeasureError):
+        return error
     causes = [cause for cause in (error, error.__cause__) if cause]
     text = " ".join(str(cause).lower() for cause in causes)
     if any(isinstance(cause, MemoryError) for cause in causes) or any(s in text for s in _OUT_OF_MEMORY):
         return MeasureError("out_of_memory", f"out of memory: {one_line(causes[-1])}")
-    if isinstance(error, InputError | MeasureError):
+    if isinstance(error, InputError):
         return error
     return MeasureError("error", f"{type(error).__name__}: {one_line(error)}")
 
@@ -96,5 +103,6 @@ def serve(descriptor: int) -> None:
             try:
                 channel.send(("result", getattr(host, method)(*arguments)))
             except Exception as error:
-                traceback.print_exc()
+                if not isinstance(error, ChildDied):  # whose own last words are wanted
+                    traceback.print_exc()
                 channel.send(("error", _portable(error)))

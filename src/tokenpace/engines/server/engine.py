@@ -1,0 +1,161 @@
+"""The server engine: sets a client up for one server, and turns what it captures into traces."""
+
+import gc
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from random import Random
+from time import perf_counter
+from typing import Any
+
+from tokenpace.engines import Outcome, Progress, family
+from tokenpace.engines.memory import MemoryProbe, Unmeasured
+from tokenpace.engines.server import dialect, vocabulary
+from tokenpace.engines.server.capture import Capture
+from tokenpace.engines.server.client import Client, api_root
+from tokenpace.engines.server.driver import Driver
+from tokenpace.engines.server.launch import LaunchedServer, raise_file_limit
+from tokenpace.engines.server.traces import to_trace
+from tokenpace.errors import InputError, MeasureError
+from tokenpace.prompts.synthetic import Alphabet
+from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, fingerprint
+from tokenpace.redaction import Redactor
+
+_OURS = ("messages", "prompt", "stream", "model", "max_tokens", "max_completion_tokens", "n")
+_PROBE_TOKENS = (12, 29)
+_SPARE_FILES = 64
+_REFUSALS = {
+    "ignore_eos": "so answers may end early",
+    "stream_options": "so it may not report its token counts",
+    "temperature": "so decoding may not be greedy",
+}
+
+
+class ServerEngine:
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        settings = dict(settings)
+        access = settings.pop("client")
+        for name in family(settings, "body.").keys() & _OURS:
+            raise InputError(f"body.{name} cannot be set: tokenpace sets it, or counts on its default")
+        self._file_limit = raise_file_limit()
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would linger on the client's core
+        started = perf_counter()
+        self._server = _launched(settings, progress)
+        load_s = perf_counter() - started if self._server else None
+        root = self._server.root if self._server else api_root(settings["url"])
+        headers = _headers(access, has_login=bool(root.user))
+        self._client = Client(root, headers, access["timeout"])
+        self._redactor = Redactor(settings, headers.values())
+
+        model = settings.get("model") or dialect.served_model(self._client)
+        self._count = vocabulary.find_counter(settings.get("tokenizer"), model)
+        chat = settings.get("endpoint", "chat") == "chat"
+        self._notices: list[Notice] = []
+        self._settle(dialect.Dialect(model, chat, family(settings, "body.")))
+        found = {"model": model, "endpoint": "chat" if chat else "completions"}
+        self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s)
+        self.memory: MemoryProbe = Unmeasured()
+        gc.set_threshold(100_000)  # a collection stalls every stream
+
+    def _settle(self, wanted: dialect.Dialect) -> None:
+        lexicon = self._count.lexicon() if self._count else vocabulary.GUESS
+        short, long = (lexicon.draw(Random(), tokens) for tokens in _PROBE_TOKENS)
+        self._dialect, first = dialect.negotiate(self._client, wanted, short)
+        second = dialect.ask(self._client, self._dialect, long)[1] if first else None
+        if self._server:
+            self._server.check(0 if second else 1)
+        # What the template and special tokens add, believed only if two lengths agree on it.
+        added = {((one and one.prompt_tokens) or 0) - n for one, n in zip((first, second), _PROBE_TOKENS, strict=True)}
+        self._is_exact = bool(self._count) and len(added) == 1
+        overhead = max(0, added.pop()) if len(added) == 1 else 0
+        self._lexicon = replace(lexicon, least=lexicon.least + overhead, lenient=True)
+        self.alphabet: Alphabet = self._lexicon
+
+    def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
+        if not self._dialect.chat and not all(isinstance(prompt, str) for prompt in prompts):
+            raise InputError("conversations need endpoint=chat, where the server applies its template")
+        if template_args:
+            wanted = replace(self._dialect, extra={"chat_template_kwargs": template_args} | self._dialect.extra)
+            self._dialect = dialect.negotiate(self._client, wanted, "Hello")[0]
+        return list(prompts)
+
+    def prepare(self, job: Job) -> None:
+        if (job.case.concurrency or 0) + _SPARE_FILES > self._file_limit:
+            message = f"the limit on open files is {self._file_limit:,}, too few for this case: raise `ulimit -n`"
+            raise MeasureError("error", message)
+        for name in self._dialect.refused:
+            if name != "ignore_eos" or job.ignore_eos:
+                self._notices.append(Notice("field_refused", f"The server refuses {name}, {_REFUSALS[name]}."))
+        if job.case.prompt_tokens and not self._is_exact:
+            why = "the server's counts do not confirm the tokenizer's" if self._count else "no tokenizer was found"
+            self._notices.append(Notice("estimated_tokens", f"Prompt lengths are approximate: {why}. See --tokenizer."))
+        if (job.case.prompt_tokens or self._lexicon.least) < self._lexicon.least:
+            message = f"With the server's template the shortest prompt is {self._lexicon.least} tokens, which was sent."
+            self._notices.append(Notice("longer_prompt", message))
+        body = partial(self._dialect.body, ignore_eos=job.ignore_eos)
+        self._driver = Driver(self._client, self._client.url(self._dialect.path), job, body)
+
+    def run(self, job: Job, progress: Progress) -> Outcome:
+        captures, lag = self._driver.run(progress)
+        traces: list[Trace] = []
+        captures.reverse()
+        while captures:  # each is let go as it is read
+            traces.append(self._trace(captures.pop(), job, len(traces)))
+            if len(traces) % 500 == 0:
+                progress("reading the answers")
+        if self._server:
+            self._server.check(1 if traces[-1].error else 0)
+        return Outcome(traces, lag=lag)
+
+    def _trace(self, capture: Capture, job: Job, index: int) -> Trace:
+        trace, text = to_trace(capture, self._count)
+        if trace.error:
+            trace.error = self._redactor.text(trace.error)[:300]
+            return trace
+        prompt = job.requests[index].prompt
+        expected = job.case.prompt_tokens if self._count else None
+        if not expected:
+            words = prompt if isinstance(prompt, str) else " ".join(str(one["content"]) for one in prompt)  # type: ignore[index]
+            expected = self._count(words) if self._count else len(words.split())  # a word is at least a token
+        trace.least_prompt_tokens = expected
+        trace.prompt_tokens = trace.prompt_tokens or expected
+        trace.asked_tokens = capture.max_tokens if job.ignore_eos else None
+        if "temperature" not in (*self._dialect.refused, *self._dialect.extra):
+            trace.fingerprint = fingerprint(prompt, text.split()[:64])
+        return trace
+
+    def reset(self) -> None:
+        pass
+
+    def take_notices(self) -> list[Notice]:
+        notices, self._notices = self._notices, []
+        return notices
+
+
+def _launched(settings: Settings, progress: Progress) -> LaunchedServer | None:
+    if ("url" in settings) == ("launch" in settings):
+        raise InputError("name the server with a URL, or with launch=COMMAND, and not both")
+    if "url" in settings:
+        return None
+    if "{port}" not in settings["launch"]:
+        raise InputError("launch needs {port} where the command takes its port")
+    try:
+        command = shlex.split(settings["launch"])
+    except ValueError as error:
+        raise InputError(f"launch: {error}") from None
+    return LaunchedServer([os.path.expanduser(word) for word in command], progress)  # noqa: PTH111
+
+
+def _headers(access: dict[str, Any], has_login: bool) -> dict[str, str]:
+    headers, variable = dict(access["headers"]), access["api_key_env"]
+    key = os.environ.get(variable or "OPENAI_API_KEY", "").strip()
+    if variable and not key:  # not named, in case the key itself was typed there
+        raise InputError("the variable that --api-key-env names is not set")
+    if not key.isprintable():
+        raise InputError("the API key has a line break or a control character in it")
+    if key and not has_login and "authorization" not in map(str.lower, headers):
+        headers["Authorization"] = f"Bearer {key}"
+    return headers

@@ -1,0 +1,56 @@
+"""The client's own idea of a server's tokens: its tokenizer if that can be had, and else a guess."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from tokenpace.engines import hub
+from tokenpace.errors import InputError, one_line
+from tokenpace.prompts.lexicon import Lexicon, build_lexicon
+
+# Each is one token after a space in nearly any vocabulary.
+_COMMON = """
+about after again air also animal answer area back before best between black body book both bring call
+change city close cold come country day door down each early earth end even every face family far find
+fire first follow food form four free give good great green ground group hand hard head help high home
+house idea just keep kind know land large last late learn leave life light line little live long look
+make many more most mother move much music name near need never next night number often old only open
+order other over page paper part people place plan play point power question read real right river road
+room run same school second see short show side small sound stand start state still story study table
+take tell thing think three time together tree turn under walk watch water week white word work world
+write year young
+""".split()  # noqa: SIM905
+GUESS = Lexicon(_COMMON, 1, [(f" {word}", 1) for word in _COMMON])
+
+
+class Counter:
+    def __init__(self, file: Path) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_file(str(file))
+        except Exception as error:  # the library raises no narrower kind
+            raise InputError(f"cannot load {file}: {one_line(error)}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def __call__(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def lexicon(self) -> Lexicon:
+        """Without special tokens: what the server adds is measured."""
+        tokenizer = self._tokenizer
+        entries = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size(False))])
+        return build_lexicon(
+            entries, lambda texts: list(map(len, tokenizer.encode_batch(texts, add_special_tokens=False)))
+        )
+
+
+def find_counter(named: str | None, model: str) -> Counter | None:
+    if named:
+        file = Path(named) if Path(named).is_file() else hub.fetch(named, "tokenizer.json")
+        if not file:
+            raise InputError(f"{named} has no tokenizer.json")
+        return Counter(file)
+    try:
+        return find_counter(model, model) if "/" in model and not model.endswith((".gguf", ".json")) else None
+    except InputError:
+        return None
