@@ -53,6 +53,10 @@ def test_the_gate_on_a_run(variant, gate, code):
     assert scripted(variant=["name=base", variant], num_trials=8, **gate).exit_code == code
 
 
+def test_a_large_slowdown_on_too_few_trials_does_not_pass_the_gate():
+    assert scripted({"jitter": 0.1}, vary="token_s=0.01,0.05", num_trials=2, fail_if_slower="5%").exit_code == 3
+
+
 def test_a_gate_needs_something_to_compare():
     with pytest.raises(InputError, match="needs variants"):
         scripted(fail_if_slower="5%")

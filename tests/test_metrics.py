@@ -58,6 +58,11 @@ def test_a_failed_request_adds_no_tokens_and_no_latency():
     assert figures(steady(11), Trace(0, [0.001, 0.002], 500, 2, end="failed")) == figures(steady(11))
 
 
+def test_an_open_loop_cannot_complete_more_than_it_offered():
+    trial = Trial("default", Case(500, rate=0.5), [steady(2, sent=2 * n, prefill=0.01) for n in range(8)])
+    assert of_trial("requests_per_s", trial) == 0.5
+
+
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 10))))
 def test_covered_is_the_size_of_the_union(spans):
     cells = {cell for start, length in spans for cell in range(start, start + length)}

@@ -101,6 +101,14 @@ def test_resume_refuses_other_library_versions(monkeypatch):
     assert Path("run.jsonl").read_bytes() == b"".join(lines[:-2])
 
 
+def test_trials_on_either_side_of_an_interruption_are_not_paired():
+    lines = scripted(output="run.jsonl", vary="model=A,B").path.read_bytes().splitlines(keepends=True)
+    Path("run.jsonl").write_bytes(b"".join(lines[:-2]))
+    scripted(output="run.jsonl", vary="model=A,B", resume=True)
+    indexes = [line["index"] for line in json_lines("run.jsonl") if line["type"] == "trial"]
+    assert indexes[:4] == [0, 0, 1, 1] and len(indexes) == 6 and indexes[4] != indexes[5]
+
+
 def test_a_file_cut_anywhere_gives_its_whole_trials():
     content = scripted(output="run.jsonl").path.read_bytes()
     ends = [index for index, byte in enumerate(content) if byte == ord("\n")]

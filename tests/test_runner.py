@@ -1,6 +1,7 @@
 """The runner, with real worker processes around a scripted engine."""
 
 import json
+import sys
 from pathlib import Path
 
 import psutil
@@ -137,6 +138,15 @@ def test_a_case_too_large_even_alone_does_not_make_variants_alternate():
     assert not warning(summary, "alternating")
 
 
+def test_a_worker_that_cannot_be_restarted_ends_the_run_with_its_figures(tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nrm "$0"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    summary = scripted({"python": python}, rounds=2, num_trials=4)
+    assert (summary.exit_code, summary.rows[0]["trials"]) == (1, 2)
+    assert "could not be restarted" in warning(summary, "incomplete")
+
+
 def test_rounds_restart_the_workers():
     summary = scripted({"log": "log"}, vary="model=A,B", rounds=3, num_trials=7)
     assert (len({job["pid"] for job in json_lines("log")}), summary.rows[0]["trials"]) == (6, 7)
@@ -153,9 +163,10 @@ def test_a_comparison_restarts_its_workers_unless_trials_are_few_or_long():
 
 def test_secrets_are_neither_saved_nor_shown():
     variants = ["name=a env.HF_TOKEN=hf_first1", "env.PROXY=http://me:second2@127.0.0.1 env.MAX_TOKENS=1234"]
+    variants += ["env.PROXY=me:fourth4@127.0.0.1:1"]
     summary = scripted({"load.token": "hf_third3", "fault": "bug"}, variant=variants, batch_size="1,13")
     everything = summary.path.read_text() + json.dumps(summary.to_dict()) + summary.render()
-    assert not any(secret in everything for secret in ("first1", "second2", "third3"))
+    assert not any(secret in everything for secret in ("first1", "second2", "third3", "fourth4"))
     assert "1234" in everything and "token ***" in everything
 
 

@@ -123,6 +123,12 @@ def test_the_clock_follows_a_model_that_waits_a_known_time(tiny):
     assert of_trial("ttft_ms", trial) >= 500 and 50 <= of_trial("itl_ms", trial) < 500
 
 
+def test_a_cache_that_is_switched_off_is_not_reported_as_static(tiny):
+    hosted = Hosted(tiny(), kv_cache="static", generate__use_cache=False)
+    hosted.run()
+    assert hosted.settings["kv_cache"] == "none" and "kv_cache=static changed nothing" in hosted.notices
+
+
 def test_a_models_own_code_runs_only_when_trusted(tiny):
     assert type(Hosted(tiny("waiting")).host._engine._model).__name__ == "LlamaForCausalLM"
     folder = Path(shutil.copytree(tiny(), "custom"))
@@ -205,6 +211,7 @@ def test_a_setting_that_does_nothing_is_warned_of(tiny, settings, words):
         ({"quantization": "mxfp4-dequantize"}, "needs an MXFP4 checkpoint"),
         ({"quantize_activations": True}, "needs quantization=int8"),
         ({"compile": True, "kv_cache": "dynamic"}, "needs kv_cache=static"),
+        ({"batching": "continuous", "generate__repetition_penalty": 2.0}, "would ignore it"),
         ({"batching": "continuous", "kv_cache": "static"}, "cannot be used with batching=continuous"),
     ],
 )

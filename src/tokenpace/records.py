@@ -240,6 +240,9 @@ class Run:
     def trials(self, variant: str, case: Case) -> list[Trial]:
         return self._trials.get((variant, case), [])
 
+    def requests_sent(self, variant: str) -> int:
+        return sum(len(trial.traces) for case in self.header.cases for trial in self.trials(variant, case))
+
     def failure(self, variant: str, case: Case | None) -> Failure | None:
         return self._failures.get((variant, case)) or self._failures.get((variant, None))
 

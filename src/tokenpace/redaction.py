@@ -13,8 +13,13 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://([^/\s]+)@")
+_BARE_LOGIN = re.compile(r"^([^/\s:@]+:[^/\s]+)@")  # in a URL that was typed without its scheme
 _NAMED_VALUE = re.compile(r"""(?=(?:(?<![\w.-])([\w.-]+)=|(?<!\S)(--[\w-]+)\s+)["']?([^\s&"']+))""")
 _SHORTEST = 4  # hiding "1" everywhere would garble every message
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    return type(value) in (str, int) and bool(_SECRET_NAME.search(name))
 
 
 def find(value: Any, name: str = "") -> Iterator[str]:
@@ -25,10 +30,10 @@ def find(value: Any, name: str = "") -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for inner in value:
             yield from find(inner, name)
+    elif _is_secret(name, value):
+        yield str(value)
     elif isinstance(value, str):
-        if _SECRET_NAME.search(name):
-            yield value
-        yield from _URL_PASSWORD.findall(value)
+        yield from _URL_PASSWORD.findall(value) + _BARE_LOGIN.findall(value)
         for key, flag, text in _NAMED_VALUE.findall(value):
             if _SECRET_NAME.search(key or flag):
                 yield text
@@ -54,6 +59,6 @@ class Redactor:
             return {key: self.value(inner, str(key)) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return [self.value(inner, name) for inner in value]
-        if isinstance(value, str):
-            return HIDDEN if _SECRET_NAME.search(name) else self.text(value)
-        return value
+        if _is_secret(name, value):
+            return HIDDEN
+        return self.text(value) if isinstance(value, str) else value

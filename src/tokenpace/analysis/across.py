@@ -13,7 +13,7 @@ from tokenpace.errors import InputError
 from tokenpace.records import Run
 
 _PASSING = ("date", "load_average", "threads", "libraries")
-_WORK = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples")
+_WORK = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "requests", "duration", "arrivals")
 _LISTED = 6
 
 

@@ -23,7 +23,8 @@ def add_gate(
         value, low = one["speedup"]["value"], one["speedup"]["low"]
         text = f"At {sentences.case_text(one['case'])}: {one['variant']} {sentences.clause(one)}."
         limit = 1 / (1 + slower)
-        if low is None or (one["verdict"] == "slower" and value is not None and value < limit):
+        is_past_limit = value is not None and value < limit
+        if low is None or (is_past_limit and (one["verdict"] == "slower" or sentences.says_nothing(one))):
             reasons.append(text)
         elif low < limit:
             doubts.append(text)

@@ -43,7 +43,11 @@ def decode_tps(trial: Trial) -> float | None:
 
 def total_s(trial: Trial) -> float | None:
     traces = completed(trial)
-    return max(t.ticks[-1] for t in traces) - min(t.start for t in trial.traces) if traces else None
+    if not traces:
+        return None
+    # N arrivals span only N-1 gaps, which would show a fast server doing more than it was offered.
+    offered = len(trial.traces) / trial.case.rate if trial.case.rate else 0
+    return max(offered, max(t.ticks[-1] for t in traces) - min(t.start for t in trial.traces))
 
 
 def _per_second(amount: Callable[[Trace], float]) -> Callable[[Trial], float | None]:

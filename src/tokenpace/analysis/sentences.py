@@ -28,11 +28,17 @@ def ratio_digits(*ratios: float) -> int:
     return next((n for n in range(least, 3) if len({round(mark, n) for mark in marks}) == len(marks)), 3)
 
 
+def says_nothing(comparison: Comparison) -> bool:
+    """There is no interval, or one so wide that it holds a halving and a doubling alike."""
+    low, high = comparison["speedup"]["low"], comparison["speedup"]["high"]
+    return low is None or high is None or (comparison["verdict"] == "unclear" and high > 4 * low)
+
+
 def clause(comparison: Comparison) -> str:
     verb, verdict = _VERBS[comparison["metric"]], comparison["verdict"]
     value, low, high = (comparison["speedup"][key] for key in ("value", "low", "high"))
     assert value
-    if low is None or high is None or (verdict == "unclear" and high > 10 * low):
+    if low is None or high is None or says_nothing(comparison):
         return f"{verb} {value:.2f}x as fast (too few trials)"
     if verdict == "same":
         return f"{verb} at the same speed"

@@ -11,6 +11,10 @@ from tokenpace.analysis.shapes import Metric, Row, ServiceLevel, Warning
 from tokenpace.records import Case, Run, Trace, Trial
 
 _MOST_BUSY = 0.9
+_REPEATED = (
+    "The data set's prompts were sent more than once. A server with a prefix cache answers repeats sooner, and "
+    "may not report it: switch its cache off, or use more rows."
+)
 
 
 def failures(trials: Iterable[Trial]) -> dict[str, int]:
@@ -73,6 +77,8 @@ def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
     for variant in run.header.variants:
         trials = [trial for case in run.header.cases for trial in run.trials(variant.name, case)]
         found = _stream_problems([trace for trial in trials for trace in completed(trial)]) | _saturation(trials)
+        if 0 < run.header.plan.get("dataset_rows", 0) < run.requests_sent(variant.name):
+            found.setdefault("cached_prompt", _REPEATED)
         tolerated = Counter[str]()
         for row in rows:
             tolerated.update(row["failures"] if row["status"] == "ok" and row["variant"] == variant.name else {})

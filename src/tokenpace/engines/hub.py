@@ -1,9 +1,11 @@
 """Model files, from a folder or the Hugging Face Hub, with errors that say what to do."""
 
 import io
+import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +76,13 @@ def download_weights(model: str, revision: str | None, token: str | None, progre
 
     if Path(model).is_dir():
         return
-    patterns = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
     try:
-        snapshot_download(model, revision=revision, token=token, allow_patterns=patterns, tqdm_class=Bar)
+        for single in ("model.safetensors", "pytorch_model.bin"):  # in the order that transformers prefers
+            download = partial(snapshot_download, model, revision=revision, token=token, tqdm_class=Bar)
+            folder = Path(download(allow_patterns=[single, f"{single}.index.json"]))
+            if (index := folder / f"{single}.index.json").exists():
+                download(allow_patterns=sorted(set(json.loads(index.read_bytes())["weight_map"].values())))
+            if index.exists() or (folder / single).exists():
+                return
     except errors.LocalEntryNotFoundError:
         progress("the Hub is out of reach, so looking in the cache")

@@ -54,9 +54,12 @@ class TokenizerEngine:
         self.loaded = Loaded(settings | found, libraries, perf_counter() - started, memory_kind="rss")
         self.memory = resident_memory()
         self.alphabet: Alphabet = self._lexicon()
+        self._adds_special = True
         self._notices = []
-        if settings.get("threads", found["threads"]) != found["threads"]:
-            self._notices.append(Notice("no_effect", "threads changed nothing: this tokenizer is pure Python."))
+        if settings.get("threads", 1) > 1 and not (self._batched and self._tokenizer.is_fast):
+            self._notices.append(
+                Notice("no_effect", "threads changed nothing: only a fast tokenizer's mode=batch uses them.")
+            )
 
     def _lexicon(self) -> Alphabet:
         copy = deepcopy(self._tokenizer)  # or the measured one would have every word in its cache
@@ -66,12 +69,15 @@ class TokenizerEngine:
         return replace(lexicon, universal=True)
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        return [
-            one if isinstance(one, str) else self._text.render(self._tokenizer, one, template_args) for one in prompts
-        ]
+        self._template_args = template_args
+        self._adds_special = all(isinstance(one, str) for one in prompts)  # a template writes its own
+        return list(prompts)
 
     def prepare(self, job: Job) -> None:
-        texts = [str(request.prompt) for request in job.requests]
+        prompts: list[Any] = [request.prompt for request in job.requests]
+        texts = [
+            p if isinstance(p, str) else self._text.render(self._tokenizer, p, self._template_args) for p in prompts
+        ]
         size = (job.case.batch_size or 1) if self._batched else 1
         self._calls = [texts[start : start + size] for start in range(0, len(texts), size)]
 
@@ -79,7 +85,7 @@ class TokenizerEngine:
         timed = []
         for texts in self._calls:
             sent = perf_counter()
-            encoded = self._tokenizer(texts if self._batched else texts[0])
+            encoded = self._tokenizer(texts if self._batched else texts[0], add_special_tokens=self._adds_special)
             timed.append((sent, perf_counter(), texts, encoded))  # kept, as freeing it takes time too
         return Outcome(
             [

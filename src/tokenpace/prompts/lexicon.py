@@ -16,7 +16,7 @@ Count = Callable[[list[str]], list[int]]
 
 _MOST_TOKENS_A_WORD = 4
 _MOST_WORDS = 50_000
-_OPENERS = 500
+_OPENERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,9 @@ def build_lexicon(vocabulary: Iterable[str], count: Count) -> Lexicon:
     words = priced([" " + word for word in candidates])
     if all(cost > 1 for _, cost in words):  # as where a space is always a token of its own
         words += priced(["."])
+    # A chat template may put a space before the opener, which must then cost no more.
+    single = {word for word, cost in words if cost == 1}
+    openers = [word for word in openers if f" {word}" in single] or openers
     lexicon = Lexicon(openers, least, words)
     lengths = [least + 1, least + 100, least + 5000]
     if all(cost > 1 for _, cost in words) or count([lexicon.draw(Random(n), n) for n in lengths]) != lengths:

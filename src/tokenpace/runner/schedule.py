@@ -126,11 +126,12 @@ class Schedule:
                     self._check_room()
                     self._announce(case, round)
                     self.trials.warm_up(name, case)
+            pair = index if due == live else -1 - index  # its twin ran before an interruption, so they are no pair
             for name in balanced(names, f"{self.plan.seed}/{case}/{round.label}", index):
                 if name in self._live(case, due):
                     self._announce(case, round, len(self._run.trials(name, case)) + 1)
                     with self._recovery(name, case):
-                        self.trials.measure(name, case, round.label, index, round.alone)
+                        self.trials.measure(name, case, round.label, pair, round.alone)
                         counts[name] += 1
 
     def _announce(self, case: Case, round: Round, trial: int | None = None) -> None:
@@ -172,15 +173,19 @@ class Schedule:
             self._refusals.append(error)
             self._fail(name, None, MeasureError("error", str(error)))
         except MeasureError as error:
-            if error.status == "out_of_memory" and len(self.crew) > 1 and self.plan.workers == "auto":
+            # A server that finds its GPU taken just exits, so any death while loading may be for lack of room.
+            may_lack_room = error.status == "out_of_memory" or (
+                error.status == "error" and name not in self._run.loaded
+            )
+            if may_lack_room and len(self.crew) > 1 and self.plan.workers == "auto":
                 self._try_alone(name, case)
             self._fail(name, case if name in self._run.loaded else None, error)
 
     def _try_alone(self, name: str, case: Case) -> None:
         self.crew.stop_all()
         try:
-            self.trials.warm_up(name, case, at_least=1)
-        except MeasureError:
+            self.trials.rehearse(name, case)
+        except (MeasureError, InputError):
             return
         raise Crowded
 

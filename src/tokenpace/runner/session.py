@@ -60,7 +60,8 @@ def _measure(
     options = plan.model_dump(mode="json", exclude=_NOT_SAVED | shorthands | set(plan.dimensions), warnings=False)
     header = Header(
         plan.command,
-        redactor.value(options) | ({"dataset_digest": dataset.digest} if dataset else {}),
+        redactor.value(options)
+        | ({"dataset_digest": dataset.digest, "dataset_rows": len(dataset.samples)} if dataset else {}),
         [Variant(variant.name, redactor.value(variant.settings)) for variant in variants],
         cases,
         environment.describe(),
@@ -73,7 +74,7 @@ def _measure(
     real = Real(plan, dataset.samples, results.add) if dataset else None
     workload: Workload = real or Synthetic(plan)
     if isinstance(plan, LoadPlan):
-        workload = Traffic(plan, results.run.header, real, results.add)
+        workload = Traffic(plan, results.run, real, results.add)
     trials = Trials(plan, crew, workload, results, redactor)
     with closing(results):
         try:
@@ -84,7 +85,10 @@ def _measure(
             return Session(results.run, results.path, interrupted=True)
         except SaveError as error:
             results.run.add(Notice("unsaved", f"{error}. Make room, then pass --resume."))
-        except InputError:
+        except InputError as error:
+            if trials.saved:  # a worker that loaded before no longer does, and the figures so far still stand
+                results.run.add(Notice("incomplete", redactor.text(f"A worker could not be restarted: {error}")))
+                return Session(results.run, results.path)
             if not plan.resume and results.run.is_empty:
                 results.path.unlink()  # so that the corrected command can use the same -o
             raise

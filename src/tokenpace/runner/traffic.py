@@ -7,7 +7,7 @@ from random import Random
 from tokenpace.errors import MeasureError
 from tokenpace.plan.options import LoadPlan
 from tokenpace.prompts.synthetic import Cycle, SyntheticRequests
-from tokenpace.records import Case, Header, Job, Notice, Request
+from tokenpace.records import Case, Job, Notice, Request, Run
 from tokenpace.runner.workloads import Real
 from tokenpace.worker.handle import Worker
 
@@ -16,11 +16,7 @@ _LEAST_REQUESTS = 8
 _WAVES = 4
 _OPEN_LOOP_SECONDS = 10
 _WARM_UP_TOKENS = 64
-_REPEATED = Notice(
-    "cached_prompt",
-    "The data set's prompts were sent more than once. A server with a prefix cache answers repeats sooner, "
-    "and may not report it: switch its cache off, or use more rows.",
-)
+_SHARED = Notice("cached_prompt", "Variants sent the same rows to one server, whose cache may favour the later.")
 
 
 def arrivals(count: int, rate: float, kind: str, seed: str) -> list[float]:
@@ -32,15 +28,15 @@ def arrivals(count: int, rate: float, kind: str, seed: str) -> list[float]:
 
 
 class Traffic:
-    def __init__(self, plan: LoadPlan, header: Header, real: Real | None, notify: Callable[[Notice], None]) -> None:
+    def __init__(self, plan: LoadPlan, run: Run, real: Real | None, notify: Callable[[Notice], None]) -> None:
         self._plan = plan
         self._real = real
         self._notify = notify
         self._offsets: dict[tuple[Case, str], int] = {}
-        self._rows_sent = 0
+        self._run, header = run, run.header
         # A server outlives a run and remembers its prompts, so they are new each run unless seeded on purpose.
         seed = str(plan.seed) if "seed" in plan.model_fields_set else header.environment["date"]
-        urls = [variant.settings.get("url") for variant in header.variants]
+        urls = [_address(variant.settings.get("url")) for variant in header.variants]
         self._seeds = {
             variant.name: f"{seed}/{urls[:number].count(url) if url else 0}"  # nor may two variants share a cache
             for number, (variant, url) in enumerate(zip(header.variants, urls, strict=True))
@@ -83,8 +79,14 @@ class Traffic:
     def _cycled(self, rows: list[Request], case: Case, key: str, count: int) -> Sequence[Request]:
         """Each trial goes on where the last one stopped."""
         if (case, key) not in self._offsets:
-            self._offsets[case, key] = self._rows_sent
-            self._rows_sent += count
-        if self._rows_sent > len(rows) or any(not seed.endswith("/0") for seed in self._seeds.values()):
-            self._notify(_REPEATED)
+            self._offsets[case, key] = max(map(self._run.requests_sent, self._seeds))
+        if any(not seed.endswith("/0") for seed in self._seeds.values()):
+            self._notify(_SHARED)
         return Cycle(rows, self._offsets[case, key], count)
+
+
+def _address(url: str | None) -> str | None:
+    """The host and port, however the URL was spelled."""
+    return url and url.rpartition("://")[2].partition("/")[0].rpartition("@")[2].lower().replace(
+        "localhost", "127.0.0.1"
+    )

@@ -24,18 +24,23 @@ class Trials:
         self._workload = workload
         self._results = results
         self._redactor = redactor
+        self.saved = 0
         self._warm: dict[str, tuple[Worker, Case]] = {}
 
-    def warm_up(self, name: str, case: Case, at_least: int = 0) -> None:
+    def warm_up(self, name: str, case: Case) -> None:
         """Once for each case in each worker."""
         worker = self._crew.worker(name)
         if self._warm.get(name) == (worker, case):
             return
         # Part of the key, as a server would remember an earlier worker's warm-up.
         done = len(self._results.run.trials(name, case))
-        for job in self._workload.warm_ups(name, worker, case, f"warm-up/{done}", max(self._plan.warmup, at_least)):
+        for job in self._workload.warm_ups(name, worker, case, f"warm-up/{done}", self._plan.warmup):
             self._run(name, job)
         self._warm[name] = (worker, case)
+
+    def rehearse(self, name: str, case: Case) -> None:
+        """A whole trial's work, to see whether it can be done."""
+        self._run(name, self._workload.job(name, self._crew.worker(name), case, "rehearsal"))
 
     def measure(self, name: str, case: Case, round: int, index: int, alone: bool) -> None:
         self.warm_up(name, case)
@@ -52,6 +57,7 @@ class Trials:
         usage = Usage(time.perf_counter() - wall, measured.cpu_s, busy_now - busy, stolen_now - stolen)
         traces, peak = measured.outcome.traces, measured.peak_memory_bytes
         self._results.add(Trial(name, case, traces, round, index, alone, started, peak, usage, measured.outcome.lag))
+        self.saved += 1
 
     def _run(self, name: str, job: Job) -> Measured:
         measured = self._crew.worker(name).run(job)

@@ -12,6 +12,7 @@ from tokenpace.engines.server.events import StreamError, events
 class Answer:
     times: list[float] = field(default_factory=list)  # of each event with output in it
     texts: list[str] = field(default_factory=list)
+    blanks: list[float] = field(default_factory=list)  # of events whose output was empty
     finish: str | None = None
     finished_at: float | None = None  # if the finish came in an event of its own
     prompt_tokens: int | None = None
@@ -67,6 +68,8 @@ def _add(answer: Answer, time: float, choice: Any) -> bool:
     if text:
         answer.times.append(time)
         answer.texts.append(text)
+    elif "" in (delta.get("content"), choice.get("text")) and not (delta.get("role") or choice.get("finish_reason")):
+        answer.blanks.append(time)
     if choice.get("finish_reason") and not answer.finish:
         answer.finish, answer.finished_at = str(choice["finish_reason"]), None if text else time
     return bool(reasoning)

@@ -1,6 +1,7 @@
 """Finds out, before the clock starts, what a server is called, accepts and adds to a prompt."""
 
 import json
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations
@@ -19,6 +20,7 @@ from tokenpace.records import Request
 OPTIONAL: dict[str, Any] = {"ignore_eos": True, "stream_options": {"include_usage": True}, "temperature": 0}
 _KEY_HINT = "Set OPENAI_API_KEY, name another variable with --api-key-env, or pass --header."
 _LISTING_SECONDS = 15
+_PROBE_PAUSES = (0, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,11 @@ def ask(client: Client, dialect: Dialect, prompt: str) -> tuple[Capture, Answer 
         async with client.session() as session:
             await client.stream(session, client.url(dialect.path), dialect.body(Request(prompt, 1)), capture)
 
-    uvloop.run(send(capture := Capture(1)))
+    for pause in _PROBE_PAUSES:
+        time.sleep(pause)
+        uvloop.run(send(capture := Capture(1)))
+        if capture.status not in (429, 502, 503):  # else it is busy or starting, which says nothing of its dialect
+            break
     try:
         return capture, None if capture.error else read_answer(capture.chunks())
     except StreamError as error:

@@ -80,6 +80,8 @@ class Driver:
 
     def run(self, progress: Progress) -> tuple[list[Capture], ClientLag]:
         uvloop.run(self._run(progress))
+        for capture in self._captures:  # one that never connected must not date from before the trial
+            capture.sent = max(capture.sent, self._start)
         lags = sorted(self._lags) or [0.0]
         return self._captures, ClientLag(fmean(lags), lags[int(0.99 * len(lags))], self._busy)
 

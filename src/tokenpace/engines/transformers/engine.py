@@ -97,7 +97,9 @@ class TransformersEngine:
             "kernels": bool(asked.get("kernels")) and _has_kernels(model),
             "compile": asked.get("compile", False),
         }
-        for key in ("dtype", "threads", "attention", "quantization", "logits"):
+        if asked.get("generate.use_cache") is False or not model._supports_default_dynamic_cache():
+            found |= {"kv_cache": "none" if "generate.use_cache" in asked else "the model's own", "compile": False}
+        for key in ("dtype", "threads", "attention", "quantization", "logits", "kv_cache"):
             if asked.get(key, "auto") not in ("auto", found[key]):
                 self._no_effect(key, f"{key} is {found[key]}")
         if asked.get("kernels") and not found["kernels"]:

@@ -51,11 +51,19 @@ def _from_config(settings: Settings, config: Any, options: dict[str, Any]) -> An
     )
 
 
+def _bytes_a_weight(settings: Settings, config: Any) -> float:
+    """Roughly. A config that names no dtype is taken for a 16-bit one."""
+    asked = settings.get("quantization")
+    if stored := asked != quantization.DEQUANTIZE and quantization.checkpoint_method(config):
+        return 1.1 if "8" in stored else 0.7
+    return {"int8": 1.1, "int4": 0.7}.get(asked or "") or getattr(_dtype(settings, config), "itemsize", 2)
+
+
 def place(settings: Settings, config: Any) -> str:
     asked = settings.get("device", "auto")
     device = devices.choose(asked)
     if asked == "auto" and torch.cuda.device_count() > 1:
-        size = sum(weight.nbytes for weight in _skeleton(settings, config).parameters())
+        size = int(_skeleton(settings, config).num_parameters() * _bytes_a_weight(settings, config))
         return devices.ALL_GPUS if devices.needs_all_gpus(size) else device
     return device
 

@@ -29,6 +29,8 @@ def kv_cache(settings: Settings) -> str:
 def _check_continuous(settings: Settings) -> None:
     if not hasattr(transformers, "ContinuousBatchingConfig"):
         raise InputError(f"batching=continuous needs a newer transformers than {transformers.__version__}")
+    for name in family(settings, "generate.").keys() - {"do_sample", "temperature", "top_k", "top_p"}:
+        raise InputError(f"generate.{name} cannot be used with batching=continuous, which would ignore it")
     for key, harmless in (("kv_cache", None), ("compile", False), ("logits", "last")):
         if settings.get(key, harmless) != harmless:
             raise InputError(f"{key}={str(settings[key]).lower()} cannot be used with batching=continuous")
