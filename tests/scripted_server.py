@@ -49,7 +49,7 @@ class Server:
     def __init__(self, script=ordinary, models=("scripted",), port=0, tls=None):
         self.script, self.models = script, models
         self.bodies, self.headers, self.peers = [], [], set()
-        self.open = self.most_open = 0
+        self.open = self.most_open = self.closes_after = 0
         self.loop = asyncio.new_event_loop()
         app = web.Application(client_max_size=1 << 24)
         app.add_routes([web.get("/v1/models", self.list), web.post("/v1/{endpoint:(chat/)?completions}", self.answer)])
@@ -94,6 +94,10 @@ class Server:
                     await response.write(step)
                 else:
                     await (step() if callable(step) else asyncio.sleep(step))
+            if self.closes_after:
+                await response.write_eof()
+                await asyncio.sleep(self.closes_after)
+                request.transport.close()
             return response
         finally:
             self.open -= 1

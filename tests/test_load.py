@@ -76,6 +76,12 @@ def test_connections_are_reused(serve):
     assert len(server.peers) == 2 + 1  # the probes have their own
 
 
+def test_a_server_that_closes_after_each_stream_unannounced_loses_no_request(serve):
+    server = serve()
+    server.closes_after = 0.02
+    assert load(server, requests=10).rows[0]["counts"]["failed"] == 0
+
+
 def test_prompts_are_exact_with_the_servers_template(serve, tiny):
     from transformers import AutoTokenizer
 

@@ -158,7 +158,7 @@ def test_a_trial_is_one_pass_and_warm_up_one_batch():
     assert [len(job["prompts"]) for job in json_lines("log")] == [2, 3, 3]
     assert summary.rows[0]["counts"] == {"requests": 3, "failed": 0, "prompt_tokens": 4, "generated_tokens": 5 + 2 + 5}
     assert summary.rows[0]["lengths"]["generated_tokens"] == {"min": 2, "median": 5, "max": 5}
-    assert "line 3" in warning(summary, "rows_skipped")
+    assert "line 3" in warning(summary, "rows_skipped") and not warning(summary, "cached_prompt")
 
 
 def test_one_batch_cycles_through_the_rows():

@@ -12,7 +12,7 @@ from tokenpace.analysis.stopping import precision_rule
 from tokenpace.analysis.summary import summarize
 from tokenpace.records import Case, End, Header, Loaded, Run, Trace, Trial, Variant
 from tokenpace.runner.order import balanced
-from tokenpace.runner.schedule import COMPARING_ROUNDS, LEAST_PAIRS
+from tokenpace.runner.rounds import COMPARING_ROUNDS, LEAST_PAIRS
 
 PLAN = {"precision": 0.02, "margin": 0.02, "num_trials": None, "fail_if_slower": None, "fail_if_memory_grows": None}
 RUNS = 200

@@ -33,7 +33,7 @@ def test_a_text_cannot_be_shorter_than_its_special_tokens(tiny):
 def test_real_text_is_counted_in_tokens_and_bytes(tiny, mode, calls):
     host, _ = hosted(tiny("bpe"), mode=mode)
     texts = host.encode(["naïve", "a longer piece of text", "hi"], {})
-    traces = host.run(Job(Case(None, None, 2), [Request(text, 0) for text in texts])).outcome.traces
+    traces = list(host.run(Job(Case(None, None, 2), [Request(text, 0) for text in texts])).outcome.traces)
     tokenizer = AutoTokenizer.from_pretrained(tiny("bpe"))
     assert [t.prompt_tokens for t in traces] == [len(tokenizer.encode(text)) for text in texts]
     assert (traces[0].prompt_bytes, len({t.sent for t in traces})) == (6, calls)
@@ -45,5 +45,5 @@ def test_a_conversation_gets_one_bos_and_idle_threads_are_warned_of(tiny, monkey
     host, chat = hosted(tiny("bpe"), threads=2)[0], [{"role": "user", "content": "hi"}]
     measured = host.run(Job(Case(None, None, 1), [Request(prompt, 0) for prompt in host.encode([chat], {})]))
     expected = AutoTokenizer.from_pretrained(tiny("bpe")).apply_chat_template(chat, add_generation_prompt=True)
-    assert measured.outcome.traces[0].prompt_tokens == len(expected["input_ids"])
+    assert next(measured.outcome.traces).prompt_tokens == len(expected["input_ids"])
     assert [notice.code for notice in measured.notices] == ["no_effect"]

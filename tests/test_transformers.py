@@ -34,7 +34,7 @@ class Hosted:
         finally:
             self.host._engine.reset()
         self.notices += " ".join(notice.message for notice in self.measured.notices if notice.code == "no_effect")
-        return self.measured.outcome.traces
+        return list(self.measured.outcome.traces)
 
 
 def greedy(folder, prompt, tokens):

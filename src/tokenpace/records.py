@@ -83,7 +83,7 @@ class Trace:
 
     def __post_init__(self) -> None:
         self.ticks = array("d", self.ticks)  # a quarter of a list's memory
-        self.tick_tokens = self.tick_tokens and array("q", self.tick_tokens)
+        self.tick_tokens = self.tick_tokens and array("I", self.tick_tokens)
 
     def since(self, origin: float) -> "Trace":
         """This trace with times from `origin`, to a tenth of a microsecond."""

@@ -3,6 +3,7 @@
 import fcntl
 import json
 from array import array
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from itertools import count, pairwise
@@ -46,9 +47,20 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"cannot save a {type(value).__name__}")
 
 
-def _encode(record: Header | Record) -> bytes:
+def _json(value: Any) -> bytes:
+    return json.dumps(value, default=_plain, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _encode(record: Header | Record) -> Iterator[bytes]:
+    """A line, in pieces, as a long trial's is many times the size of its records."""
     line = {"type": type(record).__name__.lower(), **_plain(record)}
-    return json.dumps(line, default=_plain, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    traces = line.pop("traces", None)
+    yield _json(line).removesuffix(b"}")
+    if traces is not None:
+        yield b',"traces":['
+        yield from (b"," * bool(number) + _json(trace) for number, trace in enumerate(traces))
+        yield b"]"
+    yield b"}\n"
 
 
 def _refuse_constant(name: str) -> None:
@@ -65,6 +77,8 @@ def _decode(line: bytes) -> Any:
 
 
 def _check_trial(trial: Trial, run: Run) -> None:
+    if not trial.traces:
+        raise ValueError("a trial has no requests")
     if trial.variant not in run.loaded:
         raise ValueError(f"the variant {trial.variant!r} was never loaded")
     for trace in trial.traces:
@@ -96,7 +110,7 @@ def _read_run(file: BinaryIO, path: Path) -> tuple[Run, int]:
             record = _decode(line) if line.strip() else None
             if isinstance(record, Trial):
                 _check_trial(record, run)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError, OverflowError) as error:
             if not line.endswith(b"\n"):
                 run.add(Notice("torn_line", f"The last line of {path} was cut short, and is left out."))
                 break
@@ -195,7 +209,7 @@ class ResultsFile:
         file.seek(whole - 1)
         results = cls(path, file, run)
         if file.read() != b"\n":
-            results._write(b"\n")
+            results._write([b"\n"])
         return results
 
     def add(self, record: Record) -> None:
@@ -204,9 +218,9 @@ class ResultsFile:
         self._write(_encode(record))
         self.run.add(record)
 
-    def _write(self, line: bytes) -> None:
+    def _write(self, pieces: Iterable[bytes]) -> None:
         try:
-            self._file.write(line)
+            self._file.writelines(pieces)
             self._file.flush()
         except OSError as error:
             raise SaveError(f"cannot write {self.path}: {error.strerror}") from None

@@ -39,7 +39,7 @@ def compare(runs: dict[str, Run], margin: float, drift: float, slower: float | N
         new = dict(zip(old, new.values(), strict=True))
     matched = [(side, new[name]) for name, side in old.items() if name in new]
     before, after = runs.values()
-    cases = [case for case in before.header.cases if case in set(after.header.cases)]
+    cases = list(filter(set(after.header.cases).__contains__, before.header.cases))
     alpha = shared_alpha(before, cases, len(matched))
 
     def estimate(first: LogSpeeds, second: LogSpeeds, _: bool) -> Speedup | None:

@@ -1,5 +1,6 @@
 """Each metric's one definition, as a function of a trial's records."""
 
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -101,15 +102,19 @@ PER_TRIAL: dict[str, Callable[[Trial], float | None]] = {
 
 def pooled(name: str, trials: Iterable[Trial]) -> Floats:
     """A per-request metric's samples, in milliseconds."""
-    samples = [PER_REQUEST[name](trace) for trial in trials for trace in completed(trial)]
-    return np.asarray(np.concatenate([np.empty(0), *samples]) * 1000)
+    seconds = array("d")
+    for trace in (trace for trial in trials for trace in completed(trial)):
+        seconds.frombytes(np.asarray(PER_REQUEST[name](trace), dtype=np.float64).tobytes())
+    samples = np.frombuffer(seconds)  # in place from here on: a long load test has millions
+    samples *= 1000
+    return samples
 
 
 def of_trial(name: str, trial: Trial) -> float | None:
     if name in PER_TRIAL:
         return PER_TRIAL[name](trial)
     samples = pooled(name, [trial])
-    return float(np.median(samples)) if len(samples) else None
+    return float(np.median(samples, overwrite_input=True)) if len(samples) else None
 
 
 def lower_is_faster(name: str) -> bool:

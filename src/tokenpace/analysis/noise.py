@@ -25,10 +25,9 @@ def noise_warnings(samples: Samples, rows: Sequence[Row]) -> list[Warning]:
         message = f"{_share(single, rows)} one trial, and so no interval. {why}"
         warnings.append(Warning(code="single_trial", message=message))
 
-    widths = [(relative_width(row["metrics"][name]) or 0, name, row) for row in fine for name in samples.metrics.judged]
-    noisy = [row for row in fine if any(width > limit and one is row for width, _, one in widths)]
-    if noisy:
-        width, metric, row = max(widths, key=lambda entry: entry[0])
+    widest = [max((relative_width(row["metrics"][name]) or 0, name) for name in samples.metrics.judged) for row in fine]
+    if noisy := [(width, name, row) for (width, name), row in zip(widest, fine, strict=True) if width > limit]:
+        width, metric, row = max(noisy, key=lambda entry: entry[0])
         case = Case(**row["case"])
         where = f"{row['variant']}, " if len(samples.run.header.variants) > 1 else ""
         cause = _cause(samples.run.trials(row["variant"], case), samples.values(row["variant"], case, metric), aimed)
@@ -40,7 +39,7 @@ def noise_warnings(samples: Samples, rows: Sequence[Row]) -> list[Warning]:
     return warnings
 
 
-def _share(some: Sequence[Row], rows: Sequence[Row]) -> str:
+def _share(some: Sequence[object], rows: Sequence[Row]) -> str:
     if len(rows) == 1:
         return "The row has"
     return f"{len(some)} of {len(rows)} rows {'has' if len(some) == 1 else 'have'}"

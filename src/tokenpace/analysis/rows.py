@@ -79,7 +79,7 @@ def _metric(samples: Samples, variant: str, case: Case, name: str) -> Metric:
         values = pooled(name, samples.run.trials(variant, case))
 
         def percentile(rank: int, least: int) -> float | None:
-            return float(np.percentile(values, rank)) if len(values) >= least else None
+            return float(np.percentile(values, rank, overwrite_input=True)) if len(values) >= least else None
 
         # The 99th percentile of fewer than 100 samples is only their maximum under another name.
         metric["mean"] = float(np.mean(values)) if len(values) else None

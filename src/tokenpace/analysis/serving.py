@@ -73,6 +73,8 @@ def _is_saturated(trial: Trial) -> bool:
 
 
 def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
+    if run.header.command != "load":
+        return []
     warnings = []
     for variant in run.header.variants:
         trials = [trial for case in run.header.cases for trial in run.trials(variant.name, case)]

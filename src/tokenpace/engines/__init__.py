@@ -8,7 +8,7 @@ An engine is a module that is cheap to import, named by an entry point in the gr
   raises `InputError` for settings that it cannot use.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -29,7 +29,7 @@ _FIXED = {"tokenize": "tokenpace.engines.tokenizer", "load": "tokenpace.engines.
 class Outcome:
     """What one job gave."""
 
-    traces: list[Trace]
+    traces: Iterable[Trace]  # read once, off the clock, so a long trial need not hold them all
     compile_s: float = 0.0
     lag: ClientLag | None = None
 

@@ -1,13 +1,14 @@
 """What a report says, and in which order."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from tokenpace.analysis.sentences import case_text, crossovers
 from tokenpace.analysis.shapes import Figures, Finding, GateResult, Row, ServiceLevel, VariantInfo
 from tokenpace.report import tables
-from tokenpace.report.document import Paragraph, Section
+from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.numbers import number, percent, size
 
 # Settings at these values are not worth a reader's time.
@@ -73,7 +74,7 @@ def _heading(figures: Figures) -> Section:
     return section
 
 
-def _variants(variants: Sequence[VariantInfo]) -> Any:
+def _variants(variants: Sequence[VariantInfo]) -> Table:
     shared = _shared(variants)
 
     def unnamed(variant: VariantInfo) -> str:
@@ -99,10 +100,11 @@ def _service_level(level: ServiceLevel, figures: Figures) -> str:
 
 def _row_notes(figures: Figures) -> Section:
     notes: dict[Paragraph, None] = {}
+    sizes = Counter(row["variant"] for row in figures["rows"])
+    alike = Counter((row["variant"], row["message"]) for row in figures["rows"] if row["message"])
     for row in figures["rows"]:
         variant = [row["variant"]] if len(figures["variants"]) > 1 else []
-        twins = [one for one in figures["rows"] if one["variant"] == row["variant"]] if row["message"] else []
-        is_general = len(twins) > 1 and all(one["message"] == row["message"] for one in twins)
+        is_general = 1 < alike[row["variant"], row["message"] or ""] == sizes[row["variant"]]
         where = ", ".join([*variant, "every case" if is_general else case_text(row["case"])])
         if row["message"]:
             notes[Paragraph(f"{row['status']} at {where}: {row['message']}", "bad")] = None

@@ -11,12 +11,13 @@ from tokenpace.errors import InputError
 from tokenpace.plan import grid
 from tokenpace.plan.options import LoadPlan, Plan, Setting
 from tokenpace.prompts.dataset import Dataset, read_dataset
-from tokenpace.records import Header, Notice, Run, Variant
+from tokenpace.records import Case, Header, Notice, Run, Variant
 from tokenpace.redaction import Redactor
 from tokenpace.results import ResultsFile, SaveError, latest_like
 from tokenpace.runner.crew import Crew
 from tokenpace.runner.display import Display
-from tokenpace.runner.schedule import IsPrecise, Schedule
+from tokenpace.runner.rounds import IsPrecise, Rounds
+from tokenpace.runner.schedule import Schedule
 from tokenpace.runner.traffic import Traffic
 from tokenpace.runner.trials import Trials
 from tokenpace.runner.workloads import Real, Synthetic, Workload
@@ -56,31 +57,19 @@ def _measure(
         raise InputError("a gate needs variants to compare: add --vary, or use `tokenpace compare`")
     cases = grid.cases(plan)
     dataset = _dataset(plan, max(case.batch_size or case.concurrency or 1 for case in cases), display)
-    shorthands = {name for name, flag in plan.flags().items() if isinstance(flag, Setting)}
-    options = plan.model_dump(mode="json", exclude=_NOT_SAVED | shorthands | set(plan.dimensions), warnings=False)
-    header = Header(
-        plan.command,
-        redactor.value(options)
-        | ({"dataset_digest": dataset.digest, "dataset_rows": len(dataset.samples)} if dataset else {}),
-        [Variant(variant.name, redactor.value(variant.settings)) for variant in variants],
-        cases,
-        environment.describe(),
-    )
-    path = plan.output and plan.output.expanduser()
-    results = (
-        ResultsFile.resume(path or latest_like(header), header) if plan.resume else ResultsFile.create(path, header)
-    )
+    results = _open(plan, _header(plan, variants, cases, dataset, redactor))
     crew = Crew(plan, variants, results, redactor, display)
     real = Real(plan, dataset.samples, results.add) if dataset else None
     workload: Workload = real or Synthetic(plan)
     if isinstance(plan, LoadPlan):
         workload = Traffic(plan, results.run, real, results.add)
     trials = Trials(plan, crew, workload, results, redactor)
+    rounds = Rounds(plan, results.run, stopping_rule(results.run))
     with closing(results):
         try:
             for message in dataset.skipped if dataset else ():
                 results.add(Notice("rows_skipped", message))
-            Schedule(plan, crew, trials, results, stopping_rule(results.run), redactor, display).carry_out()
+            Schedule(plan, crew, trials, results, rounds, redactor, display).carry_out()
         except KeyboardInterrupt:
             return Session(results.run, results.path, interrupted=True)
         except SaveError as error:
@@ -95,6 +84,22 @@ def _measure(
         finally:
             crew.stop_all()
     return Session(results.run, results.path)
+
+
+def _header(
+    plan: Plan, variants: list[Variant], cases: list[Case], dataset: Dataset | None, redactor: Redactor
+) -> Header:
+    shorthands = {name for name, flag in plan.flags().items() if isinstance(flag, Setting)}
+    options = plan.model_dump(mode="json", exclude=_NOT_SAVED | shorthands | set(plan.dimensions), warnings=False)
+    if dataset:
+        options |= {"dataset_digest": dataset.digest, "dataset_rows": len(dataset.samples)}
+    shown = [Variant(variant.name, redactor.value(variant.settings)) for variant in variants]
+    return Header(plan.command, redactor.value(options), shown, cases, environment.describe())
+
+
+def _open(plan: Plan, header: Header) -> ResultsFile:
+    path = plan.output and plan.output.expanduser()
+    return ResultsFile.resume(path or latest_like(header), header) if plan.resume else ResultsFile.create(path, header)
 
 
 def _dataset(plan: Plan, largest_batch: int, display: Display) -> Dataset | None:

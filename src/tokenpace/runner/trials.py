@@ -55,7 +55,7 @@ class Trials:
             raise MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
         busy_now, stolen_now = environment.cpu_seconds()
         usage = Usage(time.perf_counter() - wall, measured.cpu_s, busy_now - busy, stolen_now - stolen)
-        traces, peak = measured.outcome.traces, measured.peak_memory_bytes
+        traces, peak = list(measured.outcome.traces), measured.peak_memory_bytes
         self._results.add(Trial(name, case, traces, round, index, alone, started, peak, usage, measured.outcome.lag))
         self.saved += 1
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from tokenpace.engines import Progress
 from tokenpace.errors import ChildDied, InputError, MeasureError
-from tokenpace.records import Conversation, Job, Prompt, Settings
+from tokenpace.records import Conversation, Job, Prompt, Settings, Trace
 from tokenpace.worker import boot
 from tokenpace.worker.host import Measured, Ready
 
@@ -78,7 +78,9 @@ class Worker:
 
     def run(self, job: Job) -> Measured:
         self._send("run", job)
+        self._traces: list[Trace] = []
         measured: Measured = self._answer(self._timeout)
+        measured.outcome.traces = self._traces
         return measured
 
     def _send(self, method: str, *arguments: Any) -> None:
@@ -93,7 +95,10 @@ class Worker:
                     return value
                 if kind == "error":
                     raise self._with_last_output(value) if isinstance(value, ChildDied) else value
-                self._progress(value)
+                if kind == "traces":
+                    self._traces += value
+                else:
+                    self._progress(value)
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(boot.GRACE_SECONDS)

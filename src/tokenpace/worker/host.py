@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
+from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, S
 # Libraries raise plain RuntimeErrors and OSErrors for this, so only the text tells.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc",
                   "invalid buffer size", "alloc_failed")  # fmt: skip
+_TRACES_A_MESSAGE = 256
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,7 @@ class Host:
         origin = time.perf_counter()
         outcome = self._engine.run(job, self._progress)
         peak = self._engine.memory.stop()
-        for index, trace in enumerate(outcome.traces):
-            outcome.traces[index] = trace.since(origin)
+        outcome.traces = (trace.since(origin) for trace in outcome.traces)
         return Measured(outcome, peak, time.process_time() - cpu_before, self._engine.take_notices())
 
 
@@ -101,7 +102,12 @@ def serve(descriptor: int) -> None:
         while True:
             method, arguments = channel.recv()
             try:
-                channel.send(("result", getattr(host, method)(*arguments)))
+                result = getattr(host, method)(*arguments)
+                if isinstance(result, Measured):
+                    traces, result.outcome.traces = iter(result.outcome.traces), []
+                    while some := list(islice(traces, _TRACES_A_MESSAGE)):
+                        channel.send(("traces", some))
+                channel.send(("result", result))
             except Exception as error:
                 if not isinstance(error, ChildDied):  # whose own last words are wanted
                     traceback.print_exc()

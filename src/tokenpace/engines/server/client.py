@@ -48,6 +48,7 @@ class Client:
     root: URL
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     timeout: float = 600
+    reuses_connections: bool = True
 
     def __post_init__(self) -> None:
         # Looked up once: aiohttp's trust_env would do it in a thread for every request.
@@ -60,8 +61,10 @@ class Client:
     def session(self) -> aiohttp.ClientSession:
         tracing = aiohttp.TraceConfig()
         tracing.on_request_chunk_sent.append(_before_writing)
+        tracing.on_connection_reuseconn.append(_on_reuse)
+        pooling: Any = {"keepalive_timeout": _KEEP_ALIVE_SECONDS} if self.reuses_connections else {"force_close": True}
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+            connector=aiohttp.TCPConnector(limit=0, **pooling),
             headers={"Content-Type": "application/json", "Accept-Encoding": "identity"} | self.headers,
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -96,6 +99,16 @@ class Client:
         except TimeoutError:
             capture.error = f"timeout: not finished within {self.timeout:g} s"
 
+    async def check_reuse(self, session: aiohttp.ClientSession) -> None:
+        """llama-server closes a connection after a stream without saying so, and a request on it would be lost."""
+        await asyncio.sleep(0.1)
+        context = {"reused": False}
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                url = self.url("/models")
+                (await session.get(url, proxy=self._proxy, allow_redirects=False, trace_request_ctx=context)).close()
+        self.reuses_connections = context["reused"]
+
     async def fetch(self, path: str, payload: Any = None) -> tuple[int, Any]:
         """The status and the JSON of a plain request, or text that says what came instead."""
         method, body = ("GET", None) if payload is None else ("POST", json.dumps(payload))
@@ -113,13 +126,18 @@ class Client:
 
 
 async def _before_writing(_: aiohttp.ClientSession, trace: SimpleNamespace, __: Any) -> None:
-    if context := trace.trace_request_ctx:
+    if "capture" in (context := trace.trace_request_ctx or {}):
         deadline, loop = context["deadline"], asyncio.get_running_loop()
         if context["hold"]:
             await context["hold"]()
         if not deadline.expired():
             deadline.reschedule(loop.time() + context["timeout"])
         context["capture"].sent = perf_counter()
+
+
+async def _on_reuse(_: aiohttp.ClientSession, trace: SimpleNamespace, __: Any) -> None:
+    if context := trace.trace_request_ctx:
+        context["reused"] = True
 
 
 async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:

@@ -69,6 +69,8 @@ def ask(client: Client, dialect: Dialect, prompt: str) -> tuple[Capture, Answer 
     async def send(capture: Capture) -> None:
         async with client.session() as session:
             await client.stream(session, client.url(dialect.path), dialect.body(Request(prompt, 1)), capture)
+            if not capture.error:
+                await client.check_reuse(session)
 
     for pause in _PROBE_PAUSES:
         time.sleep(pause)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from math import ceil
 from statistics import fmean
+from tempfile import TemporaryFile
 from time import perf_counter, process_time
 
 import aiohttp
@@ -24,7 +25,7 @@ _FIRST_WAVE_WAIT = 3.0  # for its slowest connection; the others would be closed
 _TIMER_STEP = 0.001  # libuv's
 _WATCH_PERIOD = 0.004
 _ADMISSION_PERIOD = 0.001
-_PACKING_SHARE = 200
+_PACKING_SHARE = 100
 _PREBUILT_BYTES = 64 << 20
 _PREBUILT_WAVES = 8
 
@@ -65,6 +66,7 @@ class Driver:
         self._width = min(job.case.concurrency or job.case.batch_size or 1, len(job.requests))
         self._bodies: dict[int, tuple[bytes, int]] = {}
         self._captures: list[Capture] = []
+        self._spool = TemporaryFile()  # noqa: SIM115 (it lives as long as its captures)
         self._finished: deque[Capture] = deque()
         self._lags = array("d")
         size = 0
@@ -101,7 +103,7 @@ class Driver:
     async def _send(self, session: aiohttp.ClientSession, hold: Hold | None = None, due: float | None = None) -> None:
         index = len(self._captures)
         body, max_tokens = self._bodies.pop(index) if index in self._bodies else self._build(index)
-        self._captures.append(capture := Capture(max_tokens, due))
+        self._captures.append(capture := Capture(max_tokens, due, self._spool))
         await self._client.stream(session, self._url, body, capture, hold)
         self._finished.append(capture)
 

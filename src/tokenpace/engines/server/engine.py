@@ -100,15 +100,9 @@ class ServerEngine:
 
     def run(self, job: Job, progress: Progress) -> Outcome:
         captures, lag = self._driver.run(progress)
-        traces: list[Trace] = []
-        captures.reverse()
-        while captures:  # each is let go as it is read
-            traces.append(self._trace(captures.pop(), job, len(traces)))
-            if len(traces) % 500 == 0:
-                progress("reading the answers")
         if self._server:
-            self._server.check(1 if traces[-1].error else 0)
-        return Outcome(traces, lag=lag)
+            self._server.check(1 if captures[-1].error else 0)
+        return Outcome((self._trace(capture, job, index) for index, capture in enumerate(captures)), lag=lag)
 
     def _trace(self, capture: Capture, job: Job, index: int) -> Trace:
         trace, text = to_trace(capture, self._count)
