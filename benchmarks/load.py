@@ -24,8 +24,8 @@ import tokenpace
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, GENERATION, WAVES = 128, 200, 5
+PEERS = {"aiperf": ["aiperf==0.13.*"], "guidellm": ["guidellm==0.8.*", "torch==2.13.0"]}
 TOOLS = Path(__file__).parents[1] / ".tools"
-QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 def on_core(core: int, command: list, **options: object) -> psutil.Popen:
@@ -47,11 +47,12 @@ def timed_server() -> Iterator[str]:
 
 def run_client(command: list, folder: Path) -> int:
     """Returns the peak of its processes' resident memory, summed."""
-    client, peak = on_core(1, command, cwd=folder, **QUIET), 0
+    log = (folder / "log").open("w")
+    client, peak = on_core(1, command, cwd=folder, stdout=log, stderr=log), 0
     for _ in range(900):
         with suppress(psutil.TimeoutExpired):
             if client.wait(1):
-                raise SystemExit(f"failed: {' '.join(map(str, command))}")
+                raise SystemExit(f"{command[0]} failed: {(folder / 'log').read_text()[-2000:]}")
             return peak
         with suppress(psutil.Error):
             peak = max(peak, sum(one.memory_info().rss for one in (client, *client.children(recursive=True))))
@@ -73,8 +74,7 @@ def installed(package: str) -> Path:
     program = TOOLS / package / "bin" / package
     if not program.exists():
         subprocess.run([sys.executable, "-m", "venv", TOOLS / package], check=True)
-        pinned = ["torch==2.13.0"] if package == "guidellm" else []
-        subprocess.run([TOOLS / package / "bin/pip", "install", "--quiet", package, *pinned], check=True)
+        subprocess.run([TOOLS / package / "bin/pip", "install", "--quiet", *PEERS[package]], check=True)
     return program
 
 
@@ -90,7 +90,20 @@ def aiperf(url: str, streams: int, requests: int, folder: Path) -> dict:
 
 
 def guidellm(url: str, streams: int, requests: int, folder: Path) -> dict:
-    raise NotImplementedError
+    options = {
+        "backend": f"openai_http,target={url},model=timed",
+        "profile": f"concurrent,streams={streams}",
+        "constraint": f"max_requests,count={requests}",
+        "tokenizer": f"huggingface_auto,model={TOKENIZER}",
+        "data": f"synthetic_text,prompt_tokens={PROMPT},output_tokens={GENERATION}",
+        "output": "json,path=report.json",
+    }
+    flags = [f"--{name}=kind={value}" for name, value in options.items()]
+    memory = run_client([installed("guidellm"), "run", "--disable-console", *flags], folder)
+    metrics = json.loads((folder / "report.json").read_text())["benchmarks"][0]["metrics"]
+    names = {"ttft_ms": "time_to_first_token_ms", "tpot_ms": "inter_token_latency_ms"}
+    latencies = {ours: metrics[theirs]["successful"]["median"] for ours, theirs in names.items()}
+    return latencies | {"output_tps": metrics["output_tokens_per_second"]["successful"]["mean"], "memory": memory}
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
 
+from quick_workers import quick_python
 from small_model import small_model
 
 import tokenpace
@@ -60,11 +61,16 @@ def main() -> None:
     parser.add_argument(
         "--keep", type=Path, help="a folder for the results files; runs finished there are not repeated"
     )
+    parser.add_argument("--slowed", type=int, default=10, help="runs with a slowdown, of up to 60 s of trials")
+    parser.add_argument("--identical", type=int, default=20, help="runs of identical variants, of up to 12 s")
+    parser.add_argument("--cold", action="store_true", help="start each worker afresh, which takes twice as long")
     arguments = parser.parse_args()
     if arguments.hog:
         multiprocessing.Process(target=hog, daemon=True).start()
     with TemporaryDirectory() as folder:
         model = small_model(Path(folder))
+        if not arguments.cold:
+            model["set"] = {"python": quick_python(Path(folder))}
         for slowdown, runs, seconds in ((0.05, arguments.slowed, 60), (0.0, arguments.identical, 12)):
             variants = [{"name": "A"}, {"name": "B", "load.slowdown": slowdown}]
             hits: Counter[str] = Counter()
