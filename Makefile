@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/installed
-	$(BIN)/tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 -p 64,256 -g 16 -b 1,4 --max-time 10
+	$(BIN)/tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 -p 64,256 -g 16 --max-time 20
 
 test: .venv/installed .venv/old/installed
 	$(BIN)/pytest -n 2 --dist loadfile
