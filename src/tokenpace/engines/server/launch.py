@@ -28,7 +28,7 @@ def raise_file_limit() -> int:
 
 
 class LaunchedServer:
-    def __init__(self, command: Sequence[str], progress: Progress, ready_path: str = "/v1/models") -> None:
+    def __init__(self, command: Sequence[str], progress: Progress) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.root = api_root(f"127.0.0.1:{port}")
@@ -36,14 +36,14 @@ class LaunchedServer:
             self.process = subprocess.Popen([word.replace("{port}", str(port)) for word in command])
         except OSError as error:
             raise InputError(f"cannot launch {command[0]}: {error.strerror}") from None
-        self._wait_until_ready(Client(self.root.with_path(""), timeout=5), ready_path, progress)
+        self._wait_until_ready(Client(self.root, timeout=5), progress)
 
-    def _wait_until_ready(self, client: Client, path: str, progress: Progress) -> None:
+    def _wait_until_ready(self, client: Client, progress: Progress) -> None:
         deadline = time.monotonic() + _READY_WITHIN
         while time.monotonic() < deadline:
             self.check()
             with suppress(aiohttp.ClientError, TimeoutError):
-                if uvloop.run(client.fetch(path))[0] < 500:  # 503 while it loads
+                if uvloop.run(client.fetch("/models"))[0] < 500:  # 503 while it loads
                     return
             progress("waiting for the server")
             time.sleep(0.05)
@@ -53,7 +53,3 @@ class LaunchedServer:
         """A dying server drops its connections a moment before it exits, hence the patience."""
         with suppress(subprocess.TimeoutExpired):
             raise ChildDied("the server", self.process.wait(patience))
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
