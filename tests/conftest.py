@@ -1,6 +1,8 @@
 import os
+import shutil
 import sys
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 from hypothesis import settings
@@ -9,6 +11,7 @@ PLUGIN = str(Path(__file__).with_name("plugin"))
 sys.path.append(PLUGIN)
 os.environ["PYTHONPATH"] = PLUGIN
 os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # as in a worker
+os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools/llama/bin")  # where .ci/run puts it
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -33,3 +36,25 @@ def tiny(tmp_path_factory):
         return str(root / kind)
 
     return folder
+
+
+@pytest.fixture
+def no_orphans():
+    """Fails a test that leaves a process behind. A variable marks them, as an orphan has no parent to go by."""
+    from helpers import marked_processes, wait_until
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TEST_MARK", uuid4().hex)
+        yield
+        wait_until(lambda: not marked_processes(), 15)
+
+
+@pytest.fixture(scope="session")
+def gguf(tiny):
+    """The tiny Llama as a GGUF file, where there is a llama-server to run it."""
+    import tiny_gguf
+    from helpers import require
+
+    require(shutil.which("llama-server"), "llama-server")
+    tiny_gguf.save(tiny(), target := f"{tiny()}.gguf")
+    return target

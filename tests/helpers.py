@@ -56,6 +56,17 @@ def is_gone(process):
         return True
 
 
+def marked_processes():
+    """Those that the current test started, however indirectly. Needs the fixture `no_orphans`."""
+    everyone = psutil.process_iter(["environ"])
+    found = (one for one in everyone if (one.info["environ"] or {}).get("TEST_MARK") == os.environ["TEST_MARK"])
+    return [one for one in found if one.pid != os.getpid() and not is_gone(one)]
+
+
+def trials_saved(path):
+    return Path(path).read_text().count('"type":"trial"') if Path(path).exists() else 0
+
+
 def require(present, what):
     """Skips for a user who lacks something, but never in CI."""
     if not present:

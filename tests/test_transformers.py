@@ -6,43 +6,15 @@ from pathlib import Path
 from random import Random
 
 import pytest
-import torch
 import transformers
-from tiny_models import BOS, EOS, edit_config
+from hosted import PROMPTS, Hosted
+from tiny_models import BOS, EOS, edit_config, greedy
 
 from tokenpace import InputError
 from tokenpace.analysis.metrics import of_trial
 from tokenpace.records import Case, Job, Request, Trial, fingerprint
-from tokenpace.worker.host import Host
 
-PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12], [20, 21, 22], [30, 31, 32, 33, 34]]
 BATCHINGS = ["static", "continuous"]
-
-
-class Hosted:
-    def __init__(self, model, **settings):
-        self.host = Host(lambda _: None)
-        settings = {key.replace("__", "."): value for key, value in settings.items()}
-        self.ready = self.host.load("tokenpace.engines.transformers", {"model": str(model), "device": "cpu"} | settings)
-        self.settings, self.notices = self.ready.loaded.settings, ""
-
-    def run(self, prompts=PROMPTS, limits=6, batch=2, ignore_eos=True):
-        limits = limits if isinstance(limits, list) else [limits] * len(prompts)
-        job = Job(Case(None, max(limits), batch), list(map(Request, prompts, limits)), ignore_eos)
-        try:
-            self.measured = self.host.run(job)
-        finally:
-            self.host._engine.reset()
-        self.notices += " ".join(notice.message for notice in self.measured.notices if notice.code == "no_effect")
-        return list(self.measured.outcome.traces)
-
-
-def greedy(folder, prompt, tokens):
-    """One request at a time, with no cache, padding or `generate`."""
-    model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), list(prompt)
-    for _ in range(tokens):
-        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
-    return ids[len(prompt) :]
 
 
 def assert_greedy(folder, traces, tokens=6):

@@ -79,6 +79,14 @@ def save(kind, folder):
         pack_experts(folder)
 
 
+def greedy(folder, prompt, tokens):
+    """One request at a time, with no cache, padding or `generate`."""
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), list(prompt)
+    for _ in range(tokens):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    return ids[len(prompt) :]
+
+
 def edit_config(folder, name="config.json", **changes):
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
 

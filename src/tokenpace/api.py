@@ -9,7 +9,7 @@ from tokenpace.analysis import across
 from tokenpace.analysis.shapes import Comparison, Figures, Row, Warning
 from tokenpace.analysis.stopping import precision_rule
 from tokenpace.analysis.summary import summarize
-from tokenpace.plan.build import build, validate
+from tokenpace.plan.build import validate
 from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats
@@ -89,7 +89,7 @@ def compare(old: StrPath, new: StrPath, **options: Any) -> Summary:
 
 
 def _measured(kind: type[Plan], options: dict[str, Any]) -> Summary:
-    session = measure(build(kind, options), precision_rule, Display())
+    session = measure(kind, options, precision_rule, Display())
     if session.interrupted:
         raise KeyboardInterrupt(f"what was measured is in {session.path}")
     return Summary(summarize(session.run), session.path)

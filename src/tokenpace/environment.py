@@ -18,7 +18,7 @@ def describe() -> dict[str, Any]:
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "os": platform.platform(),
         "cpu": _cpu_name(),
-        "cores": _usable_cores(),
+        "cores": usable_cores(),
         "memory_bytes": _memory_limit(),
         "gpus": gpus,
         "driver": driver,
@@ -36,8 +36,12 @@ def cpu_seconds() -> tuple[float, float]:
     return times.user + times.system + getattr(times, "nice", 0.0), getattr(times, "steal", 0.0)
 
 
-def _usable_cores() -> int | None:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+def physical_cores() -> int:
+    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _memory_limit() -> int:

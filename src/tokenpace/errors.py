@@ -14,8 +14,9 @@ class InputError(ValueError):
 class MeasureError(Exception):
     """One case or variant could not be measured. The others still can."""
 
-    def __init__(self, status: Status, message: str) -> None:
+    def __init__(self, status: Status, message: str, is_death: bool = False) -> None:
         super().__init__(status, message)
+        self.is_death = is_death
         self.status = status
         self.message = message
 
@@ -28,10 +29,10 @@ class ChildDied(MeasureError):
 
     def __init__(self, who: str, code: int) -> None:
         if code == -signal.SIGKILL:
-            super().__init__("out_of_memory", f"{who} was killed, most likely for lack of memory")
+            super().__init__("out_of_memory", f"{who} was killed, most likely for lack of memory", True)
         else:
             how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-            super().__init__("error", f"{who} {how}")
+            super().__init__("error", f"{who} {how}", True)
         self.args = (who, code)  # what unpickling passes back in
 
 

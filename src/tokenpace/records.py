@@ -17,6 +17,7 @@ Status = Literal["ok", "out_of_memory", "too_long", "timeout", "error"]
 Command = Literal["run", "tokenize", "load"]
 
 MARK_WIDTH = 4
+SHARDED = "the model is sharded over ranks"
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Trace:
     least_prompt_tokens: int | None = None  # what the client knows that it sent
     cached_tokens: int | None = None
     estimated: bool | None = None  # the counts are not the server's own
+    ignored_eos_at: int | None = None  # how many tokens came before the first EOS, where that ended nothing
+    known_tokens: int | None = None  # how many the fingerprint covers, if the engine hides ids or forbids EOS
 
     def __post_init__(self) -> None:
         self.ticks = array("d", self.ticks)  # a quarter of a list's memory
@@ -124,6 +127,31 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Shape:
+    """What a model reads and computes. Parameters are those that multiply one token, so of active experts only."""
+
+    dense_bytes: int  # the stored weights that every step reads
+    expert_bytes: int
+    active_share: float  # of the experts, for one token
+    attention_parameters: int
+    feed_forward_parameters: int
+    head_parameters: int
+    hidden: int
+    query_width: int  # of all heads together
+    kv_bytes: float  # for one token in one layer
+    windows: list[int | None]  # for each layer, how many tokens it attends to at most
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The best that a device was seen to do."""
+
+    device: str
+    bandwidth: float  # bytes a second
+    matmul: dict[str, float]  # operations a second, by dtype
+
+
+@dataclass(frozen=True)
 class Loaded:
     """A variant as it really loaded."""
 
@@ -134,6 +162,10 @@ class Loaded:
     context_tokens: int | None = None
     memory_kind: str | None = None
     variant: str = ""
+    vocabulary: str | None = None  # a digest
+    shape: Shape | str | None = None  # or why it is unknown
+    hardware: str | None = None  # torch's name for the one device that holds the model
+    arithmetic: str | None = None  # the dtype of its matrix products, if they have just one
 
 
 @dataclass(frozen=True)
@@ -169,6 +201,7 @@ class Trial:
     peak_memory_bytes: int | None = None
     usage: Usage = Usage()
     lag: ClientLag | None = None
+    rank_peaks: list[int | None] | None = None  # of which `peak_memory_bytes` is the sum
 
 
 @dataclass(frozen=True)
@@ -202,7 +235,9 @@ class Header:
 
 @dataclass(frozen=True)
 class End:
-    """The plan was carried out to its end."""
+    """The plan was carried out to its end, and then the devices' limits were measured."""
+
+    limits: list[Limits] | None = None
 
 
 Record = Loaded | Trial | Compilation | Failure | Notice | End
@@ -216,6 +251,7 @@ class Run:
         self.loaded: dict[str, Loaded] = {}
         self.compilations: list[Compilation] = []
         self.notices: list[Notice] = []
+        self.limits: dict[str, Limits] = {}
         self.finished = False
         self._trials: dict[tuple[str, Case], list[Trial]] = {}
         self._failures: dict[tuple[str, Case | None], Failure] = {}
@@ -236,6 +272,8 @@ class Run:
                 self._failures[record.variant, record.case] = record
             case Notice():
                 self.notices.append(record)
+            case End():
+                self.limits = {limits.device: limits for limits in record.limits or ()}
 
     def trials(self, variant: str, case: Case) -> list[Trial]:
         return self._trials.get((variant, case), [])

@@ -27,6 +27,8 @@ SETTINGS = {
     "weights": float,
     "parts_at": int,
     "compiles": int,  # so many jobs
+    "ranks": int,
+    "faulty_rank": int,
     "load.*": str,
 }
 
@@ -68,7 +70,9 @@ class Scripted:
             entry |= {"batch": job.case.batch_size, "prompts": [request.prompt for request in job.requests]}
             with Path(self.settings["log"]).open("a") as log:
                 print(json.dumps(entry), file=log)
-        if job.case.batch_size == 13:
+        if job.case.batch_size == 13 and getattr(self.settings.get("place"), "rank", 0) == self.settings.get(
+            "faulty_rank", 0
+        ):
             self.fail(self.settings.get("fault"))
         time.sleep(self.settings.get("sleep", 0))
         self.held = [b"x" * (self.settings.get("mib", 0) << 20) for _ in job.requests]

@@ -51,6 +51,7 @@ def add_comparisons(
     sides, all_marks = (baseline, variant), outputs.Fingerprints()
     cases = [case for case in cases if all(side.is_fine(case) for side in sides)]
     repeatable = bool(cases) and all(outputs.is_repeatable(s.samples.run.loaded[s.variant].settings) for s in sides)
+    vocabularies = {side.samples.run.loaded[side.variant].vocabulary for side in sides if cases} - {None}
     for case in cases:
         alone = any(trial.alone for trial in variant.trials(case))
         found = []
@@ -81,11 +82,11 @@ def add_comparisons(
                 variant=variant.label,
                 case=case.sizes(),
                 memory_ratio=memory,
-                outputs=outputs.agreement(marks) if repeatable else None,
+                outputs=outputs.agreement(marks) if repeatable and len(vocabularies) < 2 else None,
                 text=sentences.finding(found, memory),
             )
         )
-    figures["warnings"] += _output_warnings(baseline, variant, all_marks, repeatable)
+    figures["warnings"] += _output_warnings(baseline, variant, all_marks, repeatable, len(vocabularies) < 2)
 
 
 def _judged(baseline: Side, variant: Side, case: Case) -> tuple[str, ...]:
@@ -102,10 +103,12 @@ def _memory_ratio(baseline: Side, variant: Side, case: Case) -> float | None:
     return median(after) / median(before) if len(kinds) == 1 and after and before and median(before) else None
 
 
-def _output_warnings(baseline: Side, variant: Side, marks: outputs.Fingerprints, repeatable: bool) -> list[Warning]:
+def _output_warnings(
+    baseline: Side, variant: Side, marks: outputs.Fingerprints, repeatable: bool, one_vocabulary: bool
+) -> list[Warning]:
     both = f"{variant.label} against {baseline.label}"
     is_load = baseline.samples.run.header.command == "load"
-    if not outputs.same_prompts(marks):
+    if not (one_vocabulary and outputs.same_prompts(marks)):
         if is_load:  # there they differ on purpose, to defeat caches
             return []
         message = f"{both}: their prompts were not the same tokens, so the work differs and outputs are not compared."

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from os.path import commonprefix
 
 from tokenpace.analysis.shapes import Outputs
-from tokenpace.records import MARK_WIDTH, Settings, Trial
+from tokenpace.records import MARK_WIDTH, Settings, Trace, Trial
 
 Fingerprints = set[tuple[str, str]]
 
@@ -17,12 +17,22 @@ def fingerprints(first: Iterable[Trial], second: Iterable[Trial]) -> Fingerprint
     """Those of the same request in both. A set, as each pass over real prompts repeats the last."""
     twins = {(trial.round, trial.index): trial for trial in second}
     return {
-        (one.fingerprint, other.fingerprint)
+        _comparable(one, other)
         for trial in first
         if (twin := twins.get((trial.round, trial.index)))
         for one, other in zip(trial.traces, twin.traces, strict=False)
         if one.fingerprint and other.fingerprint
     }
+
+
+def _comparable(one: Trace, other: Trace) -> tuple[str, str]:
+    """llama-server keeps some ids to itself, and ignores EOS by never choosing it. Neither is a difference."""
+    assert one.fingerprint and other.fingerprint
+    if one.known_tokens is None and other.known_tokens is None:
+        return one.fingerprint, other.fingerprint
+    limits = [limit for trace in (one, other) for limit in (trace.known_tokens, trace.ignored_eos_at)]
+    width = (1 + min(limit for limit in limits if limit is not None)) * MARK_WIDTH
+    return one.fingerprint[:width], other.fingerprint[:width]
 
 
 def same_prompts(pairs: Fingerprints) -> bool:
@@ -38,7 +48,7 @@ def _agreed(pair: tuple[str, str]) -> int:
 
 
 def agreement(pairs: Fingerprints) -> Outputs | None:
-    if not pairs or not same_prompts(pairs):
+    if not same_prompts(pairs) or not (pairs := {pair for pair in pairs if _tokens(max(pair, key=len))}):
         return None
     partings = [_agreed(pair) + 1 for pair in pairs if pair[0] != pair[1]]
     return Outputs(

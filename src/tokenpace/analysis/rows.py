@@ -48,12 +48,18 @@ def row(samples: Samples, variant: Variant, case: Case) -> Row | None:
         message=failure.message if failure else None,
         trials=len(trials),
         memory_kind=loaded.memory_kind,
+        rank_peak_bytes=_rank_peaks(trials),
         counts=_counts(shown),
         failures=serving.failures(trials),
         lengths={key: _spread(shown, key) for key in ("prompt_tokens", "generated_tokens")},
         compile_s=sum(compilations) / len({trial.round for trial in trials} or {0}) if compilations else None,
         metrics=metrics,
     )
+
+
+def _rank_peaks(trials: list[Trial]) -> list[float] | None:
+    ranks = zip(*(trial.rank_peaks for trial in trials if trial.rank_peaks and trial.peak_memory_bytes), strict=False)
+    return [median(peaks) for peaks in ranks] or None
 
 
 def _counts(trial: Trial | None) -> dict[str, int | None]:

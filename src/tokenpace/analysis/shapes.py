@@ -22,6 +22,7 @@ class Row(TypedDict):
     message: str | None
     trials: int
     memory_kind: str | None
+    rank_peak_bytes: list[float] | None
     counts: dict[str, int | None]
     failures: dict[str, int]
     lengths: dict[str, dict[str, float] | None]

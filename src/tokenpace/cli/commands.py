@@ -23,7 +23,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-Model = Annotated[str | None, typer.Argument(metavar="MODEL", help=f"A Hub id or a folder. Default: {DEFAULT_MODEL}.")]
+Model = Annotated[
+    str | None, typer.Argument(metavar="MODEL", help=f"A Hub id, a folder or a .gguf file. Default: {DEFAULT_MODEL}.")
+]
 PlanFile = Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Options from TOML; flags override it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what the libraries print.")]
@@ -73,6 +75,8 @@ def run(
       tokenpace run MODEL --random-weights -p 1k,4k,8k -g 1
       tokenpace run MODEL --vary attention=sdpa,eager --set logits=all
       tokenpace run MODEL --dataset prompts.jsonl --chat -b 8 --vary batching=static,continuous
+      tokenpace run MODEL --variant engine=transformers --variant 'engine=llama.cpp model=q8.gguf'
+      tokenpace run MODEL --vary ranks=1,2
       tokenpace run --plan examples/context-length.toml
     """
     _measure(RunPlan, "model", subject, options | {"plan": plan}, as_json, verbose)
@@ -172,7 +176,6 @@ def _measure(
     from tokenpace.analysis.stopping import precision_rule
     from tokenpace.analysis.summary import summarize
     from tokenpace.api import Summary
-    from tokenpace.plan.build import build
     from tokenpace.runner.session import measure
 
     with plain_errors(), closing(StderrDisplay(verbose)) as display:
@@ -180,7 +183,9 @@ def _measure(
             if options.get(key) not in (None, subject):
                 raise InputError(f"{key} is given twice")
             options[key] = subject
-        session = measure(build(kind, options), precision_rule, display)
+        session = measure(kind, options, precision_rule, display)
+    if not session.path:
+        return  # rank 0 reports
     summary = Summary(summarize(session.run))
     show(summary, "json" if as_json else "table")
     print(f"Saved {shlex.quote(str(session.path))}", file=sys.stderr)

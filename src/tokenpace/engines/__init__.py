@@ -5,7 +5,10 @@ An engine is a module that is cheap to import, named by an entry point in the gr
 
 - `SETTINGS`: each key that it honours, with the type of its value. `"load.*"` stands for a family.
 - `load(settings, progress) -> Engine`, which runs in a worker and imports the heavy libraries. It
-  raises `InputError` for settings that it cannot use.
+  raises `InputError` for settings that it cannot use. If it honours `ranks`, each of several is given
+  its `ranks.Place` as the setting `place`.
+- optionally `claims(model) -> bool`, if it is the engine for some models when none is named.
+- optionally `missing() -> str | None`: how to install what it lacks here.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -32,6 +35,7 @@ class Outcome:
     traces: Iterable[Trace]  # read once, off the clock, so a long trial need not hold them all
     compile_s: float = 0.0
     lag: ClientLag | None = None
+    child_cpu_s: float = 0.0  # of a process that did the work, such as a server
 
 
 class Engine(Protocol):
@@ -53,6 +57,15 @@ class Engine(Protocol):
 
     def take_notices(self) -> list[Notice]:
         """Warnings that have come up since this was last called."""
+
+
+def installed() -> dict[str, ModuleType]:
+    return {point.name: point.load() for point in entry_points(group="tokenpace.engines")}
+
+
+def claiming(model: str) -> str | None:
+    """The engine that this model's format calls for, if any."""
+    return next((name for name, one in installed().items() if hasattr(one, "claims") and one.claims(model)), None)
 
 
 def for_command(command: str, settings: Settings) -> ModuleType:

@@ -4,8 +4,7 @@ import io
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from tokenpace.engines import Progress
 from tokenpace.errors import InputError, one_line
+from tokenpace.records import Settings
 
 
 def fetch(model: str, name: str, revision: str | None = None, token: str | None = None) -> Path | None:
@@ -22,8 +22,22 @@ def fetch(model: str, name: str, revision: str | None = None, token: str | None 
         return Path(model, name) if Path(model, name).is_file() else None
     if Path(model).exists():
         raise InputError(f"{model} is a file: name the model's folder")
-    try:
+    with suppress(errors.EntryNotFoundError), _explained(model, revision):
         return Path(hf_hub_download(model, name, revision=revision, token=token))
+    return None
+
+
+def model_config(settings: Settings) -> Path:
+    config = fetch(settings["model"], "config.json", settings.get("revision"), settings.get("load.token"))
+    if not config:
+        raise InputError(f"{settings['model']} has no config.json. For a GGUF model, name the file or `repo:quant`.")
+    return config
+
+
+@contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except errors.GatedRepoError:
         raise InputError(
             f"{model} is gated: accept its terms at huggingface.co/{model}, then run `hf auth login`"
@@ -40,7 +54,7 @@ def fetch(model: str, name: str, revision: str | None = None, token: str | None 
         cause = one_line(error.__cause__ or error)[:160]
         raise InputError(f"no model {model}: not a folder, not cached, and the Hub gave none ({cause})") from None
     except errors.EntryNotFoundError:
-        return None
+        raise
     except errors.HfHubHTTPError as error:
         raise InputError(f"the Hub refused {model}: {one_line(error)}") from None
 
@@ -59,8 +73,8 @@ def refusals(what: str) -> Iterator[None]:
         raise InputError(f"cannot load {what}: {cause}") from error
 
 
-def download_weights(model: str, revision: str | None, token: str | None, progress: Progress) -> None:
-    """Fills the cache first, so that the download shows its progress and is not timed as loading."""
+def download(settings: Settings, progress: Progress, *patterns: str, leave_out: str | None = None) -> Path:
+    """The model's folder, with these files in it. Done first, so that it shows progress and is not timed as loading."""
 
     class Bar(tqdm):  # type: ignore[misc]
         shown = 0.0
@@ -74,15 +88,20 @@ def download_weights(model: str, revision: str | None, token: str | None, progre
                 Bar.shown = time.monotonic()
                 progress(f"downloading, {self.n / 2**20:,.0f} of {self.total / 2**20:,.0f} MiB")
 
+    model, revision = settings["model"], settings.get("revision")
     if Path(model).is_dir():
-        return
-    try:
-        for single in ("model.safetensors", "pytorch_model.bin"):  # in the order that transformers prefers
-            download = partial(snapshot_download, model, revision=revision, token=token, tqdm_class=Bar)
-            folder = Path(download(allow_patterns=[single, f"{single}.index.json"]))
-            if (index := folder / f"{single}.index.json").exists():
-                download(allow_patterns=sorted(set(json.loads(index.read_bytes())["weight_map"].values())))
-            if index.exists() or (folder / single).exists():
-                return
-    except errors.LocalEntryNotFoundError:
-        progress("the Hub is out of reach, so looking in the cache")
+        return Path(model)
+    files: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": leave_out}
+    with _explained(model, revision):
+        return Path(
+            snapshot_download(model, revision=revision, token=settings.get("load.token"), tqdm_class=Bar, **files)
+        )
+
+
+def download_weights(settings: Settings, progress: Progress) -> None:
+    for single in ("model.safetensors", "pytorch_model.bin"):  # in the order that transformers prefers
+        folder = download(settings, progress, single, f"{single}.index.json")
+        if (index := folder / f"{single}.index.json").exists():
+            download(settings, progress, *set(json.loads(index.read_bytes())["weight_map"].values()))
+        if index.exists() or (folder / single).exists():
+            return

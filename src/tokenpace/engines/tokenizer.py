@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from tokenpace.engines import Engine, Outcome, Progress
 from tokenpace.engines.memory import resident_memory
+from tokenpace.engines.notices import Notices
 from tokenpace.errors import InputError
 from tokenpace.prompts.lexicon import build_lexicon
 from tokenpace.prompts.synthetic import Alphabet
@@ -41,7 +42,7 @@ def _threads() -> int | None:
 
 class TokenizerEngine:
     def __init__(self, settings: Settings) -> None:
-        from tokenpace.engines.transformers import text
+        from tokenpace.engines import text
 
         self._text = text
         self._batched = settings.get("mode") == "batch"
@@ -55,11 +56,9 @@ class TokenizerEngine:
         self.memory = resident_memory()
         self.alphabet: Alphabet = self._lexicon()
         self._adds_special = True
-        self._notices = []
+        self._notices = Notices(settings)
         if settings.get("threads", 1) > 1 and not (self._batched and self._tokenizer.is_fast):
-            self._notices.append(
-                Notice("no_effect", "threads changed nothing: only a fast tokenizer's mode=batch uses them.")
-            )
+            self._notices.add("no_effect", "threads changed nothing: only a fast tokenizer's mode=batch uses them.")
 
     def _lexicon(self) -> Alphabet:
         copy = deepcopy(self._tokenizer)  # or the measured one would have every word in its cache
@@ -101,5 +100,4 @@ class TokenizerEngine:
         self._calls = []
 
     def take_notices(self) -> list[Notice]:
-        notices, self._notices = self._notices, []
-        return notices
+        return self._notices.take()

@@ -17,6 +17,7 @@ from tokenpace.records import Case, Settings, Variant
 
 MAX_CASES = 10_000
 MAX_VARIANTS = 64
+MAX_RANKS = 128
 _ANY_ENGINE: dict[str, Any] = {"name": str, "python": str, "env.*": str}
 _PATHS = ("model", "tokenizer", "python")
 
@@ -42,7 +43,8 @@ def cases(plan: Plan) -> list[Case]:
     return list(dict.fromkeys(found))
 
 
-def variants(plan: Plan) -> list[Variant]:
+def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
+    """`launched` holds the defaults that follow from a launcher such as torchrun."""
     vary = plan.vary
     if not (vary or plan.variant):
         vary = {key: choices for key, choices in plan.default_vary.items() if key not in plan.set}
@@ -54,9 +56,16 @@ def variants(plan: Plan) -> list[Variant]:
         for key in listed.keys() & vary.keys():
             raise InputError(f"{key} is both in a --variant and varied")
         varied = dict(zip(vary, picks, strict=True))
-        settings = _checked(plan, plan.default_settings | plan.set | listed | varied)
+        settings = _checked(plan, _with_defaults(plan, plan.set | listed | varied, launched or {}))
         found.append(Variant(_name(plan.set, listed, varied), settings))
     return found
+
+
+def _with_defaults(plan: Plan, given: Settings, launched: Settings) -> Settings:
+    settings = plan.default_settings | launched | given
+    if "engine" in settings and "engine" not in given:
+        settings["engine"] = engines.claiming(_parsed("model", str, settings["model"])) or settings["engine"]
+    return settings
 
 
 def _name(fixed: Settings, listed: Settings, varied: Settings) -> str:
@@ -84,6 +93,8 @@ def _checked(plan: Plan, settings: Settings) -> Settings:
             raise InputError(f"{owner} has no setting {key!r}. {suggestion(key, names)}")
         checked[key] = _parsed(key, kind, value)
     checked.pop("name", None)
+    if checked.get("ranks", 1) > MAX_RANKS:
+        raise InputError(f"that is {checked['ranks']:,} ranks, and the limit is {MAX_RANKS}")
     return checked
 
 

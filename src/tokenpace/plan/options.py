@@ -148,13 +148,16 @@ class RunPlan(LocalPlan, GeneratingPlan):
     dimensions = ("prompt_tokens", "generation_tokens", "batch_size")
     default_settings: ClassVar[dict[str, Any]] = {"model": DEFAULT_MODEL, "engine": "transformers"}
 
-    engine: Annotated[Any, Setting(SETTINGS, "NAME", "The engine. Default: transformers.")] = None
+    engine: Annotated[Any, Setting(
+        SETTINGS, "NAME", "transformers, mlx or llama.cpp. Default: by the model's format.")] = None
     device: Annotated[Any, Setting(SETTINGS, "NAME", "cpu, mps, cuda, cuda:N or cuda:all. Default: the best.")] = None
     dtype: Annotated[Any, Setting(SETTINGS, "NAME", "float32, float16 or bfloat16. Default: the model's.")] = None
     random_weights: Annotated[Any, Setting(SETTINGS, SWITCH, "Build the model from its config alone.")] = None
     prefill_step_size: Annotated[Any, Setting(SETTINGS, "N", "Prefill so many tokens at a time.")] = None
     quantize_activations: Annotated[Any, Setting(
         SETTINGS, SWITCH, "Quantize activations as well as weights.", ("-qa",))] = None
+    ranks: Annotated[Any, Setting(SETTINGS, "N", "Shard the model over so many processes, by tensors.")] = None
+    pipeline: Annotated[Any, Setting(SETTINGS, SWITCH, "Shard it by layers instead.")] = None
 
 
 class TokenizePlan(LocalPlan):

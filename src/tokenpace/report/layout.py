@@ -17,6 +17,8 @@ _MEMORY_KINDS = {
     "rss": "the process's resident peak",
     "cuda": "the CUDA allocator's peak",
     "mps": "the MPS allocator's, sampled",
+    "mlx": "the MLX allocator's peak",
+    "host_rss": "the server's resident peak, without what is on the GPU",
 }
 
 

@@ -44,6 +44,11 @@ def _plain(metric: str, show: Callable[[Any], str] = number) -> Callable[[Row], 
     return lambda row: show(row["metrics"][metric]["value"])
 
 
+def _by_rank(row: Row) -> str:
+    peaks = row["rank_peak_bytes"] or []
+    return f"{size(min(peaks))} to {size(max(peaks))}" if len(peaks) > 2 else " + ".join(map(size, peaks)) or NOTHING
+
+
 _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
     "run": {
         "prefill\ntok/s": _sure("prefill_tps"),
@@ -51,6 +56,7 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
         "output\ntok/s": _plain("output_tps"),
         "TTFT\nms": _plain("ttft_ms"),
         "peak\nmemory": _plain("peak_memory_bytes", size),
+        "by\nrank": _by_rank,
     },
     "load": {
         "output\ntok/s": _sure("output_tps"),

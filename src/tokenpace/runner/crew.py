@@ -11,12 +11,20 @@ from tokenpace.redaction import Redactor
 from tokenpace.results import ResultsFile
 from tokenpace.runner.display import Display
 from tokenpace.worker.handle import Worker
+from tokenpace.worker.placement import Placement
 
 
 class Crew:
     def __init__(
-        self, plan: Plan, variants: list[Variant], results: ResultsFile, redactor: Redactor, display: Display
+        self,
+        plan: Plan,
+        variants: list[Variant],
+        placement: Placement,
+        results: ResultsFile,
+        redactor: Redactor,
+        display: Display,
     ) -> None:
+        self._placement = placement
         self._plan = plan
         self._settings = {variant.name: variant.settings for variant in variants}
         self._results = results
@@ -43,15 +51,15 @@ class Crew:
 
     def start_at_once(self, names: Iterable[str]) -> None:
         """Quicker than one by one, and fairer: a process that loads second can be the faster for it."""
-        for name in names:
+        for name in () if self._placement.launcher else names:  # whose ports can serve one group at a time
             if name not in self._workers and name in self._results.run.loaded:
                 self._start(name)
 
     def _start(self, name: str) -> None:
         settings = self._settings[name]
         module = engines.for_command(self._plan.command, settings).__name__
-        settings = settings | self._plan.hidden_settings()
-        self._workers[name] = Worker(module, settings, self._plan.silence(), self._display.detail, self._log)
+        ranks = self._placement.start(name, module, settings | self._plan.hidden_settings(), self._log)
+        self._workers[name] = Worker(ranks, self._plan.silence(), self._display.detail)
 
     def _log(self, line: str) -> None:
         self._display.log(self._redactor.text(line))
@@ -66,7 +74,11 @@ class Crew:
     def overfills_memory(self) -> bool:
         """Main memory gives no error when it is full: it swaps, or reads mapped weights from disk again."""
         loaded = [self._results.run.loaded[name] for name in self._workers]
-        weights = sum(one.weights_bytes or 0 for one in loaded if one.memory_kind != "cuda")
+        hosts = self._placement.launcher.size // self._placement.launcher.local_size if self._placement.launcher else 1
+        in_main_memory = (
+            one for one in loaded if one.memory_kind != "cuda" and not (one.hardware or "").startswith("cuda")
+        )
+        weights = sum((one.weights_bytes or 0) / min(hosts, one.settings.get("ranks", 1)) for one in in_main_memory)
         return len(loaded) > 1 and weights > 0.8 * self._free_memory
 
     def stop(self, name: str) -> None:

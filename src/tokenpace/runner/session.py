@@ -5,22 +5,29 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tokenpace import environment
 from tokenpace.errors import InputError
 from tokenpace.plan import grid
-from tokenpace.plan.options import LoadPlan, Plan, Setting
+from tokenpace.plan.build import build
+from tokenpace.plan.options import LoadPlan, Plan, RunPlan, Setting
 from tokenpace.prompts.dataset import Dataset, read_dataset
-from tokenpace.records import Case, Header, Notice, Run, Variant
+from tokenpace.records import Case, End, Header, Notice, Run, Variant
 from tokenpace.redaction import Redactor
 from tokenpace.results import ResultsFile, SaveError, latest_like
 from tokenpace.runner.crew import Crew
 from tokenpace.runner.display import Display
+from tokenpace.runner.follower import Follower
 from tokenpace.runner.rounds import IsPrecise, Rounds
 from tokenpace.runner.schedule import Schedule
 from tokenpace.runner.traffic import Traffic
 from tokenpace.runner.trials import Trials
 from tokenpace.runner.workloads import Real, Synthetic, Workload
+from tokenpace.worker import launchers
+from tokenpace.worker.placement import Placement
+
+StoppingRule = Callable[[Run], IsPrecise]
 
 # The header spells these out as its variants and cases, or they have no bearing on the figures.
 _NOT_SAVED = {"set", "vary", "variant", "cases", "output", "resume", "timeout", "header", "api_key_env"}
@@ -29,18 +36,25 @@ _NOT_SAVED = {"set", "vary", "variant", "cases", "output", "resume", "timeout", 
 @dataclass(frozen=True)
 class Session:
     run: Run
-    path: Path
+    path: Path | None  # None on the ranks that a launcher started beside rank 0
     interrupted: bool = False
 
 
-def measure(plan: Plan, stopping_rule: Callable[[Run], IsPrecise], display: Display) -> Session:
-    variants = grid.variants(plan)
-    redactor = Redactor([variant.settings for variant in variants], plan.secrets())
-    try:
-        variants = _named([Variant(redactor.text(variant.name), variant.settings) for variant in variants])
-        return _measure(plan, variants, redactor, stopping_rule, display)
-    except InputError as error:
-        raise InputError(redactor.text(str(error))) from None
+def measure(kind: type[Plan], options: dict[str, Any], stopping_rule: StoppingRule, display: Display) -> Session:
+    launcher = launchers.detect() if kind is RunPlan else None
+    if launcher and launcher.rank:
+        Follower(launcher, lambda: build(kind, options), display.log).serve()
+        return Session(Run(_header(kind(), [Variant("default", {})], [], None, Redactor({})), [End()]), None)
+    # The ranks meet first, so that none is left waiting when the plan turns out to be wrong.
+    with closing(Placement(launcher)) as placement:
+        plan = build(kind, options)
+        variants = grid.variants(plan, launcher.defaults if launcher else {})
+        redactor = Redactor([variant.settings for variant in variants], plan.secrets())
+        try:
+            variants = _named([Variant(redactor.text(variant.name), variant.settings) for variant in variants])
+            return _measure(plan, variants, placement, redactor, stopping_rule, display)
+        except InputError as error:
+            raise InputError(redactor.text(str(error))) from None
 
 
 def _named(variants: list[Variant]) -> list[Variant]:
@@ -51,14 +65,19 @@ def _named(variants: list[Variant]) -> list[Variant]:
 
 
 def _measure(
-    plan: Plan, variants: list[Variant], redactor: Redactor, stopping_rule: Callable[[Run], IsPrecise], display: Display
+    plan: Plan,
+    variants: list[Variant],
+    placement: Placement,
+    redactor: Redactor,
+    stopping_rule: StoppingRule,
+    display: Display,
 ) -> Session:
     if len(variants) == 1 and (plan.fail_if_slower is not None or plan.fail_if_memory_grows is not None):
         raise InputError("a gate needs variants to compare: add --vary, or use `tokenpace compare`")
     cases = grid.cases(plan)
     dataset = _dataset(plan, max(case.batch_size or case.concurrency or 1 for case in cases), display)
     results = _open(plan, _header(plan, variants, cases, dataset, redactor))
-    crew = Crew(plan, variants, results, redactor, display)
+    crew = Crew(plan, variants, placement, results, redactor, display)
     real = Real(plan, dataset.samples, results.add) if dataset else None
     workload: Workload = real or Synthetic(plan)
     if isinstance(plan, LoadPlan):

@@ -56,7 +56,8 @@ class Trials:
         busy_now, stolen_now = environment.cpu_seconds()
         usage = Usage(time.perf_counter() - wall, measured.cpu_s, busy_now - busy, stolen_now - stolen)
         traces, peak = list(measured.outcome.traces), measured.peak_memory_bytes
-        self._results.add(Trial(name, case, traces, round, index, alone, started, peak, usage, measured.outcome.lag))
+        lag, rank_peaks = measured.outcome.lag, measured.rank_peaks
+        self._results.add(Trial(name, case, traces, round, index, alone, started, peak, usage, lag, rank_peaks))
         self.saved += 1
 
     def _run(self, name: str, job: Job) -> Measured:

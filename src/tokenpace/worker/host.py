@@ -21,7 +21,7 @@ from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, S
 
 # Libraries raise plain RuntimeErrors and OSErrors for this, so only the text tells.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc",
-                  "invalid buffer size", "alloc_failed")  # fmt: skip
+                  "invalid buffer size", "alloc_failed", "unable to allocate", "attempting to allocate")  # fmt: skip
 _TRACES_A_MESSAGE = 256
 
 
@@ -37,6 +37,7 @@ class Measured:
     peak_memory_bytes: int | None
     cpu_s: float
     notices: list[Notice]
+    rank_peaks: list[int | None] | None = None
 
 
 class Host:
@@ -57,7 +58,8 @@ class Host:
         gc.collect()
         gc.freeze()  # so that no trial pays for a collection of the libraries' million objects
         libraries = {"python": platform.python_version(), **engine.loaded.libraries}
-        return Ready(replace(engine.loaded, libraries=libraries), engine.alphabet)
+        shown = {key: value for key, value in engine.loaded.settings.items() if key != "place"}
+        return Ready(replace(engine.loaded, settings=shown, libraries=libraries), engine.alphabet)
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         return self._engine.encode(prompts, template_args)
@@ -77,7 +79,8 @@ class Host:
         outcome = self._engine.run(job, self._progress)
         peak = self._engine.memory.stop()
         outcome.traces = (trace.since(origin) for trace in outcome.traces)
-        return Measured(outcome, peak, time.process_time() - cpu_before, self._engine.take_notices())
+        cpu_s = time.process_time() - cpu_before + outcome.child_cpu_s
+        return Measured(outcome, peak, cpu_s, self._engine.take_notices())
 
 
 def _portable(error: Exception) -> Exception:

@@ -61,7 +61,10 @@ class Turnstile:
 class Driver:
     """Making one builds the bodies, off the clock, as far as is known and fits."""
 
-    def __init__(self, client: Client, url: URL, job: Job, body: Callable[[Request], bytes]) -> None:
+    def __init__(
+        self, client: Client, url: URL, job: Job, body: Callable[[Request], bytes], watch_period: float = _WATCH_PERIOD
+    ) -> None:
+        self._watch_period = watch_period
         self._client, self._url, self._job, self._body = client, url, job, body
         self._width = min(job.case.concurrency or job.case.batch_size or 1, len(job.requests))
         self._bodies: dict[int, tuple[bytes, int]] = {}
@@ -147,8 +150,8 @@ class Driver:
         reported = perf_counter()
         with suppress(asyncio.CancelledError):
             while True:
-                expected = perf_counter() + _WATCH_PERIOD + _TIMER_STEP
-                await asyncio.sleep(_WATCH_PERIOD)
+                expected = perf_counter() + self._watch_period + _TIMER_STEP
+                await asyncio.sleep(self._watch_period)
                 now = perf_counter()
                 self._lags.append(max(0.0, now - expected))
                 for _ in range(ceil(len(self._finished) / _PACKING_SHARE)):  # a little at a time

@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenpace.engines import Outcome, Progress, family
 from tokenpace.engines.memory import MemoryProbe, Unmeasured
+from tokenpace.engines.notices import Notices
 from tokenpace.engines.server import dialect, vocabulary
 from tokenpace.engines.server.capture import Capture
 from tokenpace.engines.server.client import Client, api_root
@@ -53,7 +54,7 @@ class ServerEngine:
         model = settings.get("model") or dialect.served_model(self._client)
         self._count = vocabulary.find_counter(settings.get("tokenizer"), model)
         chat = settings.get("endpoint", "chat") == "chat"
-        self._notices: list[Notice] = []
+        self._notices = Notices(settings)
         self._settle(dialect.Dialect(model, chat, family(settings, "body.")))
         found = {"model": model, "endpoint": "chat" if chat else "completions"}
         self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s)
@@ -88,13 +89,13 @@ class ServerEngine:
             raise MeasureError("error", message)
         for name in self._dialect.refused:
             if name != "ignore_eos" or job.ignore_eos:
-                self._notices.append(Notice("field_refused", f"The server refuses {name}, {_REFUSALS[name]}."))
+                self._notices.add("field_refused", f"The server refuses {name}, {_REFUSALS[name]}.")
         if job.case.prompt_tokens and not self._is_exact:
             why = "the server's counts do not confirm the tokenizer's" if self._count else "no tokenizer was found"
-            self._notices.append(Notice("estimated_tokens", f"Prompt lengths are approximate: {why}. See --tokenizer."))
+            self._notices.add("estimated_tokens", f"Prompt lengths are approximate: {why}. See --tokenizer.")
         if (job.case.prompt_tokens or self._lexicon.least) < self._lexicon.least:
             message = f"With the server's template the shortest prompt is {self._lexicon.least} tokens, which was sent."
-            self._notices.append(Notice("longer_prompt", message))
+            self._notices.add("longer_prompt", message)
         body = partial(self._dialect.body, ignore_eos=job.ignore_eos)
         self._driver = Driver(self._client, self._client.url(self._dialect.path), job, body)
 
@@ -125,8 +126,7 @@ class ServerEngine:
         pass
 
     def take_notices(self) -> list[Notice]:
-        notices, self._notices = self._notices, []
-        return notices
+        return self._notices.take()
 
 
 def _launched(settings: Settings, progress: Progress) -> LaunchedServer | None:

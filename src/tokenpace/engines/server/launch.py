@@ -28,12 +28,12 @@ def raise_file_limit() -> int:
 
 
 class LaunchedServer:
-    def __init__(self, command: Sequence[str], progress: Progress) -> None:
+    def __init__(self, command: Sequence[str], progress: Progress, variables: dict[str, str] | None = None) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.root = api_root(f"127.0.0.1:{port}")
         try:
-            self.process = subprocess.Popen([word.replace("{port}", str(port)) for word in command])
+            self.process = subprocess.Popen([word.replace("{port}", str(port)) for word in command], env=variables)
         except OSError as error:
             raise InputError(f"cannot launch {command[0]}: {error.strerror}") from None
         self._wait_until_ready(Client(self.root, timeout=5), progress)
@@ -48,6 +48,10 @@ class LaunchedServer:
             progress("waiting for the server")
             time.sleep(0.05)
         raise MeasureError("timeout", f"the server was not ready within {_READY_WITHIN} s")
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
     def check(self, patience: float = 0) -> None:
         """A dying server drops its connections a moment before it exits, hence the patience."""

@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 from tokenpace.engines import Engine, Progress
-from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 SETTINGS: dict[str, Any] = {
@@ -24,17 +23,17 @@ SETTINGS: dict[str, Any] = {
     "compile": bool,
     "batching": Literal["static", "continuous"],
     "logits": Literal["last", "all"],
+    "ranks": int,
+    "pipeline": bool,
     "load.*": Any,
     "generate.*": Any,
 }
 
 
 def load(settings: Settings, progress: Progress) -> Engine:
-    from tokenpace.engines.hub import fetch
+    from tokenpace.engines.hub import model_config
 
-    # Before torch is imported, so that a mistyped model fails in a second.
-    if not fetch(settings["model"], "config.json", settings.get("revision"), settings.get("load.token")):
-        raise InputError(f"{settings['model']} has no config.json, so it is not a transformers model")
+    model_config(settings)  # before torch is imported, so that a mistyped model fails in a second
 
     from tokenpace.engines.transformers.engine import TransformersEngine
 

@@ -7,7 +7,8 @@ from typing import Any
 import transformers
 
 from tokenpace.engines import Progress
-from tokenpace.records import Job, Trace, fingerprint
+from tokenpace.engines.tokens import token_trace
+from tokenpace.records import Job, Trace
 
 _PAGE_TOKENS = 256
 _DEFAULT_STEP_TOKENS = 2048
@@ -76,21 +77,13 @@ class ContinuousBatches:
                 if waiting:
                     submit()
                 progress(f"request {len(done)} of {len(job.requests)}")
-        return [self._trace(time, done[name], stops) for name, time in sent.items()]
+        return [self._trace(time, done[name], job.ignore_eos) for name, time in sent.items()]
 
-    @staticmethod
-    def _trace(sent: float, result: Any, stops: set[int]) -> Trace:
+    def _trace(self, sent: float, result: Any, ignore_eos: bool) -> Trace:
         output = result.generated_tokens
         if len(result.timestamps) != len(output):
             raise RuntimeError("a request was evicted and restarted, so its tokens' times are unknown")
-        return Trace(
-            sent,
-            result.timestamps,
-            prompt_tokens=len(result.prompt_ids),
-            generated_tokens=len(output),
-            end="eos" if output[-1] in stops else "length",
-            fingerprint=fingerprint(result.prompt_ids, output),
-        )
+        return token_trace(sent, result.timestamps, result.prompt_ids, output, self._eos, ignore_eos)
 
     def reset(self) -> None:
         if self._manager:

@@ -1,5 +1,6 @@
 """The transformers engine: puts the parts together, and reports what is really in effect."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -10,32 +11,38 @@ import torch
 import transformers
 
 from tokenpace.engines import Outcome, Progress, hub
-from tokenpace.engines.transformers import devices, loading, options, quantization, text
+from tokenpace.engines.notices import Notices
+from tokenpace.engines.text import Text
+from tokenpace.engines.tokens import id_set
+from tokenpace.engines.transformers import devices, loading, options, quantization, sharding
 from tokenpace.engines.transformers.continuous import ContinuousBatches
+from tokenpace.engines.transformers.shape import model_shape
 from tokenpace.engines.transformers.static import StaticBatches
-from tokenpace.errors import InputError
-from tokenpace.prompts.synthetic import Alphabet, Vocabulary
-from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, Request, Settings
+from tokenpace.records import SHARDED, Case, Conversation, Job, Loaded, Notice, Prompt, Request, Settings, Shape
 
 
 class TransformersEngine:
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
-        self._notices: list[Notice] = []
+        self._notices = Notices(settings)
         with hub.refusals(settings["model"]):
             self._load(settings, progress)
 
     def _load(self, settings: Settings, progress: Progress) -> None:
         if "threads" in settings:
             torch.set_num_threads(settings["threads"])
+        elif "place" in settings and "OMP_NUM_THREADS" not in os.environ:  # or ranks would fight over the cores
+            torch.set_num_threads(max(1, torch.get_num_threads() // settings["place"].local_size))
         generate = options.generate_options(settings)
         config, load_options = loading.load_config(settings)
         device = loading.place(settings, config)
         stored = quantization.checkpoint_method(config)
         quantize = quantization.config_for(settings, stored, device)
-        self._tokenizer = text.load_tokenizer(settings)
+        if "place" in settings:
+            sharding.join(settings["place"], device)
+        self._text = Text(settings, self._notices)
         if not settings.get("random_weights"):
-            hub.download_weights(settings["model"], settings.get("revision"), settings.get("load.token"), progress)
+            hub.download_weights(settings, progress)
 
         progress("loading the weights")
         loading.import_architecture(config)
@@ -45,21 +52,29 @@ class TransformersEngine:
         devices.synchronize(self._devices)
         load_s = perf_counter() - started
 
+        torch.manual_seed(0)  # so that ranks which sample all pick the same token
         self._batches = self._batcher(generate)
         memory_kind, self.memory = devices.memory_probe(self._devices)
-        self.alphabet = self._vocabulary()
+        sizes = config.get_text_config()
+        special = self._eos.union(*(id_set(getattr(sizes, f"{name}_token_id", None)) for name in ("bos", "pad")))
+        self.alphabet = self._text.vocabulary(model.config.get_text_config().vocab_size, special)
+        found = self._in_effect(stored)
         self.loaded = Loaded(
-            self._in_effect(stored),
+            found,
             self._libraries(),
             load_s,
             quantization.weights_bytes(model),
-            getattr(config.get_text_config(), "max_position_embeddings", None),
+            getattr(sizes, "max_position_embeddings", None),
             memory_kind,
+            vocabulary=self._text.digest,
+            shape=self._shape(found),
+            hardware=str(self._devices[0]).replace("mps:0", "mps") if len(self._devices) == 1 else None,
+            arithmetic=None if settings.get("quantize_activations") else found["dtype"],
         )
 
     def _batcher(self, generate: dict[str, Any]) -> StaticBatches | ContinuousBatches:
         model, settings = self._model, self._settings
-        self._eos = _ids(model.generation_config.eos_token_id) or _ids(getattr(self._tokenizer, "eos_token_id", None))
+        self._eos = id_set(model.generation_config.eos_token_id) or self._text.eos
         # The checkpoint's own config could switch on sampling or penalties.
         model.generation_config = transformers.GenerationConfig()
         if settings.get("batching") == "continuous":
@@ -74,13 +89,12 @@ class TransformersEngine:
             trial.run(job, lambda _: None)
         return StaticBatches(model, generate, self._eos)
 
-    def _vocabulary(self) -> Alphabet:
-        config = self._model.config.get_text_config()
-        special = self._eos.union(*(_ids(getattr(config, f"{name}_token_id", None)) for name in ("bos", "pad")))
-        if self._tokenizer is None:
-            return Vocabulary(config.vocab_size, frozenset(special))
-        size = min(config.vocab_size, len(self._tokenizer))  # embeddings are often padded past the vocabulary
-        return Vocabulary(size, frozenset(special | text.special_ids(self._tokenizer)))
+    def _shape(self, found: Settings) -> Shape | str:
+        if "place" in self._settings:
+            return SHARDED
+        if found["kv_cache"] not in ("dynamic", "static", "paged") or found["quantization"] == "mxfp4":
+            return f"what is read with kv_cache={found['kv_cache']} and quantization={found['quantization']} is unknown"
+        return model_shape(self._model)
 
     def _in_effect(self, stored: str | None) -> Settings:
         model, asked = self._model, self._settings
@@ -99,17 +113,15 @@ class TransformersEngine:
         }
         if asked.get("generate.use_cache") is False or not model._supports_default_dynamic_cache():
             found |= {"kv_cache": "none" if "generate.use_cache" in asked else "the model's own", "compile": False}
-        for key in ("dtype", "threads", "attention", "quantization", "logits", "kv_cache"):
-            if asked.get(key, "auto") not in ("auto", found[key]):
-                self._no_effect(key, f"{key} is {found[key]}")
+        self._notices.check_in_effect(found, "dtype", "threads", "attention", "quantization", "logits", "kv_cache")
         if asked.get("kernels") and not found["kernels"]:
-            self._no_effect("kernels", f"no layer of this model has a Hub kernel for {found['device']}")
+            self._notices.no_effect("kernels", f"no layer of this model has a Hub kernel for {found['device']}")
         if found["quantization"] == quantization.DEQUANTIZE and "quantization" not in asked:
             message = "The MXFP4 weights were dequantized, since Triton or its kernels are missing here."
-            self._notices.append(Notice("no_effect", message))
+            self._notices.add("no_effect", message)
         for key in (f"generate.{name}" for name in options.SAMPLING):
             if key in asked and not asked.get("generate.do_sample"):
-                self._no_effect(key, "decoding is greedy without generate.do_sample=true")
+                self._notices.no_effect(key, "decoding is greedy without generate.do_sample=true")
         return asked | found
 
     def _libraries(self) -> dict[str, str]:
@@ -122,45 +134,32 @@ class TransformersEngine:
             libraries["torchao"] = version("torchao")
         return libraries
 
-    def _no_effect(self, key: str, reason: str) -> None:
-        value = self._settings[key]
-        shown = str(value).lower() if isinstance(value, bool) else value
-        self._notices.append(Notice("no_effect", f"{key}={shown} changed nothing: {reason}."))
-
     def take_notices(self) -> list[Notice]:
-        notices, self._notices = self._notices, []
-        return notices
+        return self._notices.take()
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        encoded = text.encode(self._tokenizer, prompts, template_args)
-        rows = self._model.config.get_text_config().vocab_size
-        if any(max(ids, default=0) >= rows for ids in encoded):
-            raise InputError(f"the tokenizer gives ids past the model's vocabulary of {rows:,}: is it the right one?")
-        for name in text.unused_template_args(self._tokenizer, template_args):
-            self._notices.append(Notice("no_effect", f"The chat template makes no use of {name}."))
-        return list(encoded)
+        return self._text.encode(prompts, template_args)
 
     def prepare(self, job: Job) -> None:
         self._batches.prepare(job)
-        step = self._settings.get("prefill_step_size")
-        if step and isinstance(self._batches, StaticBatches) and step >= (job.case.prompt_tokens or step + 1):
-            self._no_effect("prefill_step_size", f"a prompt of {job.case.prompt_tokens:,} fits in one step")
+        if isinstance(self._batches, StaticBatches):
+            self._notices.check_step_size(job)
 
     def run(self, job: Job, progress: Progress) -> Outcome:
+        if "place" in self._settings:
+            torch.distributed.barrier()
         before = _compile_seconds()
         traces = self._batches.run(job, progress)
         after = _compile_seconds()
         if self._settings.get("compile") and not after:
-            self._no_effect("compile", "transformers compiled nothing (it compiles decoding, where the model allows)")
+            self._notices.no_effect(
+                "compile", "transformers compiled nothing (it compiles decoding, where the model allows)"
+            )
         return Outcome(traces, after - before)
 
     def reset(self) -> None:
         self._batches.reset()
         devices.empty_caches(self._devices)
-
-
-def _ids(value: int | list[int] | None) -> set[int]:
-    return set() if value is None else {value} if isinstance(value, int) else set(value)
 
 
 def _has_kernels(model: Any) -> bool:

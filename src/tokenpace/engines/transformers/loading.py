@@ -7,7 +7,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from tokenpace.engines import family
-from tokenpace.engines.transformers import devices, quantization
+from tokenpace.engines.transformers import devices, quantization, sharding
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Settings
 
@@ -37,7 +37,7 @@ def _dtype(settings: Settings, config: Any) -> Any:
     return getattr(config, "dtype", None) if asked == "auto" else getattr(torch, asked)
 
 
-def _skeleton(settings: Settings, config: Any) -> Any:
+def skeleton(settings: Settings, config: Any) -> Any:
     with torch.device("meta"):
         return _from_config(settings, deepcopy(config), {})
 
@@ -61,9 +61,12 @@ def _bytes_a_weight(settings: Settings, config: Any) -> float:
 
 def place(settings: Settings, config: Any) -> str:
     asked = settings.get("device", "auto")
+    if "place" in settings:
+        sharding.check(settings, config, skeleton(settings, config))
+        return sharding.device_for(settings["place"], asked)
     device = devices.choose(asked)
     if asked == "auto" and torch.cuda.device_count() > 1:
-        size = int(_skeleton(settings, config).num_parameters() * _bytes_a_weight(settings, config))
+        size = int(skeleton(settings, config).num_parameters() * _bytes_a_weight(settings, config))
         return devices.ALL_GPUS if devices.needs_all_gpus(size) else device
     return device
 
@@ -79,6 +82,11 @@ def load_model(settings: Settings, config: Any, options: dict[str, Any], device:
         quantization.apply_in_place(model, quantize)
         if settings.get("kernels"):
             model.use_kernels = True
+    elif "place" in settings:
+        with sharding.loading_onto(device):
+            model = _pretrained_model(settings, config, options | sharding.load_options(settings), device, quantize)
+        if settings.get("pipeline"):
+            sharding.fill_the_first_caches(model)
     else:
         model = _pretrained_model(settings, config, options, device, quantize)
     offloaded = {"meta", "cpu"} & {held.type for held in devices.holding(model)}

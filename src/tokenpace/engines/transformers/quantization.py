@@ -71,10 +71,11 @@ def weights_bytes(model: Any) -> int | None:
     """The stored size of the weights. `get_memory_footprint` gives torchao's at their unquantized size."""
     if any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules()):
         return None  # its kernels keep the packed experts outside the parameters
-    return sum(_stored_bytes(weight) for weight in model.parameters())
+    return sum(stored_bytes(weight) for weight in model.parameters())
 
 
-def _stored_bytes(tensor: Any) -> int:
+def stored_bytes(tensor: Any) -> int:
+    tensor = getattr(tensor, "_local_tensor", tensor)  # this rank's shard
     if hasattr(tensor, "__tensor_flatten__"):
-        return sum(_stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+        return sum(stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     return int(tensor.numel() * tensor.element_size())

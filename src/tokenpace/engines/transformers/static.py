@@ -1,6 +1,7 @@
 """Static batching: left-padded batches through `generate`, one after another."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
 
 from tokenpace.engines import Progress
+from tokenpace.engines.tokens import token_trace
 from tokenpace.engines.transformers import devices
-from tokenpace.records import Job, Request, Trace, fingerprint
+from tokenpace.records import Job, Request, Trace
 
 
 class Stopwatch:
@@ -92,17 +94,10 @@ class StaticBatches:
                 counts[time] = counts.get(time, 0) + 1
                 if token in self._stops or len(output) == request.max_tokens:
                     break
+            trace = token_trace(sent, list(counts), request.prompt, output, self._eos, not self._stops)
+            tick_tokens = list(counts.values()) if len(counts) < len(output) else None
             traces.append(
-                Trace(
-                    sent,
-                    list(counts),
-                    prompt_tokens=len(request.prompt),
-                    generated_tokens=len(output),
-                    end="eos" if output[-1] in self._stops else "length",
-                    tick_tokens=list(counts.values()) if len(counts) < len(output) else None,
-                    fingerprint=fingerprint(request.prompt, output),
-                    wasted_slots=slots - len(request.prompt) - len(output),
-                )
+                replace(trace, tick_tokens=tick_tokens, wasted_slots=slots - len(request.prompt) - len(output))
             )
         return traces
 

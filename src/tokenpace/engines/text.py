@@ -7,8 +7,11 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from tokenpace.engines import hub
+from tokenpace.engines.notices import Notices
+from tokenpace.engines.tokens import id_set, vocabulary_digest
 from tokenpace.errors import InputError, one_line
-from tokenpace.records import Conversation, Settings
+from tokenpace.prompts.synthetic import Alphabet, Vocabulary
+from tokenpace.records import Conversation, Prompt, Settings
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 
@@ -46,18 +49,35 @@ def render(tokenizer: Any, conversation: Conversation, template_args: dict[str, 
         raise InputError(f"the chat template refused a conversation ({roles}): {one_line(error)}") from error
 
 
-def encode(tokenizer: Any, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[list[int]]:
-    if tokenizer is None:
-        raise InputError("real prompts need a tokenizer, and the model's folder has none: pass --tokenizer")
-    # A template writes its own BOS, so the tokenizer must not add a second.
-    return [
-        tokenizer.encode(prompt)
-        if isinstance(prompt, str)
-        else tokenizer.encode(render(tokenizer, prompt, template_args), add_special_tokens=False)
-        for prompt in prompts
-    ]
+class Text:
+    """What an engine needs of its tokenizer, which a model for synthetic prompts may lack."""
 
+    def __init__(self, settings: Settings, notices: Notices) -> None:
+        self._tokenizer = tokenizer = load_tokenizer(settings)
+        self._notices = notices
+        self.eos = id_set(getattr(tokenizer, "eos_token_id", None))
+        self.digest = None if tokenizer is None else vocabulary_digest(tokenizer.get_vocab())
 
-def unused_template_args(tokenizer: Any, template_args: dict[str, Any]) -> list[str]:
-    known = f"{getattr(tokenizer, 'chat_template', '')} continue_final_message chat_template"
-    return [name for name in template_args if name not in known]
+    def vocabulary(self, rows: int, special: set[int]) -> Alphabet:
+        """`rows` is the size of the model's embedding, which is often padded past the vocabulary."""
+        self._rows = rows
+        if self._tokenizer is None:
+            return Vocabulary(rows, frozenset(special))
+        return Vocabulary(min(rows, len(self._tokenizer)), frozenset(special | special_ids(self._tokenizer)))
+
+    def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            raise InputError("real prompts need a tokenizer, and the model's folder has none: pass --tokenizer")
+        # A template writes its own BOS, so the tokenizer must not add a second.
+        encoded = [
+            tokenizer.encode(prompt)
+            if isinstance(prompt, str)
+            else tokenizer.encode(render(tokenizer, prompt, template_args), add_special_tokens=False)
+            for prompt in prompts
+        ]
+        if any(max(ids, default=0) >= self._rows for ids in encoded):
+            message = f"the tokenizer gives ids past the model's vocabulary of {self._rows:,}: is it the right one?"
+            raise InputError(message)
+        self._notices.check_template(getattr(tokenizer, "chat_template", ""), template_args)
+        return encoded

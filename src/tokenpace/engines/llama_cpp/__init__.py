@@ -1,0 +1,38 @@
+"""llama.cpp, through the user's own llama-server."""
+
+import re
+from shutil import which
+from typing import Any, Literal
+
+from tokenpace.engines import Engine, Progress
+from tokenpace.records import Settings
+
+SERVER = "llama-server"
+HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w.-]+)")
+INSTALL = "run `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`, or name it with --set server=PATH"
+
+SETTINGS: dict[str, Any] = {
+    "model": str,
+    "revision": str,
+    "trust_remote_code": bool,  # a GGUF file has no code
+    "server": str,
+    "server_args": str,
+    "device": str,
+    "threads": int,
+    "kv_cache": Literal["f16", "f32", "bf16", "quantized", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"],
+    "prefill_step_size": int,
+}
+
+
+def missing() -> str | None:
+    return None if which(SERVER) else INSTALL
+
+
+def claims(model: str) -> bool:
+    return model.lower().endswith(".gguf") or bool(HUB_NAME.fullmatch(model))
+
+
+def load(settings: Settings, progress: Progress) -> Engine:
+    from tokenpace.engines.llama_cpp.engine import LlamaCppEngine
+
+    return LlamaCppEngine(settings, progress)

@@ -1,0 +1,107 @@
+"""From settings to llama-server's command line."""
+
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+from shutil import which
+
+from tokenpace.engines.llama_cpp import INSTALL, SERVER
+from tokenpace.engines.ranks import LOOPBACK
+from tokenpace.environment import physical_cores
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+
+STEP_TOKENS = 512
+_LOGICAL_STEP_TOKENS = 2048
+_NOT_YOURS = {
+    "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file": "use the setting model",
+    "--host --port --path --api-prefix --api-key --api-key-file --ssl-key-file": "the server is private, on loopback",
+    "-c --ctx-size -np --parallel -n --predict --n-predict": "each case sizes the slots, context and answers",
+    "-t --threads": "use the setting threads",
+    "-dev --device": "use the setting device",
+    "-ctk --cache-type-k -ctv --cache-type-v": "use the setting kv_cache",
+    "-ub --ubatch-size": "use the setting prefill_step_size",
+}
+# As variables, since a build that is too old for a flag refuses it. Caches would hold memory that no trial uses,
+# and fitting would move layers off a GPU without a word.
+_VARIABLES = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_CTX_CHECKPOINTS": "0", "LLAMA_ARG_FIT": "off"}
+_ALL_LAYERS = {"LLAMA_ARG_N_GPU_LAYERS": "999"}
+
+
+class Command:
+    def __init__(self, settings: Settings) -> None:
+        program = which(os.path.expanduser(settings.get("server", SERVER)))  # noqa: PTH111
+        if not program:
+            missing = f"server={settings['server']} is no program" if "server" in settings else f"no {SERVER} on PATH"
+            raise InputError(f"{missing}: {INSTALL}")
+        self._program = program
+        self.extra = _extra_arguments(settings.get("server_args", ""))
+        self.gpus = _chosen(settings.get("device", "auto"), _gpus(program))
+        self.threads: int = settings.get("threads") or physical_cores()
+        self.kv_type: str = settings.get("kv_cache", "f16").replace("quantized", "q8_0")
+        self.step_tokens: int = settings.get("prefill_step_size", STEP_TOKENS)
+
+    def words(self, model: Path, slots: int, slot_tokens: int) -> list[str]:
+        options = {
+            "--model": model,
+            "--host": LOOPBACK,
+            "--port": "{port}",
+            "--parallel": slots,
+            "--ctx-size": slots * slot_tokens,
+            "--threads": self.threads,
+            "--device": ",".join(self.gpus) or "none",
+            "--cache-type-k": self.kv_type,
+            "--cache-type-v": self.kv_type,
+            "--ubatch-size": self.step_tokens,
+            "--batch-size": max(self.step_tokens, slots, _LOGICAL_STEP_TOKENS),
+        }
+        return [self._program, *(str(word) for option in options.items() for word in option), *self.extra]
+
+    def variables(self) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if name != "LLAMA_API_KEY"}
+        return _VARIABLES | (_ALL_LAYERS if self.gpus else {}) | inherited
+
+    def hardware(self) -> str | None:
+        """torch's name for the one device that holds the whole model."""
+        if not self.gpus:
+            return "cpu"
+        moves_layers = re.search(r"-ngl|gpu-layers|-ot\b|override-tensor|moe|kv-offload|-nkvo", " ".join(self.extra))
+        if len(self.gpus) > 1 or moves_layers or os.environ.keys() & _ALL_LAYERS:
+            return None
+        if cuda := re.fullmatch(r"(?:CUDA|ROCm)(\d+)", self.gpus[0]):
+            return f"cuda:{cuda[1]}"
+        return "mps" if self.gpus[0].startswith(("MTL", "Metal")) else None
+
+
+def _extra_arguments(text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"server_args: {error}") from None
+    given = {word.partition("=")[0].replace("_", "-") for word in words}
+    for flags, reason in _NOT_YOURS.items():
+        for flag in given & set(flags.split()):
+            raise InputError(f"server_args cannot hold {flag}: {reason}")
+    return words
+
+
+def _gpus(program: str) -> list[str]:
+    try:
+        listing = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=120, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise InputError(f"{program} does not work as llama-server: {error}") from None
+    return [name for name in re.findall(r"^ +(\S+): ", listing.stdout, re.MULTILINE) if name != "BLAS"]
+
+
+def _chosen(asked: str, gpus: list[str]) -> list[str]:
+    """Takes llama.cpp's names for devices, and torch's."""
+    cuda = [name for name in gpus if name.startswith(("CUDA", "ROCm"))]
+    known = {name: [name] for name in gpus} | {f"cuda:{name[4:]}": [name] for name in cuda}
+    known |= {"cuda": cuda[:1], "cuda:all": cuda, "mps": [name for name in gpus if name.startswith(("MTL", "Metal"))]}
+    if asked in ("auto", "cpu"):
+        return gpus if asked == "auto" else []
+    if not all(known.get(name) for name in asked.split(",")):
+        raise InputError(f"no device {asked!r} here: llama-server sees {', '.join(['cpu', *gpus])}")
+    return [gpu for name in asked.split(",") for gpu in known[name]]

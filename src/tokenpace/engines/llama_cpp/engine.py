@@ -1,0 +1,141 @@
+"""The llama.cpp engine: a private llama-server, started anew whenever a case needs other sizes."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import ceil
+from time import perf_counter
+from typing import Any
+
+import psutil
+import uvloop
+
+from tokenpace.engines import Outcome, Progress
+from tokenpace.engines.llama_cpp import completion, files
+from tokenpace.engines.llama_cpp.command import STEP_TOKENS, Command
+from tokenpace.engines.llama_cpp.model import Model
+from tokenpace.engines.memory import resident_memory
+from tokenpace.engines.notices import Notices
+from tokenpace.engines.server.client import Client
+from tokenpace.engines.server.driver import Driver
+from tokenpace.engines.server.events import StreamError
+from tokenpace.engines.server.launch import LaunchedServer, raise_file_limit
+from tokenpace.errors import InputError, MeasureError
+from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, Settings
+
+_CONTEXT_STEP = 256  # llama.cpp rounds a slot's context up to this
+_NO_TIMEOUT = 14 * 86400  # the parent's applies
+_WATCH_PERIOD = 1.0  # each waking takes a core from the server's threads
+
+
+class LlamaCppEngine:
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        self._progress = progress
+        self._notices = Notices(settings)
+        self._command = command = Command(settings)
+        self._files = files.find(settings, progress)
+        self._model = model = Model(self._files)
+        self.alphabet, digest = model.vocabulary()
+        self._real_lengths: list[int] = []
+        raise_file_limit()
+        started = perf_counter()
+        self._start((1, _CONTEXT_STEP))
+        load_s = perf_counter() - started
+        self._fields = self._accepted_fields()
+        found = {
+            "device": ",".join(command.gpus) or "cpu",
+            "threads": command.threads,
+            "quantization": model.quantization(),
+            "kv_cache": command.kv_type,
+            "prefill_step_size": command.step_tokens,
+        }
+        self.loaded = Loaded(
+            settings | found,
+            {"llama.cpp": str(self._ask("/props").get("build_info", "unknown"))},
+            load_s,
+            model.weights_bytes,
+            model.context_tokens - 1,  # the server wants room for the last token too
+            "host_rss" if command.gpus else "rss",
+            vocabulary=digest,
+            shape=model.shape(command.kv_type),
+            hardware=command.hardware(),
+        )
+
+    def _start(self, sizes: tuple[int, int]) -> None:
+        self._sizes = sizes
+        words = self._command.words(self._files[0], *sizes)
+        self._server = LaunchedServer(words, self._progress, self._command.variables())
+        self._client = Client(self._server.root.with_path(""), timeout=_NO_TIMEOUT, reuses_connections=False)
+        self.memory = resident_memory(self._server.process.pid)
+        self._is_cold = True
+
+    def _accepted_fields(self) -> dict[str, Any]:
+        for fields in (completion.GREEDY | completion.UNPARSED, completion.GREEDY):
+            status, answer = uvloop.run(
+                self._client.fetch("/completion", fields | {"prompt": [0], "n_predict": 1, "stream": False})
+            )
+            if status == 200:
+                return fields
+        raise InputError(f"llama-server generates nothing with this model: {answer}")
+
+    def _ask(self, path: str, payload: Any = None) -> dict[str, Any]:
+        answer = uvloop.run(self._client.fetch(path, payload))[1]
+        if not isinstance(answer, dict):
+            raise InputError(f"llama-server refused {path}: {answer}")
+        return answer
+
+    def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
+        self._notices.check_template(self._model.template, template_args)
+        texts = [prompt if isinstance(prompt, str) else self._rendered(prompt, template_args) for prompt in prompts]
+        # The server takes the template's own BOS off, so adding one never doubles it.
+        encoded = [self._ask("/tokenize", {"content": text, "add_special": True})["tokens"] for text in texts]
+        self._real_lengths = list(map(len, encoded))
+        return encoded
+
+    def _rendered(self, conversation: Conversation, template_args: dict[str, Any]) -> str:
+        if not (self._model.template or any("chat-template" in word for word in self._command.extra)):
+            raise InputError(f"{self._files[0]} has no chat template, which conversations and --chat need")
+        return str(
+            self._ask("/apply-template", {"messages": conversation, "chat_template_kwargs": template_args})["prompt"]
+        )
+
+    def _sizes_for(self, case: Case) -> tuple[int, int]:
+        """From the case and not the job, so that the server which warms up is the one that is measured."""
+        limit = self._model.context_tokens
+        prompt = case.prompt_tokens or max(length for length in self._real_lengths if length < limit)
+        needed = min(prompt + (case.generation_tokens or 0) + 1, limit)
+        return case.batch_size or 1, ceil(needed / _CONTEXT_STEP) * _CONTEXT_STEP
+
+    def prepare(self, job: Job) -> None:
+        if self._sizes != (sizes := self._sizes_for(job.case)):
+            self._server.stop()
+            self._start(sizes)
+        self._is_cold = False
+        if job.case.batch_size == 1:
+            self._notices.check_step_size(job, STEP_TOKENS)
+        body = partial(completion.body, self._fields, job.ignore_eos)
+        self._driver = Driver(self._client, self._client.url("/completion"), job, body, _WATCH_PERIOD)
+
+    def run(self, job: Job, progress: Progress) -> Outcome:
+        self._server.check()
+        server, reported = psutil.Process(self._server.process.pid), {""}
+
+        def on_news(text: str) -> None:  # a heartbeat would keep a hung server from timing out
+            if text not in reported and len(job.requests) > (job.case.batch_size or 1):
+                reported.add(text)
+                progress(text)
+
+        cpu_before = sum(server.cpu_times()[:2])
+        captures, _ = self._driver.run(on_news)
+        try:
+            traces = list(map(completion.to_trace, captures, job.requests))
+        except StreamError as error:
+            self._server.check(patience=1)
+            raise MeasureError("error", f"llama-server failed a request: {error}") from None
+        return Outcome(traces, child_cpu_s=sum(server.cpu_times()[:2]) - cpu_before)
+
+    def reset(self) -> None:
+        if not self._is_cold:  # its buffers stay resident, and would count towards the next case's peak
+            self._sizes = (0, 0)
+
+    def take_notices(self) -> list[Notice]:
+        return self._notices.take()

@@ -1,0 +1,49 @@
+"""A model's GGUF files, from a path or from the Hub."""
+
+import re
+from pathlib import Path
+
+from tokenpace.engines import Progress, hub
+from tokenpace.engines.llama_cpp import HUB_NAME
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+
+_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+def find(settings: Settings, progress: Progress) -> list[Path]:
+    """One file, or the parts of a split one in order."""
+    model = settings["model"]
+    if Path(model).is_file():
+        if "revision" in settings:
+            raise InputError(f"revision applies to models on the Hub, and {model} is a file")
+        return _parts(Path(model))
+    if named := HUB_NAME.fullmatch(model):
+        return _parts(_download(settings | {"model": named[1]}, named[2], progress))
+    if model.lower().endswith(".gguf"):
+        raise InputError(f"there is no file {model}")
+    raise InputError(f"llama.cpp takes a .gguf file or a Hub `repo:quant`, and {model} is neither")
+
+
+def _download(settings: Settings, quant: str, progress: Progress) -> Path:
+    any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in quant)
+    patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
+    folder = hub.download(settings, progress, *patterns, leave_out="*mmproj*")
+    found = {_first_part(path) for one in patterns for path in folder.rglob(one) if "mmproj" not in path.name}
+    if not found:
+        raise InputError(f"{settings['model']} has no GGUF file of the quantization {quant}")
+    first, *others = sorted(found, key=lambda path: (len(path.name), path.name))  # Q4_0 before UD-Q4_0
+    if others and len(others[0].name) == len(first.name):
+        raise InputError(f"{quant} could mean {first.name} or {others[0].name}: give more of the name")
+    return first
+
+
+def _first_part(path: Path) -> Path:
+    return path.with_name(_PART.sub(r"-00001-of-\1.gguf", path.name))
+
+
+def _parts(path: Path) -> list[Path]:
+    split = _PART.search(path.name)
+    if not split:
+        return [path]
+    return [path.with_name(_PART.sub(rf"-{n + 1:05}-of-\1.gguf", path.name)) for n in range(int(split[1]))]

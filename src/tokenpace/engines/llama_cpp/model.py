@@ -1,0 +1,71 @@
+"""What a GGUF model's header says of it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType, TokenType
+
+from tokenpace.engines.llama_cpp import header
+from tokenpace.engines.shape import Dimensions, shape_of
+from tokenpace.engines.tokens import vocabulary_digest
+from tokenpace.errors import InputError
+from tokenpace.prompts.synthetic import Alphabet, Vocabulary
+from tokenpace.records import Shape
+
+# One layer in so many attends to everything. llama.cpp has these in its code, and not in the file.
+_FULL_LAYER_EVERY = {"gemma2": 2, "gpt-oss": 2, "cohere2": 4, "gemma3": 6}
+
+
+class Model:
+    def __init__(self, files: Sequence[Path]) -> None:
+        headers = [header.read(file) for file in files]
+        self._metadata = headers[0].metadata
+        self._architecture = self._metadata.get("general.architecture")
+        if not self._metadata.get("tokenizer.ggml.tokens") or not self._own("context_length"):
+            raise InputError(f"{files[0]} does not hold a language model")
+        self.context_tokens: int = self._own("context_length")
+        self.template: str | None = self._metadata.get("tokenizer.chat_template")
+        self._tensors = [tensor for one in headers for tensor in one.tensors or ()]
+        is_sized = all(one.tensors is not None for one in headers)
+        self.weights_bytes = sum(tensor.stored_bytes for tensor in self._tensors) if is_sized else None
+
+    def _own(self, key: str) -> Any:
+        return self._metadata.get(f"{self._architecture}.{key}")
+
+    def quantization(self) -> str:
+        names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+        return names.get(self._metadata.get("general.file_type", -1)) or "unknown"
+
+    def vocabulary(self) -> tuple[Alphabet, str]:
+        """And its digest."""
+        tokens = self._metadata["tokenizer.ggml.tokens"]
+        kinds = self._metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
+        size = max(token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED) + 1  # the rest is padding
+        special = {token for token in range(size) if kinds[token] not in (TokenType.NORMAL, TokenType.BYTE)}
+        special |= {token for key, token in self._metadata.items() if key.endswith("_token_id")}
+        return Vocabulary(size, frozenset(special)), vocabulary_digest({word: n for n, word in enumerate(tokens)})
+
+    def shape(self, kv_type: str) -> Shape | str:
+        if self.weights_bytes is None:
+            return "the size of its tensors' type is unknown: upgrade the gguf package"
+        block_elements, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]]
+        return shape_of(self._dimensions(), self._tensors, block_bytes / block_elements)
+
+    def _dimensions(self) -> Dimensions | str:
+        hidden, heads, layers = map(self._own, ("embedding_length", "attention.head_count", "block_count"))
+        kv_heads = self._own("attention.head_count_kv") or heads
+        if not all(type(size) is int and size for size in (hidden, heads, kv_heads, layers)):
+            return "its layers are not all alike"
+        window, period = self._own("attention.sliding_window"), _FULL_LAYER_EVERY.get(self._architecture or "")
+        if window and not period:
+            return "its file does not say which layers have a sliding window"
+        return Dimensions(
+            hidden,
+            heads,
+            kv_heads,
+            self._own("attention.key_length") or hidden // heads,
+            [window if period and (layer + 1) % period else None for layer in range(layers)],
+            self._own("expert_count") or 0,
+            self._own("expert_used_count") or 0,
+        )

@@ -1,0 +1,141 @@
+"""The MLX engine: puts the parts together, and reports what is really in effect."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
+
+from tokenpace.engines import Outcome, Progress, hub
+from tokenpace.engines.memory import MemoryProbe
+from tokenpace.engines.mlx import generation, loading, quantization, sharding
+from tokenpace.engines.mlx.shape import model_shape
+from tokenpace.engines.notices import Notices
+from tokenpace.engines.text import Text
+from tokenpace.engines.tokens import id_set, token_trace
+from tokenpace.errors import InputError, MeasureError, one_line
+from tokenpace.records import SHARDED, Conversation, Job, Loaded, Notice, Prompt, Settings
+
+_STEP_TOKENS = 2048
+_KV_BITS = {"quantized": 8, "int8": 8, "int4": 4}
+_KV_GROUP = 64
+
+
+class AllocatorPeak:
+    def start(self) -> None:
+        mx.reset_peak_memory()
+
+    def stop(self) -> int | None:
+        return int(mx.get_peak_memory())
+
+
+class MlxEngine:
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        self._settings = settings
+        self._notices = Notices(settings)
+        self.memory: MemoryProbe = AllocatorPeak()
+        self._options: dict[str, Any] = {"prefill_step_size": settings.get("prefill_step_size", _STEP_TOKENS)}
+        self._kv_bits = _KV_BITS.get(settings.get("kv_cache", ""))
+        self._group: Any = None
+        with hub.refusals(settings["model"]):
+            self._load(settings, progress)
+
+    def _load(self, settings: Settings, progress: Progress) -> None:
+        folder = hub.download(settings, progress, "*.json", "*.py")
+        if "place" in settings:
+            skeleton, config = loading.skeleton(folder, settings)
+            sharding.check(settings, config, skeleton)
+            self._group = sharding.join(settings["place"])
+        self._text = Text(settings, self._notices)
+        if not settings.get("random_weights"):
+            hub.download(settings, progress, "model*.safetensors")
+
+        progress("loading the weights")
+        started = perf_counter()
+        self._model, config = loading.build(folder, settings)
+        if self._group:
+            sharding.shard(self._model, self._group, settings.get("pipeline", False))
+        if settings.get("quantize_activations"):
+            quantization.quantize_activations(self._model)
+        mx.eval(self._model.parameters())
+        load_s = perf_counter() - started
+
+        if self._kv_bits:
+            self._quantize_the_cache(self._kv_bits)
+        sizes = config.get("text_config", {}) | config
+        self._eos = id_set(sizes.get("eos_token_id")) or self._text.eos
+        special = self._eos.union(*(id_set(sizes.get(f"{name}_token_id")) for name in ("bos", "pad")))
+        self.alphabet = self._text.vocabulary(sizes["vocab_size"], special)
+        self.loaded = self._describe(sizes, load_s)
+
+    def _quantize_the_cache(self, bits: int) -> None:
+        """mlx-lm passes over caches that it cannot quantize, so one step shows whether it did."""
+        self._options |= {"kv_bits": bits, "kv_group_size": _KV_GROUP, "quantized_kv_start": 0}
+        caches = make_prompt_cache(self._model)
+        try:
+            list(generate_step(mx.array([0, 0]), self._model, max_tokens=1, prompt_cache=caches, **self._options))
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(f"this model's cache cannot be quantized: {one_line(error)}") from error
+        if not any(isinstance(cache, QuantizedKVCache) for cache in caches):
+            raise InputError("this model has no cache that mlx-lm can quantize")
+
+    def _describe(self, config: dict[str, Any], load_s: float) -> Loaded:
+        model, dtype = self._model, loading.dtype_in_effect(self._model)
+        is_on_gpu = mx.default_device().type == mx.gpu
+        found: Settings = {
+            "device": "gpu" if is_on_gpu else "cpu",
+            "dtype": str(dtype).rpartition(".")[2],
+            "quantization": quantization.in_effect(model),
+            "quantize_activations": quantization.has_quantized_activations(model),
+            "kv_cache": self._settings.get("kv_cache", "dynamic"),
+            "prefill_step_size": self._options["prefill_step_size"],
+        }
+        self._notices.check_in_effect(found, "dtype", "quantization")
+        if self._settings.get("quantize_activations") and not found["quantize_activations"]:
+            self._notices.no_effect("quantize_activations", "it needs linear layers in nvfp4 or mxfp8")
+        # Each group of a quantized cache also has a scale and a bias.
+        kv_element_bytes = self._kv_bits / 8 + 2 * dtype.size / _KV_GROUP if self._kv_bits else dtype.size
+        loaded = Loaded(
+            self._settings | found,
+            {"mlx": mx.__version__, "mlx-lm": version("mlx-lm")},
+            load_s,
+            loading.weights_bytes(model),
+            config.get("max_position_embeddings") or config.get("n_positions"),
+            "mlx",
+            vocabulary=self._text.digest,
+        )
+        if self._group:
+            return replace(loaded, shape=SHARDED)
+        hardware = "cpu" if not is_on_gpu else "mps" if mx.metal.is_available() else "cuda:0"
+        arithmetic = None if found["quantize_activations"] else found["dtype"]
+        shape = model_shape(model, config, kv_element_bytes)
+        return replace(loaded, shape=shape, hardware=hardware, arithmetic=arithmetic)
+
+    def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
+        return self._text.encode(prompts, template_args)
+
+    def prepare(self, job: Job) -> None:
+        if self._kv_bits and job.case.batch_size != 1:
+            raise MeasureError("error", "mlx-lm quantizes the cache only at a batch size of 1")
+        self._notices.check_step_size(job, _STEP_TOKENS)
+        mx.synchronize()
+
+    def run(self, job: Job, progress: Progress) -> Outcome:
+        if self._group:
+            sharding.barrier(self._group)
+        generate = generation.one_by_one if job.case.batch_size == 1 else generation.batched
+        streams = generate(self._model, job, set() if job.ignore_eos else self._eos, self._options, progress)
+        return Outcome(
+            token_trace(stream.sent, stream.ticks, request.prompt, stream.tokens, self._eos, job.ignore_eos)
+            for stream, request in zip(streams, job.requests, strict=True)
+        )
+
+    def reset(self) -> None:
+        mx.clear_cache()
+
+    def take_notices(self) -> list[Notice]:
+        return self._notices.take()

@@ -1,0 +1,68 @@
+"""From settings to an MLX model. It is lazy: no weight is read until it is evaluated."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm.utils import load_config, load_model
+
+from tokenpace.engines.mlx import quantization
+from tokenpace.records import Settings
+
+
+def skeleton(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
+    """The model with random weights, and its config."""
+    config = load_config(folder)
+    with TemporaryDirectory() as bare:
+        for code in folder.glob("*.py"):
+            Path(bare, code.name).symlink_to(code.resolve())
+        Path(bare, "config.json").write_text(json.dumps({k: v for k, v in config.items() if "quantization" not in k}))
+        mx.random.seed(0)
+        trusted = settings.get("trust_remote_code", False)
+        return load_model(Path(bare), lazy=True, strict=False, trust_remote_code=trusted)[0], config
+
+
+def build(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
+    dtype, scheme = settings.get("dtype", "auto"), settings.get("quantization")
+    if settings.get("random_weights"):
+        model, config = skeleton(folder, settings)
+        dtype = dtype if dtype != "auto" else config.get("dtype") or config.get("torch_dtype") or "float32"
+        scheme = scheme or quantization.named_in(config)
+    else:
+        trusted, rope = settings.get("trust_remote_code", False), _rope_settings(load_config(folder))
+        model, config = load_model(folder, lazy=True, model_config=rope, trust_remote_code=trusted)
+    if dtype != "auto":
+        _cast(model, getattr(mx, dtype))
+    quantization.quantize_weights(model, scheme)
+    return model, config
+
+
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves these in one table, which most of mlx-lm's models pass over in favour of a default."""
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" in config or "rope_theta" not in rope:
+        return {}
+    is_scaled = rope.get("rope_type", "default") != "default"
+    return {"rope_theta": rope["rope_theta"], "rope_scaling": rope if is_scaled else None}
+
+
+def _cast(model: Any, dtype: Any) -> None:
+    may_cast = getattr(model, "cast_predicate", lambda _: True)  # some routers must stay in float32
+
+    def cast(name: str, weight: Any) -> Any:
+        return weight.astype(dtype) if may_cast(name) and mx.issubdtype(weight.dtype, mx.floating) else weight
+
+    model.update(tree_map_with_path(cast, model.parameters()))
+
+
+def dtype_in_effect(model: Any) -> Any:
+    weights = (weight for _, weight in tree_flatten(model.parameters()))
+    return Counter(weight.dtype for weight in weights if mx.issubdtype(weight.dtype, mx.floating)).most_common(1)[0][0]
+
+
+def weights_bytes(model: Any) -> int:
+    return sum(weight.nbytes for _, weight in tree_flatten(model.parameters()))

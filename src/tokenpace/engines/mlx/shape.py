@@ -1,0 +1,33 @@
+"""An MLX model's shape."""
+
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
+
+from tokenpace.engines.shape import Dimensions, Tensor, dimensions, shape_of
+from tokenpace.records import Shape
+
+
+def model_shape(model: Any, config: dict[str, Any], kv_element_bytes: float) -> Shape | str:
+    layers = dict(model.named_modules())
+
+    def parameters(name: str, weight: Any) -> int:
+        owner, _, kind = name.rpartition(".")
+        if kind != "weight" or weight.ndim < 2:
+            return 0
+        is_packed = weight.dtype == mx.uint32
+        return int(weight.size * 32 // layers[owner].bits if is_packed else weight.size)
+
+    tensors = [Tensor(name, parameters(name, one), one.nbytes) for name, one in tree_flatten(model.parameters())]
+    return shape_of(_dimensions(model, config), tensors, kv_element_bytes)
+
+
+def _dimensions(model: Any, config: dict[str, Any]) -> Dimensions | str:
+    """The windows are the caches' own, since not every model here heeds its config's."""
+    sizes, caches = dimensions(config.get("text_config", config)), make_prompt_cache(model)
+    if odd := [type(cache).__name__ for cache in caches if type(cache) not in (KVCache, RotatingKVCache)]:
+        return f"it keeps a cache of the kind {odd[0]}"
+    return sizes if isinstance(sizes, str) else replace(sizes, windows=[getattr(c, "max_size", None) for c in caches])

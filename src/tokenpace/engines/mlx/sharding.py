@@ -1,0 +1,44 @@
+"""Tensor and pipeline parallelism on mlx.distributed."""
+
+import json
+import os
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import mlx.core as mx
+
+from tokenpace.engines.ranks import LOOPBACK, Place, check_split
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+
+
+def check(settings: Settings, config: dict[str, Any], skeleton: Any) -> None:
+    pipeline, sizes = settings.get("pipeline", False), config.get("text_config", config)
+    if not (hasattr(getattr(skeleton, "model", None), "pipeline") if pipeline else hasattr(skeleton, "shard")):
+        kind = "pipeline" if pipeline else "tensor"
+        raise InputError(f"mlx-lm has no {kind} parallelism for {config['model_type']} models")
+    heads = {"attention heads": sizes.get("num_attention_heads"), "key-value heads": sizes.get("num_key_value_heads")}
+    check_split(settings["ranks"], pipeline, len(skeleton.layers), heads)
+
+
+def join(place: Place) -> Any:
+    if "MLX_RANK" in os.environ:  # mlx.launch has described the group
+        return mx.distributed.init(strict=True)
+    if place.leader != LOOPBACK:
+        raise InputError("across hosts, start the mlx engine with mlx.launch")
+    with NamedTemporaryFile("w") as hosts:
+        json.dump([[f"{LOOPBACK}:{port}"] for port in place.ports], hosts)
+        hosts.flush()
+        os.environ.update(MLX_HOSTFILE=hosts.name, MLX_RANK=str(place.rank))
+        return mx.distributed.init(strict=True, backend="ring")
+
+
+def shard(model: Any, group: Any, pipeline: bool) -> None:
+    if pipeline:
+        model.model.pipeline(group)
+    else:
+        model.shard(group)
+
+
+def barrier(group: Any) -> None:
+    mx.eval(mx.distributed.all_sum(mx.array(1), group=group, stream=mx.cpu))

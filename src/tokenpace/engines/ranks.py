@@ -1,0 +1,29 @@
+"""What an engine is told when it is one of several ranks, and the checks that engines share."""
+
+from dataclasses import dataclass
+
+from tokenpace.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Given to a sharded engine as its setting `place`."""
+
+    rank: int
+    size: int
+    local_rank: int  # among those on this host
+    local_size: int
+    ports: list[int]  # free on rank 0's host, one for each rank
+    leader: str = LOOPBACK  # rank 0's address
+
+
+def check_split(ranks: int, pipeline: bool, layers: int | None, heads: dict[str, int | None]) -> None:
+    if pipeline:
+        if layers and layers < ranks:
+            raise InputError(f"{layers} layers are too few for a pipeline of {ranks} ranks")
+        return
+    for kind, count in heads.items():
+        if count and count % ranks:
+            raise InputError(f"{count} {kind} do not divide among {ranks} ranks: use another number, or --pipeline")

@@ -1,0 +1,94 @@
+"""What a model reads and computes for each token, worked out from its own tensors."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenpace.records import Shape
+
+# The first that matches a tensor's name, in any engine's spelling.
+_PARTS = {
+    "unread": r"vision|visual|audio|multi_modal|wpe|embed_positions|position_embd",
+    "embedding": r"(embed_tokens|wte|token_embd|embed_in|word_embeddings|tok_embeddings)\.",
+    "head": r"lm_head|^output\.|embed_out",
+    "experts": r"\.experts\.|switch_mlp|_exps",
+    "attention": r"attn|attention",
+    "feed-forward": r"mlp|ffn|feed_forward|moe|\.fc\d",
+    "other": r"",
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    parameters: int  # that are multiplied by a token: none for norms, biases and quantization scales
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    windows: list[int | None]
+    experts: int = 0
+    active_experts: int = 0
+
+
+def dimensions(config: Mapping[str, Any]) -> Dimensions | str:
+    """From a Hugging Face config, or why it is not understood."""
+
+    def number(*names: str) -> int:
+        return next((config[name] for name in names if type(config.get(name)) is int), 0)
+
+    hidden, heads = number("hidden_size", "n_embd", "d_model"), number("num_attention_heads", "n_head", "n_heads")
+    layers, window = number("num_hidden_layers", "n_layer", "n_layers"), number("sliding_window") or None
+    if not (hidden and heads and layers):
+        return "its config names no attention heads"
+    kinds = (config.get("layer_types") or ["sliding_attention" if window else "full_attention"] * layers)[:layers]
+    if odd := set(kinds) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(odd)} layers"
+    return Dimensions(
+        hidden,
+        heads,
+        number("num_key_value_heads") or heads,
+        number("head_dim") or hidden // heads,
+        [window if kind == "sliding_attention" else None for kind in kinds],
+        number("num_local_experts", "num_experts", "n_routed_experts"),
+        number("num_experts_per_tok", "experts_per_token"),
+    )
+
+
+def shape_of(sizes: Dimensions | str, tensors: Iterable[Tensor], kv_element_bytes: float) -> Shape | str:
+    """Or why there is none. The tensors must bear the dimensions out, which rules out what they cannot describe."""
+    if isinstance(sizes, str):
+        return f"the architecture is not understood: {sizes}"
+    parameters, stored = Counter[str](), Counter[str]()
+    for tensor in tensors:
+        part = next(part for part, pattern in _PARTS.items() if re.search(pattern, tensor.name))
+        if part == "other" and tensor.parameters:
+            return f"the architecture is not understood: it has {tensor.name}"
+        parameters[part] += tensor.parameters
+        stored[part] += tensor.stored_bytes
+    query_width, kv_width = sizes.heads * sizes.head_width, 2 * sizes.kv_heads * sizes.head_width
+    if parameters["attention"] != len(sizes.windows) * sizes.hidden * (2 * query_width + kv_width):
+        return "the architecture is not understood: its attention is not the usual or grouped-query kind"
+    if not parameters["embedding"] or (parameters["experts"] and not 0 < sizes.active_experts <= sizes.experts):
+        return "the architecture is not understood: its embedding or its experts are not where they usually are"
+    head = "head" if parameters["head"] else "embedding"  # a tied one is read whole; otherwise only a row is
+    active = sizes.active_experts / sizes.experts if parameters["experts"] else 0
+    return Shape(
+        dense_bytes=stored["attention"] + stored["feed-forward"] + stored["other"] + stored[head],
+        expert_bytes=stored["experts"],
+        active_share=active,
+        attention_parameters=parameters["attention"],
+        feed_forward_parameters=parameters["feed-forward"] + round(active * parameters["experts"]),
+        head_parameters=parameters[head],
+        hidden=sizes.hidden,
+        query_width=query_width,
+        kv_bytes=kv_width * kv_element_bytes,
+        windows=sizes.windows,
+    )

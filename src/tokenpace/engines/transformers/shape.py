@@ -1,0 +1,15 @@
+"""A transformers model's shape, whether it is loaded or only a skeleton."""
+
+from typing import Any
+
+from tokenpace.engines.shape import Tensor, dimensions, shape_of
+from tokenpace.engines.transformers.quantization import stored_bytes
+from tokenpace.records import Shape
+
+
+def model_shape(model: Any) -> Shape | str:
+    tensors = [
+        Tensor(name, weight.numel() if weight.ndim > 1 and not name.endswith("bias") else 0, stored_bytes(weight))
+        for name, weight in model.named_parameters()
+    ]
+    return shape_of(dimensions(model.config.get_text_config().to_dict()), tensors, model.dtype.itemsize)

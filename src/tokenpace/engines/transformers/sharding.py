@@ -1,0 +1,92 @@
+"""Tensor and pipeline parallelism on torch.distributed."""
+
+import os
+import socket
+import sys
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+
+from tokenpace.engines.ranks import LOOPBACK, Place, check_split
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+
+_PATIENCE = timedelta(days=1)  # the parent's timeout comes first, and its message is the clearer
+
+
+def check(settings: Settings, config: Any, skeleton: Any) -> None:
+    if not hasattr(transformers, "DistributedConfig"):
+        raise InputError(f"ranks needs a newer transformers than {transformers.__version__}")
+    if settings.get("random_weights"):
+        raise InputError("random_weights cannot be used with ranks: transformers shards a model as it reads it")
+    if settings.get("batching") == "continuous":
+        raise InputError("batching=continuous cannot be used with ranks")
+    config, pipeline = config.get_text_config(), settings.get("pipeline", False)
+    is_a_stack = all(hasattr(skeleton.base_model, part) for part in ("embed_tokens", "layers", "norm"))
+    if not (config.base_model_pp_plan and is_a_stack if pipeline else config.base_model_tp_plan):
+        kind = "pipeline" if pipeline else "tensor"
+        raise InputError(f"transformers has no {kind} parallelism for {config.model_type} models")
+    heads = {
+        "attention heads": getattr(config, "num_attention_heads", None),
+        "key-value heads": getattr(config, "num_key_value_heads", None),
+    }
+    check_split(settings["ranks"], pipeline, config.num_hidden_layers, heads)
+
+
+def device_for(place: Place, asked: str) -> str:
+    gpus = torch.cuda.device_count()
+    if asked == "cpu" or (asked == "auto" and not gpus):
+        return "cpu"
+    if asked not in ("auto", "cuda"):
+        raise InputError("with ranks, device is cpu or cuda. Choose the GPUs with env.CUDA_VISIBLE_DEVICES.")
+    if gpus < place.local_size:
+        raise InputError(f"{place.local_size} ranks need a GPU each, and this host has {gpus}")
+    return f"cuda:{place.local_rank}"
+
+
+def join(place: Place, device: str) -> None:
+    os.environ["LOCAL_RANK"] = str(place.local_rank)  # by which transformers picks the GPU
+    is_local = place.leader == LOOPBACK
+    if is_local:
+        interface = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    listener = None
+    if is_local and not place.rank:  # left to itself, the store listens on every interface
+        listener = socket.create_server((LOOPBACK, place.ports[0])).detach()
+    store = torch.distributed.TCPStore(
+        place.leader, place.ports[0], place.size, not place.rank, _PATIENCE, master_listen_fd=listener
+    )
+    options: dict[str, Any] = {"backend": "gloo"}
+    if device != "cpu":
+        torch.cuda.set_device(device)
+        options = {"backend": "nccl", "device_id": torch.device(device)}
+    torch.distributed.init_process_group(
+        store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE, **options
+    )
+
+
+def load_options(settings: Settings) -> dict[str, Any]:
+    size = {"pp_size" if settings.get("pipeline") else "tp_size": settings["ranks"]}
+    return {"distributed_config": transformers.DistributedConfig(**size), "device_map": None}
+
+
+def fill_the_first_caches(model: Any) -> None:
+    """Masks are sized by the cache of the first layer of each kind, which a later stage of a pipeline never fills.
+
+    Padding would then be attended to. So each stage's own layers take the first caches.
+    """
+    layers = model.base_model.layers
+    kinds = getattr(model.config, "layer_types", None) or [""] * len(layers)
+    free = {kind: iter([index for index, one in enumerate(kinds) if one == kind]) for kind in kinds}
+    for layer, kind in zip(layers, kinds, strict=False):
+        if hasattr(layer, "self_attn"):
+            layer.self_attn.layer_idx = next(free[kind])
+
+
+def loading_onto(device: str) -> AbstractContextManager[Any]:
+    """transformers shards onto the accelerator that torch was built for, and has no option to say otherwise."""
+    return patch.object(torch._C, "_get_accelerator", lambda *_: torch.device(torch.device(device).type))

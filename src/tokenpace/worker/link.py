@@ -1,0 +1,85 @@
+"""The connection between rank 0 and each other rank that a launcher started.
+
+It crosses a network, so it carries JSON and never a pickle. It names variants and never gives their settings: a rank
+runs only what its own command line says.
+"""
+
+import json
+import socket
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tokenpace.engines.ranks import LOOPBACK
+from tokenpace.errors import InputError
+from tokenpace.worker.launchers import JOIN_SECONDS, Launcher
+
+_MAX_MESSAGE_BYTES = 1 << 30
+_GREETING_SECONDS = 10
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        connection.setblocking(True)
+        self._channel = Connection(connection.detach())
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def send(self, **message: Any) -> None:
+        with suppress(OSError):  # receiving will tell that it is gone
+            self._channel.send_bytes(json.dumps(message).encode())
+
+    def receive(self) -> dict[str, Any] | None:
+        """None once the other end is gone."""
+        try:
+            return dict(json.loads(self._channel.recv_bytes(_MAX_MESSAGE_BYTES)))
+        except (EOFError, OSError):
+            return None
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _greeting(rank: int, size: int) -> bytes:
+    return f"tokenpace {rank:06} of {size:06}".encode()
+
+
+def accept_followers(launcher: Launcher) -> list[Link]:
+    """In the order of their ranks. The port is free again afterwards, for the framework to use."""
+    expected = {_greeting(rank, launcher.size): rank for rank in range(1, launcher.size)}
+    links: dict[int, Link] = {}
+    # A host's own name often resolves to loopback there, so across hosts it listens everywhere, as torch does.
+    host = LOOPBACK if launcher.address == LOOPBACK else ""
+    try:
+        with socket.create_server((host, 0 if launcher.has_store else launcher.port)) as listener:
+            listener.settimeout(JOIN_SECONDS)
+            if launcher.has_store:
+                launcher.announce(listener.getsockname()[1])
+            while expected:
+                with listener.accept()[0] as connection, suppress(OSError, KeyError):  # a stranger is hung up on
+                    connection.settimeout(_GREETING_SECONDS)
+                    rank = expected.pop(connection.recv(len(_greeting(0, 0)), socket.MSG_WAITALL))
+                    links[rank] = Link(connection)
+    except TimeoutError:
+        raise InputError(f"rank {min(expected.values())} did not join within {JOIN_SECONDS} s") from None
+    except OSError as error:
+        raise InputError(f"rank 0 cannot listen for the other ranks: {error.strerror}") from None
+    return [links[rank] for rank in sorted(links)]
+
+
+def connect_to_leader(launcher: Launcher) -> Link:
+    address = (launcher.address, launcher.announce() if launcher.has_store else launcher.port)
+    deadline = time.monotonic() + JOIN_SECONDS
+    while True:
+        try:
+            with socket.create_connection(address, _GREETING_SECONDS) as connection:
+                connection.sendall(_greeting(launcher.rank, launcher.size))
+                return Link(connection)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise InputError(f"rank {launcher.rank} cannot reach rank 0 at {address[0]}: {error}") from None
+            time.sleep(0.2)

@@ -1,0 +1,147 @@
+"""What is particular to the MLX engine. test_contract.py has the rest."""
+
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, cli_json, require, value
+from hosted import PROMPTS, Hosted
+from tiny_models import edit_config, greedy
+
+from tokenpace import InputError, engines
+from tokenpace.errors import MeasureError
+from tokenpace.records import fingerprint
+
+
+@pytest.fixture(autouse=True)
+def has_mlx():
+    require(find_spec("mlx_lm"), "the mlx extra")
+
+
+def mlx(model, **settings):
+    return Hosted(model, "mlx", **settings)
+
+
+def converted(source, **options):
+    from mlx_lm import convert
+
+    convert(source, "converted", **options)
+    return "converted"
+
+
+def marks(hosted, **options):
+    return [trace.fingerprint for trace in hosted.run(**options)]
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_chunked_prefill_is_real_and_keeps_the_tokens(tiny, kind, batch, monkeypatch):
+    hosted, widths = mlx(tiny(kind), prefill_step_size=3), []
+    model = type(hosted.host._engine._model)
+    forward = model.__call__
+    monkeypatch.setattr(
+        model, "__call__", lambda self, ids, **k: widths.append(ids.shape[1]) or forward(self, ids, **k)
+    )
+    assert marks(hosted, batch=batch) == [fingerprint(prompt, greedy(tiny(kind), prompt, 6)) for prompt in PROMPTS]
+    assert max(widths) == 3
+
+
+def test_a_large_batch_is_neither_staggered_nor_capped(tiny):
+    traces = mlx(tiny()).run([[5 + n, 6, 7] for n in range(40)], 3, batch=40)
+    assert len({tuple(trace.ticks) for trace in traces}) == 1
+
+
+def test_each_job_has_its_own_peak(tiny):
+    hosted = mlx(tiny())
+    hosted.run([[5] * 200] * 8, 2, batch=8)
+    large = hosted.measured.peak_memory_bytes
+    hosted.run([[5, 6]], 2, batch=1)
+    assert hosted.ready.loaded.weights_bytes <= hosted.measured.peak_memory_bytes < large - 1e6
+
+
+@pytest.mark.parametrize(
+    ("settings", "share"),
+    [({"dtype": "bfloat16"}, 1 / 2), ({"quantization": "int8"}, 9 / 32), ({"quantization": "int4"}, 5 / 32)],
+)
+def test_dtype_and_quantization_shrink_the_weights(tiny, settings, share):
+    hosted, plain = mlx(tiny(), **settings), mlx(tiny())
+    assert hosted.ready.loaded.weights_bytes / plain.ready.loaded.weights_bytes == pytest.approx(share, rel=0.02)
+    assert hosted.run()[0].generated_tokens == 6 and settings.items() <= hosted.settings.items()
+    shape, plain_shape = hosted.ready.loaded.shape, plain.ready.loaded.shape
+    assert shape.feed_forward_parameters == plain_shape.feed_forward_parameters == 2 * 3 * 64 * 128
+    assert shape.dense_bytes / plain_shape.dense_bytes == pytest.approx(share, rel=0.02)
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8"])
+def test_quantized_activations_give_what_mlx_lm_s_own_option_gives(tiny, scheme):
+    import mlx.core as mx
+    from mlx_lm import load
+
+    folder, ids = converted(tiny(), quantize=True, q_mode=scheme), mx.array([PROMPTS[0]])
+    theirs = load(folder, model_config={"quantize_activations": True})[0](ids)
+    ours, weights_only = (mlx(folder, quantize_activations=asked) for asked in (True, False))
+    assert mx.allclose(ours.host._engine._model(ids), theirs)
+    assert not mx.allclose(weights_only.host._engine._model(ids), theirs, atol=1e-3)
+    assert (ours.settings["quantize_activations"], ours.settings["quantization"]) == (True, scheme)
+
+
+@pytest.mark.parametrize("settings", [{}, {"quantization": "int4"}])
+def test_quantized_activations_that_do_nothing_are_warned_of(tiny, settings):
+    hosted = mlx(tiny(), quantize_activations=True, **settings)
+    hosted.run()
+    assert "quantize_activations=true changed nothing" in hosted.notices
+    assert hosted.settings["quantize_activations"] is False
+
+
+def test_quantized_activations_stay_in_effect_when_sharded(tiny):
+    variants = ["name=whole", "ranks=2", "quantize_activations=false"]
+    options = ["-qa", "--set", "quantization=mxfp8", "-p", "16", "-g", "12", "-n", "2"]
+    summary = cli_json("run", tiny(), "--engine", "mlx", *options, *(f"--variant={one}" for one in variants))
+    sharded, weights_only = (finding["outputs"]["identical_share"] for finding in summary["findings"])
+    assert sharded == 1 > weights_only
+    assert summary["rows"][1]["settings"]["quantize_activations"] and len(summary["rows"][1]["rank_peak_bytes"]) == 2
+
+
+def test_a_quantized_cache_is_really_used_or_refused(tiny):
+    edit_config(Path(shutil.copytree(tiny(), "wide")), head_dim=64)
+    plain, packed = (mlx("wide", random_weights=True, kv_cache=kind) for kind in ("dynamic", "int4"))
+    assert marks(plain, batch=1, limits=40) != marks(packed, batch=1, limits=40)
+    assert packed.ready.loaded.shape.kv_bytes / plain.ready.loaded.shape.kv_bytes == 5 / 32
+    with pytest.raises(MeasureError, match="only at a batch size of 1"):
+        packed.run(batch=2)
+    with pytest.raises(InputError, match="cache cannot be quantized"):
+        mlx(tiny(), kv_cache="int8")
+
+
+def test_checkpoints_that_cannot_be_used(tiny):
+    with pytest.raises(InputError, match=r"quantized already \(int4\)"):
+        mlx(converted(tiny(), quantize=True), quantization="int8")
+    edit_config(Path(shutil.copytree(tiny(), "deeper")), num_hidden_layers=3)
+    with pytest.raises(InputError, match="Missing 9 parameters"):
+        mlx("deeper")
+    edit_config(Path("deeper"), model_file="own.py")
+    Path("deeper/own.py").write_text("open('ran', 'w')")
+    for settings in ({}, {"random_weights": True}):
+        with pytest.raises(InputError, match="--trust-remote-code"):
+            mlx("deeper", **settings)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_a_model_that_mlx_saved_picks_the_engine(tiny, quantize):
+    assert engines.claiming(converted(tiny(), quantize=quantize)) == "mlx"
+    assert engines.claiming(tiny()) is None
+
+
+def test_the_plan_with_every_flag_of_mlx_lm_s_benchmark(tiny):
+    from mlx_lm.benchmark import setup_arg_parser
+
+    flags = {"--model": converted(tiny(), quantize=True, q_mode="nvfp4"), "--prefill-step-size": 8, "--delay": 0}
+    flags |= {"--prompt-tokens": 16, "--generation-tokens": 4, "--batch-size": 2, "--num-trials": 2}
+    switches = ["--pipeline", "--quantize-activations", "--trust-remote-code"]
+    assert {f"--{name.replace('_', '-')}" for name in vars(setup_arg_parser().parse_args([]))} == {*flags, *switches}
+    words = [word for pair in flags.items() for word in pair]
+    (row,) = cli_json("run", "--plan", ROOT / "examples/mlx.toml", *words, *switches)["rows"]
+    assert row["counts"] == {"requests": 2, "failed": 0, "prompt_tokens": 32, "generated_tokens": 8}
+    assert row["settings"]["quantize_activations"] and row["memory_kind"] == "mlx" and value(row, "decode_tps")

@@ -1,0 +1,66 @@
+"""A tiny Llama from `tiny_models` as a float32 GGUF file, which gives the same tokens."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors.numpy import load_file
+from tiny_models import BOS, EOS, TEMPLATE
+
+LAYER = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{letter}_proj": f"attn_{letter}" for letter in "qkv"},
+    "self_attn.o_proj": "attn_output",
+    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+}
+OUTSIDE = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+
+
+def save(folder, target, eos=EOS):
+    config = json.loads(Path(folder, "config.json").read_text())
+    writer = gguf.GGUFWriter(target, "llama")
+    for key, name in {
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+    }.items():
+        writer.add_uint32(f"llama.{key}", config[name])
+    writer.add_float32("llama.attention.layer_norm_rms_epsilon", config["rms_norm_eps"])
+    writer.add_uint32("general.file_type", gguf.LlamaFileType.ALL_F32)
+    add_vocabulary(writer, json.loads(Path(folder, "tokenizer.json").read_text()), config["vocab_size"], eos)
+    for name, weight in load_file(Path(folder, "model.safetensors")).items():
+        writer.add_tensor(*converted(name.removesuffix(".weight"), weight, config["head_dim"]))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def add_vocabulary(writer, tokenizer, rows, eos):
+    ids, kinds = tokenizer["model"]["vocab"], gguf.TokenType
+    special, padding = len(tokenizer["added_tokens"]), rows - len(ids)
+    writer.add_string("tokenizer.ggml.model", "gpt2")
+    writer.add_string("tokenizer.ggml.pre", "gpt-2")
+    writer.add_array("tokenizer.ggml.tokens", sorted(ids, key=ids.get) + [f"[PAD{n}]" for n in range(padding)])
+    writer.add_token_types([kinds.CONTROL] * special + [kinds.NORMAL] * (len(ids) - special) + [kinds.UNUSED] * padding)
+    writer.add_array("tokenizer.ggml.merges", list(map(" ".join, tokenizer["model"]["merges"])))
+    writer.add_uint32("tokenizer.ggml.bos_token_id", BOS)
+    writer.add_uint32("tokenizer.ggml.eos_token_id", eos)
+    writer.add_bool("tokenizer.ggml.add_bos_token", True)
+    writer.add_string("tokenizer.chat_template", TEMPLATE.replace("<s>", "{{ bos_token }}"))
+
+
+def converted(name, weight, head_width):
+    if name in OUTSIDE:
+        return f"{OUTSIDE[name]}.weight", weight
+    _, _, layer, part = name.split(".", 3)
+    if LAYER[part] in ("attn_q", "attn_k"):  # row i of a head rotates with row i + 1 there, and i + half here
+        half = head_width // 2
+        within = [row for i in range(half) for row in (i, i + half)]
+        weight = weight[np.add.outer(range(0, len(weight), head_width), within).ravel()]
+    return f"blk.{layer}.{LAYER[part]}.weight", weight
