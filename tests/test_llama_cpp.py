@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, cli, cli_json, marked_processes, trials_saved, value, wait_until, warning
+from helpers import COMMAND, cli, cli_json, json_lines, marked_processes, trials_saved, value, wait_until, warning
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -52,6 +52,13 @@ def test_each_case_gets_a_server_of_its_size_whose_memory_is_reported(gguf):
     assert [row["status"] for row in too_long] == ["too_long"] * 2
     cache = 64 * 424 * 2 * 64 * 2
     assert value(large, "peak_memory_bytes") - value(small, "peak_memory_bytes") > cache
+
+
+def test_no_request_of_a_batch_decodes_while_another_prefills(gguf):
+    summary = tokenpace.run(gguf, **SMALL | {"prompt_tokens": 400, "generation_tokens": 8, "batch_size": 16})
+    for trial in (line for line in json_lines(summary.path) if line["type"] == "trial"):
+        first_ticks = [trace["ticks"][0] - trace["sent"] for trace in trial["traces"]]
+        assert min(first_ticks) > max(first_ticks) / 2
 
 
 def test_real_prompts_are_computed_anew_on_every_pass(gguf):
@@ -177,8 +184,8 @@ def stream(*steps, asked=4, **last):
     events = [{"tokens": [token], "tokens_predicted": count} for token, count in steps]
     events.append({"stop": True, "stop_type": "limit", "tokens_predicted": 4, "timings": {"prompt_n": 2}} | last)
     for time, event in enumerate(events, start=1):
-        capture.add(time, f"data: {json.dumps(event)}\n\n".encode())
-    return completion.to_trace(capture, Request([5, 6], asked))
+        capture.add(time, f"data: {json.dumps(event | {'index': 0})}\n\n".encode())
+    return completion.to_traces(capture, [Request([5, 6], asked)])[0]
 
 
 def test_tokens_that_the_server_holds_back_are_counted_when_they_arrive():

@@ -10,9 +10,11 @@ from tokenpace.analysis.shapes import Comparison, Figures, Row, Warning
 from tokenpace.analysis.stopping import precision_rule
 from tokenpace.analysis.summary import summarize
 from tokenpace.plan.build import validate
+from tokenpace.plan.command import commands
 from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats
+from tokenpace.report.html import page
 from tokenpace.results import read_run
 from tokenpace.runner.display import Display
 from tokenpace.runner.session import measure
@@ -23,8 +25,9 @@ StrPath = str | PathLike[str]
 class Summary:
     """The figures of a run. Its parts are the plain lists and dicts of the summary's JSON."""
 
-    def __init__(self, figures: Figures, path: Path | None = None) -> None:
+    def __init__(self, figures: Figures, path: Path | None = None, runs: dict[str, Run] | None = None) -> None:
         self._figures = figures
+        self._runs = runs or {}
         self.path = path
         self.environment: dict[str, Any] = figures["environment"]
         self.rows: list[Row] = figures["rows"]
@@ -49,13 +52,23 @@ class Summary:
 
     def render(self, format: str = "table") -> str:
         """The report in one of the formats of `tokenpace report`."""
-        return formats.render(self._figures, format)
+        if format != "html":
+            return formats.render(self._figures, format)
+        repeats = [command for run in self._runs.values() for command in commands(run.header)]
+        return page.render(self._figures, self._runs, list(dict.fromkeys(repeats)))
 
     def __repr__(self) -> str:
         return self.render()
 
     def _repr_markdown_(self) -> str:
         return self.render("markdown")
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._figures)
+
+
+def summary_of(run: Run, path: Path | None) -> Summary:
+    return Summary(summarize(run), path, {"": run})
 
 
 def run(model: StrPath | None = None, **options: Any) -> Summary:
@@ -76,23 +89,25 @@ def load(url: str | None = None, **options: Any) -> Summary:
 def read(path: StrPath, *more: StrPath) -> Summary:
     """The summary of a results file, or of several side by side."""
     if more:
-        return Summary(across.overlay(_labelled(path, *more)))
+        runs = _labelled(path, *more)
+        return Summary(across.overlay(runs), runs=runs)
     file = Path(path).expanduser()
-    return Summary(summarize(read_run(file)), file)
+    return summary_of(read_run(file), file)
 
 
 def compare(old: StrPath, new: StrPath, **options: Any) -> Summary:
     """Judges the results file `new` against `old`."""
     given = validate(CompareOptions, options)
     runs = _labelled(old, new)
-    return Summary(across.compare(runs, given.margin, given.drift, given.fail_if_slower, given.fail_if_memory_grows))
+    figures = across.compare(runs, given.margin, given.drift, given.fail_if_slower, given.fail_if_memory_grows)
+    return Summary(figures, runs=runs)
 
 
 def _measured(kind: type[Plan], options: dict[str, Any]) -> Summary:
     session = measure(kind, options, precision_rule, Display())
     if session.interrupted:
         raise KeyboardInterrupt(f"what was measured is in {session.path}")
-    return Summary(summarize(session.run), session.path)
+    return summary_of(session.run, session.path)
 
 
 def _labelled(*paths: StrPath) -> dict[str, Run]:

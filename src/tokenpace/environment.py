@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -10,18 +11,26 @@ from typing import Any
 
 import psutil
 
+_CGROUP = Path("/sys/fs/cgroup")
+# The flags of x86 and Arm under Linux, and the features under macOS, any of which means real arithmetic in a dtype.
+_NATIVE = {
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16", "FEAT_BF16"},
+    "float16": {"avx512_fp16", "amx_fp16", "asimdhp", "FEAT_FP16"},
+}
+
 
 def describe() -> dict[str, Any]:
-    gpus, driver = _nvidia_gpus()
+    gpus = nvidia_smi("gpu", "name", "memory.total", "driver_version")
     return {
         "tokenpace": version("tokenpace"),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "os": platform.platform(),
-        "cpu": _cpu_name(),
+        "cpu": _cpu_info("model name") or _sysctl("-n", "machdep.cpu.brand_string") or platform.machine(),
         "cores": usable_cores(),
+        "cpu_cache_bytes": cpu_cache_bytes(),
         "memory_bytes": _memory_limit(),
-        "gpus": gpus,
-        "driver": driver,
+        "gpus": [{"name": name, "memory_bytes": int(mib) << 20 if mib.isdigit() else None} for name, mib, _ in gpus],
+        "driver": gpus[0][2] if gpus else None,
         "load_average": round(psutil.getloadavg()[0], 2),
     }
 
@@ -36,33 +45,56 @@ def cpu_seconds() -> tuple[float, float]:
     return times.user + times.system + getattr(times, "nice", 0.0), getattr(times, "steal", 0.0)
 
 
-def physical_cores() -> int:
-    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
-
-
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def physical_cores() -> int:
+    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+
+
+def cpu_quota() -> float | None:
+    """In cores."""
+    older = [_text(_CGROUP / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
+    allowed, period = _text(_CGROUP / "cpu.max").split() or older
+    return int(allowed) / int(period) if allowed.isdigit() else None
+
+
+def cpu_cache_bytes() -> int | None:
+    """Of the last level, over all its instances."""
+    folders = Path("/sys/devices/system/cpu").glob("cpu*/cache/index*")
+    caches = {tuple(_text(folder / name) for name in ("level", "shared_cpu_list", "size")) for folder in folders}
+    last = [int(size[:-1]) << 10 for level, _, size in caches if level == max(caches)[0] and size.endswith("K")]
+    apple = re.findall(r"hw\.(?:l3cachesize|perflevel\d\.l2cachesize): (\d+)", "" if last else _sysctl("hw"))
+    return sum(last) or sum(map(int, apple)) or None
+
+
+def emulated_dtypes() -> list[str]:
+    """Empty too where the CPU does not say."""
+    flags = (_cpu_info("flags") or _cpu_info("Features")).split()
+    flags = flags or re.findall(r"(FEAT_\w+|avx\w+): 1", _sysctl("hw.optional"))
+    return [dtype for dtype, native in _NATIVE.items() if flags and not native.intersection(flags)]
+
+
+def nvidia_smi(subject: str, *fields: str) -> list[list[str]]:
+    lines = _output("nvidia-smi", f"--query-{subject}={','.join(fields)}", "--format=csv,noheader,nounits")
+    rows = [line.rsplit(", ", len(fields) - 1) for line in lines.splitlines()]
+    return [row for row in rows if len(row) == len(fields)]
+
+
 def _memory_limit() -> int:
     """The machine's memory, or the container's share of it."""
-    caps = [_text(Path("/sys/fs/cgroup", name)) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    caps = [_text(_CGROUP / name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(int(cap) for cap in caps if cap.isdigit())])
 
 
-def _cpu_name() -> str:
-    for line in _text(Path("/proc/cpuinfo")).splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return _output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+def _cpu_info(key: str) -> str:
+    found = re.search(rf"^{key}\s*:(.*)", _text(Path("/proc/cpuinfo")), re.MULTILINE)
+    return found[1].strip() if found else ""
 
 
-def _nvidia_gpus() -> tuple[list[dict[str, Any]], str | None]:
-    query = "--query-gpu=name,memory.total,driver_version"
-    rows = [line.rsplit(", ", 2) for line in _output("nvidia-smi", query, "--format=csv,noheader,nounits").splitlines()]
-    rows = [row for row in rows if len(row) == 3]
-    gpus = [{"name": name, "memory_bytes": int(mib) << 20 if mib.isdigit() else None} for name, mib, _ in rows]
-    return gpus, rows[0][2] if rows else None
+def _sysctl(*arguments: str) -> str:
+    return _output("sysctl", *arguments) if platform.system() == "Darwin" else ""
 
 
 def _text(path: Path) -> str:

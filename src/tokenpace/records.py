@@ -17,6 +17,7 @@ Status = Literal["ok", "out_of_memory", "too_long", "timeout", "error"]
 Command = Literal["run", "tokenize", "load"]
 
 MARK_WIDTH = 4
+_USUAL_CACHE_BYTES = 32 << 20
 SHARDED = "the model is sharded over ranks"
 
 
@@ -141,6 +142,27 @@ class Shape:
     kv_bytes: float  # for one token in one layer
     windows: list[int | None]  # for each layer, how many tokens it attends to at most
 
+    def is_cached(self, device: str, environment: dict[str, Any]) -> bool:
+        """Whether so much of it stays in a CPU's cache that the bandwidth of memory says nothing of its speed."""
+        cache: int = environment.get("cpu_cache_bytes") or _USUAL_CACHE_BYTES
+        return device == "cpu" and self.dense_bytes + self.expert_bytes <= 2 * cache
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model as its config describes it, and the device that it would go on."""
+
+    weights_bytes: int
+    is_estimate: bool
+    shape: Shape | str
+    dtype: str
+    element_bytes: int
+    eager_heads: int  # 0 unless attention builds its whole matrix
+    context_tokens: int | None
+    device: str
+    free_bytes: int | None  # on a GPU
+    process_bytes: int  # Python and its libraries, on a CPU
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -149,6 +171,11 @@ class Limits:
     device: str
     bandwidth: float  # bytes a second
     matmul: dict[str, float]  # operations a second, by dtype
+    disturbed: bool = False  # something else was running
+
+    def operations(self, dtype: str | None) -> float:
+        """Kernels that mix dtypes are held to the fastest."""
+        return self.matmul.get(dtype or "") or max(self.matmul.values())
 
 
 @dataclass(frozen=True)
@@ -237,7 +264,7 @@ class Header:
 class End:
     """The plan was carried out to its end, and then the devices' limits were measured."""
 
-    limits: list[Limits] | None = None
+    limits: dict[str, Limits] | None = None  # by variant
 
 
 Record = Loaded | Trial | Compilation | Failure | Notice | End
@@ -273,7 +300,7 @@ class Run:
             case Notice():
                 self.notices.append(record)
             case End():
-                self.limits = {limits.device: limits for limits in record.limits or ()}
+                self.limits = record.limits or {}
 
     def trials(self, variant: str, case: Case) -> list[Trial]:
         return self._trials.get((variant, case), [])

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Literal
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from tokenpace.errors import InputError
-from tokenpace.records import Compilation, End, Failure, Header, Loaded, Notice, Record, Run, Trial
+from tokenpace.records import Compilation, End, Failure, Header, Loaded, Notice, Record, Run, Shape, Trial
 
 FORMAT = 1
 DEFAULT_FOLDER = Path("tokenpace-results")
@@ -88,6 +88,17 @@ def _check_trial(trial: Trial, run: Run) -> None:
             raise ValueError("a count is negative")
 
 
+def _check_sizes(record: Any) -> None:
+    """Those that the analysis divides by."""
+    sizes: list[float] = []
+    if isinstance(record, Loaded) and isinstance(shape := record.shape, Shape):
+        sizes = [shape.dense_bytes, shape.head_parameters, 1.000001 - shape.active_share, 1e-9 + shape.active_share]
+    for limits in (record.limits or {}).values() if isinstance(record, End) else ():
+        sizes += [limits.bandwidth, limits.matmul.get("float32", 0), *limits.matmul.values()]
+    if not all(0 < size < 1e30 for size in sizes):
+        raise ValueError("a size is impossible")
+
+
 def _read_header(file: BinaryIO, path: Path) -> Header:
     try:
         header = _decode(file.readline(_MAX_HEADER_BYTES))
@@ -110,6 +121,7 @@ def _read_run(file: BinaryIO, path: Path) -> tuple[Run, int]:
             record = _decode(line) if line.strip() else None
             if isinstance(record, Trial):
                 _check_trial(record, run)
+            _check_sizes(record)
         except (ValueError, RecursionError, OverflowError) as error:
             if not line.endswith(b"\n"):
                 run.add(Notice("torn_line", f"The last line of {path} was cut short, and is left out."))

@@ -12,7 +12,7 @@ from tokenpace.analysis.summary import describe, summarize
 from tokenpace.errors import InputError
 from tokenpace.records import Run
 
-_PASSING = ("date", "load_average", "threads", "libraries")
+_PASSING = ("date", "load_average", "threads", "libraries", "cpu_cache_bytes")
 _WORK = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "requests", "duration", "arrivals")
 _LISTED = 6
 
@@ -32,7 +32,7 @@ def compare(runs: dict[str, Run], margin: float, drift: float, slower: float | N
     samples = {label: Samples(run) for label, run in runs.items()}
     figures = _merged({label: describe(one) for label, one in samples.items()})
     old, new = (
-        {v.name: Side(one, v.name, _label(label, v.name)) for v in one.run.header.variants}
+        {v.name: Side(one, v.name, label_of(label, v.name)) for v in one.run.header.variants}
         for label, one in samples.items()
     )
     if len(old) == len(new) == 1:
@@ -59,14 +59,16 @@ def _require_one_command(runs: dict[str, Run]) -> None:
         raise InputError(f"these files measure different things: {kinds}")
 
 
-def _label(file: str, variant: str) -> str:
+def label_of(file: str, variant: str) -> str:
     return file if variant == "default" else f"{file}: {variant}"
 
 
 def _merged(parts: dict[str, Figures]) -> Figures:
     def gathered(key: str, *names: str) -> list[Any]:
         lists: Iterable[tuple[str, Any]] = ((label, dict(part)[key]) for label, part in parts.items())
-        return [item | {name: _label(label, item[name]) for name in names} for label, items in lists for item in items]
+        return [
+            item | {name: label_of(label, item[name]) for name in names} for label, items in lists for item in items
+        ]
 
     first = next(iter(parts.values()))
     return Figures(

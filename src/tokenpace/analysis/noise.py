@@ -50,13 +50,13 @@ def _cause(trials: Sequence[Trial], values: Sequence[float], aimed: bool) -> str
     others = sum(trial.usage.machine_cpu - trial.usage.worker_cpu for trial in trials) / wall
     stolen = sum(trial.usage.stolen_cpu for trial in trials) / wall
     more = "raise --max-time" if aimed else "run more trials"
+    if len(values) < 6:
+        return f"{len(values)} trials are few: {more}."
     # The kernel counts CPU time in steps of 10 ms. In a load test, the other process may be the server.
     if others > _BUSY_CORES and wall > 1 and not trials[0].lag:
         return f"Other processes kept {others:.1f} cores busy: stop them, or leave them room with --threads."
     if stolen > _STOLEN_CORES:
         return f"The hypervisor took {stolen:.2f} cores away: use a dedicated machine, or {more}."
-    if len(values) < 6:
-        return f"{len(values)} trials are few: {more}."
     half = len(values) // 2
     change = median(values[half:]) / median(values[:half]) - 1
     if abs(change) > _TOLERATED:

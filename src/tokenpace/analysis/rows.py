@@ -1,11 +1,12 @@
 """One row of the summary: a variant's figures in one case."""
 
+from dataclasses import asdict
 from statistics import median
 from typing import cast
 
 import numpy as np
 
-from tokenpace.analysis import serving
+from tokenpace.analysis import footprint, roofline, serving
 from tokenpace.analysis.intervals import figure
 from tokenpace.analysis.metrics import PER_REQUEST, completed, pooled
 from tokenpace.analysis.samples import Samples
@@ -22,6 +23,7 @@ def variant_info(run: Run, variant: Variant) -> VariantInfo:
         load_s=loaded.load_s,
         weights_bytes=loaded.weights_bytes,
         context_tokens=loaded.context_tokens,
+        limits=asdict(run.limits[variant.name]) if variant.name in run.limits else None,
     )
 
 
@@ -40,7 +42,7 @@ def row(samples: Samples, variant: Variant, case: Case) -> Row | None:
     # The trial with the most failures, so that the counts cannot hide any.
     shown = max(trials, key=lambda trial: len(trial.traces) - len(completed(trial)), default=None)
     compilations = [one.seconds for one in run.compilations if (one.variant, one.case) == (name, case)]
-    return Row(
+    found = Row(
         variant=name,
         settings=loaded.settings,
         case=case.sizes(),
@@ -55,6 +57,12 @@ def row(samples: Samples, variant: Variant, case: Case) -> Row | None:
         compile_s=sum(compilations) / len({trial.round for trial in trials} or {0}) if compilations else None,
         metrics=metrics,
     )
+    if run.header.command == "run":
+        roof = roofline.roofline(run, name, case)
+        metrics |= roofline.uses(roof)
+        found["limit"] = roofline.limit(roof)
+        found["memory"] = footprint.split(loaded, shown, metrics["peak_memory_bytes"]["value"])
+    return found
 
 
 def _rank_peaks(trials: list[Trial]) -> list[float] | None:

@@ -1,6 +1,6 @@
 """The summary's JSON, as types. It is public: fields may be added, and never changed."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from tokenpace.analysis.intervals import Figure
 from tokenpace.analysis.speedups import Verdict
@@ -12,6 +12,20 @@ class Metric(Figure, total=False):
     p50: float | None
     p90: float | None
     p99: float | None
+
+
+class Limit(TypedDict):
+    bound: Literal["memory", "compute", "overhead"] | None
+    decode_ceiling_tps: float | None
+    prefill_ceiling_tps: float | None
+    text: str
+    advice: str | None
+
+
+class Memory(TypedDict):
+    weights_bytes: int | None
+    kv_cache_bytes: int | None
+    other_bytes: int | None
 
 
 class Row(TypedDict):
@@ -28,6 +42,8 @@ class Row(TypedDict):
     lengths: dict[str, dict[str, float] | None]
     compile_s: float | None
     metrics: dict[str, Metric]
+    limit: NotRequired[Limit]  # these two are of `run` alone
+    memory: NotRequired[Memory]
 
 
 class VariantInfo(TypedDict):
@@ -37,6 +53,7 @@ class VariantInfo(TypedDict):
     load_s: float | None
     weights_bytes: int | None
     context_tokens: int | None
+    limits: dict[str, Any] | None
 
 
 class Comparison(TypedDict):

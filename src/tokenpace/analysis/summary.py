@@ -56,6 +56,9 @@ def _notices(run: Run, rows_reached: int) -> list[Warning]:
         warnings.append(
             Warning(code=code, message=message if is_general else f"{', '.join(map(str, names))}: {message}")
         )
+    if any(limits.disturbed for limits in run.limits.values()):
+        message = "The machine was busy while its limits were measured, so they may be low and their use too high."
+        warnings.append(Warning(code="disturbed_limits", message=message))
     if not run.finished:
         planned = len(run.header.cases) * len(run.header.variants)
         message = f"The run stopped early, with {rows_reached} of {planned} rows begun. Repeat it with --resume."

@@ -4,16 +4,17 @@ import shlex
 import sys
 from contextlib import closing
 from importlib.metadata import version
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tokenpace.cli.flags import with_flags
-from tokenpace.cli.output import plain_errors, show
+from tokenpace.cli.output import plain_errors, show, show_answer
 from tokenpace.cli.progress import StderrDisplay
 from tokenpace.errors import InputError
-from tokenpace.plan.options import DEFAULT_MODEL, CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.options import DEFAULT_MODEL, CompareOptions, FitOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 
 app = typer.Typer(
     add_completion=False,
@@ -29,13 +30,13 @@ Model = Annotated[
 PlanFile = Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Options from TOML; flags override it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what the libraries print.")]
-Format = Annotated[str | None, typer.Option("--format", metavar="NAME", help="table, markdown, csv or json.")]
+Format = Annotated[str | None, typer.Option("--format", metavar="NAME", help="table, markdown, csv, json or html.")]
 Target = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="FILE", help="Write the report to this file."),
 ]
 
-_SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json"}
+_SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html", ".htm": "html"}
 
 
 def _print_version(wanted: bool) -> None:
@@ -159,11 +160,45 @@ def report(
     Examples:
       tokenpace report tokenpace-results/*.jsonl
       tokenpace report run.jsonl --format csv -o run.csv
+      tokenpace report a.jsonl b.jsonl -o report.html
     """
     from tokenpace import api
 
     with plain_errors():
         show(api.read(*files), _format(format, as_json, target, "table"), target)
+
+
+@app.command()
+@with_flags(FitOptions)
+def fit(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")],
+    *,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Work out a model's memory and speed ceiling from its config; no weights are downloaded.
+
+    \b
+    Example:
+      tokenpace fit MODEL -p 4k -g 512 -b 8 --dtype bfloat16 --memory 24GiB
+    """
+    from tokenpace.advice import fit
+    from tokenpace.plan.build import validate
+    from tokenpace.report.advice import fit_layout
+
+    with plain_errors():
+        show_answer(fit.fit(expanduser(model), validate(FitOptions, options)), fit_layout, as_json)  # noqa: PTH111
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Show this machine's devices, limits and engines, and what would disturb a measurement."""
+    from tokenpace.advice.doctor import examine
+    from tokenpace.report.advice import doctor_layout
+
+    with plain_errors(), closing(StderrDisplay(verbose=False)) as display:
+        answer = examine(display.stage)
+    show_answer(answer, doctor_layout, as_json)
 
 
 def _format(named: str | None, as_json: bool, target: Path | None, usual: str) -> str:
@@ -174,8 +209,7 @@ def _measure(
     kind: type[Plan], key: str, subject: str | None, options: dict[str, Any], as_json: bool, verbose: bool
 ) -> None:
     from tokenpace.analysis.stopping import precision_rule
-    from tokenpace.analysis.summary import summarize
-    from tokenpace.api import Summary
+    from tokenpace.api import summary_of
     from tokenpace.runner.session import measure
 
     with plain_errors(), closing(StderrDisplay(verbose)) as display:
@@ -186,7 +220,7 @@ def _measure(
         session = measure(kind, options, precision_rule, display)
     if not session.path:
         return  # rank 0 reports
-    summary = Summary(summarize(session.run))
+    summary = summary_of(session.run, session.path)
     show(summary, "json" if as_json else "table")
     print(f"Saved {shlex.quote(str(session.path))}", file=sys.stderr)
     raise typer.Exit(130 if session.interrupted else summary.exit_code)

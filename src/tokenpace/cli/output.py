@@ -1,16 +1,17 @@
 """Results to stdout or a file, errors to stderr, and the exit code."""
 
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from shutil import get_terminal_size
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from tokenpace.errors import InputError
-from tokenpace.report.document import printable
+from tokenpace.report.document import Section, printable
 
 if TYPE_CHECKING:
     from tokenpace.api import Summary
@@ -25,19 +26,32 @@ def plain_errors() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+def _drawn(sections: list[Section]) -> str:
+    from tokenpace.report import terminal
+
+    if sys.stdout.isatty():
+        return terminal.render(sections, colour=True, width=get_terminal_size().columns)
+    return terminal.render(sections)
+
+
+def _print(text: str, encoding: str) -> None:
+    sys.stdout.buffer.write(text.encode(encoding, "replace"))
+    sys.stdout.flush()
+
+
+def show_answer(answer: dict[str, Any], layout: Callable[[dict[str, Any]], list[Section]], as_json: bool) -> None:
+    _print(json.dumps(answer, indent=2) + "\n" if as_json else _drawn(layout(answer)), sys.stdout.encoding)
+
+
 def show(summary: "Summary", format: str, target: Path | None = None) -> None:
-    from tokenpace.report import layout, terminal
+    from tokenpace.report.layout import layout
     from tokenpace.results import is_results_file
 
-    if target is None and format == "table" and sys.stdout.isatty():
-        text = terminal.render(layout.layout(summary._figures), colour=True, width=get_terminal_size().columns)
-    else:
-        text = summary.render(format)
     if target is None:
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
-        sys.stdout.flush()
+        text = _drawn(layout(summary._figures)) if format == "table" else summary.render(format)
+        _print(text, "utf-8" if format == "html" else sys.stdout.encoding)
         return
-    target = target.expanduser()
+    text, target = summary.render(format), target.expanduser()
     try:
         if is_results_file(target):
             raise InputError(f"{target} is a results file, which a report must not replace")

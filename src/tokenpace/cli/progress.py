@@ -28,6 +28,9 @@ class StderrDisplay(Display):
         if monotonic() - self._shown >= (_REDRAW_SECONDS if self._live else _LOG_SECONDS):
             self._show(f"{self._stage}; {text}")
 
+    def warn(self, text: str) -> None:
+        print(f"{_CLEAR * self._live}[warning] {printable(text)}", file=sys.stderr)
+
     def log(self, text: str) -> None:
         if self._verbose:
             print(printable(text.rpartition("\r")[2]), file=sys.stderr)

@@ -12,6 +12,7 @@ from tokenpace.plan.values import (
     Fraction,
     Headers,
     Limits,
+    Memory,
     PairLists,
     Pairs,
     PositiveSeconds,
@@ -70,6 +71,19 @@ class Gate(Options):
 class CompareOptions(Gate):
     drift: Annotated[Fraction, Flag(
         GATE, "PERCENT", "How much this machine's speed varies from run to run (a standard deviation).")] = 0.02
+
+
+class FitOptions(Options):
+    prompt_tokens: Annotated[Size, Flag(CASES, "N", "The prompt's length; k is 1,024.", ("-p",))] = 512
+    generation_tokens: Annotated[Size, Flag(CASES, "N", "Tokens to generate.", ("-g", "--max-new-tokens"))] = 128
+    batch_size: Annotated[Size, Flag(CASES, "N", "The batch size.", ("-b", "-bs"))] = 1
+    memory: Annotated[Memory | None, Flag(
+        SETTINGS, "SIZE", "The memory to fit in, such as 24GiB. Default: what the device has free.")] = None
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], Flag(
+        SETTINGS, "NAME", "float32, float16, bfloat16, or auto for the model's.")] = "auto"
+    device: Annotated[str, Flag(SETTINGS, "NAME", "cpu, mps, cuda, cuda:N, cuda:all, or auto for the best.")] = "auto"
+    revision: Annotated[str | None, Flag(SETTINGS, "NAME", "A branch, tag or commit on the Hub.")] = None
+    trust_remote_code: Annotated[bool, Flag(SETTINGS, SWITCH, "Run code that comes with the model.")] = False
 
 
 class Plan(Gate):

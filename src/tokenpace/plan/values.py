@@ -58,6 +58,14 @@ def seconds(value: Any) -> float:
     return duration
 
 
+def memory(value: Any) -> int:
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b", str(value).strip().lower())
+    count = int(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1)) if found else 0
+    if not count:
+        raise ValueError(f"{value!r} is not an amount of memory with its unit, such as 24GiB or 500MB")
+    return count
+
+
 def rates(value: Any) -> list[float]:
     try:
         numbers = [float(item) for item in listed(value)]
@@ -143,6 +151,7 @@ Sizes = Annotated[list[int], BeforeValidator(sizes)]
 Fraction = Annotated[float, BeforeValidator(fraction)]
 Seconds = Annotated[float, BeforeValidator(seconds)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
+Memory = Annotated[int, BeforeValidator(memory)]
 Rates = Annotated[list[int | float], BeforeValidator(rates)]
 Limits = Annotated[dict[str, float], BeforeValidator(limits)]
 Headers = Annotated[dict[str, str], BeforeValidator(headers)]

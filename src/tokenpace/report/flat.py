@@ -21,6 +21,10 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
         for name, metric in row["metrics"].items():
             flat |= _spread(name, metric)
         flat |= {"memory_kind": row["memory_kind"], "compile_s": row["compile_s"], "message": row["message"]}
+        flat |= {
+            **row.get("memory", {}),
+            **{k: v for k, v in row.get("limit", {}).items() if k not in ("text", "advice")},
+        }
         flat |= judged.get((row["variant"], str(row["case"])), {})
         rows.append(flat | {key: _scalar(value) for key, value in row["settings"].items() if key not in flat})
     blank = dict.fromkeys(key for row in rows for key in row)

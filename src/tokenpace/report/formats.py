@@ -17,6 +17,7 @@ FORMATS: dict[str, Callable[[Figures], str]] = {
 
 
 def render(figures: Figures, format: str) -> str:
+    """HTML is not among these, as its charts need the trials too."""
     if format not in FORMATS:
-        raise InputError(f"unknown format {format!r}. {suggestion(format, FORMATS)}")
+        raise InputError(f"unknown format {format!r}. {suggestion(format, [*FORMATS, 'html'])}")
     return FORMATS[format](figures)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenpace.analysis.sentences import case_text, crossovers
-from tokenpace.analysis.shapes import Figures, Finding, GateResult, Row, ServiceLevel, VariantInfo
+from tokenpace.analysis.shapes import Figures, Finding, Row, ServiceLevel, VariantInfo
 from tokenpace.report import tables
 from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.numbers import number, percent, size
@@ -23,25 +23,67 @@ _MEMORY_KINDS = {
 
 
 def layout(figures: Figures) -> list[Section]:
-    rows = figures["rows"]
-    answered = [row for row in rows if row["counts"]["generated_tokens"]]
-    work = tables.work_table(rows)
-    sections: list[Section] = [
-        _heading(figures),
-        [_variants(figures["variants"])] if len(figures["variants"]) > 1 else [],
-        [tables.main_table(figures), _legend(rows)] if rows else [Paragraph("Nothing was measured.")],
-        [tables.percentiles_table(answered)] if answered and figures["command"] == "load" else [],
-        [Paragraph(_service_level(level, figures), "title") for level in figures["service_levels"]],
-        [work] if work else [],
-        _row_notes(figures),
-        *_comparisons(figures),
-        [Paragraph(f"{warning['code']}: {warning['message']}", "warning") for warning in figures["warnings"]],
-        _gate(figures["gate"]) if "gate" in figures else [],
+    sections = [
+        heading(figures),
+        *measurements(figures),
+        service_levels(figures),
+        row_notes(figures),
+        speedups(figures),
+        verdicts(figures),
+        warnings(figures),
+        gate(figures),
     ]
     return [section for section in sections if section]
 
 
-def _pairs(settings: dict[str, Any]) -> list[str]:
+def measurements(figures: Figures) -> list[Section]:
+    rows = figures["rows"]
+    answered = [row for row in rows if row["counts"]["generated_tokens"]]
+    work, limits = tables.work_table(rows), tables.limits_table(rows)
+    return [
+        [_variants(figures["variants"])] if len(figures["variants"]) > 1 else [],
+        [tables.main_table(figures), _legend(rows)] if rows else [Paragraph("Nothing was measured.")],
+        [tables.percentiles_table(answered)] if answered and figures["command"] == "load" else [],
+        [work] if work else [],
+        [limits, *_limit_sentences(figures)] if limits else [],
+    ]
+
+
+def service_levels(figures: Figures) -> Section:
+    return [Paragraph(_service_level(level, figures), "title") for level in figures["service_levels"]]
+
+
+def warnings(figures: Figures) -> Section:
+    return [Paragraph(f"{warning['code']}: {warning['message']}", "warning") for warning in figures["warnings"]]
+
+
+def _limit_sentences(figures: Figures) -> Section:
+    """One row gets its own sentence. Several get each piece of advice, and each reason for a gap, once."""
+    limits = [row["limit"] for row in figures["rows"] if row["trials"]]
+    if len(limits) == 1 and limits[0]["advice"]:
+        return [Paragraph(f"{limits[0]['text']} {limits[0]['advice']}")]
+    advice = [
+        f"Where {limit['bound']} is the bound: {_lowered(limit['advice'])}" for limit in limits if limit["advice"]
+    ]
+    gaps = [limit["text"] for limit in limits if not limit["advice"]]
+    return [*map(Paragraph, dict.fromkeys(advice)), *(Paragraph(text, "quiet") for text in dict.fromkeys(gaps))]
+
+
+def _lowered(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
+
+
+def hardware_text(machine: dict[str, Any]) -> str:
+    gpus = [gpu["name"] for gpu in machine["gpus"]]
+    cpu = f"{machine['cpu']}, {machine['cores']} core{'s' * (machine['cores'] != 1)}, {size(machine['memory_bytes'])}"
+    return "; ".join([*(f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus)), cpu])
+
+
+def _is_usual(key: str, value: Any) -> bool:
+    return value is False or _USUAL.get(key) == value
+
+
+def pairs(settings: dict[str, Any]) -> list[str]:
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
@@ -54,18 +96,13 @@ def _shared(variants: Sequence[VariantInfo]) -> dict[str, Any]:
     return {key: value for key, value in loaded[0].items() if all(one.get(key) == value for one in loaded)}
 
 
-def _heading(figures: Figures) -> Section:
+def heading(figures: Figures) -> Section:
     machine, variants = figures["environment"], figures["variants"]
     shared = _shared(variants)
     title = shared.pop("model", None) or f"tokenpace {figures['command']}"
     versions = [f"{key.removesuffix(' version')} {shared.pop(key)}" for key in list(shared) if key.endswith(" version")]
-    settings = {key: value for key, value in shared.items() if value is not False and _USUAL.get(key) != value}
-    gpus = [gpu["name"] for gpu in machine["gpus"]]
-    hardware = [f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus)]
-    hardware += [
-        f"{machine['cpu']}, {machine['cores']} core{'s' * (machine['cores'] != 1)}, {size(machine['memory_bytes'])}"
-    ]
-    lines = [" ".join(_pairs(settings)), "; ".join(filter(None, [*hardware, ", ".join(versions)]))]
+    settings = {key: value for key, value in shared.items() if not _is_usual(key, value)}
+    lines = [" ".join(pairs(settings)), "; ".join(filter(None, [hardware_text(machine), ", ".join(versions)]))]
     if len(variants) == 1 and variants[0]["weights_bytes"]:
         lines.append(f"{size(variants[0]['weights_bytes'])} of weights, loaded in {number(variants[0]['load_s'])} s")
     section: Section = [Paragraph(title, "title"), *(Paragraph(line, "quiet") for line in lines if line)]
@@ -81,7 +118,19 @@ def _variants(variants: Sequence[VariantInfo]) -> Table:
 
     def unnamed(variant: VariantInfo) -> str:
         own = {key: value for key, value in _facts(variant).items() if key not in shared}
-        return " ".join(_pairs({key: value for key, value in own.items() if f"{key}=" not in variant["name"]}))
+        # A usual value is news only beside a variant of the same engine that has another.
+        peers = [
+            one["settings"]
+            for one in variants
+            if one["settings"].get("engine") == own.get("engine", shared.get("engine"))
+        ]
+        told = {
+            key: value
+            for key, value in own.items()
+            if f"{key}=" not in variant["name"]
+            and (not _is_usual(key, value) or any(one.get(key) != value for one in peers))
+        }
+        return " ".join(pairs(told)).replace(" version=", "==")
 
     return tables.variants_table(variants, unnamed)
 
@@ -100,7 +149,7 @@ def _service_level(level: ServiceLevel, figures: Figures) -> str:
     return f"The highest {level['kind']} with {within}: {level['highest']:,}."
 
 
-def _row_notes(figures: Figures) -> Section:
+def row_notes(figures: Figures) -> Section:
     notes: dict[Paragraph, None] = {}
     sizes = Counter(row["variant"] for row in figures["rows"])
     alike = Counter((row["variant"], row["message"]) for row in figures["rows"] if row["message"])
@@ -115,18 +164,18 @@ def _row_notes(figures: Figures) -> Section:
     return list(notes)
 
 
-def _comparisons(figures: Figures) -> list[Section]:
-    comparisons = figures["comparisons"]
-    if not comparisons:
+def speedups(figures: Figures) -> Section:
+    if not (comparisons := figures["comparisons"]):
         return []
     baselines = " or ".join(dict.fromkeys(one["baseline"] for one in comparisons))
+    return [Paragraph(f"Against {baselines} (above 1 is faster)", "title"), tables.comparisons_table(comparisons)]
+
+
+def verdicts(figures: Figures) -> Section:
     several = len({str(finding["case"]) for finding in figures["findings"]}) > 1
     noun = {"tokenize": "ids", "load": "opening words"}.get(figures["command"], "tokens")
     sentences: Section = [Paragraph(_finding(finding, several, noun)) for finding in figures["findings"]]
-    return [
-        [Paragraph(f"Against {baselines} (above 1 is faster)", "title"), tables.comparisons_table(comparisons)],
-        sentences + [Paragraph(text, "title") for text in crossovers(comparisons)],
-    ]
+    return sentences + [Paragraph(text, "title") for text in crossovers(figures["comparisons"])]
 
 
 def _finding(finding: Finding, with_case: bool, noun: str) -> str:
@@ -139,7 +188,9 @@ def _finding(finding: Finding, with_case: bool, noun: str) -> str:
     return f"{text} Same {noun} in {same} of {outputs['requests']} requests."
 
 
-def _gate(gate: GateResult) -> Section:
+def gate(figures: Figures) -> Section:
+    if not (gate := figures.get("gate")):
+        return []
     if not gate["passed"]:
         return [Paragraph(text, "bad") for text in ("The gate tripped.", *gate["reasons"])]
     if not gate["doubts"]:

@@ -38,7 +38,10 @@ def _least_width(table: Table) -> int:
 
 
 def _table(table: Table) -> RichTable:
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    has_titles = any(one.title for one in table.columns)
+    drawn = RichTable(
+        box=box.SIMPLE_HEAD, show_header=has_titles, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
     for one in table.columns:
         drawn.add_column(
             Text(one.title), justify="left" if one.is_text else "right", no_wrap=not one.is_text, overflow="fold"

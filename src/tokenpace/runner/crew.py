@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tokenpace import engines, environment
 from tokenpace.errors import InputError
+from tokenpace.machine import disturbances
 from tokenpace.plan.options import Plan
 from tokenpace.records import Loaded, Variant
 from tokenpace.redaction import Redactor
@@ -70,6 +71,8 @@ class Crew:
         if changes := [f"{key} was {before[key]}, now {now.get(key)}" for key in before if before[key] != now.get(key)]:
             raise InputError(f"cannot add to {self._results.path}, whose trials would not match: {'; '.join(changes)}")
         self._results.add(loaded)
+        for notice in disturbances.of_variant(loaded):
+            self._results.add(replace(notice, variant=loaded.variant))
 
     def overfills_memory(self) -> bool:
         """Main memory gives no error when it is full: it swaps, or reads mapped weights from disk again."""

@@ -10,5 +10,8 @@ class Display:
     def detail(self, text: str) -> None:
         """Progress within the stage. May be called very often."""
 
+    def warn(self, text: str) -> None:
+        """Something worth stopping a long run for. The summary will repeat it."""
+
     def log(self, text: str) -> None:
         """A line that a library printed. Called from another thread."""

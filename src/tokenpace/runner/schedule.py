@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.options import Plan
-from tokenpace.records import Case, End, Failure, Notice
+from tokenpace.records import Case, Failure, Notice
 from tokenpace.redaction import Redactor
 from tokenpace.results import ResultsFile
 from tokenpace.runner.crew import Crew
@@ -42,8 +42,6 @@ class Schedule:
         self._names = [variant.name for variant in run.header.variants]
         self._numbers = {case: number for number, case in enumerate(run.header.cases, start=1)}
         self._refusals: list[InputError] = []
-        if run.finished:
-            return
         try:
             if len(self._names) > 1 and (self.plan.workers == "alternate" or _ALTERNATING in run.notices):
                 self._alternate()
@@ -55,7 +53,6 @@ class Schedule:
             self._alternate()
         if len(self._refusals) == len(self._names) and run.is_empty:
             raise self._refusals[0]
-        self.results.add(End())
 
     def _together(self) -> None:
         for round in self.rounds.together():

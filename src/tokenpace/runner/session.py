@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenpace import environment
 from tokenpace.errors import InputError
+from tokenpace.machine import disturbances
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, Setting
@@ -18,6 +19,7 @@ from tokenpace.redaction import Redactor
 from tokenpace.results import ResultsFile, SaveError, latest_like
 from tokenpace.runner.crew import Crew
 from tokenpace.runner.display import Display
+from tokenpace.runner.ending import ending
 from tokenpace.runner.follower import Follower
 from tokenpace.runner.rounds import IsPrecise, Rounds
 from tokenpace.runner.schedule import Schedule
@@ -88,7 +90,10 @@ def _measure(
         try:
             for message in dataset.skipped if dataset else ():
                 results.add(Notice("rows_skipped", message))
-            Schedule(plan, crew, trials, results, rounds, redactor, display).carry_out()
+            if not results.run.finished:
+                _warn_of_disturbances(plan, variants, results, display)
+                Schedule(plan, crew, trials, results, rounds, redactor, display).carry_out()
+                results.add(ending(results.run, variants, display))
         except KeyboardInterrupt:
             return Session(results.run, results.path, interrupted=True)
         except SaveError as error:
@@ -103,6 +108,17 @@ def _measure(
         finally:
             crew.stop_all()
     return Session(results.run, results.path)
+
+
+def _warn_of_disturbances(plan: Plan, variants: list[Variant], results: ResultsFile, display: Display) -> None:
+    if isinstance(plan, LoadPlan):  # whose server may rightly be what keeps this machine busy
+        return
+    may_use_gpus = isinstance(plan, RunPlan) and any(one.settings.get("device") != "cpu" for one in variants)
+    known = {notice.code for notice in results.run.notices}
+    for notice in disturbances.found(may_use_gpus):
+        display.warn(notice.message)
+        if notice.code not in known:
+            results.add(notice)
 
 
 def _header(

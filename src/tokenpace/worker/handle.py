@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 from tokenpace.engines import Progress
 from tokenpace.errors import InputError, MeasureError
-from tokenpace.records import Conversation, Job, Prompt, Trace
+from tokenpace.records import Conversation, Job, Prompt, Settings, Trace
 from tokenpace.worker.host import Measured, Ready
+from tokenpace.worker.process import Process
 
 # Loading is silent for long stretches, so a short --timeout meant for trials must not cut it off.
 LEAST_LOAD_TIMEOUT = 900.0
@@ -103,6 +104,16 @@ class Worker:
     def stop(self) -> None:
         for rank in self._ranks:
             rank.stop()
+
+
+def call_in_worker(settings: Settings, module: str, function: str, *arguments: Any) -> Any:
+    """For work other than an engine's that needs a heavy library."""
+    process = Process(settings, lambda _: None)
+    try:
+        process.ask("call", module, function, *arguments)
+        return Worker([process], LEAST_LOAD_TIMEOUT, lambda _: None)._answers([process], LEAST_LOAD_TIMEOUT)[0]
+    finally:
+        process.stop()
 
 
 def _readable(ranks: list[Any], timeout: float) -> list[Any]:

@@ -61,6 +61,9 @@ class Host:
         shown = {key: value for key, value in engine.loaded.settings.items() if key != "place"}
         return Ready(replace(engine.loaded, settings=shown, libraries=libraries), engine.alphabet)
 
+    def call(self, module: str, function: str, *arguments: Any) -> Any:
+        return getattr(import_module(module), function)(*arguments)
+
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         return self._engine.encode(prompts, template_args)
 

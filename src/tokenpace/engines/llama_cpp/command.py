@@ -14,7 +14,6 @@ from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 STEP_TOKENS = 512
-_LOGICAL_STEP_TOKENS = 2048
 _NOT_YOURS = {
     "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file": "use the setting model",
     "--host --port --path --api-prefix --api-key --api-key-file --ssl-key-file": "the server is private, on loopback",
@@ -55,7 +54,7 @@ class Command:
             "--cache-type-k": self.kv_type,
             "--cache-type-v": self.kv_type,
             "--ubatch-size": self.step_tokens,
-            "--batch-size": max(self.step_tokens, slots, _LOGICAL_STEP_TOKENS),
+            "--batch-size": max(self.step_tokens, slots * slot_tokens),  # or some would decode while others prefill
         }
         return [self._program, *(str(word) for option in options.items() for word in option), *self.extra]
 

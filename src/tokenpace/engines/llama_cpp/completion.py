@@ -1,12 +1,13 @@
 """llama-server's own /completion endpoint, whose events carry token ids and a running count."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from tokenpace.engines.server.answers import error_text
 from tokenpace.engines.server.capture import Capture
 from tokenpace.engines.server.events import StreamError, events
-from tokenpace.records import Request, Trace, fingerprint
+from tokenpace.records import Job, Request, Trace, fingerprint
 
 GREEDY: dict[str, Any] = {
     "stream": True,
@@ -20,23 +21,37 @@ GREEDY: dict[str, Any] = {
 UNPARSED = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
 
 
-def body(fields: dict[str, Any], ignore_eos: bool, request: Request) -> bytes:
-    return json.dumps(
-        fields | {"prompt": request.prompt, "n_predict": request.max_tokens, "ignore_eos": ignore_eos}
-    ).encode()
+def groups(job: Job) -> list[Sequence[Request]]:
+    """A single batch goes as one request, since its first would otherwise start alone. Others follow each other."""
+    is_one_batch = len(job.requests) <= (job.case.batch_size or 1) and len({r.max_tokens for r in job.requests}) == 1
+    return [job.requests] if is_one_batch else [[request] for request in job.requests]
 
 
-def to_trace(capture: Capture, request: Request) -> Trace:
-    """A token that ends inside a character gets no event: it is counted with the next, and its id is never sent."""
+def as_request(group: Sequence[Request], fields: dict[str, Any]) -> Request:
+    """For the driver: its prompt is the whole body."""
+    body = fields | {"prompt": [request.prompt for request in group], "n_predict": group[0].max_tokens}
+    return Request(json.dumps(body), sum(request.max_tokens + len(request.prompt) for request in group))
+
+
+def to_traces(capture: Capture, group: Sequence[Request]) -> list[Trace]:
     if capture.error:
         raise StreamError(capture.error)
-    arrivals: dict[float, int] = {}
-    known: list[int] = []
-    count, event = 0, {}
+    streams: list[list[tuple[float, Any]]] = [[] for _ in group]
     for time, name, data in events(capture.chunks()):
         event = json.loads(data.decode(errors="replace"))
         if name == b"error" or "error" in event:
             raise StreamError(f"error event: {error_text(event)}")
+        streams[event["index"]].append((time, event))
+    return [_trace(capture.sent, stream, request) for stream, request in zip(streams, group, strict=True)]
+
+
+def _trace(sent: float, stream: list[tuple[float, Any]], request: Request) -> Trace:
+    """A token that ends inside a character gets no event: it is counted with the next, and its id is never sent."""
+    arrivals: dict[float, int] = {}
+    known: list[int] = []
+    event: dict[str, Any] = {}
+    count = 0
+    for time, event in stream:
         if new := event["tokens_predicted"] - count:
             arrivals[time] = arrivals.get(time, 0) + new
             if len(known) == count and len(event.get("tokens", ())) == new:
@@ -46,7 +61,7 @@ def to_trace(capture: Capture, request: Request) -> Trace:
         raise StreamError("cut stream: it ended with no last event")
     _check_work(event, request, count)
     return Trace(
-        capture.sent,
+        sent,
         list(arrivals),
         prompt_tokens=len(request.prompt),
         generated_tokens=count,

@@ -1,7 +1,8 @@
 """The llama.cpp engine: a private llama-server, started anew whenever a case needs other sizes."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from itertools import chain
 from math import ceil
 from time import perf_counter
 from typing import Any
@@ -112,22 +113,24 @@ class LlamaCppEngine:
         self._is_cold = False
         if job.case.batch_size == 1:
             self._notices.check_step_size(job, STEP_TOKENS)
-        body = partial(completion.body, self._fields, job.ignore_eos)
-        self._driver = Driver(self._client, self._client.url("/completion"), job, body, _WATCH_PERIOD)
+        self._groups, fields = completion.groups(job), self._fields | {"ignore_eos": job.ignore_eos}
+        posts = replace(job, requests=[completion.as_request(group, fields) for group in self._groups])
+        url = self._client.url("/completion")
+        self._driver = Driver(self._client, url, posts, lambda post: str(post.prompt).encode(), _WATCH_PERIOD)
 
     def run(self, job: Job, progress: Progress) -> Outcome:
         self._server.check()
         server, reported = psutil.Process(self._server.process.pid), {""}
 
         def on_news(text: str) -> None:  # a heartbeat would keep a hung server from timing out
-            if text not in reported and len(job.requests) > (job.case.batch_size or 1):
+            if text not in reported and len(self._groups) > 1:
                 reported.add(text)
                 progress(text)
 
         cpu_before = sum(server.cpu_times()[:2])
         captures, _ = self._driver.run(on_news)
         try:
-            traces = list(map(completion.to_trace, captures, job.requests))
+            traces = list(chain(*map(completion.to_traces, captures, self._groups)))
         except StreamError as error:
             self._server.check(patience=1)
             raise MeasureError("error", f"llama-server failed a request: {error}") from None

@@ -10,18 +10,19 @@ from tokenpace.errors import InputError
 ALL_GPUS = "cuda:all"
 
 
+def present() -> list[str]:
+    """The best first."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    return [*gpus, *[ALL_GPUS] * bool(gpus), *["mps"] * torch.backends.mps.is_available(), "cpu"]
+
+
 def choose(asked: str) -> str:
     """A device that exists, or `ALL_GPUS`."""
-    present = ["cpu"]
-    if torch.backends.mps.is_available():
-        present.append("mps")
-    if torch.cuda.is_available():
-        present += [ALL_GPUS, *(f"cuda:{index}" for index in reversed(range(torch.cuda.device_count())))]
     if asked == "auto":
-        return present[-1]
+        return present()[0]
     device = {"cuda": "cuda:0", "mps:0": "mps"}.get(asked, asked)
-    if device not in present:
-        raise InputError(f"no device {asked!r} here: torch {torch.__version__} sees {', '.join(sorted(present))}")
+    if device not in present():
+        raise InputError(f"no device {asked!r} here: torch {torch.__version__} sees {', '.join(sorted(present()))}")
     return device
 
 

@@ -16,7 +16,7 @@ from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set
 from tokenpace.engines.transformers import devices, loading, options, quantization, sharding
 from tokenpace.engines.transformers.continuous import ContinuousBatches
-from tokenpace.engines.transformers.shape import model_shape
+from tokenpace.engines.transformers.shape import model_shape, tensors_of
 from tokenpace.engines.transformers.static import StaticBatches
 from tokenpace.records import SHARDED, Case, Conversation, Job, Loaded, Notice, Prompt, Request, Settings, Shape
 
@@ -94,7 +94,7 @@ class TransformersEngine:
             return SHARDED
         if found["kv_cache"] not in ("dynamic", "static", "paged") or found["quantization"] == "mxfp4":
             return f"what is read with kv_cache={found['kv_cache']} and quantization={found['quantization']} is unknown"
-        return model_shape(self._model)
+        return model_shape(self._model, tensors_of(self._model))
 
     def _in_effect(self, stored: str | None) -> Settings:
         model, asked = self._model, self._settings

@@ -7,9 +7,12 @@ from tokenpace.engines.transformers.quantization import stored_bytes
 from tokenpace.records import Shape
 
 
-def model_shape(model: Any) -> Shape | str:
-    tensors = [
+def tensors_of(model: Any) -> list[Tensor]:
+    return [
         Tensor(name, weight.numel() if weight.ndim > 1 and not name.endswith("bias") else 0, stored_bytes(weight))
         for name, weight in model.named_parameters()
     ]
+
+
+def model_shape(model: Any, tensors: list[Tensor]) -> Shape | str:
     return shape_of(dimensions(model.config.get_text_config().to_dict()), tensors, model.dtype.itemsize)

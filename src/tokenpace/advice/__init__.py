@@ -1,0 +1,1 @@
+"""Answers that need no trial: what fits, and what this machine has."""

@@ -1,0 +1,32 @@
+"""`tokenpace doctor`: this machine's devices, their limits, its engines, and what would disturb a measurement."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from tokenpace import engines, environment
+from tokenpace.errors import InputError, MeasureError
+from tokenpace.machine import disturbances
+from tokenpace.machine.limits import PROBE, limits_of
+from tokenpace.records import Notice
+from tokenpace.worker.handle import call_in_worker
+
+
+def examine(stage: Callable[[str], None]) -> dict[str, Any]:
+    """The limits are measured anew, and replace those that were kept."""
+    warnings = disturbances.found() + list(map(disturbances.emulation, environment.emulated_dtypes()))
+    devices = []
+    try:
+        for device in call_in_worker({}, PROBE, "present"):
+            stage(f"Finding the limits of {device}")
+            devices.append(asdict(limits_of(device, {}, anew=True)))
+    except (InputError, MeasureError) as error:
+        warnings.append(Notice("no_limits", f"A device's limits could not be measured: {error}"))
+    remedies = {name: getattr(module, "missing", lambda: None)() for name, module in engines.installed().items()}
+    return {
+        "format": 1,
+        "environment": environment.describe(),
+        "devices": devices,
+        "engines": [{"name": name, "found": not remedy, "install": remedy} for name, remedy in remedies.items()],
+        "warnings": [{"code": warning.code, "message": warning.message} for warning in warnings],
+    }

@@ -1,0 +1,154 @@
+"""How near a row came to its device's limits, and what holds it back."""
+
+from dataclasses import dataclass
+from math import ceil
+from statistics import median
+from typing import Literal, cast
+
+from tokenpace.analysis import costs
+from tokenpace.analysis.intervals import figure
+from tokenpace.analysis.metrics import completed, covered, total_s
+from tokenpace.analysis.shapes import Limit, Metric
+from tokenpace.records import Case, Limits, Loaded, Run, Shape, Trial
+
+Bound = Literal["memory", "compute", "overhead"]
+
+_NEAR = 0.5  # of a limit; below it, most of the time goes on something else
+_MOST_OVERLAP = 1.1
+_MOST_TOKENS_A_TICK = 1.25
+_BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "overhead": "overhead"}
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A trial's prefill or decoding."""
+
+    cost: costs.Cost
+    seconds: float
+    reading_s: float  # at the limit
+    computing_s: float
+
+    @property
+    def ceiling(self) -> float:
+        return self.cost.tokens / max(self.reading_s, self.computing_s)
+
+
+@dataclass(frozen=True)
+class Roofline:
+    loaded: Loaded
+    limits: Limits
+    prefills: list[Phase]
+    decodes: list[Phase]
+
+
+def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
+    """Or why there is none."""
+    loaded, trials = run.loaded.get(variant), [trial for trial in run.trials(variant, case) if completed(trial)]
+    if not (loaded and trials):
+        return "nothing was measured"
+    shape, limits = loaded.shape, run.limits.get(variant)
+    if not isinstance(shape, Shape):
+        return shape or "the model's shape was not recorded"
+    if not loaded.hardware:
+        return "the model is not on one device whose limits can be measured"
+    if shape.is_cached(loaded.hardware, run.header.environment):
+        return "the model mostly fits in the CPU's cache, so memory's bandwidth does not bound it"
+    if not limits:
+        return "the device's limits were not measured (that is done as a run ends; see `tokenpace doctor`)"
+    if reason := _unattributable(trials):
+        return reason
+
+    def phase(cost: costs.Cost, seconds: float) -> Phase:
+        return Phase(cost, seconds, *cost.least_seconds(limits, loaded.arithmetic))
+
+    prefills, decodes = [], []
+    for traces in map(completed, trials):
+        prompts, batches = [trace.prompt_tokens for trace in traces], ceil(len(traces) / (case.batch_size or 1))
+        cost = costs.prefill(shape, prompts, batches, loaded.settings.get("logits") == "all")
+        if seconds := covered((trace.start, trace.ticks[0]) for trace in traces):
+            prefills.append(phase(cost, seconds))
+        if seconds := covered((trace.ticks[0], trace.ticks[-1]) for trace in traces):
+            ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
+            spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
+            width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds
+            decodes.append(phase(costs.decode(shape, spans, width), seconds))
+    return Roofline(loaded, limits, prefills, decodes) if prefills else "nothing was measured"
+
+
+def _unattributable(trials: list[Trial]) -> str | None:
+    def overlap(trial: Trial) -> float:
+        traces = completed(trial)
+        apart = covered((t.start, t.ticks[0]) for t in traces) + covered((t.ticks[0], t.ticks[-1]) for t in traces)
+        return apart / (total_s(trial) or 1)
+
+    traces = [trace for trial in trials for trace in completed(trial)]
+    if sum(t.generated_tokens for t in traces) > _MOST_TOKENS_A_TICK * sum(len(t.ticks) for t in traces):
+        return "tokens came several at a time, so the number of steps is unknown"
+    if median(map(overlap, trials)) > _MOST_OVERLAP:
+        return "some requests prefilled while others decoded, so neither's time is its own"
+    return None
+
+
+def _share(values: list[float]) -> Metric:
+    """Null past 1, where the limit is evidently wrong."""
+    share = figure(values if values and median(values) <= 1 else [])
+    return cast(Metric, share | {"high": share["high"] and min(1.0, share["high"])})
+
+
+def uses(found: Roofline | str) -> dict[str, Metric]:
+    prefills, decodes = ([], []) if isinstance(found, str) else (found.prefills, found.decodes)
+    return {
+        "bandwidth_use": _share([phase.reading_s / phase.seconds for phase in decodes]),
+        "compute_use": _share([phase.computing_s / phase.seconds for phase in prefills]),
+    }
+
+
+def limit(found: Roofline | str) -> Limit:
+    """Of decoding, or where there is none, of prefill."""
+    if isinstance(found, str):
+        return Limit(
+            bound=None,
+            decode_ceiling_tps=None,
+            prefill_ceiling_tps=None,
+            text=f"No limit is given: {found}.",
+            advice=None,
+        )
+    name, phases = ("Decoding", found.decodes) if found.decodes else ("Prefill", found.prefills)
+    reading, computing = _shares(phases)
+    bound: Bound = "overhead" if max(reading, computing) < _NEAR else "memory" if reading > computing else "compute"
+    ceiling = _ceiling(phases)
+    text = (
+        f"{name} is bound by {_BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
+        f"compute, and its ceiling is {float(f'{ceiling:.3g}'):,g} tok/s."
+        if ceiling
+        else f"{name} outran the measured limit of {_BOUNDS[bound]}, so that is too low: run `tokenpace doctor` again."
+    )
+    return Limit(
+        bound=bound,
+        decode_ceiling_tps=_ceiling(found.decodes),
+        prefill_ceiling_tps=_ceiling(found.prefills),
+        text=text,
+        advice=_advice(bound, found, phases[0]) if ceiling else None,
+    )
+
+
+def _shares(phases: list[Phase]) -> tuple[float, float]:
+    return median(p.reading_s / p.seconds for p in phases), median(p.computing_s / p.seconds for p in phases)
+
+
+def _ceiling(phases: list[Phase]) -> float | None:
+    return median(phase.ceiling for phase in phases) if phases and max(_shares(phases)) <= 1 else None
+
+
+def _advice(bound: Bound, found: Roofline, phase: Phase) -> str:
+    dtype, matmul = found.loaded.arithmetic, found.limits.matmul
+    if bound == "overhead":
+        return "The time goes on the engine's own work or on slow kernels: try a larger batch or another engine."
+    if bound == "compute":
+        best = max(matmul.keys() - {"int8"}, key=matmul.__getitem__)
+        if dtype in matmul and matmul[best] > 1.3 * matmul[dtype]:
+            return f"This device multiplies {matmul[best] / matmul[dtype]:.1f}x faster in {best}: try that dtype."
+        return "Only a smaller model or a faster device would help much; a larger batch would not."
+    if phase.cost.cache_bytes > phase.cost.bytes / 2:
+        return "Most of what is read is the KV cache: a quantized cache or a shorter context would help."
+    return "Quantized weights or a larger batch would help; faster arithmetic would not."

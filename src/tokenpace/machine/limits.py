@@ -1,0 +1,49 @@
+"""A device's limits: measured once, and then kept for this machine."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, replace
+from hashlib import blake2b
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from tokenpace import environment
+from tokenpace.machine import disturbances
+from tokenpace.records import Limits, Settings
+from tokenpace.worker.handle import call_in_worker
+
+PROBE = "tokenpace.engines.probe"
+_LEAST_BUFFER_BYTES = 1 << 30
+_CACHES_A_BUFFER = 8
+
+
+def limits_of(device: str, settings: Settings, anew: bool = False) -> Limits:
+    """`settings` are a variant's, whose Python and visible GPUs decide what the device is."""
+    host = {key: value for key, value in settings.items() if key == "python" or key.endswith("_VISIBLE_DEVICES")}
+    path = _cache_file(device, host)
+    with suppress(OSError, ValueError):
+        if not anew:
+            return TypeAdapter(Limits).validate_json(path.read_bytes())
+    wanted = max(_LEAST_BUFFER_BYTES, _CACHES_A_BUFFER * (environment.cpu_cache_bytes() or 0))
+    buffer_bytes = min(wanted, environment.available_memory() // 4)
+    was_busy = disturbances.is_busy(device)
+    limits: Limits = call_in_worker(host, PROBE, "measure", device, environment.physical_cores(), buffer_bytes)
+    if was_busy or disturbances.is_busy(device):
+        return replace(limits, disturbed=True)  # and is not kept, or every later run would look nearer its limit
+    with suppress(OSError):  # a read-only home costs only the next run's time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(asdict(limits)))
+    return limits
+
+
+def _cache_file(device: str, host: Settings) -> Path:
+    """A home folder may be shared by many machines."""
+    machine = environment.describe()
+    facts = [device, host, version("torch"), os.environ.get("CUDA_VISIBLE_DEVICES"), environment.cpu_quota()]
+    facts += [machine[key] for key in ("cpu", "cores", "memory_bytes", "gpus", "driver")]
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenpace")
+    folder = Path(os.environ.get("TOKENPACE_CACHE") or usual).expanduser()
+    return folder / f"limits-{blake2b(json.dumps(facts).encode(), digest_size=8).hexdigest()}.json"

@@ -1,0 +1,74 @@
+"""What `fit` and `doctor` say."""
+
+from typing import Any
+
+from tokenpace.analysis.sentences import case_text
+from tokenpace.report.document import Column, Paragraph, Section, Table, column
+from tokenpace.report.layout import hardware_text
+from tokenpace.report.numbers import NOTHING, number, size
+
+
+def fit_layout(answer: dict[str, Any]) -> list[Section]:
+    parts, context, ceiling = answer["memory"] or {}, answer["context_tokens"], answer["decode_ceiling_tps"]
+    lines = {"weights": size(answer["weights_bytes"])}
+    if parts:
+        is_models = answer["max_context"] == context
+        lines |= {
+            f"KV cache, at {answer['kv_bytes_per_token']:,} bytes a token": size(parts["kv_cache_bytes"]),
+            "the rest": size(parts["other_bytes"]),
+            "expected peak": size(answer["peak_memory_bytes"]),
+            "largest batch at these lengths": f"{answer['max_batch_size']:,}",
+            "longest context at this batch" + " (the model's limit)" * is_models: f"{answer['max_context']:,}",
+            f"decode ceiling on this {answer['device']}, tok/s": number(ceiling),
+        }
+    heading = f"{case_text(answer['case'])}; {answer['dtype']} on {answer['device']}, with transformers"
+    return [
+        [Paragraph(answer["model"], "title"), Paragraph(heading, "quiet"), _verdict(answer)],
+        [Table([Column("", list(lines), is_text=True), Column("", list(lines.values()))])],
+        [Paragraph(note, "warning") for note in answer["notes"]],
+    ]
+
+
+def _verdict(answer: dict[str, Any]) -> Paragraph:
+    room, case, context = size(answer["memory_bytes"]), answer["case"], answer["context_tokens"]
+    if context and case["prompt_tokens"] + case["generation_tokens"] - 1 > context:
+        return Paragraph(f"It does not fit the model's context of {context:,} tokens.", "bad")
+    if answer["fits"] is None:
+        return Paragraph(f"Its weights fit in {room}.")
+    is_close = 0.85 < (answer["peak_memory_bytes"] or 0) / answer["memory_bytes"] < 1.15
+    doubt = ", but the estimate is too close to be sure" * is_close
+    if answer["fits"]:
+        return Paragraph(f"It fits in {room}{doubt}.", "good")
+    return Paragraph(f"It does not fit in {room}{doubt}.", "bad")
+
+
+def doctor_layout(answer: dict[str, Any]) -> list[Section]:
+    machine, devices = answer["environment"], answer["devices"]
+    dtypes = dict.fromkeys(dtype for device in devices for dtype in device["matmul"])
+    limits = [
+        column("device", devices, lambda one: one["device"], is_text=True),
+        column("bandwidth\nGB/s", devices, lambda one: number(one["bandwidth"] / 1e9)),
+        *(Column(f"{dtype}\nGFLOP/s", [_giga(one["matmul"].get(dtype)) for one in devices]) for dtype in dtypes),
+    ]
+    engines = [
+        column("engine", answer["engines"], lambda one: one["name"], is_text=True),
+        column(
+            "status", answer["engines"], lambda one: "found" if one["found"] else f"missing: {one['install']}", True
+        ),
+    ]
+    warnings: Section = [Paragraph(f"{one['code']}: {one['message']}", "warning") for one in answer["warnings"]]
+    system = f"tokenpace {machine['tokenpace']} on {machine['os']}"
+    disturbed = any(one["disturbed"] for one in devices)
+    return [
+        [Paragraph(hardware_text(machine), "title"), Paragraph(system, "quiet")],
+        [
+            Table(limits),
+            *[Paragraph("The machine was busy, so these may be low and were not kept.", "warning")] * disturbed,
+        ],
+        [Table(engines)],
+        warnings or [Paragraph("Nothing was found that would disturb a measurement.", "good")],
+    ]
+
+
+def _giga(value: float | None) -> str:
+    return NOTHING if value is None else number(value / 1e9)

@@ -1,0 +1,88 @@
+"""What a page opens with: the results in sentences."""
+
+from collections.abc import Sequence
+
+from tokenpace.analysis.sentences import case_text
+from tokenpace.analysis.shapes import Figures, Row
+from tokenpace.report import layout
+from tokenpace.report.document import Paragraph, Section
+from tokenpace.report.numbers import size, with_interval
+
+_MOST_VERDICTS = 12
+_SPEEDS = {
+    "run": {"decode_tps": "Decoding", "prefill_tps": "Prefill"},
+    "tokenize": {"tokenize_tps": "Tokenizing"},
+    "load": {"output_tps": "Output"},
+}
+
+
+def findings(figures: Figures) -> Section:
+    rows = [row for row in figures["rows"] if row["status"] == "ok"]
+    verdicts = layout.verdicts(figures)
+    if len(verdicts) > _MOST_VERDICTS:
+        crossovers = [one for one in verdicts if isinstance(one, Paragraph) and one.tone == "title"]
+        verdicts = [_tally(figures), *crossovers]
+    speeds = [_range(rows, metric, subject) for metric, subject in _SPEEDS[figures["command"]].items()]
+    sentences = [*speeds, *_bounds(rows), _memory(rows) if figures["command"] == "run" else ""]
+    return [
+        *layout.gate(figures),
+        *layout.service_levels(figures),
+        *verdicts,
+        *(Paragraph(text) for text in sentences if text),
+        *_troubles(figures),
+    ]
+
+
+def _where(row: Row, rows: Sequence[Row]) -> str:
+    """By what sets it apart."""
+    sizes = {key: value for key, value in row["case"].items() if any(one["case"].get(key) != value for one in rows)}
+    variant = [row["variant"]] if any(one["variant"] != row["variant"] for one in rows) else []
+    return ", ".join(filter(None, [*variant, case_text({"prompt_tokens": None} | sizes)]))
+
+
+def _range(rows: Sequence[Row], metric: str, subject: str) -> str:
+    known = sorted(
+        (row for row in rows if row["metrics"][metric]["value"]), key=lambda row: row["metrics"][metric]["value"] or 0
+    )
+    speeds = [f"{with_interval(row['metrics'][metric])} tok/s" for row in known]
+    if len(known) < 2:
+        where = f" ({_where(known[0], rows)})" if known and len(rows) > 1 else ""
+        return f"{subject} runs at {speeds[0]}{where}." if known else ""
+    return f"{subject} runs from {speeds[0]} ({_where(known[0], rows)}) to {speeds[-1]} ({_where(known[-1], rows)})."
+
+
+def _bounds(rows: Sequence[Row]) -> list[str]:
+    """For each variant, of its fastest row."""
+    best: dict[str, Row] = {}
+    explained = (row for row in rows if "limit" in row and row["limit"]["advice"])
+    for row in sorted(explained, key=lambda row: row["metrics"]["output_tps"]["value"] or 0):
+        best[row["variant"]] = row
+    return [
+        f"{f'At {_where(row, rows)}: ' * (len(rows) > 1)}{row['limit']['text']} {row['limit']['advice']}"
+        for row in list(best.values())[-4:]
+    ]
+
+
+def _memory(rows: Sequence[Row]) -> str:
+    row = max(rows, key=lambda row: row["metrics"]["peak_memory_bytes"]["value"] or 0, default=None)
+    if not row or not (peak := row["metrics"]["peak_memory_bytes"]["value"]):
+        return ""
+    weights, cache = row["memory"]["weights_bytes"], row["memory"]["kv_cache_bytes"]
+    parts = f", of which {size(weights)} is weights and {size(cache)} the KV cache" if weights else ""
+    return f"Memory peaks at {size(peak)}{f' ({_where(row, rows)})' * (len(rows) > 1)}{parts}."
+
+
+def _tally(figures: Figures) -> Paragraph:
+    verdicts = [one["verdict"] for one in figures["comparisons"]]
+    counts = ", ".join(f"{verdicts.count(verdict):,} {verdict}" for verdict in sorted(set(verdicts)))
+    return Paragraph(f"The verdicts of {len(verdicts):,} comparisons: {counts}.")
+
+
+def _troubles(figures: Figures) -> Section:
+    failed = sum(row["status"] != "ok" for row in figures["rows"])
+    codes = ", ".join(dict.fromkeys(warning["code"] for warning in figures["warnings"]))
+    return [
+        *[Paragraph("Nothing was measured.", "bad")] * (not figures["rows"]),
+        *[Paragraph(f"{failed:,} of {len(figures['rows']):,} rows failed: see below.", "bad")] * bool(failed),
+        *[Paragraph(f"Read the warnings below before you rely on these figures ({codes}).", "warning")] * bool(codes),
+    ]

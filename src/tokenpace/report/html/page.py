@@ -1,0 +1,107 @@
+"""The page: findings, charts, tables, and then what is needed to check or repeat them."""
+
+from base64 import b64encode
+from collections.abc import Mapping
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tokenpace.analysis.details import details
+from tokenpace.analysis.shapes import Figures
+from tokenpace.records import Run
+from tokenpace.report import layout
+from tokenpace.report.document import Column, Table, printable
+from tokenpace.report.html.charts import charts
+from tokenpace.report.html.findings import findings
+from tokenpace.report.numbers import NOTHING, number, size
+
+_DEFINITIONS = {
+    "ttft_ms": ("TTFT", "from a request's start to its first token"),
+    "tpot_ms": ("TPOT", "from its first token to its last, over the tokens after the first"),
+    "itl_ms": ("ITL", "the gaps between a request's tokens"),
+    "latency_ms": ("latency", "from a request's start to its last token"),
+    "prefill_tps": ("prefill", "prompt tokens, over the time that some request was waiting for its first token"),
+    "decode_tps": (
+        "decode",
+        "tokens after the first, over the time that some request was decoding; for the whole batch",
+    ),
+    "output_tps": ("output", "generated tokens, over the trial's duration"),
+    "tokenize_tps": ("tokens/s", "tokens encoded, over the trial's duration"),
+    "goodput_per_s": ("good req/s", "requests within the SLO, over the trial's duration"),
+    "peak_memory_bytes": ("peak memory", "the peak within a trial, of that variant alone"),
+    "bandwidth_use": (
+        "bandwidth use",
+        "the bytes that decoding must read each second, over the device's measured best",
+    ),
+    "compute_use": ("compute use", "the operations that prefill must do each second, over the device's measured best"),
+}
+
+_templates = Environment(
+    loader=PackageLoader(__package__ or "", "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters["printable"] = printable
+_templates.tests["table"] = lambda block: isinstance(block, Table)
+
+
+def fragment(figures: Figures) -> str:
+    """The terminal's report as HTML, for a notebook."""
+    blocks: Any = _templates.get_template("blocks.html").module
+    return "".join(blocks.section(section) for section in layout.layout(figures))
+
+
+def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> str:
+    from tokenpace.report.html import plots  # matplotlib takes half a second to import
+
+    script = files(__package__).joinpath("save.js").read_text()
+    known = {name for row in figures["rows"] for name, metric in row["metrics"].items() if metric["value"] is not None}
+    title, *subtitles = layout.heading(figures)
+    return _templates.get_template("page.html").render(
+        title=title,
+        subtitles=subtitles,
+        findings=findings(figures),
+        charts=[(chart, plots.svg(chart), plots.left_out(chart)) for chart in charts(figures, details(runs))],
+        tables=[*layout.measurements(figures), layout.speedups(figures)],
+        problems=layout.row_notes(figures) + layout.warnings(figures),
+        environment=[_environments(runs), _software(figures)],
+        definitions=[text for name, text in _DEFINITIONS.items() if name in known],
+        commands=commands,
+        script=script,
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _environments(runs: Mapping[str, Run]) -> Table:
+    def facts(run: Run) -> dict[str, str]:
+        machine = run.header.environment
+        found = {"hardware": layout.hardware_text(machine), "CPU cache": size(machine.get("cpu_cache_bytes"))}
+        found |= {
+            key.replace("_", " "): str(machine.get(key) or NOTHING)
+            for key in ("driver", "os", "load_average", "date", "tokenpace")
+        }
+        for limits in run.limits.values():
+            speeds = ", ".join(f"{number(speed / 1e9)} in {dtype}" for dtype, speed in limits.matmul.items())
+            found[f"limits of {limits.device}"] = f"{number(limits.bandwidth / 1e9)} GB/s; GFLOP/s: {speeds}"
+        return found
+
+    described = {label: facts(run) for label, run in runs.items()}
+    keys = list(dict.fromkeys(key for one in described.values() for key in one if one[key] != NOTHING))
+    columns = (Column(label, [one.get(key, NOTHING) for key in keys], True) for label, one in described.items())
+    return Table([Column("", keys, True), *columns])
+
+
+def _software(figures: Figures) -> Table:
+    variants = figures["variants"]
+    libraries = [", ".join(map(" ".join, variant["libraries"].items())) or NOTHING for variant in variants]
+    return Table(
+        [
+            Column("variant", [variant["name"] for variant in variants], True),
+            Column("settings in effect", [" ".join(layout.pairs(variant["settings"])) for variant in variants], True),
+            Column("libraries", libraries, True),
+        ]
+    )
