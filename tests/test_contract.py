@@ -116,7 +116,7 @@ def test_each_answer_is_the_plain_greedy_one_and_ends_at_its_own_eos(subject, ba
 
 
 def test_the_batch_size_caps_the_requests_under_way(subject):
-    first, second, third = subject.run(limits=200, batch=2)
+    first, second, third = subject.run(limits=60, batch=2)
     assert max(first.sent, second.sent) < min(first.ticks[-1], second.ticks[-1]) <= third.sent
 
 

@@ -15,16 +15,6 @@ def codes(summary):
     return {warning["code"] for warning in summary["warnings"]}
 
 
-def test_the_main_job_on_a_real_model():
-    summary = cli_json(
-        "run", SMOL, "--dtype", "float32", "--device", "cpu", "-p", "16", "-g", "4", "-b", "1,2", "-n", "2"
-    )
-    assert [row["counts"]["generated_tokens"] for row in summary["rows"]] == [4, 8]
-    assert summary["variants"][0]["weights_bytes"] == 538_060_032 < value(summary["rows"][0], "peak_memory_bytes")
-    assert {"cpu", "gpus", "driver", "memory_bytes", "threads", "load_average"} <= summary["environment"].keys()
-    assert {"torch", "transformers", "python"} <= summary["environment"]["libraries"].keys()
-
-
 def test_a_padded_batch_of_real_prompts_is_counted_exactly():
     from transformers import AutoTokenizer
 

@@ -143,12 +143,12 @@ def _ceiling(phases: list[Phase]) -> float | None:
 def _advice(bound: Bound, found: Roofline, phase: Phase) -> str:
     dtype, matmul = found.loaded.arithmetic, found.limits.matmul
     if bound == "overhead":
-        return "The time goes on the engine's own work or on slow kernels: try a larger batch or another engine."
+        return "The time goes on the engine's own work or on slow kernels, so try a larger batch or another engine."
     if bound == "compute":
         best = max(matmul.keys() - {"int8"}, key=matmul.__getitem__)
         if dtype in matmul and matmul[best] > 1.3 * matmul[dtype]:
-            return f"This device multiplies {matmul[best] / matmul[dtype]:.1f}x faster in {best}: try that dtype."
+            return f"This device multiplies {matmul[best] / matmul[dtype]:.1f}x faster in {best}, so try that dtype."
         return "Only a smaller model or a faster device would help much; a larger batch would not."
     if phase.cost.cache_bytes > phase.cost.bytes / 2:
-        return "Most of what is read is the KV cache: a quantized cache or a shorter context would help."
+        return "Most of what is read is the KV cache, so a quantized cache or a shorter context would help."
     return "Quantized weights or a larger batch would help; faster arithmetic would not."

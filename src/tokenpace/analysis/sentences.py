@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenpace.analysis.shapes import Comparison
+from tokenpace.analysis.shapes import Comparison, Finding
 from tokenpace.records import Case
 
 _VERBS = {
@@ -51,16 +51,50 @@ def clause(comparison: Comparison) -> str:
     return f"{verb} {value:.{digits}f}x {verdict} ({span})"
 
 
-def finding(comparisons: Sequence[Comparison], memory_ratio: float | None) -> str:
+def _worth_saying(comparisons: Sequence[Comparison]) -> list[Comparison]:
     has_latencies = any(one["metric"] == "ttft_ms" for one in comparisons)  # which say the same, as a user feels it
-    unsaid = ("prefill_tps", "decode_tps") if has_latencies else ()
-    clauses = [clause(one) for one in comparisons if one["metric"] not in unsaid]
+    return [one for one in comparisons if not (has_latencies and one["metric"] in ("prefill_tps", "decode_tps"))]
+
+
+def finding(comparisons: Sequence[Comparison], memory_ratio: float | None) -> str:
+    clauses = list(map(clause, _worth_saying(comparisons)))
     if memory_ratio:
         clauses.append(
             "needs the same memory" if abs(memory_ratio - 1) < 0.01 else f"needs {memory_ratio:.2f}x the memory"
         )
     listed = f"{', '.join(clauses[:-1])} and {clauses[-1]}" if len(clauses) > 1 else clauses[0]
     return f"{comparisons[0]['variant']} {listed}."
+
+
+def digests(comparisons: Sequence[Comparison], findings: Sequence[Finding]) -> list[str]:
+    """A sentence for each variant, over all its cases."""
+    groups: dict[tuple[str, str], dict[str, list[Comparison]]] = {}
+    for one in _worth_saying(comparisons):
+        groups.setdefault((one["baseline"], one["variant"]), {}).setdefault(one["metric"], []).append(one)
+    sentences = []
+    for (baseline, variant), metrics in groups.items():
+        own = [one for one in findings if (one["baseline"], one["variant"]) == (baseline, variant)]
+        clauses = [f"{_VERBS[metric]} {_tally(found)}" for metric, found in metrics.items()]
+        if memory := [one["memory_ratio"] for one in own if one["memory_ratio"]]:
+            clauses.append(f"needs {_span(memory)} the memory")
+        sentences.append(f"Against {baseline} in {len(own):,} cases, {variant} {'; '.join(clauses)}.")
+    return sentences
+
+
+def _span(ratios: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{ratio:.2f}x" for ratio in (min(ratios), max(ratios))))
+
+
+def _tally(comparisons: Sequence[Comparison]) -> str:
+    parts = []
+    for verdict in ("faster", "slower", "same", "unclear"):
+        if ratios := [one["speedup"]["value"] or 1 for one in comparisons if one["verdict"] == verdict]:
+            span = _span([max(ratio, 1 / ratio) for ratio in ratios])
+            words = {"same": "at the same speed", "unclear": "with no clear difference"}.get(
+                verdict, f"{span} {verdict}"
+            )
+            parts.append(f"{words} in {'all' if len(ratios) == len(comparisons) else f'{len(ratios):,}'}")
+    return ", ".join(parts)
 
 
 def crossovers(comparisons: Sequence[Comparison]) -> list[str]:

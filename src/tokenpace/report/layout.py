@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tokenpace.analysis.sentences import case_text, crossovers
+from tokenpace.analysis.sentences import case_text, crossovers, digests
 from tokenpace.analysis.shapes import Figures, Finding, Row, ServiceLevel, VariantInfo
 from tokenpace.report import tables
 from tokenpace.report.document import Paragraph, Section, Table
@@ -13,6 +13,7 @@ from tokenpace.report.numbers import number, percent, size
 
 # Settings at these values are not worth a reader's time.
 _USUAL = {"quantization": "none", "kv_cache": "dynamic", "batching": "static", "logits": "last"}
+_MOST_FINDINGS = 3
 _MEMORY_KINDS = {
     "rss": "the process's resident peak",
     "cuda": "the CUDA allocator's peak",
@@ -62,9 +63,7 @@ def _limit_sentences(figures: Figures) -> Section:
     limits = [row["limit"] for row in figures["rows"] if row["trials"]]
     if len(limits) == 1 and limits[0]["advice"]:
         return [Paragraph(f"{limits[0]['text']} {limits[0]['advice']}")]
-    advice = [
-        f"Where {limit['bound']} is the bound: {_lowered(limit['advice'])}" for limit in limits if limit["advice"]
-    ]
+    advice = [f"Bound by {limit['bound']}: {_lowered(limit['advice'])}" for limit in limits if limit["advice"]]
     gaps = [limit["text"] for limit in limits if not limit["advice"]]
     return [*map(Paragraph, dict.fromkeys(advice)), *(Paragraph(text, "quiet") for text in dict.fromkeys(gaps))]
 
@@ -175,6 +174,8 @@ def verdicts(figures: Figures) -> Section:
     several = len({str(finding["case"]) for finding in figures["findings"]}) > 1
     noun = {"tokenize": "ids", "load": "opening words"}.get(figures["command"], "tokens")
     sentences: Section = [Paragraph(_finding(finding, several, noun)) for finding in figures["findings"]]
+    if several and len(sentences) > _MOST_FINDINGS:  # the table has each of them
+        sentences = list(map(Paragraph, digests(figures["comparisons"], figures["findings"])))
     return sentences + [Paragraph(text, "title") for text in crossovers(figures["comparisons"])]
 
 

@@ -132,6 +132,8 @@ def limits_table(rows: Sequence[Row]) -> Table | None:
     """What explains a row's speed and memory."""
     rows = [row for row in rows if "limit" in row and row["trials"]]
 
+    all_decode = all(row["metrics"]["decode_tps"]["value"] for row in rows)
+
     def share(value: float | None) -> str:
         return NOTHING if value is None else f"{value:.0%}" if value >= 0.095 else f"{value:.1%}"
 
@@ -139,7 +141,7 @@ def limits_table(rows: Sequence[Row]) -> Table | None:
         column("compute use\nin prefill", rows, _plain("compute_use", share)),
         column("bandwidth use\nin decode", rows, _plain("bandwidth_use", share)),
         column("decode\nceiling", rows, lambda row: number(row["limit"]["decode_ceiling_tps"])),
-        column("bound\nby", rows, lambda row: row["limit"]["bound"] or NOTHING),
+        column("decode\nbound by" if all_decode else "bound\nby", rows, lambda row: row["limit"]["bound"] or NOTHING),
         column("weights", rows, lambda row: size(row["memory"]["weights_bytes"])),
         column("KV\ncache", rows, lambda row: size(row["memory"]["kv_cache_bytes"])),
         column("other\nmemory", rows, lambda row: size(row["memory"]["other_bytes"])),

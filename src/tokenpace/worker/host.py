@@ -15,6 +15,7 @@ from typing import Any
 
 from tokenpace.engines import Engine, Outcome, Progress
 from tokenpace.engines.memory import release_freed_memory
+from tokenpace.engines.quiet import wait_until_quiet
 from tokenpace.errors import ChildDied, InputError, MeasureError, one_line
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, Settings
@@ -23,6 +24,7 @@ from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, S
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc",
                   "invalid buffer size", "alloc_failed", "unable to allocate", "attempting to allocate")  # fmt: skip
 _TRACES_A_MESSAGE = 256
+_QUIET_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Host:
         origin = time.perf_counter()
         outcome = self._engine.run(job, self._progress)
         peak = self._engine.memory.stop()
+        wait_until_quiet(time.process_time, _QUIET_SECONDS)
         outcome.traces = (trace.since(origin) for trace in outcome.traces)
         cpu_s = time.process_time() - cpu_before + outcome.child_cpu_s
         return Measured(outcome, peak, cpu_s, self._engine.take_notices())

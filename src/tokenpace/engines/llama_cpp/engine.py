@@ -7,7 +7,6 @@ from math import ceil
 from time import perf_counter
 from typing import Any
 
-import psutil
 import uvloop
 
 from tokenpace.engines import Outcome, Progress
@@ -120,21 +119,22 @@ class LlamaCppEngine:
 
     def run(self, job: Job, progress: Progress) -> Outcome:
         self._server.check()
-        server, reported = psutil.Process(self._server.process.pid), {""}
+        reported: set[str] = set()
 
         def on_news(text: str) -> None:  # a heartbeat would keep a hung server from timing out
             if text not in reported and len(self._groups) > 1:
                 reported.add(text)
                 progress(text)
 
-        cpu_before = sum(server.cpu_times()[:2])
+        cpu_before = self._server.cpu_seconds()
         captures, _ = self._driver.run(on_news)
         try:
             traces = list(chain(*map(completion.to_traces, captures, self._groups)))
         except StreamError as error:
             self._server.check(patience=1)
             raise MeasureError("error", f"llama-server failed a request: {error}") from None
-        return Outcome(traces, child_cpu_s=sum(server.cpu_times()[:2]) - cpu_before)
+        self._server.wait_until_quiet()
+        return Outcome(traces, child_cpu_s=self._server.cpu_seconds() - cpu_before)
 
     def reset(self) -> None:
         if not self._is_cold:  # its buffers stay resident, and would count towards the next case's peak

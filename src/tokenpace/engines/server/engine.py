@@ -103,6 +103,7 @@ class ServerEngine:
         captures, lag = self._driver.run(progress)
         if self._server:
             self._server.check(1 if captures[-1].error else 0)
+            self._server.wait_until_quiet()
         return Outcome((self._trace(capture, job, index) for index, capture in enumerate(captures)), lag=lag)
 
     def _trace(self, capture: Capture, job: Job, index: int) -> Trace:

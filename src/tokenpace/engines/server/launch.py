@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import aiohttp
+import psutil
 import uvloop
 
 from tokenpace.engines import Progress
+from tokenpace.engines.quiet import wait_until_quiet
 from tokenpace.engines.server.client import Client, api_root
 from tokenpace.errors import ChildDied, InputError, MeasureError
 
 _READY_WITHIN = 1800
+_QUIET_SECONDS = 0.04
 
 
 def raise_file_limit() -> int:
@@ -48,6 +51,18 @@ class LaunchedServer:
             progress("waiting for the server")
             time.sleep(0.05)
         raise MeasureError("timeout", f"the server was not ready within {_READY_WITHIN} s")
+
+    def cpu_seconds(self) -> float:
+        """Its own and its children's."""
+        seconds = 0.0
+        with suppress(psutil.Error):
+            server = psutil.Process(self.process.pid)
+            for one in (server, *server.children(recursive=True)):
+                seconds += sum(one.cpu_times()[:2])
+        return seconds
+
+    def wait_until_quiet(self) -> None:
+        wait_until_quiet(self.cpu_seconds, _QUIET_SECONDS)
 
     def stop(self) -> None:
         self.process.kill()

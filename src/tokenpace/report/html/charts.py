@@ -156,9 +156,7 @@ def _roofline(details: Details) -> Chart:
     for colour, ((slope, top), name) in enumerate(details.roofs.items()):
         corners = [Point(x, min(top, slope * x) / 1e9) for x in (min(xs) / 2, top / slope, max(xs) * 2)]
         series.append(Series(f"limit: {name}", corners, colour, "limit"))
-    caption = (
-        "A point for each case. Under the slope memory is the limit, under the flat part compute; the gap is overhead."
-    )
+    caption = "A point for each case. The slope is the limit of memory, the flat that of compute, and the gap overhead."
     return Chart("Roofline", caption, "operations for each byte read", "GFLOP/s", series, "log", "log")
 
 

@@ -8,7 +8,7 @@ from tokenpace.report import layout
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import size, with_interval
 
-_MOST_VERDICTS = 12
+_MOST_BOUNDS = 4
 _SPEEDS = {
     "run": {"decode_tps": "Decoding", "prefill_tps": "Prefill"},
     "tokenize": {"tokenize_tps": "Tokenizing"},
@@ -18,16 +18,12 @@ _SPEEDS = {
 
 def findings(figures: Figures) -> Section:
     rows = [row for row in figures["rows"] if row["status"] == "ok"]
-    verdicts = layout.verdicts(figures)
-    if len(verdicts) > _MOST_VERDICTS:
-        crossovers = [one for one in verdicts if isinstance(one, Paragraph) and one.tone == "title"]
-        verdicts = [_tally(figures), *crossovers]
     speeds = [_range(rows, metric, subject) for metric, subject in _SPEEDS[figures["command"]].items()]
     sentences = [*speeds, *_bounds(rows), _memory(rows) if figures["command"] == "run" else ""]
     return [
         *layout.gate(figures),
         *layout.service_levels(figures),
-        *verdicts,
+        *layout.verdicts(figures),
         *(Paragraph(text) for text in sentences if text),
         *_troubles(figures),
     ]
@@ -57,10 +53,11 @@ def _bounds(rows: Sequence[Row]) -> list[str]:
     explained = (row for row in rows if "limit" in row and row["limit"]["advice"])
     for row in sorted(explained, key=lambda row: row["metrics"]["output_tps"]["value"] or 0):
         best[row["variant"]] = row
-    return [
-        f"{f'At {_where(row, rows)}: ' * (len(rows) > 1)}{row['limit']['text']} {row['limit']['advice']}"
-        for row in list(best.values())[-4:]
-    ]
+    shown = list(best.values())[-_MOST_BOUNDS:]
+    sentences = [f"At {_where(row, rows)}: " * (len(rows) > 1) + row["limit"]["text"] for row in shown]
+    for advice, last in {row["limit"]["advice"]: place for place, row in enumerate(shown)}.items():
+        sentences[last] += f" {advice}"
+    return sentences
 
 
 def _memory(rows: Sequence[Row]) -> str:
@@ -70,12 +67,6 @@ def _memory(rows: Sequence[Row]) -> str:
     weights, cache = row["memory"]["weights_bytes"], row["memory"]["kv_cache_bytes"]
     parts = f", of which {size(weights)} is weights and {size(cache)} the KV cache" if weights else ""
     return f"Memory peaks at {size(peak)}{f' ({_where(row, rows)})' * (len(rows) > 1)}{parts}."
-
-
-def _tally(figures: Figures) -> Paragraph:
-    verdicts = [one["verdict"] for one in figures["comparisons"]]
-    counts = ", ".join(f"{verdicts.count(verdict):,} {verdict}" for verdict in sorted(set(verdicts)))
-    return Paragraph(f"The verdicts of {len(verdicts):,} comparisons: {counts}.")
 
 
 def _troubles(figures: Figures) -> Section:
