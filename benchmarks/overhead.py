@@ -16,7 +16,7 @@ import psutil
 
 from tokenpace.analysis.intervals import figure
 from tokenpace.analysis.metrics import of_trial
-from tokenpace.results import read_run
+from tokenpace.results.reading import read_run
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 

@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 from tokenpace.analysis.intervals import figure
 from tokenpace.analysis.metrics import of_trial
 from tokenpace.environment import physical_cores
-from tokenpace.results import read_run
+from tokenpace.results.reading import read_run
 
 Speeds = dict[str, float]
 SETTLE_SECONDS = 0.5  # MLX is still computing one more token when it reports

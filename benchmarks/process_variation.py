@@ -13,7 +13,7 @@ from small_model import small_model
 
 import tokenpace
 from tokenpace.analysis.samples import Samples
-from tokenpace.results import read_run
+from tokenpace.results.reading import read_run
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from small_model import small_model
 
 import tokenpace
 from tokenpace.analysis.samples import Samples
-from tokenpace.results import read_run
+from tokenpace.results.reading import read_run
 
 MARGIN = 1.02
 LONGEST_HOG_SECONDS = 3 * 3600

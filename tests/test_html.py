@@ -15,7 +15,7 @@ from tokenpace.plan.build import build
 from tokenpace.plan.command import commands
 from tokenpace.plan.options import RunPlan
 from tokenpace.records import Header
-from tokenpace.results import read_run
+from tokenpace.results.reading import read_run
 
 SAVED = Path(__file__).with_name("saved")
 NASTY = '_</text></svg></pre><script>document.title="owned"</script><img src=x> $\\frac$ & {{7*7}} 模型\x00\x1b'

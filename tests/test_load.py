@@ -23,7 +23,7 @@ import tokenpace
 from tokenpace import InputError
 from tokenpace.analysis.summary import summarize
 from tokenpace.records import Case, ClientLag, Header, Run, Trace, Trial, Variant
-from tokenpace.results import read_run
+from tokenpace.results.reading import read_run
 from tokenpace.runner.traffic import arrivals
 
 

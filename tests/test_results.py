@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, cli, cli_json, is_gone, json_lines, scripted, wait_until, warning
+from helpers import COMMAND, cli, cli_json, is_gone, json_lines, scripted, trials_saved, wait_until, warning
 
 import tokenpace
 from tokenpace import InputError
@@ -29,10 +29,6 @@ SLOW = [
 ]
 
 
-def saved_trials():
-    return Path("run.jsonl").read_text().count('"type":"trial"') if Path("run.jsonl").exists() else 0
-
-
 def start(*arguments):
     return subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
@@ -41,7 +37,7 @@ def start(*arguments):
 def test_an_interrupted_run_keeps_its_trials_and_resumes(how):
     arguments = [*SLOW, "-b", "1,2", "-n", "6", "--vary", "model=A,B"]
     parent = start(*arguments)
-    wait_until(lambda: saved_trials() >= 3)
+    wait_until(lambda: trials_saved("run.jsonl") >= 3)
     family = psutil.Process(parent.pid).children(recursive=True)
     parent.send_signal(how)
     stdout, stderr = parent.communicate()
@@ -54,7 +50,7 @@ def test_an_interrupted_run_keeps_its_trials_and_resumes(how):
 
     summary = cli_json(*arguments, "--resume")
     assert [row["trials"] for row in summary["rows"]] == [6] * 4
-    assert Path("run.jsonl").read_text().startswith(before) and saved_trials() == 24
+    assert Path("run.jsonl").read_text().startswith(before) and trials_saved("run.jsonl") == 24
 
 
 def test_a_hung_worker_does_not_outlive_a_killed_parent():

@@ -19,4 +19,5 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: bash .ci/run
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo --preserve-env env "PATH=$PATH" bash .ci/run # as root, for apt and network namespaces

@@ -15,7 +15,7 @@ from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, Toke
 from tokenpace.records import Run
 from tokenpace.report import flat, formats
 from tokenpace.report.html import page
-from tokenpace.results import read_run
+from tokenpace.results.reading import read_run
 from tokenpace.runner.display import Display
 from tokenpace.runner.session import measure
 

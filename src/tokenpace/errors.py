@@ -1,10 +1,19 @@
 """The two kinds of failure: the user's input, and a measurement that went wrong."""
 
+import re
 import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 from tokenpace.records import Status
+
+
+# Libraries raise plain RuntimeErrors and OSErrors for this, or just exit, so only the text tells.
+_NO_MEMORY = re.compile(
+    r"out ?of ?(device)?memory|insufficient memory|(can't|cannot) allocate memory|bad_alloc|alloc_failed"
+    r"|invalid buffer size|(unable|attempting|failed) to allocate",
+    re.IGNORECASE,
+)
 
 
 class InputError(ValueError):
@@ -41,6 +50,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     nearest = get_close_matches(word, choices, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def tells_of_no_memory(text: str) -> bool:
+    return bool(_NO_MEMORY.search(text))
 
 
 def one_line(error: BaseException) -> str:

@@ -95,6 +95,9 @@ class Scripted:
                 os.kill(os.getpid(), signal.SIGKILL)
             case "segfault":
                 os.kill(os.getpid(), signal.SIGSEGV)
+            case "metal":
+                print("[METAL] Command buffer execution failed: Insufficient Memory", *["a frame"] * 9, sep="\n")
+                os.abort()
             case "exit":
                 os._exit(0)
             case "bug":

@@ -67,7 +67,8 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
         cost = costs.prefill(shape, prompts, batches, loaded.settings.get("logits") == "all")
         if seconds := covered((trace.start, trace.ticks[0]) for trace in traces):
             prefills.append(phase(cost, seconds))
-        if seconds := covered((trace.ticks[0], trace.ticks[-1]) for trace in traces):
+        seconds = covered((trace.ticks[0], trace.ticks[-1]) for trace in traces)
+        if seconds and sum(trace.decoded_tokens for trace in traces) > 0:
             ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
             spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
             width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds

@@ -45,7 +45,7 @@ def show_answer(answer: dict[str, Any], layout: Callable[[dict[str, Any]], list[
 
 def show(summary: "Summary", format: str, target: Path | None = None) -> None:
     from tokenpace.report.layout import layout
-    from tokenpace.results import is_results_file
+    from tokenpace.results.reading import is_results_file
 
     if target is None:
         text = _drawn(layout(summary._figures)) if format == "table" else summary.render(format)

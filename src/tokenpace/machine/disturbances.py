@@ -1,6 +1,7 @@
 """What would make a measurement here slower or noisier than it should be."""
 
 import os
+from contextlib import suppress
 
 import psutil
 
@@ -59,9 +60,10 @@ def _quota() -> str | None:
 
 
 def _battery() -> str | None:
-    battery = psutil.sensors_battery()
-    is_draining = battery and battery.power_plugged is False
-    return "This machine is on battery power, which lowers its clock speeds: plug it in." if is_draining else None
+    with suppress(OSError):  # a sandbox may have no /sys
+        if (battery := psutil.sensors_battery()) and battery.power_plugged is False:
+            return "This machine is on battery power, which lowers its clock speeds: plug it in."
+    return None
 
 
 def emulation(dtype: str) -> Notice:

@@ -98,7 +98,7 @@ def _shared(variants: Sequence[VariantInfo]) -> dict[str, Any]:
 def heading(figures: Figures) -> Section:
     machine, variants = figures["environment"], figures["variants"]
     shared = _shared(variants)
-    title = shared.pop("model", None) or f"tokenpace {figures['command']}"
+    title = str(shared.pop("model", None) or f"tokenpace {figures['command']}")
     versions = [f"{key.removesuffix(' version')} {shared.pop(key)}" for key in list(shared) if key.endswith(" version")]
     settings = {key: value for key, value in shared.items() if not _is_usual(key, value)}
     lines = [" ".join(pairs(settings)), "; ".join(filter(None, [hardware_text(machine), ", ".join(versions)]))]

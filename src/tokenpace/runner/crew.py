@@ -9,7 +9,7 @@ from tokenpace.machine import disturbances
 from tokenpace.plan.options import Plan
 from tokenpace.records import Loaded, Variant
 from tokenpace.redaction import Redactor
-from tokenpace.results import ResultsFile
+from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
 from tokenpace.worker.handle import Worker
 from tokenpace.worker.placement import Placement

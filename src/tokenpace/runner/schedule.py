@@ -9,7 +9,7 @@ from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.options import Plan
 from tokenpace.records import Case, Failure, Notice
 from tokenpace.redaction import Redactor
-from tokenpace.results import ResultsFile
+from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.crew import Crew
 from tokenpace.runner.display import Display
 from tokenpace.runner.order import balanced

@@ -16,7 +16,7 @@ from tokenpace.plan.options import LoadPlan, Plan, RunPlan, Setting
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.records import Case, End, Header, Notice, Run, Variant
 from tokenpace.redaction import Redactor
-from tokenpace.results import ResultsFile, SaveError, latest_like
+from tokenpace.results.writing import ResultsFile, SaveError, latest_like
 from tokenpace.runner.crew import Crew
 from tokenpace.runner.display import Display
 from tokenpace.runner.ending import ending

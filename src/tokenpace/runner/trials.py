@@ -8,7 +8,7 @@ from tokenpace.errors import MeasureError
 from tokenpace.plan.options import Plan
 from tokenpace.records import Case, Compilation, Job, Notice, Trial, Usage
 from tokenpace.redaction import Redactor
-from tokenpace.results import ResultsFile
+from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.crew import Crew
 from tokenpace.runner.workloads import Workload
 from tokenpace.worker.handle import Worker

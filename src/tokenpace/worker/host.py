@@ -16,13 +16,10 @@ from typing import Any
 from tokenpace.engines import Engine, Outcome, Progress
 from tokenpace.engines.memory import release_freed_memory
 from tokenpace.engines.quiet import wait_until_quiet
-from tokenpace.errors import ChildDied, InputError, MeasureError, one_line
+from tokenpace.errors import ChildDied, InputError, MeasureError, one_line, tells_of_no_memory
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, Settings
 
-# Libraries raise plain RuntimeErrors and OSErrors for this, so only the text tells.
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc",
-                  "invalid buffer size", "alloc_failed", "unable to allocate", "attempting to allocate")  # fmt: skip
 _TRACES_A_MESSAGE = 256
 _QUIET_SECONDS = 0.005
 
@@ -94,8 +91,7 @@ def _portable(error: Exception) -> Exception:
     if isinstance(error, MeasureError):
         return error
     causes = [cause for cause in (error, error.__cause__) if cause]
-    text = " ".join(str(cause).lower() for cause in causes)
-    if any(isinstance(cause, MemoryError) for cause in causes) or any(s in text for s in _OUT_OF_MEMORY):
+    if any(isinstance(cause, MemoryError) or tells_of_no_memory(str(cause)) for cause in causes):
         return MeasureError("out_of_memory", f"out of memory: {one_line(causes[-1])}")
     if isinstance(error, InputError):
         return error

@@ -13,12 +13,14 @@ from threading import Thread
 from typing import IO, Any
 
 from tokenpace.engines.ranks import Place
-from tokenpace.errors import ChildDied, InputError, MeasureError
+from tokenpace.errors import ChildDied, InputError, MeasureError, tells_of_no_memory
 from tokenpace.records import Settings
 from tokenpace.worker import boot
 
 Log = Callable[[str], None]
 
+_LINES_KEPT = 40
+_LINES_SHOWN = 5
 _PARENT_KEYS = ("python", "env.")
 
 
@@ -27,7 +29,7 @@ class Process:
 
     def __init__(self, settings: Settings, log: Log, who: str = "the worker") -> None:
         self._who = who
-        self._last_output: deque[str] = deque(maxlen=5)
+        self._last_output: deque[str] = deque(maxlen=_LINES_KEPT)
         self._channel, theirs = Pipe()
         python = settings.get("python", sys.executable)
         variables = {key[4:]: value for key, value in settings.items() if key.startswith("env.")}
@@ -87,8 +89,11 @@ class Process:
 
     def _with_last_output(self, death: ChildDied) -> MeasureError:
         self.stop()
-        if death.status == "error" and self._last_output:
-            death.message += f". Its last output: {' | '.join(self._last_output)}"
+        lines = list(self._last_output)
+        if telling := list(filter(tells_of_no_memory, lines)):
+            death.status, death.message = "out_of_memory", f"{death}: {telling[0]}"
+        elif death.status == "error" and lines:
+            death.message += f". Its last output: {' | '.join(lines[-_LINES_SHOWN:])}"
         return death
 
     def stop(self) -> None:

@@ -26,6 +26,7 @@ _NOT_YOURS = {
 # As variables, since a build that is too old for a flag refuses it. Caches would hold memory that no trial uses,
 # and fitting would move layers off a GPU without a word.
 _VARIABLES = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_CTX_CHECKPOINTS": "0", "LLAMA_ARG_FIT": "off"}
+_MOVES_WORK = re.compile(r"^-(ngl|ot|nkvo|n?cmoe|ncffn)$|gpu.layers|override.tensor|cpu.(moe|ffn)|kv.offload|^--rpc", re.I)
 _ALL_LAYERS = {"LLAMA_ARG_N_GPU_LAYERS": "999"}
 
 
@@ -66,8 +67,8 @@ class Command:
         """torch's name for the one device that holds the whole model."""
         if not self.gpus:
             return "cpu"
-        moves_layers = re.search(r"-ngl|gpu-layers|-ot\b|override-tensor|moe|kv-offload|-nkvo", " ".join(self.extra))
-        if len(self.gpus) > 1 or moves_layers or os.environ.keys() & _ALL_LAYERS:
+        options = [*self.extra, *(name for name in os.environ if name.startswith("LLAMA_ARG_"))]
+        if len(self.gpus) > 1 or any(map(_MOVES_WORK.search, options)):
             return None
         if cuda := re.fullmatch(r"(?:CUDA|ROCm)(\d+)", self.gpus[0]):
             return f"cuda:{cuda[1]}"
@@ -99,8 +100,8 @@ def _chosen(asked: str, gpus: list[str]) -> list[str]:
     cuda = [name for name in gpus if name.startswith(("CUDA", "ROCm"))]
     known = {name: [name] for name in gpus} | {f"cuda:{name[4:]}": [name] for name in cuda}
     known |= {"cuda": cuda[:1], "cuda:all": cuda, "mps": [name for name in gpus if name.startswith(("MTL", "Metal"))]}
-    if asked in ("auto", "cpu"):
-        return gpus if asked == "auto" else []
+    if asked in ("auto", "cpu"):  # beyond CUDA's, a list may hold an integrated GPU, or one card twice
+        return (cuda or gpus[:1]) if asked == "auto" else []
     if not all(known.get(name) for name in asked.split(",")):
         raise InputError(f"no device {asked!r} here: llama-server sees {', '.join(['cpu', *gpus])}")
     return [gpu for name in asked.split(",") for gpu in known[name]]

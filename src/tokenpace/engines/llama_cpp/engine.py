@@ -23,6 +23,7 @@ from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, Settings
 
 _CONTEXT_STEP = 256  # llama.cpp rounds a slot's context up to this
+_RARE_CACHES = ("q5_1", "q5_0", "q4_1", "iq4_nl")
 _NO_TIMEOUT = 14 * 86400  # the parent's applies
 _WATCH_PERIOD = 1.0  # each waking takes a core from the server's threads
 
@@ -41,6 +42,8 @@ class LlamaCppEngine:
         self._start((1, _CONTEXT_STEP))
         load_s = perf_counter() - started
         self._fields = self._accepted_fields()
+        if command.kv_type in _RARE_CACHES and any(name.startswith("CUDA") for name in command.gpus):
+            self._notices.add("slow_path", f"Most CUDA builds have no attention kernel for kv_cache={command.kv_type}.")
         found = {
             "device": ",".join(command.gpus) or "cpu",
             "threads": command.threads,

@@ -17,6 +17,8 @@ def check(settings: Settings, config: dict[str, Any], skeleton: Any) -> None:
     if not (hasattr(getattr(skeleton, "model", None), "pipeline") if pipeline else hasattr(skeleton, "shard")):
         kind = "pipeline" if pipeline else "tensor"
         raise InputError(f"mlx-lm has no {kind} parallelism for {config['model_type']} models")
+    if pipeline and "NCCL_HOST_IP" in os.environ:
+        raise InputError("MLX has no pipelines over NCCL: launch with --backend ring")
     heads = {"attention heads": sizes.get("num_attention_heads"), "key-value heads": sizes.get("num_key_value_heads")}
     check_split(settings["ranks"], pipeline, len(skeleton.layers), heads)
 
@@ -41,4 +43,4 @@ def shard(model: Any, group: Any, pipeline: bool) -> None:
 
 
 def barrier(group: Any) -> None:
-    mx.eval(mx.distributed.all_sum(mx.array(1), group=group, stream=mx.cpu))
+    mx.eval(mx.distributed.all_sum(mx.array(1), group=group))

@@ -114,6 +114,8 @@ class TransformersEngine:
         if asked.get("generate.use_cache") is False or not model._supports_default_dynamic_cache():
             found |= {"kv_cache": "none" if "generate.use_cache" in asked else "the model's own", "compile": False}
         self._notices.check_in_effect(found, "dtype", "threads", "attention", "quantization", "logits", "kv_cache")
+        if found["batching"] == "continuous" and found["device"].startswith("mps") and torch.__version__ < "2.14":
+            self._notices.add("slow_path", "On MPS, continuous batching is slow with a torch older than 2.14.")
         if asked.get("kernels") and not found["kernels"]:
             self._notices.no_effect("kernels", f"no layer of this model has a Hub kernel for {found['device']}")
         if found["quantization"] == quantization.DEQUANTIZE and "quantization" not in asked:

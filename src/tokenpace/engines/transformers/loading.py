@@ -34,6 +34,8 @@ def load_config(settings: Settings) -> tuple[Any, dict[str, Any]]:
 
 def _dtype(settings: Settings, config: Any) -> Any:
     asked = settings.get("dtype", "auto")
+    if asked == "auto" and settings.get("quantization") == "int4":
+        return torch.bfloat16  # the only one that its kernel takes
     return getattr(config, "dtype", None) if asked == "auto" else getattr(torch, asked)
 
 

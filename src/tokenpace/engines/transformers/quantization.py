@@ -45,6 +45,8 @@ def config_for(settings: Settings, stored: str | None, device: str) -> Any:
         return transformers.TorchAoConfig(scheme())
     if not device.startswith("cuda"):
         raise InputError(f"quantization=int4 needs a CUDA GPU: torchao has no int4 kernel for {device}")
+    if settings.get("dtype", "auto") not in ("auto", "bfloat16") or torch.cuda.get_device_capability() < (8, 0):
+        raise InputError("quantization=int4 needs dtype=bfloat16, and a GPU of compute capability 8.0 or more")
     # This packing runs on torch's own kernel; the default needs a further package and an H100.
     return transformers.TorchAoConfig(torchao.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"))
 

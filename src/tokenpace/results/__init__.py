@@ -1,0 +1,1 @@
+"""The results file: JSON Lines, a header and then one record a line, only ever appended to."""

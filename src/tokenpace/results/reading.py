@@ -1,0 +1,82 @@
+"""Reading a results file."""
+
+import json
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pydantic import TypeAdapter, ValidationError
+
+from tokenpace.errors import InputError
+from tokenpace.records import Compilation, End, Failure, Header, Loaded, Notice, Run, Trial
+from tokenpace.results.checks import check_header, check_record
+
+FORMAT = 1
+_MAX_HEADER_BYTES = 16 << 20
+_OPENING = b'{"type":"header",'
+_KINDS = {kind.__name__.lower(): kind for kind in (Header, Loaded, Trial, Compilation, Failure, Notice, End)}
+_READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a measurement")
+
+
+def _decode(line: bytes) -> Any:
+    data = json.loads(line, parse_constant=_refuse_constant)
+    if not isinstance(data, dict) or data.get("type") not in list(_READERS):
+        raise ValueError("unknown record type")
+    if data["type"] == "header" and isinstance(data.get("format"), int) and data["format"] > FORMAT:
+        raise InputError(f"has format {data['format']}, and this tokenpace reads up to {FORMAT}: upgrade it")
+    return _READERS[data["type"]].validate_python(data)
+
+
+def read_header(file: BinaryIO, path: Path) -> Header:
+    try:
+        header = _decode(file.readline(_MAX_HEADER_BYTES))
+        if isinstance(header, Header):
+            check_header(header)
+    except InputError as error:
+        raise InputError(f"{path} {error}") from None
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, Header):
+        raise InputError(f"{path} is not a tokenpace results file (the .jsonl file that a run saves)")
+    return header
+
+
+def read_records(file: BinaryIO, path: Path) -> tuple[Run, int]:
+    """The run, and how many bytes of the file hold whole records."""
+    run = Run(read_header(file, path))
+    whole = file.tell()
+    for number, line in enumerate(file, start=2):
+        try:
+            record = _decode(line) if line.strip() else None
+            if record:
+                check_record(record, run)
+        except (ValueError, RecursionError, OverflowError) as error:
+            if not line.endswith(b"\n"):
+                run.add(Notice("torn_line", f"The last line of {path} was cut short, and is left out."))
+                break
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise InputError(f"{path}, line {number}, is damaged: {cause}") from None
+        if isinstance(record, Header):
+            raise InputError(f"{path}, line {number}, starts a second run: keep each run in its own file")
+        if record:
+            run.add(record)
+        whole += len(line)
+    return run, whole
+
+
+def read_run(path: Path) -> Run:
+    try:
+        with path.open("rb") as file:
+            return read_records(file, path)[0]
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def is_results_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING
