@@ -70,10 +70,12 @@ def test_a_case_past_the_context_does_not_fit(fitted):
     assert "does not fit the model's context of 2,048" in terminal.render(fit_layout(answer))
 
 
-def test_a_quantized_checkpoint_has_its_packed_size(fitted):
+def test_a_quantized_checkpoint_has_the_size_that_it_would_be_loaded_at(fitted):
     sizes = {"num_hidden_layers": 24, "num_local_experts": 32}  # gpt-oss-20b, whose files hold 12.8 GiB
     answer = fitted("gpt_oss", sizes | {"quantization_config": {"quant_method": "mxfp4"}})
-    assert answer["weights_bytes"] == pytest.approx(12.8 * 2**30, rel=0.01) and "estimate" in answer["notes"][0]
+    assert answer["weights_bytes"] == pytest.approx(2 * 20.9e9, rel=0.01) and "they are 12.8 GiB" in answer["notes"][0]
+    answer = fitted("llama", {"quantization_config": {"quant_method": "awq", "bits": 4}})
+    assert answer["weights_bytes"] == pytest.approx(3.89e9, rel=0.01) and "estimate" in answer["notes"][0]
     with pytest.raises(InputError, match="the size of hqq weights"):
         fitted("llama", {"quantization_config": {"quant_method": "hqq"}})
 

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from random import Random
@@ -17,7 +16,7 @@ from tiny_models import BOS, EOS, edit_config, greedy, tokenizer
 
 import tokenpace
 from tokenpace import engines
-from tokenpace.records import MARK_WIDTH, Case, fingerprint
+from tokenpace.records import MARK_WIDTH, fingerprint
 from tokenpace.worker.handle import Worker
 from tokenpace.worker.placement import Placement
 
@@ -70,8 +69,7 @@ class Subject:
         self.worker = Worker(Placement(None).start("a", module, self.settings, print), 120, lambda _: None)
 
     def run(self, **options):
-        work = job(**options)
-        self.measured = self.worker.run(replace(work, case=replace(work.case, prompt_tokens=8)))
+        self.measured = self.worker.run(job(**options))
         return self.measured.outcome.traces
 
 
@@ -149,8 +147,7 @@ def test_synthetic_prompts_draw_on_every_ordinary_token(subject):
 
 def test_the_longest_case_that_the_engine_admits_is_served_whole(subject):
     prompt = [5] * (subject.worker.ready.loaded.context_tokens - 2)
-    work = replace(job([prompt], 3, 1), case=Case(len(prompt), 3, 1))
-    assert subject.worker.run(work).outcome.traces[0].generated_tokens == 3
+    assert subject.run(prompts=[prompt], limits=3, batch=1)[0].generated_tokens == 3
 
 
 def test_an_unknown_setting_is_refused(subject):

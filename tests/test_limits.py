@@ -25,7 +25,7 @@ from tokenpace.records import Case, End, Header, Limits, Loaded, Run, Shape, Tra
 PLAN = {"precision": 0.02, "margin": 0.02, "num_trials": 1, "fail_if_slower": None, "fail_if_memory_grows": None}
 # A gigabyte to read and a gigaflop to do for each token, on a device that manages 100 and 1,000 a second.
 SHAPE = Shape(10**9, 0, 0, 10**8, 4 * 10**8, 1, 1024, 0, 0, [None] * 10)
-DEVICE = Limits("cpu", 100e9, {"float32": 1e12, "bfloat16": 4e12})
+DEVICE = Limits("cpu", 100e9, {"float32": 1e12, "bfloat16": 4e12}, threads=8)
 
 
 def row(step_s, batch=1, prompt=100, tokens=11, traces=None, device=DEVICE, **changes):
@@ -47,9 +47,14 @@ def test_shares_and_ceilings():
 @pytest.mark.parametrize(
     ("options", "bound", "words"),
     [
-        ({"step_s": 0.0125}, "memory", "80% of the bandwidth and 8% of the compute, and its ceiling is 100 tok/s"),
+        (
+            {"step_s": 0.0125},
+            "memory",
+            "80% of the bandwidth and 8% of the float32 compute, and its ceiling is 100 tok/s",
+        ),
         ({"step_s": 0.04, "shape": replace(SHAPE, kv_bytes=2e6)}, "memory", "a quantized cache"),
         ({"step_s": 0.08, "batch": 64}, "compute", "4.0x faster in bfloat16"),
+        ({"step_s": 0.1, "settings": {"threads": 1}}, "overhead", "those of 8 threads and this had 1"),
         ({"step_s": 0.1}, "overhead", "the engine's own work"),
         ({"step_s": 0, "tokens": 1, "prompt": 150}, "compute", "Prefill is bound by compute: it uses 5% of the"),
     ],
@@ -73,7 +78,7 @@ def test_what_binds_a_row(options, bound, words):
 )
 def test_a_share_that_cannot_be_trusted_is_null_with_the_reason(options, reason):
     found = row(**{"step_s": 0.02} | options)
-    assert value(found, "bandwidth_use") is None is found["limit"]["decode_ceiling_tps"]
+    assert value(found, "bandwidth_use") is None is found["limit"]["decode_ceiling_tps"] is found["limit"]["bound"]
     assert reason in found["limit"]["text"]
 
 
@@ -154,7 +159,7 @@ def test_limits_are_kept_unless_the_machine_was_busy(monkeypatch, tmp_path):
     monkeypatch.setattr(disturbances, "is_busy", lambda _: busy[0])
     assert limits.limits_of("cpu", {}).disturbed and not list(tmp_path.iterdir())
     busy[0] = False
-    assert limits.limits_of("cpu", {}) == limits.limits_of("cpu", {"dtype": "float16"}) == DEVICE and len(measured) == 2
+    assert limits.limits_of("cpu", {}) == limits.limits_of("cpu", {}) == DEVICE and len(measured) == 2
     next(tmp_path.iterdir()).write_text('{"device": "c')
     assert limits.limits_of("cpu", {}) == limits.limits_of("cpu", {}, anew=True) == DEVICE and len(measured) == 4
     limits.limits_of("cpu", {"env.CUDA_VISIBLE_DEVICES": "1"})
@@ -172,5 +177,5 @@ def test_a_real_run_saves_what_explains_it():
     assert value(found, "bandwidth_use") == pytest.approx(value(found, "decode_tps") * read / bandwidth)
     assert found["memory"]["weights_bytes"] == 538_060_032 and found["memory"]["kv_cache_bytes"] == 19 * 46_080
     elsewhere = cli("report", "run.jsonl", "--json", env=os.environ | {"TOKENPACE_CACHE": "absent"})
-    assert json.loads(elsewhere.stdout) == summary and "bound by" in tokenpace.read("run.jsonl").render()
+    assert json.loads(elsewhere.stdout) == summary and "Bound by" in tokenpace.read("run.jsonl").render()
     assert "Roofline" in tokenpace.read("run.jsonl").render("html")

@@ -61,9 +61,9 @@ def test_no_request_of_a_batch_decodes_while_another_prefills(gguf):
         assert min(first_ticks) > max(first_ticks) / 2
 
 
-def test_real_prompts_are_computed_anew_on_every_pass(gguf):
+def test_real_prompts_are_computed_anew_on_every_pass_and_by_restarted_workers(gguf):
     Path("prompts.txt").write_text("the value of the object\nthe value of the class " + "and " * 300)
-    (row,) = tokenpace.run(gguf, dataset="prompts.txt", chat=True, generation_tokens=4, num_trials=3).rows
+    (row,) = tokenpace.run(gguf, dataset="prompts.txt", chat=True, generation_tokens=4, num_trials=3, rounds=2).rows
     assert (row["status"], row["trials"]) == ("ok", 3) and row["lengths"]["prompt_tokens"]["max"] > 256
 
 
@@ -122,8 +122,23 @@ def test_without_the_server_the_command_says_how_to_get_it():
 
 def test_names_that_pick_an_engine():
     picked = {"a.GGUF": "llama.cpp", "org/model-GGUF:Q4_K_M": "llama.cpp", "mlx-community/Qwen3-4bit": "mlx"}
-    picked |= {"org/Qwen3-MLX-4bit": "mlx", "org/htmlx": None, "org/model": None, "./a:b": None}
-    assert {name: engines.claiming(name) for name in picked} == picked
+    picked |= {"org/Qwen3-MLX-4bit": "mlx", "org/my-mlx-notes": None, "org/model": None, "./a:b": None}
+    assert {name: engines.claiming({"model": name}) for name in picked} == picked
+
+
+def test_a_broken_plug_in_stops_only_itself(monkeypatch):
+    Path("broken-1.dist-info").mkdir()
+    Path("broken-1.dist-info/METADATA").write_text("Name: broken\nVersion: 1\n")
+    Path("broken-1.dist-info/entry_points.txt").write_text("[tokenpace.engines]\nbroken = no_such_module\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert engines.claiming({"model": "a.gguf"}) == "llama.cpp"
+    with pytest.raises(InputError, match="the engine broken cannot be imported"):
+        tokenpace.run(engine="broken")
+
+
+def test_a_hub_token_among_the_servers_arguments_is_hidden(gguf):
+    summary = tokenpace.run(gguf, set={"server_args": "-hft hf_secret1"}, **SMALL)
+    assert "secret1" not in summary.path.read_text() + summary.render("html")
 
 
 def test_devices_go_by_either_name():

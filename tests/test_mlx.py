@@ -130,8 +130,9 @@ def test_checkpoints_that_cannot_be_used(tiny):
 
 @pytest.mark.parametrize("quantize", [False, True])
 def test_a_model_that_mlx_saved_picks_the_engine(tiny, quantize):
-    assert engines.claiming(converted(tiny(), quantize=quantize)) == "mlx"
-    assert engines.claiming(tiny()) is None
+    model = {"model": converted(tiny(), quantize=quantize)}
+    assert engines.claiming(model) == "mlx" and engines.claiming({"model": tiny()}) is None
+    assert engines.claiming(model | {"attention": "sdpa"}) == ("mlx" if quantize else None)
 
 
 def test_the_plan_with_every_flag_of_mlx_lm_s_benchmark(tiny):

@@ -110,12 +110,12 @@ def test_any_text_for_any_flag_is_taken_or_refused_by_name(kind, data, text):
 
 
 def figures(traces):
-    return {name: of_trial(name, Trial("a", Case(8), list(traces))) for name in METRICS["run"].reported}
+    return {name: of_trial(name, Trial("a", Case(8), traces)) for name in METRICS["run"].reported}
 
 
 @given(st.lists(TRACES, min_size=1, max_size=5), st.floats(0, 1000))
 def test_neither_the_order_of_requests_nor_the_origin_of_time_matters(traces, origin):
-    moved = figures(trace.since(origin) for trace in reversed(traces))
+    moved = figures([trace.since(origin) for trace in reversed(traces)])
     for name, value in figures(traces).items():
         assert (moved[name] or 0) == pytest.approx(value or 0, rel=1e-3)
 

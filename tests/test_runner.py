@@ -61,6 +61,7 @@ def test_time_for_one_trial_gives_no_interval_and_says_so():
     [
         ("exception", "out_of_memory", "2.00 GiB"),
         ("killed", "out_of_memory", "killed"),
+        ("metal", "out_of_memory", "Insufficient Memory"),
         ("segfault", "error", "Segmentation fault"),
         ("exit", "error", "exited with status 0"),
         ("bug", "error", "KeyError"),

@@ -7,7 +7,6 @@ from difflib import get_close_matches
 
 from tokenpace.records import Status
 
-
 # Libraries raise plain RuntimeErrors and OSErrors for this, or just exit, so only the text tells.
 _NO_MEMORY = re.compile(
     r"out ?of ?(device)?memory|insufficient memory|(can't|cannot) allocate memory|bad_alloc|alloc_failed"

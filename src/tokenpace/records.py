@@ -61,6 +61,7 @@ class Job:
     ignore_eos: bool = True
     due: Sequence[float] | None = None  # in an open loop, when each request is to start
     duration: float | None = None  # in a closed loop, when to stop starting requests
+    longest_prompt: int | None = None  # of the whole data set, of which a warm-up has only a part
 
 
 @dataclass
@@ -153,7 +154,7 @@ class Outline:
     """A model as its config describes it, and the device that it would go on."""
 
     weights_bytes: int
-    is_estimate: bool
+    note: str | None
     shape: Shape | str
     dtype: str
     element_bytes: int
@@ -171,11 +172,16 @@ class Limits:
     device: str
     bandwidth: float  # bytes a second
     matmul: dict[str, float]  # operations a second, by dtype
+    threads: int | None = None  # on a CPU
     disturbed: bool = False  # something else was running
 
-    def operations(self, dtype: str | None) -> float:
-        """Kernels that mix dtypes are held to the fastest."""
-        return self.matmul.get(dtype or "") or max(self.matmul.values())
+    def dtype_for(self, arithmetic: str | None) -> str:
+        """Kernels that pick their own dtype are held to the fastest that they might."""
+        candidates = self.matmul.keys() - ({"int8"} if arithmetic else set())
+        return arithmetic if arithmetic in self.matmul else max(sorted(candidates), key=self.matmul.__getitem__)
+
+    def operations(self, arithmetic: str | None) -> float:
+        return self.matmul[self.dtype_for(arithmetic)]
 
 
 @dataclass(frozen=True)
@@ -192,7 +198,7 @@ class Loaded:
     vocabulary: str | None = None  # a digest
     shape: Shape | str | None = None  # or why it is unknown
     hardware: str | None = None  # torch's name for the one device that holds the model
-    arithmetic: str | None = None  # the dtype of its matrix products, if they have just one
+    arithmetic: str | None = None  # the dtype of its matrix products; "float" for any but integers, None for any
 
 
 @dataclass(frozen=True)

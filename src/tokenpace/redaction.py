@@ -9,12 +9,12 @@ HIDDEN = "***"
 # HF_TOKEN and load.token are secrets; eos_token_id, max_tokens and TOKENIZERS_PARALLELISM are not.
 _SECRET_NAME = re.compile(
     r"((^|[._-])(token|key|apikey|pass|pwd|auth|authorization|cookie|signature|sig)$)"
-    r"|secret|password|passwd|credential",
+    r"|secret|password|passwd|credential|^-hft$",  # llama.cpp's short flag for a Hub token
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://([^/\s]+)@")
 _BARE_LOGIN = re.compile(r"^([^/\s:@]+:[^/\s]+)@")  # in a URL that was typed without its scheme
-_NAMED_VALUE = re.compile(r"""(?=(?:(?<![\w.-])([\w.-]+)=|(?<!\S)(--[\w-]+)\s+)["']?([^\s&"']+))""")
+_NAMED_VALUE = re.compile(r"""(?=(?:(?<![\w.-])([\w.-]+)=|(?<!\S)(--[\w-]+|-hft)\s+)["']?([^\s&"']+))""")
 _SHORTEST = 4  # hiding "1" everywhere would garble every message
 
 

@@ -22,7 +22,7 @@ def examine(stage: Callable[[str], None]) -> dict[str, Any]:
             devices.append(asdict(limits_of(device, {}, anew=True)))
     except (InputError, MeasureError) as error:
         warnings.append(Notice("no_limits", f"A device's limits could not be measured: {error}"))
-    remedies = {name: getattr(module, "missing", lambda: None)() for name, module in engines.installed().items()}
+    remedies = {name: _remedy(name) for name in engines.names()}
     return {
         "format": 1,
         "environment": environment.describe(),
@@ -30,3 +30,10 @@ def examine(stage: Callable[[str], None]) -> dict[str, Any]:
         "engines": [{"name": name, "found": not remedy, "install": remedy} for name, remedy in remedies.items()],
         "warnings": [{"code": warning.code, "message": warning.message} for warning in warnings],
     }
+
+
+def _remedy(engine: str) -> str | None:
+    try:
+        return getattr(engines.named(engine), "missing", lambda: None)()
+    except InputError as error:
+        return str(error)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, cast
 
 from tokenpace import environment
@@ -40,12 +39,21 @@ def fit(model: str, options: FitOptions) -> dict[str, Any]:
         "memory_bytes": room,
         "context_tokens": outline.context_tokens,
         "weights_bytes": outline.weights_bytes,
-        "notes": ["The checkpoint is quantized, so the size of its weights is an estimate."] * outline.is_estimate,
     }
+    notes = [outline.note]
     if isinstance(outline.shape, str):
-        answer["notes"].append(f"Only the weights are known, as {outline.shape}.")  # type: ignore[attr-defined]
-        return answer | {"fits": False if outline.weights_bytes > room else None} | dict.fromkeys(_NEED_A_SHAPE)
-    return answer | _memory(outline, outline.shape, options, room) | _speed(outline, outline.shape, options)
+        cannot = outline.weights_bytes > room or _is_too_long(outline, options)
+        answer |= {"fits": False if cannot else None} | dict.fromkeys(_NEED_A_SHAPE)
+        notes.append(f"Only the weights are known, as {outline.shape}.")
+    else:
+        ceiling, doubt = _decode_ceiling(outline, outline.shape, options)
+        answer |= _memory(outline, outline.shape, options, room) | {"decode_ceiling_tps": ceiling}
+        notes.append(doubt)
+    return answer | {"notes": list(filter(None, notes))}
+
+
+def _is_too_long(outline: Outline, options: FitOptions) -> bool:
+    return options.prompt_tokens + options.generation_tokens - 1 > (outline.context_tokens or _SEARCHED)
 
 
 def _memory(outline: Outline, shape: Shape, options: FitOptions, room: int) -> dict[str, Any]:
@@ -58,7 +66,7 @@ def _memory(outline: Outline, shape: Shape, options: FitOptions, room: int) -> d
         return bisect_right(range(1, limit + 1), room, key=need)
 
     context = outline.context_tokens or _SEARCHED
-    is_too_long = prompt + generation - 1 > context
+    is_too_long = _is_too_long(outline, options)
     return {
         "fits": peak(prompt, generation, batch) <= room and not is_too_long,
         "kv_bytes_per_token": round(costs.kv_cache_bytes(shape, 1)),
@@ -69,12 +77,16 @@ def _memory(outline: Outline, shape: Shape, options: FitOptions, room: int) -> d
     }
 
 
-def _speed(outline: Outline, shape: Shape, options: FitOptions) -> dict[str, Any]:
-    """Null for a model that the CPU's cache would hold, and where the limits cannot be measured."""
-    ceiling, prompt = None, options.prompt_tokens
-    if not shape.is_cached(outline.device, {"cpu_cache_bytes": environment.cpu_cache_bytes()}):
-        # One sequence's tokens with the whole batch's steps come to the same rate, and spare a long list.
-        one = costs.decode(shape, [(prompt, prompt + max(1, options.generation_tokens - 1))], options.batch_size)
-        with suppress(InputError, MeasureError):
-            ceiling = one.tokens / max(one.least_seconds(limits_of(outline.device, {}), outline.dtype))
-    return {"decode_ceiling_tps": ceiling}
+def _decode_ceiling(outline: Outline, shape: Shape, options: FitOptions) -> tuple[float | None, str | None]:
+    """And what a reader must know of it."""
+    if shape.is_cached(outline.device, {"cpu_cache_bytes": environment.cpu_cache_bytes()}):
+        return None, "No ceiling is given: the model mostly fits in the CPU's cache."
+    try:
+        limits = limits_of(outline.device, {})
+    except (InputError, MeasureError) as error:
+        return None, f"No ceiling is given: the device's limits could not be measured ({error})."
+    # One sequence, with its share of the batch's steps, has the batch's rate.
+    span = (options.prompt_tokens, options.prompt_tokens + max(1, options.generation_tokens - 1))
+    cost = costs.decode(shape, [span], options.batch_size)
+    doubt = "The machine was busy while its limits were measured, so the ceiling may be low."
+    return cost.tokens / max(cost.least_seconds(limits, outline.dtype)), doubt if limits.disturbed else None

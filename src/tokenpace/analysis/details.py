@@ -44,8 +44,7 @@ def _drift(samples: Samples, variant: str, case: Case, start: float) -> list[Poi
 
 def _add_roofline(found: Details, name: str, roof: Roofline) -> None:
     limits, dtype = roof.limits, roof.loaded.arithmetic
-    fastest = dtype if dtype in limits.matmul else max(limits.matmul, key=limits.matmul.__getitem__)
-    found.roofs[limits.bandwidth, limits.operations(dtype)] = f"{limits.device}, {fastest}"
+    found.roofs[limits.bandwidth, limits.operations(dtype)] = f"{limits.device}, {limits.dtype_for(dtype)}"
     for phases, points in ((roof.prefills, found.prefills), (roof.decodes, found.decodes)):
         if phases:
             intensity = median(phase.cost.operations / phase.cost.bytes for phase in phases)

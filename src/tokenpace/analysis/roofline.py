@@ -104,33 +104,34 @@ def uses(found: Roofline | str) -> dict[str, Metric]:
     }
 
 
-def limit(found: Roofline | str) -> Limit:
+def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
     """Of decoding, or where there is none, of prefill."""
     if isinstance(found, str):
-        return Limit(
-            bound=None,
-            decode_ceiling_tps=None,
-            prefill_ceiling_tps=None,
-            text=f"No limit is given: {found}.",
-            advice=None,
-        )
+        return _no_limit(found)
     name, phases = ("Decoding", found.decodes) if found.decodes else ("Prefill", found.prefills)
+    if not (ceiling := _ceiling(phases)):
+        return _no_limit(
+            f"{name.lower()} outran the measured limit, which is therefore too low (`tokenpace doctor` renews it)"
+        )
     reading, computing = _shares(phases)
     bound: Bound = "overhead" if max(reading, computing) < _NEAR else "memory" if reading > computing else "compute"
-    ceiling = _ceiling(phases)
+    dtype, rounded = found.limits.dtype_for(found.loaded.arithmetic), float(f"{ceiling:.3g}")
     text = (
         f"{name} is bound by {_BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
-        f"compute, and its ceiling is {float(f'{ceiling:.3g}'):,g} tok/s."
-        if ceiling
-        else f"{name} outran the measured limit of {_BOUNDS[bound]}, so that is too low: run `tokenpace doctor` again."
+        f"{dtype} compute, and its ceiling is {rounded:,g} tok/s."
     )
     return Limit(
         bound=bound,
         decode_ceiling_tps=_ceiling(found.decodes),
         prefill_ceiling_tps=_ceiling(found.prefills),
         text=text,
-        advice=_advice(bound, found, phases[0]) if ceiling else None,
+        advice=_advice(bound, found, phases[0], "" if sweeps_batches else " or a larger batch"),
     )
+
+
+def _no_limit(reason: str) -> Limit:
+    text = f"No limit is given: {reason}."
+    return Limit(bound=None, decode_ceiling_tps=None, prefill_ceiling_tps=None, text=text, advice=None)
 
 
 def _shares(phases: list[Phase]) -> tuple[float, float]:
@@ -141,15 +142,18 @@ def _ceiling(phases: list[Phase]) -> float | None:
     return median(phase.ceiling for phase in phases) if phases and max(_shares(phases)) <= 1 else None
 
 
-def _advice(bound: Bound, found: Roofline, phase: Phase) -> str:
-    dtype, matmul = found.loaded.arithmetic, found.limits.matmul
+def _advice(bound: Bound, found: Roofline, phase: Phase, or_batch: str) -> str:
+    """A run that swept batch sizes shows what a larger one does, and is not told to try it."""
+    limits, dtype, threads = found.limits, found.loaded.arithmetic, found.loaded.settings.get("threads")
+    if bound == "overhead" and isinstance(threads, int) and threads < (limits.threads or 0):
+        return f"The limits are those of {limits.threads} threads and this had {threads}, so try more."
     if bound == "overhead":
-        return "The time goes on the engine's own work or on slow kernels, so try a larger batch or another engine."
+        return f"The time goes on the engine's own work or on slow kernels, so try another engine{or_batch}."
     if bound == "compute":
-        best = max(matmul.keys() - {"int8"}, key=matmul.__getitem__)
-        if dtype in matmul and matmul[best] > 1.3 * matmul[dtype]:
-            return f"This device multiplies {matmul[best] / matmul[dtype]:.1f}x faster in {best}, so try that dtype."
+        gain = limits.operations("float") / limits.operations(dtype)
+        if gain > 1.3:
+            return f"This device multiplies {gain:.1f}x faster in {limits.dtype_for('float')}, so try that dtype."
         return "Only a smaller model or a faster device would help much; a larger batch would not."
     if phase.cost.cache_bytes > phase.cost.bytes / 2:
         return "Most of what is read is the KV cache, so a quantized cache or a shorter context would help."
-    return "Quantized weights or a larger batch would help; faster arithmetic would not."
+    return f"Quantized weights{or_batch} would help; faster arithmetic would not."

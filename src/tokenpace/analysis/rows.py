@@ -60,13 +60,13 @@ def row(samples: Samples, variant: Variant, case: Case) -> Row | None:
     if run.header.command == "run":
         roof = roofline.roofline(run, name, case)
         metrics |= roofline.uses(roof)
-        found["limit"] = roofline.limit(roof)
+        found["limit"] = roofline.limit(roof, samples.sweeps_batches)
         found["memory"] = footprint.split(loaded, shown, metrics["peak_memory_bytes"]["value"])
     return found
 
 
 def _rank_peaks(trials: list[Trial]) -> list[float] | None:
-    ranks = zip(*(trial.rank_peaks for trial in trials if trial.rank_peaks and trial.peak_memory_bytes), strict=False)
+    ranks = zip(*(trial.rank_peaks for trial in trials if trial.rank_peaks and all(trial.rank_peaks)), strict=False)
     return [median(peaks) for peaks in ranks] or None
 
 

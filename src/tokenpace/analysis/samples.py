@@ -12,6 +12,7 @@ class Samples:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.metrics = METRICS[run.header.command]
+        self.sweeps_batches = len({case.batch_size for case in run.header.cases}) > 1
         self._known: dict[tuple[str, Case, str], list[float | None]] = {}
 
     def by_trial(self, variant: str, case: Case, metric: str) -> list[tuple[Trial, float]]:

@@ -7,11 +7,12 @@ An engine is a module that is cheap to import, named by an entry point in the gr
 - `load(settings, progress) -> Engine`, which runs in a worker and imports the heavy libraries. It
   raises `InputError` for settings that it cannot use. If it honours `ranks`, each of several is given
   its `ranks.Place` as the setting `place`.
-- optionally `claims(model) -> bool`, if it is the engine for some models when none is named.
+- optionally `claims(settings) -> bool`, if it is the engine for some models when none is named.
 - optionally `missing() -> str | None`: how to install what it lacks here.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -19,12 +20,13 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from tokenpace.engines.memory import MemoryProbe
-from tokenpace.errors import InputError, suggestion
+from tokenpace.errors import InputError, one_line, suggestion
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import ClientLag, Conversation, Job, Loaded, Notice, Prompt, Settings, Trace
 
 Progress = Callable[[str], None]
 
+_GROUP = "tokenpace.engines"
 _FIXED = {"tokenize": "tokenpace.engines.tokenizer", "load": "tokenpace.engines.server"}
 
 
@@ -59,24 +61,31 @@ class Engine(Protocol):
         """Warnings that have come up since this was last called."""
 
 
-def installed() -> dict[str, ModuleType]:
-    return {point.name: point.load() for point in entry_points(group="tokenpace.engines")}
+def names() -> list[str]:
+    return sorted(entry_points(group=_GROUP).names)
 
 
-def claiming(model: str) -> str | None:
-    """The engine that this model's format calls for, if any."""
-    return next((name for name, one in installed().items() if hasattr(one, "claims") and one.claims(model)), None)
+def named(name: str) -> ModuleType:
+    if name not in names():
+        raise InputError(f"unknown engine {name!r}. {suggestion(name, names())}")
+    try:
+        module: ModuleType = entry_points(group=_GROUP)[name].load()
+    except Exception as error:  # a plug-in can raise anything
+        raise InputError(f"the engine {name} cannot be imported: {one_line(error)}") from error
+    return module
+
+
+def claiming(settings: Settings) -> str | None:
+    """The engine that the model's format calls for, if any."""
+    for name in names():
+        with suppress(InputError):  # a broken plug-in must not stop the others
+            if hasattr(module := named(name), "claims") and module.claims(settings):
+                return name
+    return None
 
 
 def for_command(command: str, settings: Settings) -> ModuleType:
-    if command in _FIXED:
-        return import_module(_FIXED[command])
-    name = str(settings["engine"])
-    known = entry_points(group="tokenpace.engines")
-    if name not in known.names:
-        raise InputError(f"unknown engine {name!r}. {suggestion(name, known.names)}")
-    module: ModuleType = known[name].load()
-    return module
+    return import_module(_FIXED[command]) if command in _FIXED else named(str(settings["engine"]))
 
 
 def family(settings: Settings, prefix: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def measure(device: str, threads: int, buffer_bytes: int) -> Limits:
     for dtype in _DTYPES:
         with suppress(RuntimeError, TypeError):  # not every device has every dtype
             matmul[dtype] = _matrix_throughput(device, getattr(torch, dtype))
-    return Limits(device, _bandwidth(device, buffer_bytes), matmul)
+    return Limits(device, _bandwidth(device, buffer_bytes), matmul, threads if device == "cpu" else None)
 
 
 def _timed(device: str, kernel: Callable[[], Any], calls: int = 1) -> float:

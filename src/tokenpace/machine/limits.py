@@ -20,9 +20,8 @@ _LEAST_BUFFER_BYTES = 1 << 30
 _CACHES_A_BUFFER = 8
 
 
-def limits_of(device: str, settings: Settings, anew: bool = False) -> Limits:
-    """`settings` are a variant's, whose Python and visible GPUs decide what the device is."""
-    host = {key: value for key, value in settings.items() if key == "python" or key.endswith("_VISIBLE_DEVICES")}
+def limits_of(device: str, host: Settings, anew: bool = False) -> Limits:
+    """`host` holds the settings of the worker that measures them."""
     path = _cache_file(device, host)
     with suppress(OSError, ValueError):
         if not anew:

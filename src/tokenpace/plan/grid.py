@@ -64,7 +64,10 @@ def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
 def _with_defaults(plan: Plan, given: Settings, launched: Settings) -> Settings:
     settings = plan.default_settings | launched | given
     if "engine" in settings and "engine" not in given:
-        settings["engine"] = engines.claiming(_parsed("model", str, settings["model"])) or settings["engine"]
+        own = {key: value for key, value in given.items() if key not in _ANY_ENGINE and not key.startswith("env.")}
+        settings["engine"] = (
+            engines.claiming(own | {"model": _parsed("model", str, settings["model"])}) or settings["engine"]
+        )
     return settings
 
 

@@ -4,26 +4,34 @@ from functools import cache
 
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.machine.limits import limits_of
-from tokenpace.records import End, Limits, Run, Shape, Variant
+from tokenpace.records import End, Limits, Loaded, Notice, Shape, Variant
+from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
 
 
-def ending(run: Run, variants: list[Variant], display: Display) -> End:
+def finish(results: ResultsFile, variants: list[Variant], display: Display) -> None:
     @cache
     def measured(device: str, *host: tuple[str, str]) -> Limits | None:
         display.stage(f"Finding the limits of {device}")
         try:
             return limits_of(device, dict(host))
         except (InputError, MeasureError) as error:  # the trials stand without them
-            display.log(f"The limits of {device} could not be measured: {error}")
+            results.add(Notice("no_limits", f"The limits of {device} could not be measured: {error}"))
             return None
 
-    found = {}
+    run, found = results.run, {}
     for variant in variants:
         loaded = run.loaded.get(variant.name)
         if not (loaded and loaded.hardware and isinstance(loaded.shape, Shape) and run.requests_sent(variant.name)):
             continue
         if not loaded.shape.is_cached(loaded.hardware, run.header.environment):
-            host = [(key, value) for key, value in variant.settings.items() if key.startswith(("python", "env."))]
-            found[variant.name] = measured(loaded.hardware, *host)
-    return End({name: limits for name, limits in found.items() if limits} or None)
+            found[variant.name] = measured(loaded.hardware, *_host(variant, loaded))
+    results.add(End({name: limits for name, limits in found.items() if limits} or None))
+
+
+def _host(variant: Variant, loaded: Loaded) -> list[tuple[str, str]]:
+    """The settings that decide which device and which torch a name such as cuda:0 stands for."""
+    has_torch = "torch" in loaded.libraries
+    return [
+        (k, v) for k, v in variant.settings.items() if k.endswith("_VISIBLE_DEVICES") or (k == "python" and has_torch)
+    ]

@@ -19,7 +19,7 @@ from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile, SaveError, latest_like
 from tokenpace.runner.crew import Crew
 from tokenpace.runner.display import Display
-from tokenpace.runner.ending import ending
+from tokenpace.runner.ending import finish
 from tokenpace.runner.follower import Follower
 from tokenpace.runner.rounds import IsPrecise, Rounds
 from tokenpace.runner.schedule import Schedule
@@ -93,7 +93,7 @@ def _measure(
             if not results.run.finished:
                 _warn_of_disturbances(plan, variants, results, display)
                 Schedule(plan, crew, trials, results, rounds, redactor, display).carry_out()
-                results.add(ending(results.run, variants, display))
+                finish(results, variants, display)
         except KeyboardInterrupt:
             return Session(results.run, results.path, interrupted=True)
         except SaveError as error:

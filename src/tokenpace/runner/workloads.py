@@ -80,7 +80,8 @@ class Real:
         elif len(requests) < size:
             message = f"{len(requests):,} prompts cannot fill a batch of {size:,}. `--samples batch` repeats them."
             self._notify(Notice("few_requests", message, variant))
-        return Job(case, requests, getattr(self._plan, "ignore_eos", False))
+        longest = max(len(request.prompt) for request in requests)
+        return Job(case, requests, getattr(self._plan, "ignore_eos", False), longest_prompt=longest)
 
     def requests(self, variant: str, worker: Worker, case: Case) -> list[Request]:
         if variant not in self._encoded:

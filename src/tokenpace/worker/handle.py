@@ -12,7 +12,7 @@ from tokenpace.worker.host import Measured, Ready
 from tokenpace.worker.process import Process
 
 # Loading is silent for long stretches, so a short --timeout meant for trials must not cut it off.
-LEAST_LOAD_TIMEOUT = 900.0
+_LEAST_LOAD_TIMEOUT = 900.0
 _WAIT_FOR_THE_CAUSE = 1.0
 
 
@@ -60,14 +60,14 @@ class Worker:
         self._progress = progress
 
     def finish_loading(self) -> Ready:
-        results = self._answers(self._ranks, max(self._timeout, LEAST_LOAD_TIMEOUT))
+        results = self._answers(self._ranks, max(self._timeout, _LEAST_LOAD_TIMEOUT))
         loaded = replace(results[0].loaded, weights_bytes=_total(list(map(share_of, results))))
         self.ready, self.is_loading = Ready(loaded, results[0].alphabet), False
         return self.ready
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         self._ranks[0].ask("encode", prompts, template_args)
-        encoded: list[Prompt] = self._answers(self._ranks[:1], LEAST_LOAD_TIMEOUT)[0]
+        encoded: list[Prompt] = self._answers(self._ranks[:1], _LEAST_LOAD_TIMEOUT)[0]
         return encoded
 
     def run(self, job: Job) -> Measured:
@@ -111,13 +111,15 @@ def call_in_worker(settings: Settings, module: str, function: str, *arguments: A
     process = Process(settings, lambda _: None)
     try:
         process.ask("call", module, function, *arguments)
-        return Worker([process], LEAST_LOAD_TIMEOUT, lambda _: None)._answers([process], LEAST_LOAD_TIMEOUT)[0]
+        if not _readable([process], _LEAST_LOAD_TIMEOUT):
+            raise MeasureError("timeout", f"no answer within {_LEAST_LOAD_TIMEOUT:g} s")
+        return process.receive()[1]
     finally:
         process.stop()
 
 
 def _readable(ranks: list[Any], timeout: float) -> list[Any]:
-    return wait(ranks, timeout)
+    return wait(ranks, timeout)  # which takes anything with a fileno, though it is not typed so
 
 
 def _cause(error: Exception, others: list[Rank]) -> Exception:

@@ -28,7 +28,8 @@ def missing() -> str | None:
     return None if which(SERVER) else INSTALL
 
 
-def claims(model: str) -> bool:
+def claims(settings: Settings) -> bool:
+    model: str = settings["model"]
     return model.lower().endswith(".gguf") or bool(HUB_NAME.fullmatch(model))
 
 

@@ -26,7 +26,9 @@ _NOT_YOURS = {
 # As variables, since a build that is too old for a flag refuses it. Caches would hold memory that no trial uses,
 # and fitting would move layers off a GPU without a word.
 _VARIABLES = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_CTX_CHECKPOINTS": "0", "LLAMA_ARG_FIT": "off"}
-_MOVES_WORK = re.compile(r"^-(ngl|ot|nkvo|n?cmoe|ncffn)$|gpu.layers|override.tensor|cpu.(moe|ffn)|kv.offload|^--rpc", re.I)
+_MOVES_WORK = re.compile(
+    r"^-(ngl|ot|nkvo|n?cmoe|ncffn)$|gpu.layers|override.tensor|cpu.(moe|ffn)|kv.offload|^--rpc", re.I
+)
 _ALL_LAYERS = {"LLAMA_ARG_N_GPU_LAYERS": "999"}
 
 

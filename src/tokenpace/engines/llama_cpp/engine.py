@@ -20,7 +20,7 @@ from tokenpace.engines.server.driver import Driver
 from tokenpace.engines.server.events import StreamError
 from tokenpace.engines.server.launch import LaunchedServer, raise_file_limit
 from tokenpace.errors import InputError, MeasureError
-from tokenpace.records import Case, Conversation, Job, Loaded, Notice, Prompt, Settings
+from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings
 
 _CONTEXT_STEP = 256  # llama.cpp rounds a slot's context up to this
 _RARE_CACHES = ("q5_1", "q5_0", "q4_1", "iq4_nl")
@@ -36,7 +36,6 @@ class LlamaCppEngine:
         self._files = files.find(settings, progress)
         self._model = model = Model(self._files)
         self.alphabet, digest = model.vocabulary()
-        self._real_lengths: list[int] = []
         raise_file_limit()
         started = perf_counter()
         self._start((1, _CONTEXT_STEP))
@@ -61,6 +60,7 @@ class LlamaCppEngine:
             vocabulary=digest,
             shape=model.shape(command.kv_type),
             hardware=command.hardware(),
+            arithmetic="float" if model.quantization() in ("F32", "F16", "BF16") else None,
         )
 
     def _start(self, sizes: tuple[int, int]) -> None:
@@ -90,9 +90,7 @@ class LlamaCppEngine:
         self._notices.check_template(self._model.template, template_args)
         texts = [prompt if isinstance(prompt, str) else self._rendered(prompt, template_args) for prompt in prompts]
         # The server takes the template's own BOS off, so adding one never doubles it.
-        encoded = [self._ask("/tokenize", {"content": text, "add_special": True})["tokens"] for text in texts]
-        self._real_lengths = list(map(len, encoded))
-        return encoded
+        return [self._ask("/tokenize", {"content": text, "add_special": True})["tokens"] for text in texts]
 
     def _rendered(self, conversation: Conversation, template_args: dict[str, Any]) -> str:
         if not (self._model.template or any("chat-template" in word for word in self._command.extra)):
@@ -101,15 +99,15 @@ class LlamaCppEngine:
             self._ask("/apply-template", {"messages": conversation, "chat_template_kwargs": template_args})["prompt"]
         )
 
-    def _sizes_for(self, case: Case) -> tuple[int, int]:
-        """From the case and not the job, so that the server which warms up is the one that is measured."""
-        limit = self._model.context_tokens
-        prompt = case.prompt_tokens or max(length for length in self._real_lengths if length < limit)
+    def _sizes_for(self, job: Job) -> tuple[int, int]:
+        """The same for all of a case's jobs, so that the server which warms up is the one that is measured."""
+        case, limit = job.case, self._model.context_tokens
+        prompt = case.prompt_tokens or job.longest_prompt or limit
         needed = min(prompt + (case.generation_tokens or 0) + 1, limit)
         return case.batch_size or 1, ceil(needed / _CONTEXT_STEP) * _CONTEXT_STEP
 
     def prepare(self, job: Job) -> None:
-        if self._sizes != (sizes := self._sizes_for(job.case)):
+        if self._sizes != (sizes := self._sizes_for(job)):
             self._server.stop()
             self._start(sizes)
         self._is_cold = False

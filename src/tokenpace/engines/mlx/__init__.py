@@ -1,13 +1,10 @@
 """MLX through mlx-lm: Metal on a Mac, and a CPU or CUDA on Linux."""
 
-import json
-import re
-from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Literal
 
 from tokenpace.engines import Engine, Progress
+from tokenpace.engines.mlx.checkpoints import saved_by_mlx
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
@@ -32,18 +29,10 @@ def missing() -> str | None:
     return None if find_spec("mlx_lm") else "install the `mlx` extra, with `pip install '.[mlx]'` in tokenpace's folder"
 
 
-def claims(model: str) -> bool:
-    """A checkpoint that MLX saved. On the Hub only the name is looked at, so that planning needs no network."""
-    folder = Path(model)
-    if not folder.is_dir():
-        return bool(re.fullmatch(r"mlx-community/[^/]+|[^/]+/([^/]*[-_.])?mlx([-_.][^/]*)?", model, re.IGNORECASE))
-    with suppress(OSError, ValueError, RecursionError, TypeError, KeyError):  # the engine that loads it will say
-        if "group_size" in json.loads((folder / "config.json").read_bytes())["quantization"]:
-            return True
-    with suppress(OSError, ValueError), min(folder.glob("model*.safetensors")).open("rb") as file:
-        header = file.read(min(int.from_bytes(file.read(8), "little"), 1 << 24))
-        return json.loads(header).get("__metadata__") == {"format": "mlx"}  # type: ignore[no-any-return]
-    return False
+def claims(settings: Settings) -> bool:
+    """A checkpoint that MLX saved. transformers reads it too unless it is quantized, and keeps it if MLX cannot run."""
+    kind = saved_by_mlx(settings["model"])
+    return kind == "quantized" or (kind == "plain" and not missing() and settings.keys() <= SETTINGS.keys())
 
 
 def load(settings: Settings, progress: Progress) -> Engine:

@@ -15,6 +15,7 @@ from tokenpace.errors import InputError
 from tokenpace.records import Outline, Settings
 
 _STILL_TO_COME = 60 << 20  # in a worker that runs the model: a tokenizer, and the kernels' code
+_UNPACKED_WITHOUT_KERNELS = ("mxfp4", "fp8")
 _LAYERS = r"attn|attention|mlp|feed_forward|moe"
 
 
@@ -23,14 +24,12 @@ def outline(settings: Settings) -> Outline:
     with hub.refusals(settings["model"]):
         config = loading.load_config(settings)[0]
         model = loading.skeleton(settings, config)
-    tensors, packing = tensors_of(model), _packing(config)
-    if packing:
-        tensors = [_packed(tensor, *packing) for tensor in tensors]
     device = devices.choose(settings.get("device", "auto")).replace(devices.ALL_GPUS, "cuda:0")
+    tensors, note = _as_loaded(tensors_of(model), config, device)
     sizes = config.get_text_config()
     return Outline(
         weights_bytes=sum(tensor.stored_bytes for tensor in tensors),
-        is_estimate=bool(packing),
+        note=note,
         shape=model_shape(model, tensors),
         dtype=str(model.dtype).removeprefix("torch."),
         element_bytes=model.dtype.itemsize,
@@ -48,6 +47,19 @@ def _free_bytes(device: str, every_gpu: bool) -> int | None:
             torch.cuda.mem_get_info(gpu)[0] for gpu in (range(torch.cuda.device_count()) if every_gpu else [device])
         )
     return int(torch.mps.recommended_max_memory()) if device == "mps" else None
+
+
+def _as_loaded(tensors: list[Tensor], config: Any, device: str) -> tuple[list[Tensor], str | None]:
+    if not (packing := _packing(config)):
+        return tensors, None
+    packed, method = [_packed(tensor, *packing) for tensor in tensors], quantization.checkpoint_method(config)
+    small, large = (f"{sum(tensor.stored_bytes for tensor in some) / 2**30:.1f} GiB" for some in (packed, tensors))
+    if method in _UNPACKED_WITHOUT_KERNELS and not device.startswith("cuda"):
+        return tensors, f"On {device}, transformers unpacks these {method} weights. Kept packed, they are {small}."
+    note = "The checkpoint is quantized, so the size of its weights is an estimate."
+    if method in _UNPACKED_WITHOUT_KERNELS:
+        return packed, f"{note} Without Triton's kernels or a recent GPU, transformers unpacks them to {large}."
+    return packed, note + " It is for MLX, whose working memory may differ." * hasattr(config, "quantization")
 
 
 def _packing(config: Any) -> tuple[str, float] | None:
