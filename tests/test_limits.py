@@ -164,6 +164,10 @@ def test_limits_are_kept_unless_the_machine_was_busy(monkeypatch, tmp_path):
     assert limits.limits_of("cpu", {}) == limits.limits_of("cpu", {}, anew=True) == DEVICE and len(measured) == 4
     limits.limits_of("cpu", {"env.CUDA_VISIBLE_DEVICES": "1"})
     assert len(measured) == 5
+    monkeypatch.setattr(limits, "call_in_worker", lambda *_: Limits("cpu", 50e9, {"float32": 2e12}))
+    assert (
+        limits.limits_of("cpu", {}, anew=True) == limits.limits_of("cpu", {}) == Limits("cpu", 100e9, {"float32": 2e12})
+    )
 
 
 def test_a_real_run_saves_what_explains_it():

@@ -13,7 +13,7 @@ from tokenpace.worker.handle import call_in_worker
 
 
 def examine(stage: Callable[[str], None]) -> dict[str, Any]:
-    """The limits are measured anew, and replace those that were kept."""
+    """The limits are measured anew, and raise those that were kept."""
     warnings = disturbances.found() + list(map(disturbances.emulation, environment.emulated_dtypes()))
     devices = []
     try:

@@ -25,11 +25,12 @@ def measure(device: str, threads: int, buffer_bytes: int) -> Limits:
     torch.set_num_threads(threads)
     if device.startswith("cuda"):
         buffer_bytes = min(buffer_bytes, torch.cuda.mem_get_info(device)[0] // 4)
-    matmul = {}
+    bandwidth, matmul = _bandwidth(device, buffer_bytes), {}
     for dtype in _DTYPES:
         with suppress(RuntimeError, TypeError):  # not every device has every dtype
             matmul[dtype] = _matrix_throughput(device, getattr(torch, dtype))
-    return Limits(device, _bandwidth(device, buffer_bytes), matmul, threads if device == "cpu" else None)
+    bandwidth = max(bandwidth, _bandwidth(device, buffer_bytes))  # a neighbour on the bus may have gone by now
+    return Limits(device, bandwidth, matmul, threads if device == "cpu" else None)
 
 
 def _timed(device: str, kernel: Callable[[], Any], calls: int = 1) -> float:

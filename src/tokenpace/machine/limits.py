@@ -23,14 +23,19 @@ _CACHES_A_BUFFER = 8
 def limits_of(device: str, host: Settings, anew: bool = False) -> Limits:
     """`host` holds the settings of the worker that measures them."""
     path = _cache_file(device, host)
+    kept = None
     with suppress(OSError, ValueError):
-        if not anew:
-            return TypeAdapter(Limits).validate_json(path.read_bytes())
+        kept = TypeAdapter(Limits).validate_json(path.read_bytes())
+    if kept and not anew:
+        return kept
     wanted = max(_LEAST_BUFFER_BYTES, _CACHES_A_BUFFER * (environment.cpu_cache_bytes() or 0))
     buffer_bytes = min(wanted, environment.available_memory() // 4)
     was_busy = disturbances.is_busy(device)
     limits: Limits = call_in_worker(host, PROBE, "measure", device, environment.physical_cores(), buffer_bytes)
-    if was_busy or disturbances.is_busy(device):
+    if kept:  # a limit is the best that was ever seen
+        matmul = {dtype: max(speed, kept.matmul.get(dtype, 0)) for dtype, speed in limits.matmul.items()}
+        limits = replace(limits, bandwidth=max(limits.bandwidth, kept.bandwidth), matmul=matmul)
+    elif was_busy or disturbances.is_busy(device):
         return replace(limits, disturbed=True)  # and is not kept, or every later run would look nearer its limit
     with suppress(OSError):  # a read-only home costs only the next run's time
         path.parent.mkdir(parents=True, exist_ok=True)
