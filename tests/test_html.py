@@ -110,8 +110,8 @@ def test_a_chart_can_be_saved(opened):
         with page.expect_download() as download:
             page.get_by_text(f"Save {kind}").first.click()
         download.value.save_as(download.value.suggested_filename)
-    assert "batch size" in "".join(ElementTree.parse("decode-speed-against-batch-size.svg").getroot().itertext())
-    pixels = imread("decode-speed-against-batch-size.png")
+    assert "batch size" in "".join(ElementTree.parse("output-speed-against-batch-size.svg").getroot().itertext())
+    pixels = imread("output-speed-against-batch-size.png")
     assert pixels.shape[1] > 1000 and pixels[..., :3].std() > 0.05
 
 

@@ -2,6 +2,7 @@ import csv
 import json
 import re
 from io import StringIO
+from pathlib import Path
 
 import pytest
 from helpers import cli, scripted
@@ -9,6 +10,7 @@ from markdown_it import MarkdownIt
 
 import tokenpace
 from tokenpace.analysis.sentences import crossovers
+from tokenpace.report.layout import service_levels
 from tokenpace.report.numbers import number, size, with_interval
 
 
@@ -43,6 +45,28 @@ def test_a_wide_table_fits_100_columns_with_its_numbers_whole():
 )
 def test_rounding(shown, expected):
     assert shown == expected
+
+
+def test_a_batch_that_the_prompts_do_not_fill_is_not_shown_as_full():
+    Path("prompts.txt").write_text("a\nb\nc")
+    summary = scripted(dataset="prompts.txt", prompt_tokens=None, batch_size="1,2,8")
+    assert re.search(r"^3 of 8 +\d", summary.render(), re.MULTILINE) and "(batch 8)" not in summary.render("html")
+
+
+def test_a_gate_leads_a_comment_and_is_told_beside_a_file():
+    paths = [scripted({"token_s": step}, output=f"{step}.jsonl", num_trials=6).path for step in (0.01, 0.02)]
+    done = cli("compare", *paths, "--fail-if-slower", "5%", "-o", "comment.md")
+    text = Path("comment.md").read_text()
+    assert (
+        done.returncode == 3 and "The gate tripped" in done.stderr and text.index("The gate tripped") < text.index("|")
+    )
+
+
+def test_a_service_level_says_when_it_rests_on_too_few_requests():
+    figures = tokenpace.read(Path(__file__).with_name("saved") / "1-load.jsonl").to_dict()
+    level = {"kind": "concurrency", "target": 0.99, "highest": 2, "limits": {"ttft": 0.8}}
+    (thin,), (enough,) = (service_levels(figures | {"service_levels": [level | {"requests": n}]}) for n in (16, 100))
+    assert enough.text.endswith(": 2. The SLO is ttft 800 ms.") and "16 requests, too few to show 99%" in thin.text
 
 
 def test_names_stay_text_in_every_format():

@@ -73,6 +73,18 @@ def test_a_full_disk_still_prints_what_was_saved():
     assert cli_json(*arguments, "--resume")["rows"][0]["trials"] == 30
 
 
+def test_a_disk_with_no_room_for_the_header_is_left_as_it_was():
+    done = cli(
+        "run",
+        "--engine",
+        "scripted",
+        "-o",
+        "run.jsonl",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9)),
+    )
+    assert done.returncode == 2 and "cannot write run.jsonl" in done.stderr and not Path("run.jsonl").exists()
+
+
 def test_resume_adds_nothing_to_a_finished_run_and_finds_it_unnamed():
     first = scripted({"log": "log"})
     scripted(seed=5)

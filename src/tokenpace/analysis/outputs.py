@@ -79,4 +79,4 @@ def describe_difference(pairs: Fingerprints, unit: str) -> str | None:
         )
     if parted / compared > 0.2:
         return f"{facts} They part sooner than rounding usually makes them: check this variant's quality."
-    return f"{facts} They agree for a while and then part, as rounding drift does when it tips a near tie."
+    return f"{facts} They part only now and then, as rounding drift does when it tips a near tie."

@@ -39,6 +39,7 @@ class Roofline:
     limits: Limits
     prefills: list[Phase]
     decodes: list[Phase]
+    had_all_cores: bool
 
 
 def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
@@ -73,7 +74,8 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
             spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
             width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds
             decodes.append(phase(costs.decode(shape, spans, width), seconds))
-    return Roofline(loaded, limits, prefills, decodes) if prefills else "nothing was measured"
+    had_all_cores = not any(notice.code in ("busy_machine", "cpu_quota") for notice in run.notices)
+    return Roofline(loaded, limits, prefills, decodes, had_all_cores) if prefills else "nothing was measured"
 
 
 def _unattributable(trials: list[Trial]) -> str | None:
@@ -145,6 +147,8 @@ def _ceiling(phases: list[Phase]) -> float | None:
 def _advice(bound: Bound, found: Roofline, phase: Phase, or_batch: str) -> str:
     """A run that swept batch sizes shows what a larger one does, and is not told to try it."""
     limits, dtype, threads = found.limits, found.loaded.arithmetic, found.loaded.settings.get("threads")
+    if bound == "overhead" and limits.threads and not found.had_all_cores:
+        return "This run did not have all the cores, which may be the whole cause: see the warnings."
     if bound == "overhead" and isinstance(threads, int) and threads < (limits.threads or 0):
         return f"The limits are those of {limits.threads} threads and this had {threads}, so try more."
     if bound == "overhead":

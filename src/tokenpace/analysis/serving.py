@@ -50,18 +50,23 @@ def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[s
     return {"goodput_per_s": goodput, "slo_share": Metric(value=share, low=None, high=None)}
 
 
-def service_levels(rows: Sequence[Row], target: float) -> list[ServiceLevel]:
+def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
     """For each variant and size of request, the highest level of the sweep that met the limits."""
     found: dict[tuple[Any, ...], ServiceLevel] = {}
+    limits, target = run.header.plan["slo"], run.header.plan["slo_target"]
     for row in rows:
         kind = "rate" if "rate" in row["case"] else "concurrency"
         sizes = {key: value for key, value in row["case"].items() if key != kind}
         best = found.setdefault(
             (row["variant"], kind, *sizes.values()),
-            ServiceLevel(variant=row["variant"], case=sizes, kind=kind, target=target, highest=None),
+            ServiceLevel(
+                variant=row["variant"], case=sizes, kind=kind, target=target, highest=None, requests=None, limits=limits
+            ),
         )
-        if row["status"] == "ok" and (row["metrics"]["slo_share"]["value"] or 0) >= target:
-            best["highest"] = max(best["highest"] or 0, row["case"][kind])
+        is_met = row["status"] == "ok" and (row["metrics"]["slo_share"]["value"] or 0) >= target
+        if is_met and row["case"][kind] > (best["highest"] or 0):
+            best["highest"] = row["case"][kind]
+            best["requests"] = sum(len(trial.traces) for trial in run.trials(row["variant"], Case(**row["case"])))
     return list(found.values())
 
 
@@ -126,6 +131,7 @@ def _stream_problems(traces: Sequence[Trace]) -> dict[str, str]:
         share = cached / max(cached, sum(trace.prompt_tokens for trace in traces))
         found["cached_prompt"] = (
             f"The server took {share:.1%} of prompt tokens from its cache (a chat template's opening is the same "
-            "every time), which flatters TTFT and prefill. Switch the cache off to measure all of a prompt."
+            "every time), which flatters TTFT and prefill. Switch the cache off to measure all of a prompt "
+            "(llama-server: --set body.cache_prompt=false)."
         )
     return found

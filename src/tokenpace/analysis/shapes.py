@@ -88,6 +88,8 @@ class ServiceLevel(TypedDict):
     kind: str
     target: float
     highest: float | None
+    requests: int | None  # how many that level was judged on
+    limits: dict[str, float]  # seconds
 
 
 class Warning(TypedDict):

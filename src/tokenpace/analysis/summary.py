@@ -28,7 +28,7 @@ def describe(samples: Samples) -> Figures:
         comparisons=[],
         findings=[],
         warnings=_notices(run, len(found)) + serving.serving_warnings(run, found) + noise_warnings(samples, found),
-        service_levels=serving.service_levels(found, header.plan["slo_target"]) if header.plan.get("slo") else [],
+        service_levels=serving.service_levels(run, found) if header.plan.get("slo") else [],
     )
 
 

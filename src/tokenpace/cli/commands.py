@@ -79,6 +79,9 @@ def run(
       tokenpace run MODEL --variant engine=transformers --variant 'engine=llama.cpp model=q8.gguf'
       tokenpace run MODEL --vary ranks=1,2
       tokenpace run --plan examples/context-length.toml
+
+    Settings include attention, batching, compile, kv_cache, quantization, server_args, python and env.NAME;
+    docs/engines.md lists them all.
     """
     _measure(RunPlan, "model", subject, options | {"plan": plan}, as_json, verbose)
 
@@ -223,4 +226,6 @@ def _measure(
     summary = summary_of(session.run, session.path)
     show(summary, "json" if as_json else "table")
     print(f"Saved {shlex.quote(str(session.path))}", file=sys.stderr)
+    if session.path.suffix.lower() in _SUFFIXES.keys() - {".json"}:
+        print("That is a results file, whatever its name. `tokenpace report` makes a report of it.", file=sys.stderr)
     raise typer.Exit(130 if session.interrupted else summary.exit_code)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from tokenpace.errors import InputError
-from tokenpace.report.document import Section, printable
+from tokenpace.report.document import Paragraph, Section, printable
 
 if TYPE_CHECKING:
     from tokenpace.api import Summary
@@ -44,7 +44,7 @@ def show_answer(answer: dict[str, Any], layout: Callable[[dict[str, Any]], list[
 
 
 def show(summary: "Summary", format: str, target: Path | None = None) -> None:
-    from tokenpace.report.layout import layout
+    from tokenpace.report.layout import gate, layout
     from tokenpace.results.reading import is_results_file
 
     if target is None:
@@ -58,3 +58,5 @@ def show(summary: "Summary", format: str, target: Path | None = None) -> None:
         target.write_bytes(text.encode())
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from None
+    for line in (*(block.text for block in gate(summary._figures) if isinstance(block, Paragraph)), f"Saved {target}"):
+        print(printable(line), file=sys.stderr)  # so that a log says why the job failed

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
@@ -21,7 +22,7 @@ def fetch(model: str, name: str, revision: str | None = None, token: str | None 
     if Path(model).is_dir():
         return Path(model, name) if Path(model, name).is_file() else None
     if Path(model).exists():
-        raise InputError(f"{model} is a file: name the model's folder")
+        raise InputError(f"{model} is a file: name a folder with a config.json. Only llama.cpp takes GGUF files.")
     with suppress(errors.EntryNotFoundError), _explained(model, revision):
         return Path(hf_hub_download(model, name, revision=revision, token=token))
     return None
@@ -51,7 +52,7 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
             f"no model {model}: not a folder, and not on the Hub (for a private one, run `hf auth login`)"
         ) from None
     except errors.LocalEntryNotFoundError as error:
-        cause = one_line(error.__cause__ or error)[:160]
+        cause = shorten(one_line(error.__cause__ or error), 160, placeholder="...")
         raise InputError(f"no model {model}: not a folder, not cached, and the Hub gave none ({cause})") from None
     except errors.EntryNotFoundError:
         raise

@@ -32,7 +32,10 @@ def _busy_cores() -> str | None:
         busy = sum(share for core, share in enumerate(psutil.cpu_percent(seconds, True)) if core in usable) / 100
         if busy < max(0.5, len(usable) / 10):
             return None
-    return f"Other processes were keeping {busy:.1f} of {len(usable)} cores busy: stop them for steadier figures."
+    return (
+        f"Other processes were keeping {busy:.1f} of {len(usable)} cores busy. On a CPU, threads that share a core can "
+        f"be many times slower: stop the others, or pass --threads {max(1, round(len(usable) - busy))}."
+    )
 
 
 def _shared_gpus() -> str | None:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from tokenpace import engines
 from tokenpace.errors import InputError, suggestion
 from tokenpace.plan import values
-from tokenpace.plan.build import by_own_names, first_problem, validate
+from tokenpace.plan.build import by_own_names, first_problem, flag_name, validate
 from tokenpace.plan.options import Plan
 from tokenpace.records import Case, Settings, Variant
 
@@ -90,6 +90,8 @@ def _checked(plan: Plan, settings: Settings) -> Settings:
     for key, value in settings.items():
         prefix, dot, rest = key.partition(".")
         kind = known.get(f"{prefix}.*" if dot and rest else key)
+        if kind is None and key.replace("-", "_") in plan.dimensions:
+            raise InputError(f"{key} is a size of the case, not a setting: give {flag_name(key)} a list such as 1,4")
         if kind is None:
             owner = f"the {settings['engine']} engine" if "engine" in known else f"`tokenpace {plan.command}`"
             names = [name.replace("*", rest or "NAME") for name in known]

@@ -63,7 +63,7 @@ class Options(BaseModel):
 class Gate(Options):
     margin: Annotated[Fraction, Flag(GATE, "PERCENT", "Speeds that differ by less than this are the same.")] = 0.02
     fail_if_slower: Annotated[Fraction | None, Flag(
-        GATE, "PERCENT", "Exit 3 if a variant is surely slower than the baseline, and by more than this.")] = None
+        GATE, "PERCENT", "Exit 3 if a variant is surely slower by over this, or has too few trials to tell.")] = None
     fail_if_memory_grows: Annotated[Fraction | None, Flag(
         GATE, "PERCENT", "Exit 3 if a variant's peak memory is above the baseline's by more than this.")] = None
 
@@ -112,7 +112,7 @@ class Plan(Gate):
     vary: Annotated[Choices, Flag(
         SETTINGS, "KEY=A,B", "Compare a variant for each value. The first is the baseline.", repeats=True)] = {}
     variant: Annotated[PairLists, Flag(
-        SETTINGS, "'KEY=V KEY=V'", "Add one variant. The first is the baseline.", repeats=True)] = []
+        SETTINGS, "'KEY=V KEY=V'", "Add a variant; name= labels it. The first is the baseline.", repeats=True)] = []
     model: Annotated[Any, Setting(SETTINGS, "MODEL", "The model.")] = None
     tokenizer: Annotated[Any, Setting(SETTINGS, "NAME", "A tokenizer other than the model's.")] = None
 
@@ -193,7 +193,7 @@ class LoadPlan(GeneratingPlan):
     arrivals: Annotated[Literal["poisson", "constant"], Flag(
         CASES, "poisson|constant", "How --rate spaces requests.")] = "poisson"
     requests: Annotated[Size | None, Flag(
-        CASES, "N", "Requests a trial. Default: 4 times -c, 10 s of --rate, or one pass over --dataset.")] = None
+        CASES, "N", "Requests a trial. Default: 4 times -c or 10 s of --rate (at least 8), or all of --dataset.")] = None
     duration: Annotated[PositiveSeconds | None, Flag(CASES, "SECONDS", "Start requests for this long a trial.")] = None
 
     url: Annotated[Any, Setting(SETTINGS, "URL", "The server.")] = None

@@ -10,7 +10,7 @@ from tokenpace.report.layout import layout
 
 FORMATS: dict[str, Callable[[Figures], str]] = {
     "table": lambda figures: terminal.render(layout(figures)),
-    "markdown": lambda figures: markdown.render(layout(figures)),
+    "markdown": lambda figures: markdown.render(layout(figures, gate_first=True)),
     "csv": flat.to_csv,
     "json": lambda figures: json.dumps(figures, indent=2, allow_nan=False) + "\n",
 }

@@ -23,16 +23,18 @@ _MEMORY_KINDS = {
 }
 
 
-def layout(figures: Figures) -> list[Section]:
+def layout(figures: Figures, gate_first: bool = False) -> list[Section]:
+    """A terminal is read from its end, and a pull request from its start."""
     sections = [
         heading(figures),
+        gate(figures) if gate_first else [],
         *measurements(figures),
         service_levels(figures),
         row_notes(figures),
         speedups(figures),
         verdicts(figures),
         warnings(figures),
-        gate(figures),
+        [] if gate_first else gate(figures),
     ]
     return [section for section in sections if section]
 
@@ -143,9 +145,13 @@ def _legend(rows: Sequence[Row]) -> Paragraph:
 def _service_level(level: ServiceLevel, figures: Figures) -> str:
     where = f" ({level['variant']}, {case_text(level['case'])})" if len(figures["service_levels"]) > 1 else ""
     within = f"{percent(level['target'])} of requests within the SLO{where}"
+    limits = ", ".join(f"{name} {seconds * 1000:,g} ms" for name, seconds in level["limits"].items())
     if level["highest"] is None:
-        return f"No {level['kind']} had {within}."
-    return f"The highest {level['kind']} with {within}: {level['highest']:,}."
+        return f"No {level['kind']} had {within}. The SLO is {limits}."
+    sent = level["requests"] or 0
+    is_thin = level["target"] < 1 and sent * (1 - level["target"]) < 1 - 1e-9
+    doubt = f" That rests on {sent:,} requests, too few to show {percent(level['target'])}: raise --requests." * is_thin
+    return f"The highest {level['kind']} with {within}: {level['highest']:,}. The SLO is {limits}.{doubt}"
 
 
 def row_notes(figures: Figures) -> Section:
@@ -167,7 +173,11 @@ def speedups(figures: Figures) -> Section:
     if not (comparisons := figures["comparisons"]):
         return []
     baselines = " or ".join(dict.fromkeys(one["baseline"] for one in comparisons))
-    return [Paragraph(f"Against {baselines} (above 1 is faster)", "title"), tables.comparisons_table(comparisons)]
+    title = Paragraph(f"Against {baselines} (above 1 is faster)", "title")
+    note = Paragraph(
+        "Within a run, a speedup is the median of paired trials' ratios, not the ratio of two rows.", "quiet"
+    )
+    return [title, tables.comparisons_table(comparisons), note]
 
 
 def verdicts(figures: Figures) -> Section:

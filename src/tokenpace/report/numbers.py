@@ -20,8 +20,8 @@ def with_interval(figure: Figure, scale: float = 1) -> str:
     width = relative_width(figure)
     if width is None:
         return text
-    if width > 9.99:
-        return f"{text} ±>999%"
+    if width > 1:
+        return f"{text} ±>100%"
     return f"{text} ±{max(width, 0.001):.1%}" if width < 0.0995 else f"{text} ±{width:.0%}"
 
 

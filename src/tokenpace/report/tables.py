@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tokenpace.analysis.sentences import ratio_digits
+from tokenpace.analysis.sentences import ratio_digits, says_nothing
 from tokenpace.analysis.shapes import Comparison, Figures, Row, VariantInfo
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, number, percent, size, with_interval
@@ -26,12 +26,20 @@ METRIC_NAMES = {
 }
 
 
+def is_unfilled(item: Any) -> bool:
+    """A data set had too few rows for the batch."""
+    return bool(0 < (item.get("counts", {}).get("requests") or 0) < item["case"].get("batch_size", 0))
+
+
+def _size(item: Any, key: str) -> str:
+    if key == "batch_size" and is_unfilled(item):
+        return f"{item['counts']['requests']:,} of {item['case'][key]:,}"
+    return NOTHING if item["case"].get(key) is None else f"{item['case'][key]:,}"
+
+
 def _keys(items: Sequence[Row] | Sequence[Comparison]) -> list[Column]:
     """The variant and the case's sizes, where they differ between lines."""
-    columns = [
-        Column(title, [NOTHING if (n := item["case"].get(key)) is None else f"{n:,}" for item in items])
-        for key, title in DIMENSIONS.items()
-    ]
+    columns = [Column(title, [_size(item, key) for item in items]) for key, title in DIMENSIONS.items()]
     columns.append(Column("variant", [item["variant"] for item in items], is_text=True))
     return [one for one in columns if len(set(one.cells)) > 1]
 
@@ -53,7 +61,7 @@ _COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
     "run": {
         "prefill\ntok/s": _sure("prefill_tps"),
         "decode\ntok/s": _sure("decode_tps"),
-        "output\ntok/s": _plain("output_tps"),
+        "output\ntok/s": _sure("output_tps"),
         "TTFT\nms": _plain("ttft_ms"),
         "peak\nmemory": _plain("peak_memory_bytes", size),
         "by\nrank": _by_rank,
@@ -82,6 +90,8 @@ def _filled(columns: list[Column]) -> list[Column]:
 def main_table(figures: Figures) -> Table:
     rows = figures["rows"]
     metrics = [column(title, rows, cell) for title, cell in _COLUMNS[figures["command"]].items()]
+    if len({row["memory_kind"] for row in rows} - {None}) > 1:
+        metrics.append(column("memory\nkind", rows, lambda row: row["memory_kind"] or NOTHING))
     last = column("trials", rows, lambda row: row["trials"] if row["status"] == "ok" else row["status"])
     return Table([*_keys(rows), *_filled(metrics), last])
 
@@ -172,7 +182,7 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
     def verdict(one: Comparison) -> str:
         if one["verdict"] != "unclear":
             return one["verdict"]
-        if one["speedup"]["low"] is None:
+        if says_nothing(one):
             return "unclear: too few trials"
         more = one["more_trials"]
         return f"unclear: ~{more:,} more trials" if more else "unclear: within process or run noise"

@@ -93,7 +93,12 @@ class ResultsFile:
                     raise InputError(f"{path} exists. Name a new file, or pass --resume.") from None
         _lock(file, target)
         results = cls(target, file, Run(header))
-        results._write(_encode(header))
+        try:
+            results._write(_encode(header))
+        except SaveError:
+            results.close()
+            target.unlink()  # so that the same -o works once there is room
+            raise
         return results
 
     @classmethod

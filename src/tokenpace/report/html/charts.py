@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from tokenpace.analysis.details import Details
 from tokenpace.analysis.shapes import Comparison, Figures, Row
-from tokenpace.report.tables import DIMENSIONS, METRIC_NAMES
+from tokenpace.report.tables import DIMENSIONS, METRIC_NAMES, is_unfilled
 
 _MOST_TRIALS_SHOWN = 1500
 _AXES = {
@@ -19,7 +19,7 @@ _AXES = {
 }
 _SPEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "run": {
-        "batch_size": ("decode_tps", "prefill_tps"),
+        "batch_size": ("output_tps", "decode_tps", "prefill_tps"),
         "prompt_tokens": ("decode_tps", "prefill_tps"),
         "generation_tokens": ("decode_tps",),
     },
@@ -67,7 +67,10 @@ class Forest:
 
 def charts(figures: Figures, details: Details) -> list[Chart | Forest]:
     """A failed row is in the tables, and in no chart."""
-    rows, command = [row for row in figures["rows"] if row["status"] == "ok"], figures["command"]
+    rows, command = (
+        [row for row in figures["rows"] if row["status"] == "ok" and not is_unfilled(row)],
+        figures["command"],
+    )
     found: list[Chart | Forest] = [*_speeds(rows, command), *_forests(figures["comparisons"])]
     if command == "run":
         found += [*_memory(rows), _roofline(details)]
@@ -180,7 +183,8 @@ def _percentiles(rows: Sequence[Row]) -> Iterator[Chart]:
             if points := [Point(x, values[rank]) for x, rank in enumerate(ranks) if values[rank]]:
                 series.append(Series(name, points, colour))
         caption = "Over all trials. p90 needs 10 samples, and p99 needs 100."
-        yield Chart(f"{title}: percentiles", caption, "", "ms", series, y_scale="log", x_names=ranks)
+        known = ranks[: max((len(one.points) for one in series), default=0)]
+        yield Chart(f"{title}: percentiles", caption, "", "ms", series, y_scale="log", x_names=known)
 
 
 def _drift(details: Details) -> Chart:

@@ -7,17 +7,18 @@ from tokenpace.analysis.shapes import Figures, Row
 from tokenpace.report import layout
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import size, with_interval
+from tokenpace.report.tables import is_unfilled
 
-_MOST_BOUNDS = 4
+_MOST_BOUNDS = 3
 _SPEEDS = {
-    "run": {"decode_tps": "Decoding", "prefill_tps": "Prefill"},
+    "run": {"decode_tps": "Decoding", "prefill_tps": "Prefill", "output_tps": "Output overall"},
     "tokenize": {"tokenize_tps": "Tokenizing"},
     "load": {"output_tps": "Output"},
 }
 
 
 def findings(figures: Figures) -> Section:
-    rows = [row for row in figures["rows"] if row["status"] == "ok"]
+    rows = [row for row in figures["rows"] if row["status"] == "ok" and not is_unfilled(row)]
     speeds = [_range(rows, metric, subject) for metric, subject in _SPEEDS[figures["command"]].items()]
     sentences = [*speeds, *_bounds(rows), _memory(rows) if figures["command"] == "run" else ""]
     return [

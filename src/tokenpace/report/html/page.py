@@ -31,6 +31,7 @@ _DEFINITIONS = {
     "tokenize_tps": ("tokens/s", "tokens encoded, over the trial's duration"),
     "goodput_per_s": ("good req/s", "requests within the SLO, over the trial's duration"),
     "peak_memory_bytes": ("peak memory", "the peak within a trial, of that variant alone"),
+    "wasted_share": ("wasted slots", "of a static batch's token slots, those spent on padding or finished requests"),
     "bandwidth_use": (
         "bandwidth use",
         "the bytes that decoding must read each second, over the device's measured best",
