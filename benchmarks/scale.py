@@ -42,7 +42,5 @@ if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         usual, tenfold = costs(1, Path(scratch)), costs(10, Path(scratch))
     for name, (seconds, megabytes) in usual.items():
-        more_seconds, more_megabytes = tenfold[name]
-        print(
-            f"| {name} | {seconds:.1f} s, {megabytes:.0f} MB | {more_seconds / seconds:.1f}x | {more_megabytes / megabytes:.1f}x |"
-        )
+        slower, larger = tenfold[name][0] / seconds, tenfold[name][1] / megabytes
+        print(f"| {name} | {seconds:.1f} s, {megabytes:.0f} MB | {slower:.1f}x | {larger:.1f}x |")

@@ -25,7 +25,7 @@ def assert_holds(found, expected):
         assert found == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("name", ["1-run", "1-comparison", "1-dataset", "1-tokenize", "1-load"])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(SAVED.glob("*.jsonl"))])
 def test_a_saved_file_gives_its_figures(name):
     expected = json.loads((SAVED / f"{name}.json").read_text())
     assert expected["rows"]

@@ -66,7 +66,7 @@ def finding(comparisons: Sequence[Comparison], memory_ratio: float | None) -> st
     return f"{comparisons[0]['variant']} {listed}."
 
 
-def digests(comparisons: Sequence[Comparison], findings: Sequence[Finding]) -> list[str]:
+def digests(comparisons: Sequence[Comparison], findings: Sequence[Finding], noun: str) -> list[str]:
     """A sentence for each variant, over all its cases."""
     groups: dict[tuple[str, str], dict[str, list[Comparison]]] = {}
     for one in _worth_saying(comparisons):
@@ -77,8 +77,20 @@ def digests(comparisons: Sequence[Comparison], findings: Sequence[Finding]) -> l
         clauses = [f"{_VERBS[metric]} {_tally(found)}" for metric, found in metrics.items()]
         if memory := [one["memory_ratio"] for one in own if one["memory_ratio"]]:
             clauses.append(f"needs {_span(memory)} the memory")
-        sentences.append(f"Against {baseline} in {len(own):,} cases, {variant} {'; '.join(clauses)}.")
+        sentences.append(
+            f"Against {baseline} in {len(own):,} cases, {variant} {'; '.join(clauses)}.{sameness(own, noun)}"
+        )
     return sentences
+
+
+def sameness(findings: Sequence[Finding], noun: str) -> str:
+    """A sentence to add, if outputs were compared."""
+    compared = [one["outputs"] for one in findings if one["outputs"]]
+    requests = sum(one["requests"] for one in compared)
+    same = round(sum(one["requests"] * one["identical_share"] for one in compared))
+    if not compared:
+        return ""
+    return f" Same {noun}." if same == requests else f" Same {noun} in {same} of {requests} requests."
 
 
 def _span(ratios: Sequence[float]) -> str:

@@ -193,7 +193,7 @@ class LoadPlan(GeneratingPlan):
     arrivals: Annotated[Literal["poisson", "constant"], Flag(
         CASES, "poisson|constant", "How --rate spaces requests.")] = "poisson"
     requests: Annotated[Size | None, Flag(
-        CASES, "N", "Requests a trial. Default: 4 times -c or 10 s of --rate (at least 8), or all of --dataset.")] = None
+        CASES, "N", "Requests a trial. Default: 4 times -c or 10 s of --rate (8 or more), or all of --dataset.")] = None
     duration: Annotated[PositiveSeconds | None, Flag(CASES, "SECONDS", "Start requests for this long a trial.")] = None
 
     url: Annotated[Any, Setting(SETTINGS, "URL", "The server.")] = None

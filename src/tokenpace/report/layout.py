@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tokenpace.analysis.sentences import case_text, crossovers, digests
+from tokenpace.analysis.sentences import case_text, crossovers, digests, sameness
 from tokenpace.analysis.shapes import Figures, Finding, Row, ServiceLevel, VariantInfo
 from tokenpace.report import tables
 from tokenpace.report.document import Paragraph, Section, Table
@@ -100,7 +100,10 @@ def _shared(variants: Sequence[VariantInfo]) -> dict[str, Any]:
 def heading(figures: Figures) -> Section:
     machine, variants = figures["environment"], figures["variants"]
     shared = _shared(variants)
-    title = str(shared.pop("model", None) or f"tokenpace {figures['command']}")
+    models = list(dict.fromkeys(str(one["settings"]["model"]) for one in variants if "model" in one["settings"]))
+    title = str(
+        shared.pop("model", None) or (" and ".join(models) if len(models) == 2 else f"tokenpace {figures['command']}")
+    )
     versions = [f"{key.removesuffix(' version')} {shared.pop(key)}" for key in list(shared) if key.endswith(" version")]
     settings = {key: value for key, value in shared.items() if not _is_usual(key, value)}
     lines = [" ".join(pairs(settings)), "; ".join(filter(None, [hardware_text(machine), ", ".join(versions)]))]
@@ -185,18 +188,13 @@ def verdicts(figures: Figures) -> Section:
     noun = {"tokenize": "ids", "load": "opening words"}.get(figures["command"], "tokens")
     sentences: Section = [Paragraph(_finding(finding, several, noun)) for finding in figures["findings"]]
     if several and len(sentences) > _MOST_FINDINGS:  # the table has each of them
-        sentences = list(map(Paragraph, digests(figures["comparisons"], figures["findings"])))
+        sentences = list(map(Paragraph, digests(figures["comparisons"], figures["findings"], noun)))
     return sentences + [Paragraph(text, "title") for text in crossovers(figures["comparisons"])]
 
 
 def _finding(finding: Finding, with_case: bool, noun: str) -> str:
     text = f"At {case_text(finding['case'])}: {finding['text']}" if with_case else finding["text"]
-    if not (outputs := finding["outputs"]):
-        return text
-    if outputs["first_parting"] is None:
-        return f"{text} Same {noun}."
-    same = round(outputs["identical_share"] * outputs["requests"])
-    return f"{text} Same {noun} in {same} of {outputs['requests']} requests."
+    return text + sameness([finding], noun)
 
 
 def gate(figures: Figures) -> Section:

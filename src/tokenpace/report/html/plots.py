@@ -157,7 +157,7 @@ def _forest(chart: Forest) -> Figure:
     axes.set_yticks(range(len(lines)), names, fontsize=8.5)
     axes.set_ylim(len(lines) - 0.5, -0.5)
     verdicts = axes.secondary_yaxis("right")
-    texts = [f"{value:.3g}x {one['verdict']}" for value, (_, one) in zip(values, lines, strict=True)]
+    texts = [f"{value:.2f}x: {one['verdict']}" for value, (_, one) in zip(values, lines, strict=True)]
     verdicts.set_yticks(range(len(lines)), texts, fontsize=8.5)
     verdicts.spines["right"].set_visible(False)
     verdicts.tick_params(length=0)
