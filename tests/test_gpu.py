@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import value
+from helpers import SMOL, cli_json, value
 
 import tokenpace
 
@@ -54,3 +54,21 @@ def test_a_model_spreads_over_gpus(tiny):
     (row,) = summary.rows
     assert "," in row["settings"]["device"]
     assert value(row, "peak_memory_bytes") >= summary.to_dict()["variants"][0]["weights_bytes"]
+
+
+@any_gpu
+def test_a_run_stays_under_the_gpus_limits_and_near_what_fit_expects():
+    sizes = ["-p", "2048", "-g", "8", "-b", "4"]
+    (row,) = cli_json("run", SMOL, *sizes, "-n", "2")["rows"]
+    assert 0 < value(row, "bandwidth_use") <= 1 and 0 < value(row, "compute_use") <= 1
+    assert cli_json("fit", SMOL, *sizes)["peak_memory_bytes"] == pytest.approx(
+        value(row, "peak_memory_bytes"), rel=0.15
+    )
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two CUDA GPUs")
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_two_ranks_on_nccl_give_the_unsharded_tokens(tiny, pipeline):
+    summary = tokenpace.run(tiny(), variant=["ranks=1", {"ranks": 2, "pipeline": pipeline}], **SMALL)
+    assert summary.to_dict()["findings"][0]["outputs"]["token_share"] > 0.5
+    assert summary.rows[1]["memory_kind"] == "cuda" and len(summary.rows[1]["rank_peak_bytes"]) == 2

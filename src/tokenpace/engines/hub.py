@@ -100,9 +100,10 @@ def download(settings: Settings, progress: Progress, *patterns: str, leave_out: 
 
 
 def download_weights(settings: Settings, progress: Progress) -> None:
-    for single in ("model.safetensors", "pytorch_model.bin"):  # in the order that transformers prefers
-        folder = download(settings, progress, single, f"{single}.index.json")
-        if (index := folder / f"{single}.index.json").exists():
-            download(settings, progress, *set(json.loads(index.read_bytes())["weight_map"].values()))
-        if index.exists() or (folder / single).exists():
-            return
+    with suppress(InputError):  # with the Hub out of reach, transformers may still find what it needs in the cache
+        for single in ("model.safetensors", "pytorch_model.bin"):  # in the order that it prefers
+            folder = download(settings, progress, single, f"{single}.index.json")
+            if (index := folder / f"{single}.index.json").exists():
+                download(settings, progress, *set(json.loads(index.read_bytes())["weight_map"].values()))
+            if index.exists() or (folder / single).exists():
+                return
