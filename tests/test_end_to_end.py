@@ -24,7 +24,9 @@ def test_a_padded_batch_of_real_prompts_is_counted_exactly():
     chats = [[{"role": "user", "content": question}] for question in questions]
     expected = sum(map(len, tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]))
     sizes = ["-b", "2", "-g", "6", "-n", "1", "--warmup", "0"]
-    (row,) = cli_json("run", "--dtype", "float32", "--dataset", "prompts.txt", "--chat", *sizes)["rows"]
+    summary = cli_json("run", "--dtype", "float32", "--dataset", "prompts.txt", "--chat", *sizes)
+    (row,) = summary["rows"]
+    assert summary["variants"][0]["limits"]["bandwidth"] > 0
     assert row["counts"] == {"requests": 2, "failed": 0, "prompt_tokens": expected, "generated_tokens": 12}
 
 

@@ -28,19 +28,30 @@ def limits_of(device: str, host: Settings, anew: bool = False) -> Limits:
         kept = TypeAdapter(Limits).validate_json(path.read_bytes())
     if kept and not anew:
         return kept
-    wanted = max(_LEAST_BUFFER_BYTES, _CACHES_A_BUFFER * (environment.cpu_cache_bytes() or 0))
-    buffer_bytes = min(wanted, environment.available_memory() // 4)
-    was_busy = disturbances.is_busy(device)
-    limits: Limits = call_in_worker(host, PROBE, "measure", device, environment.physical_cores(), buffer_bytes)
-    if kept:  # a limit is the best that was ever seen
-        matmul = {dtype: max(speed, kept.matmul.get(dtype, 0)) for dtype, speed in limits.matmul.items()}
-        limits = replace(limits, bandwidth=max(limits.bandwidth, kept.bandwidth), matmul=matmul)
+    threads, was_busy = environment.physical_cores(), disturbances.is_busy(device)
+    limits = _measured(device, host, threads)
+    if kept:
+        limits = _best(limits, kept)
     elif was_busy or disturbances.is_busy(device):
+        if device == "cpu" and threads > 1:  # threads that share a core with others can be fifty times slower
+            limits = _best(limits, _measured(device, host, threads // 2))
         return replace(limits, disturbed=True)  # and is not kept, or every later run would look nearer its limit
     with suppress(OSError):  # a read-only home costs only the next run's time
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(limits)))
     return limits
+
+
+def _measured(device: str, host: Settings, threads: int) -> Limits:
+    wanted = max(_LEAST_BUFFER_BYTES, _CACHES_A_BUFFER * (environment.cpu_cache_bytes() or 0))
+    buffer_bytes = min(wanted, environment.available_memory() // 4)
+    limits: Limits = call_in_worker(host, PROBE, "measure", device, threads, buffer_bytes)
+    return limits
+
+
+def _best(limits: Limits, other: Limits) -> Limits:
+    matmul = {dtype: max(speed, other.matmul.get(dtype, 0)) for dtype, speed in limits.matmul.items()}
+    return replace(limits, bandwidth=max(limits.bandwidth, other.bandwidth), matmul=matmul)
 
 
 def _cache_file(device: str, host: Settings) -> Path:
