@@ -142,6 +142,8 @@ def test_a_file_cut_anywhere_gives_its_whole_trials():
         (lambda text: text.replace('"ticks":[', '"ticks":[1e9,', 1), "line 3, is damaged"),
         (lambda text: text.replace('"variant":"default","case"', '"variant":"x","case"', 1), "line 3, is damaged"),
         (lambda text: text.replace('"precision"', '"other"'), "not a tokenpace results file"),
+        (lambda text: text.replace('"name":"default"', '"name":"renamed"'), "header has no variant 'default'"),
+        (lambda text: text.replace('"prompt_tokens":8', '"prompt_tokens":9', 1), "header has no such case"),
         (lambda text: text + text, "second run"),
     ],
 )

@@ -281,6 +281,7 @@ class Run:
 
     def __init__(self, header: Header, records: Iterable[Record] = ()) -> None:
         self.header = header
+        self.cases = frozenset(header.cases)
         self.loaded: dict[str, Loaded] = {}
         self.compilations: list[Compilation] = []
         self.notices: list[Notice] = []

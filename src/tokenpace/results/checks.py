@@ -52,6 +52,8 @@ def check_record(record: Record, run: Run) -> None:
         case Trial():
             _check_trial(record, run)
         case Loaded():
+            if all(variant.name != record.variant for variant in run.header.variants):
+                raise ValueError(f"the header has no variant {record.variant!r}")
             _check_amounts([record.weights_bytes, record.load_s])
             if isinstance(shape := record.shape, Shape):
                 _check_amounts([*astuple(shape)[:-1], *shape.windows, 1 - shape.active_share])
@@ -66,6 +68,8 @@ def _check_trial(trial: Trial, run: Run) -> None:
         raise ValueError("a trial has no requests")
     if trial.variant not in run.loaded:
         raise ValueError(f"the variant {trial.variant!r} was never loaded")
+    if trial.case not in run.cases:
+        raise ValueError("the header has no such case")
     _check_amounts([trial.peak_memory_bytes, *(trial.rank_peaks or ())])
     for trace in trial.traces:
         if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
