@@ -38,6 +38,10 @@ class Case:
         return ", ".join(f"{key.split('_')[0]} {size:,}" for key, size in asdict(self).items() if size)
 
 
+def fits_context(prompt_tokens: int, max_tokens: int, context: int | None) -> bool:
+    return context is None or prompt_tokens + max_tokens - 1 <= context  # the last token is never fed back
+
+
 @dataclass(frozen=True)
 class Variant:
     """One way of doing the work, as it was asked for."""

@@ -9,7 +9,7 @@ from tokenpace.analysis import costs, footprint
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.machine.limits import limits_of
 from tokenpace.plan.options import FitOptions
-from tokenpace.records import Case, Outline, Shape
+from tokenpace.records import Case, Outline, Shape, fits_context
 from tokenpace.worker.handle import call_in_worker
 
 _SEARCHED = 1 << 32
@@ -53,7 +53,7 @@ def fit(model: str, options: FitOptions) -> dict[str, Any]:
 
 
 def _is_too_long(outline: Outline, options: FitOptions) -> bool:
-    return options.prompt_tokens + options.generation_tokens - 1 > (outline.context_tokens or _SEARCHED)
+    return not fits_context(options.prompt_tokens, options.generation_tokens, outline.context_tokens or _SEARCHED)
 
 
 def _memory(outline: Outline, shape: Shape, options: FitOptions, room: int) -> dict[str, Any]:

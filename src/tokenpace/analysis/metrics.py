@@ -27,19 +27,27 @@ def covered(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
+def prefill_seconds(traces: Iterable[Trace]) -> float:
+    return covered((trace.start, trace.ticks[0]) for trace in traces)
+
+
+def decode_seconds(traces: Iterable[Trace]) -> float:
+    return covered((trace.ticks[0], trace.ticks[-1]) for trace in traces)
+
+
 def _rate(amount: float, seconds: float | None) -> float | None:
     return amount / seconds if amount and seconds else None
 
 
 def prefill_tps(trial: Trial) -> float | None:
     traces = completed(trial)
-    return _rate(sum(t.prompt_tokens for t in traces), covered((t.start, t.ticks[0]) for t in traces))
+    return _rate(sum(t.prompt_tokens for t in traces), prefill_seconds(traces))
 
 
 def decode_tps(trial: Trial) -> float | None:
     """The first tick belongs to prefill."""
     traces = completed(trial)
-    return _rate(sum(t.decoded_tokens for t in traces), covered((t.ticks[0], t.ticks[-1]) for t in traces))
+    return _rate(sum(t.decoded_tokens for t in traces), decode_seconds(traces))
 
 
 def total_s(trial: Trial) -> float | None:

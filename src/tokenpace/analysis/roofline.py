@@ -7,7 +7,7 @@ from typing import Literal, cast
 
 from tokenpace.analysis import costs
 from tokenpace.analysis.intervals import figure
-from tokenpace.analysis.metrics import completed, covered, total_s
+from tokenpace.analysis.metrics import completed, decode_seconds, prefill_seconds, total_s
 from tokenpace.analysis.shapes import Limit, Metric
 from tokenpace.records import Case, Limits, Loaded, Run, Shape, Trial
 
@@ -66,9 +66,9 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
     for traces in map(completed, trials):
         prompts, batches = [trace.prompt_tokens for trace in traces], ceil(len(traces) / (case.batch_size or 1))
         cost = costs.prefill(shape, prompts, batches, loaded.settings.get("logits") == "all")
-        if seconds := covered((trace.start, trace.ticks[0]) for trace in traces):
+        if seconds := prefill_seconds(traces):
             prefills.append(phase(cost, seconds))
-        seconds = covered((trace.ticks[0], trace.ticks[-1]) for trace in traces)
+        seconds = decode_seconds(traces)
         if seconds and sum(trace.decoded_tokens for trace in traces) > 0:
             ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
             spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
@@ -81,8 +81,7 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
 def _unattributable(trials: list[Trial]) -> str | None:
     def overlap(trial: Trial) -> float:
         traces = completed(trial)
-        apart = covered((t.start, t.ticks[0]) for t in traces) + covered((t.ticks[0], t.ticks[-1]) for t in traces)
-        return apart / (total_s(trial) or 1)
+        return (prefill_seconds(traces) + decode_seconds(traces)) / (total_s(trial) or 1)
 
     traces = [trace for trial in trials for trace in completed(trial)]
     if sum(t.generated_tokens for t in traces) > _MOST_TOKENS_A_TICK * sum(len(t.ticks) for t in traces):

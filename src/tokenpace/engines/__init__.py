@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -66,21 +66,26 @@ def names() -> list[str]:
 
 
 def named(name: str) -> ModuleType:
-    if name not in names():
-        raise InputError(f"unknown engine {name!r}. {suggestion(name, names())}")
+    known = entry_points(group=_GROUP)
+    if name not in known.names:
+        raise InputError(f"unknown engine {name!r}. {suggestion(name, known.names)}")
+    return _imported(known[name])
+
+
+def _imported(point: EntryPoint) -> ModuleType:
     try:
-        module: ModuleType = entry_points(group=_GROUP)[name].load()
+        module: ModuleType = point.load()
     except Exception as error:  # a plug-in can raise anything
-        raise InputError(f"the engine {name} cannot be imported: {one_line(error)}") from error
+        raise InputError(f"the engine {point.name} cannot be imported: {one_line(error)}") from error
     return module
 
 
 def claiming(settings: Settings) -> str | None:
     """The engine that the model's format calls for, if any."""
-    for name in names():
+    for point in sorted(entry_points(group=_GROUP), key=lambda point: point.name):
         with suppress(InputError):  # a broken plug-in must not stop the others
-            if hasattr(module := named(name), "claims") and module.claims(settings):
-                return name
+            if hasattr(module := _imported(point), "claims") and module.claims(settings):
+                return point.name
     return None
 
 

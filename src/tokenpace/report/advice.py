@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokenpace.analysis.sentences import case_text
+from tokenpace.records import fits_context
 from tokenpace.report.document import Column, Paragraph, Section, Table, column
 from tokenpace.report.numbers import NOTHING, number, size
 from tokenpace.report.subject import hardware_text
@@ -31,7 +32,7 @@ def fit_layout(answer: dict[str, Any]) -> list[Section]:
 
 def _verdict(answer: dict[str, Any]) -> Paragraph:
     room, case, context = size(answer["memory_bytes"]), answer["case"], answer["context_tokens"]
-    if context and case["prompt_tokens"] + case["generation_tokens"] - 1 > context:
+    if context and not fits_context(case["prompt_tokens"], case["generation_tokens"], context):
         return Paragraph(f"It does not fit the model's context of {context:,} tokens.", "bad")
     if answer["fits"] is None:
         return Paragraph(f"Its weights fit in {room}.")

@@ -9,7 +9,7 @@ from tokenpace.plan.grid import loosely
 from tokenpace.plan.options import Plan
 from tokenpace.prompts.rows import Sample, name_rows
 from tokenpace.prompts.synthetic import Alphabet, Cycle, SyntheticRequests
-from tokenpace.records import Case, Job, Notice, Prompt, Request
+from tokenpace.records import Case, Job, Notice, Prompt, Request, fits_context
 from tokenpace.worker.handle import Worker
 
 MAX_PROMPT_TOKENS = 1 << 27  # a GiB of token ids, before any model has seen them
@@ -20,10 +20,6 @@ class Workload(Protocol):
         """A trial's work. Jobs with one `key` have the same prompts."""
 
     def warm_ups(self, variant: str, worker: Worker, case: Case, key: str, count: int) -> list[Job]: ...
-
-
-def _fits(prompt_tokens: int, max_tokens: int, context: int | None) -> bool:
-    return context is None or prompt_tokens + max_tokens - 1 <= context  # the last token is never fed back
 
 
 def _refuse_vast(prompt_tokens: int) -> None:
@@ -44,7 +40,7 @@ class Synthetic:
         assert case.prompt_tokens
         prompt, generation = case.prompt_tokens, case.generation_tokens or 0
         context = worker.ready.loaded.context_tokens
-        if not _fits(prompt, generation, context):
+        if not fits_context(prompt, generation, context):
             message = f"{prompt:,} tokens in and {generation:,} out do not fit the context of {context:,}"
             raise MeasureError("too_long", message)
         size = case.batch_size or 1
@@ -93,7 +89,7 @@ class Real:
             request = Request(prompt, min(sample.max_tokens or limit, limit))
             if not prompt:
                 empty.append(sample.place)
-            elif _fits(len(prompt), request.max_tokens, context):
+            elif fits_context(len(prompt), request.max_tokens, context):
                 requests.append(request)
             else:
                 too_long.append(sample.place)
