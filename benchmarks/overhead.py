@@ -14,9 +14,9 @@ from tempfile import TemporaryDirectory
 import bare
 import psutil
 
-from tokenpace.analysis.intervals import figure
-from tokenpace.analysis.metrics import of_trial
+from tokenpace.metrics.table import of_trial
 from tokenpace.results.reading import read_run
+from tokenpace.stats.intervals import figure
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from tokenpace.analysis.intervals import figure
-from tokenpace.analysis.metrics import of_trial
 from tokenpace.environment import physical_cores
+from tokenpace.metrics.table import of_trial
 from tokenpace.results.reading import read_run
+from tokenpace.stats.intervals import figure
 
 Speeds = dict[str, float]
 SETTLE_SECONDS = 0.5  # MLX is still computing one more token when it reports

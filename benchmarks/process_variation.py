@@ -12,8 +12,8 @@ import numpy as np
 from small_model import small_model
 
 import tokenpace
-from tokenpace.analysis.samples import Samples
 from tokenpace.results.reading import read_run
+from tokenpace.stats.samples import Samples
 
 
 def main() -> None:

@@ -16,8 +16,8 @@ from quick_workers import quick_python
 from small_model import small_model
 
 import tokenpace
-from tokenpace.analysis.samples import Samples
 from tokenpace.results.reading import read_run
+from tokenpace.stats.samples import Samples
 
 MARGIN = 1.02
 LONGEST_HOG_SECONDS = 3 * 3600

@@ -11,6 +11,7 @@ import pytest
 import tokenpace
 
 ROOT = Path(__file__).parents[1]
+SAVED = ROOT / "tests/saved"
 COMMAND = [sys.executable, "-m", "tokenpace"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

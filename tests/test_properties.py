@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tokenpace
 from tokenpace import InputError
-from tokenpace.analysis.metrics import METRICS, of_trial
+from tokenpace.metrics.table import METRICS, of_trial
 from tokenpace.plan import values
 from tokenpace.plan.build import validate
 from tokenpace.plan.options import CompareOptions, FitOptions, LoadPlan, TokenizePlan

@@ -5,10 +5,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
-from tokenpace.analysis import across
-from tokenpace.analysis.shapes import Comparison, Figures, Row, Warning
-from tokenpace.analysis.stopping import precision_rule
-from tokenpace.analysis.summary import summarize
 from tokenpace.plan.build import validate
 from tokenpace.plan.command import commands
 from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
@@ -18,6 +14,10 @@ from tokenpace.report.html import page
 from tokenpace.results.reading import read_run
 from tokenpace.runner.display import Display
 from tokenpace.runner.session import measure
+from tokenpace.stats.stopping import precision_rule
+from tokenpace.summary import across
+from tokenpace.summary.schema import Comparison, Figures, Row, Warning
+from tokenpace.summary.single import summarize
 
 StrPath = str | PathLike[str]
 

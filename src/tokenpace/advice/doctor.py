@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenpace import engines, environment
 from tokenpace.errors import InputError, MeasureError
-from tokenpace.machine import disturbances
-from tokenpace.machine.limits import PROBE, limits_of
+from tokenpace.hardware import disturbances
+from tokenpace.hardware.limits import PROBE, limits_of
 from tokenpace.records import Notice
 from tokenpace.worker.handle import call_in_worker
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from tokenpace import environment
-from tokenpace.analysis import costs, footprint
 from tokenpace.errors import InputError, MeasureError
-from tokenpace.machine.limits import limits_of
+from tokenpace.hardware.limits import limits_of
 from tokenpace.plan.options import FitOptions
-from tokenpace.records import Case, Outline, Shape, fits_context
+from tokenpace.records import Case, ModelOutline, ModelShape, fits_context
+from tokenpace.summary import costs, footprint
 from tokenpace.worker.handle import call_in_worker
 
 _SEARCHED = 1 << 32
@@ -26,7 +26,7 @@ _NEED_A_SHAPE = (
 def fit(model: str, options: FitOptions) -> dict[str, Any]:
     settings = {"model": model} | options.model_dump(include={"dtype", "device", "revision", "trust_remote_code"})
     try:
-        outline: Outline = call_in_worker({}, "tokenpace.engines.transformers.outline", "outline", settings)
+        outline: ModelOutline = call_in_worker({}, "tokenpace.engines.transformers.outline", "outline", settings)
     except MeasureError as error:
         raise InputError(f"cannot read {model}: {error}") from None
     room = options.memory or outline.free_bytes or environment.available_memory()
@@ -52,11 +52,11 @@ def fit(model: str, options: FitOptions) -> dict[str, Any]:
     return answer | {"notes": list(filter(None, notes))}
 
 
-def _is_too_long(outline: Outline, options: FitOptions) -> bool:
+def _is_too_long(outline: ModelOutline, options: FitOptions) -> bool:
     return not fits_context(options.prompt_tokens, options.generation_tokens, outline.context_tokens or _SEARCHED)
 
 
-def _memory(outline: Outline, shape: Shape, options: FitOptions, room: int) -> dict[str, Any]:
+def _memory(outline: ModelOutline, shape: ModelShape, options: FitOptions, room: int) -> dict[str, Any]:
     prompt, generation, batch = options.prompt_tokens, options.generation_tokens, options.batch_size
 
     def peak(prompt: int, generation: int, batch: int) -> int:
@@ -77,7 +77,7 @@ def _memory(outline: Outline, shape: Shape, options: FitOptions, room: int) -> d
     }
 
 
-def _decode_ceiling(outline: Outline, shape: Shape, options: FitOptions) -> tuple[float | None, str | None]:
+def _decode_ceiling(outline: ModelOutline, shape: ModelShape, options: FitOptions) -> tuple[float | None, str | None]:
     """And what a reader must know of it."""
     if shape.is_cached(outline.device, {"cpu_cache_bytes": environment.cpu_cache_bytes()}):
         return None, "No ceiling is given: the model mostly fits in the CPU's cache."

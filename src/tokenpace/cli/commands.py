@@ -211,9 +211,9 @@ def _format(named: str | None, as_json: bool, target: Path | None, usual: str) -
 def _measure(
     kind: type[Plan], key: str, subject: str | None, options: dict[str, Any], as_json: bool, verbose: bool
 ) -> None:
-    from tokenpace.analysis.stopping import precision_rule
     from tokenpace.api import summary_of
     from tokenpace.runner.session import measure
+    from tokenpace.stats.stopping import precision_rule
 
     with plain_errors(), closing(StderrDisplay(verbose)) as display:
         if subject is not None:

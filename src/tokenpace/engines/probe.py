@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tokenpace.engines.transformers import devices
-from tokenpace.records import Limits
+from tokenpace.records import DeviceLimits
 
 _SECONDS_A_KERNEL = 0.4
 _LEAST_CALL_SECONDS = 0.02  # so that launching and synchronizing are a small part
@@ -20,7 +20,7 @@ def present() -> list[str]:
     return [device for device in devices.present() if device != devices.ALL_GPUS]
 
 
-def measure(device: str, threads: int, buffer_bytes: int) -> Limits:
+def measure(device: str, threads: int, buffer_bytes: int) -> DeviceLimits:
     device = devices.choose(device)
     torch.set_num_threads(threads)
     if device.startswith("cuda"):
@@ -30,7 +30,7 @@ def measure(device: str, threads: int, buffer_bytes: int) -> Limits:
         with suppress(RuntimeError, TypeError):  # not every device has every dtype
             matmul[dtype] = _matrix_throughput(device, getattr(torch, dtype))
     bandwidth = max(bandwidth, _bandwidth(device, buffer_bytes))  # a neighbour on the bus may have gone by now
-    return Limits(device, bandwidth, matmul, threads if device == "cpu" else None)
+    return DeviceLimits(device, bandwidth, matmul, threads if device == "cpu" else None)
 
 
 def _timed(device: str, kernel: Callable[[], Any], calls: int = 1) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokenpace.records import Shape
+from tokenpace.records import ModelShape
 
 # The first that matches a tensor's name, in any engine's spelling.
 _PARTS = {
@@ -62,7 +62,7 @@ def dimensions(config: Mapping[str, Any]) -> Dimensions | str:
     )
 
 
-def shape_of(sizes: Dimensions | str, tensors: Iterable[Tensor], kv_element_bytes: float) -> Shape | str:
+def shape_of(sizes: Dimensions | str, tensors: Iterable[Tensor], kv_element_bytes: float) -> ModelShape | str:
     """Or why there is none. The tensors must bear the dimensions out, which rules out what they cannot describe."""
     if isinstance(sizes, str):
         return f"the architecture is not understood: {sizes}"
@@ -80,7 +80,7 @@ def shape_of(sizes: Dimensions | str, tensors: Iterable[Tensor], kv_element_byte
         return "the architecture is not understood: its embedding or its experts are not where they usually are"
     head = "head" if parameters["head"] else "embedding"  # a tied one is read whole; otherwise only a row is
     active = sizes.active_experts / sizes.experts if parameters["experts"] else 0
-    return Shape(
+    return ModelShape(
         dense_bytes=stored["attention"] + stored["feed-forward"] + stored["other"] + stored[head],
         expert_bytes=stored["experts"],
         active_share=active,

@@ -42,10 +42,10 @@ def render(tokenizer: Any, conversation: Conversation, template_args: dict[str, 
             "Use plain text without --chat, or name another tokenizer with --tokenizer."
         )
     try:
-        options = {"add_generation_prompt": True, **template_args, "tokenize": False}
-        return str(tokenizer.apply_chat_template(conversation, **options))
+        options = {"add_generation_prompt": True, "tools": conversation.tools, **template_args, "tokenize": False}
+        return str(tokenizer.apply_chat_template(conversation.messages, **options))
     except Exception as error:  # a template can raise anything
-        roles = ", ".join(message["role"] for message in conversation)
+        roles = ", ".join(message["role"] for message in conversation.messages)
         raise InputError(f"the chat template refused a conversation ({roles}): {one_line(error)}") from error
 
 

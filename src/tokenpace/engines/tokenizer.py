@@ -55,7 +55,6 @@ class TokenizerEngine:
         self.loaded = Loaded(settings | found, libraries, perf_counter() - started, memory_kind="rss")
         self.memory = resident_memory()
         self.alphabet: Alphabet = self._lexicon()
-        self._adds_special = True
         self._notices = Notices(settings)
         if settings.get("threads", 1) > 1 and not (self._batched and self._tokenizer.is_fast):
             self._notices.add("no_effect", "threads changed nothing: only a fast tokenizer's mode=batch uses them.")
@@ -68,15 +67,12 @@ class TokenizerEngine:
         return replace(lexicon, universal=True)
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        self._template_args = template_args
-        self._adds_special = all(isinstance(one, str) for one in prompts)  # a template writes its own
         return list(prompts)
 
     def prepare(self, job: Job) -> None:
         prompts: list[Any] = [request.prompt for request in job.requests]
-        texts = [
-            p if isinstance(p, str) else self._text.render(self._tokenizer, p, self._template_args) for p in prompts
-        ]
+        self._adds_special = all(isinstance(one, str) for one in prompts)  # a template writes its own
+        texts = [p if isinstance(p, str) else self._text.render(self._tokenizer, p, job.template_args) for p in prompts]
         size = (job.case.batch_size or 1) if self._batched else 1
         self._calls = [texts[start : start + size] for start in range(0, len(texts), size)]
 

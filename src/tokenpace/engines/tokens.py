@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence, Set
 from hashlib import blake2b
 
-from tokenpace.records import Prompt, Trace, fingerprint
+from tokenpace.records import Trace, fingerprint
 
 
 def id_set(value: int | Sequence[int] | None) -> set[int]:
@@ -18,7 +18,7 @@ def vocabulary_digest(ids: Mapping[str, int]) -> str:
 
 
 def token_trace(
-    sent: float, ticks: Sequence[float], prompt: Prompt, output: list[int], eos: Set[int], ignore_eos: bool
+    sent: float, ticks: Sequence[float], prompt: list[int], output: list[int], eos: Set[int], ignore_eos: bool
 ) -> Trace:
     first_eos = next((place for place, token in enumerate(output) if token in eos), None)
     return Trace(

@@ -11,7 +11,6 @@ from tokenpace.plan.values import (
     Choices,
     Fraction,
     Headers,
-    Limits,
     Memory,
     PairLists,
     Pairs,
@@ -20,6 +19,7 @@ from tokenpace.plan.values import (
     Seconds,
     Size,
     Sizes,
+    SloLimits,
     size,
 )
 from tokenpace.records import Command
@@ -205,7 +205,7 @@ class LoadPlan(GeneratingPlan):
     warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed requests before each case.")] = 1
     seed: Annotated[int, Flag(METHOD, "N", "Fixes the prompts, which are otherwise new in each run.")] = 0
     timeout: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "A request that takes longer has failed.")] = 600
-    slo: Annotated[Limits, Flag(GATE, "ttft=500ms,...", "Limits on ttft, tpot and latency, for goodput.")] = {}
+    slo: Annotated[SloLimits, Flag(GATE, "ttft=500ms,...", "Limits on ttft, tpot and latency, for goodput.")] = {}
     slo_target: Annotated[Fraction, Field(gt=0, le=1), Flag(
         GATE, "PERCENT", "A level meets --slo if this many of its requests do.")] = 0.99
     max_error_rate: Annotated[Fraction, Flag(GATE, "PERCENT", "A row is an error if more requests fail.")] = 0.01

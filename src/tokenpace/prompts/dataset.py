@@ -8,6 +8,7 @@ from tokenpace.errors import InputError
 from tokenpace.prompts import sources
 from tokenpace.prompts.lines import MAX_ROW_BYTES, TOO_LARGE
 from tokenpace.prompts.rows import RowError, Sample, name_rows, to_sample
+from tokenpace.records import Conversation, Notice
 
 MAX_TOTAL_BYTES = 256_000_000
 
@@ -15,7 +16,7 @@ MAX_TOTAL_BYTES = 256_000_000
 @dataclass(frozen=True)
 class Dataset:
     samples: list[Sample]
-    skipped: list[str]  # sentences that name the rows left out
+    notices: list[Notice]  # about what was left out
     digest: str  # tells whether two runs had the same prompts, without keeping them
 
 
@@ -41,7 +42,9 @@ def read_dataset(
             if not (sample := to_sample(place, row, column)):
                 empty.append(place)
                 continue
-            content = json.dumps([sample.prompt, sample.max_tokens], ensure_ascii=False, default=str).encode()
+            content = json.dumps(
+                [getattr(sample.prompt, "messages", sample.prompt), sample.max_tokens], ensure_ascii=False, default=str
+            ).encode()
             digest.update(content)
             total += len(content)
             if len(content) > MAX_ROW_BYTES:
@@ -59,9 +62,11 @@ def read_dataset(
         raise InputError(f"cannot read {source}: {error.strerror}") from None
     if not samples:
         raise InputError(f"{source} has no prompts in it")
-    return Dataset(samples, [name_rows(empty, "with no prompt")] if empty else [], digest.hexdigest()[:16])
+    return Dataset(
+        samples, [Notice("rows_skipped", name_rows(empty, "with no prompt"))] if empty else [], digest.hexdigest()[:16]
+    )
 
 
 def _as_chat(sample: Sample) -> Sample:
     is_text = isinstance(sample.prompt, str)
-    return replace(sample, prompt=[{"role": "user", "content": sample.prompt}]) if is_text else sample
+    return replace(sample, prompt=Conversation([{"role": "user", "content": sample.prompt}])) if is_text else sample

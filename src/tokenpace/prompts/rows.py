@@ -60,7 +60,7 @@ def _from_columns(row: Mapping[str, Any], column: str | None) -> str | Conversat
     if not column and "instruction" in named and _prompt_columns(row) <= {"instruction", "input", "text"}:
         # Alpaca. Its "text" has the answer in it.
         parts = [_prompt(row[named[name]]) for name in ("instruction", "input") if name in named]
-        if any(isinstance(part, list) for part in parts):
+        if any(isinstance(part, Conversation) for part in parts):
             raise RowError("instruction and input must be text")
         return "\n\n".join(str(part) for part in parts if part)
     key = _choose(row, column)
@@ -98,7 +98,7 @@ def _prompt(value: Any) -> str | Conversation | None:
     messages = [_message(item) for item in value]
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    return messages if any(message["content"].strip() for message in messages) else None
+    return Conversation(messages) if any(message["content"].strip() for message in messages) else None
 
 
 def _message(item: Any) -> dict[str, Any]:

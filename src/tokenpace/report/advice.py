@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tokenpace.analysis.sentences import case_text
 from tokenpace.records import fits_context
 from tokenpace.report.document import Column, Paragraph, Section, Table, column
+from tokenpace.report.heading import hardware_text
 from tokenpace.report.numbers import NOTHING, number, size
-from tokenpace.report.subject import hardware_text
+from tokenpace.summary.sentences import case_text
 
 
 def fit_layout(answer: dict[str, Any]) -> list[Section]:

@@ -5,7 +5,7 @@ import json
 from io import StringIO
 from typing import Any
 
-from tokenpace.analysis.shapes import Figures
+from tokenpace.summary.schema import Figures
 
 
 def flat_rows(figures: Figures) -> list[dict[str, Any]]:

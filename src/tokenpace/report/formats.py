@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable
 
-from tokenpace.analysis.shapes import Figures
 from tokenpace.errors import InputError, suggestion
 from tokenpace.report import flat, markdown, terminal
 from tokenpace.report.layout import layout
+from tokenpace.summary.schema import Figures
 
 FORMATS: dict[str, Callable[[Figures], str]] = {
     "table": lambda figures: terminal.render(layout(figures)),

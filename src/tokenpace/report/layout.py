@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tokenpace.analysis.sentences import case_text, crossovers, digests, sameness
-from tokenpace.analysis.shapes import Figures, Finding, Row, ServiceLevel
 from tokenpace.report import tables
 from tokenpace.report.document import Paragraph, Section
+from tokenpace.report.heading import heading, variants_table
 from tokenpace.report.numbers import number, percent
-from tokenpace.report.subject import heading, variants_table
+from tokenpace.summary.schema import Figures, Finding, Row, ServiceLevel
+from tokenpace.summary.sentences import case_text, crossovers, digests, sameness
 
 _MOST_FINDINGS = 3
 _MEMORY_KINDS = {

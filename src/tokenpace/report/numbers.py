@@ -2,7 +2,7 @@
 
 from math import floor, log10
 
-from tokenpace.analysis.intervals import Figure, relative_width
+from tokenpace.stats.intervals import Figure, relative_width
 
 NOTHING = "-"
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tokenpace.analysis.sentences import ratio_digits, says_nothing
-from tokenpace.analysis.shapes import Comparison, Figures, Row, VariantInfo
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, number, percent, size, with_interval
+from tokenpace.summary.schema import Comparison, Figures, Row, VariantInfo
+from tokenpace.summary.sentences import ratio_digits, says_nothing
 
 DIMENSIONS = {
     "prompt_tokens": "prompt",

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenpace.records import End, Header, Loaded, Record, Run, Shape, Trial
+from tokenpace.records import End, Header, Loaded, ModelShape, Record, Run, Trial
 
 _LARGEST = 1e30
 _Amount = Annotated[float, Field(ge=0, lt=_LARGEST)]
@@ -55,7 +55,7 @@ def check_record(record: Record, run: Run) -> None:
             if all(variant.name != record.variant for variant in run.header.variants):
                 raise ValueError(f"the header has no variant {record.variant!r}")
             _check_amounts([record.weights_bytes, record.load_s])
-            if isinstance(shape := record.shape, Shape):
+            if isinstance(shape := record.shape, ModelShape):
                 _check_amounts([*astuple(shape)[:-1], *shape.windows, 1 - shape.active_share])
                 _check_divisors([shape.dense_bytes, shape.head_parameters])
         case End():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenpace import engines, environment
 from tokenpace.errors import InputError
-from tokenpace.machine import disturbances
+from tokenpace.hardware import disturbances
 from tokenpace.plan.options import Plan
 from tokenpace.records import Loaded, Variant
 from tokenpace.redaction import Redactor

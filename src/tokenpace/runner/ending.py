@@ -3,15 +3,15 @@
 from functools import cache
 
 from tokenpace.errors import InputError, MeasureError
-from tokenpace.machine.limits import limits_of
-from tokenpace.records import End, Limits, Loaded, Notice, Shape, Variant
+from tokenpace.hardware.limits import limits_of
+from tokenpace.records import DeviceLimits, End, Loaded, ModelShape, Notice, Variant
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
 
 
 def finish(results: ResultsFile, variants: list[Variant], display: Display) -> None:
     @cache
-    def measured(device: str, *host: tuple[str, str]) -> Limits | None:
+    def measured(device: str, *host: tuple[str, str]) -> DeviceLimits | None:
         display.stage(f"Finding the limits of {device}")
         try:
             return limits_of(device, dict(host))
@@ -22,7 +22,9 @@ def finish(results: ResultsFile, variants: list[Variant], display: Display) -> N
     run, found = results.run, {}
     for variant in variants:
         loaded = run.loaded.get(variant.name)
-        if not (loaded and loaded.hardware and isinstance(loaded.shape, Shape) and run.requests_sent(variant.name)):
+        if not (
+            loaded and loaded.hardware and isinstance(loaded.shape, ModelShape) and run.requests_sent(variant.name)
+        ):
             continue
         if not loaded.shape.is_cached(loaded.hardware, run.header.environment):
             found[variant.name] = measured(loaded.hardware, *_host(variant, loaded))

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenpace import environment
 from tokenpace.errors import InputError
-from tokenpace.machine import disturbances
+from tokenpace.hardware import disturbances
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, Setting
@@ -88,8 +88,8 @@ def _measure(
     rounds = Rounds(plan, results.run, stopping_rule(results.run))
     with closing(results):
         try:
-            for message in dataset.skipped if dataset else ():
-                results.add(Notice("rows_skipped", message))
+            for notice in dataset.notices if dataset else ():
+                results.add(notice)
             if not results.run.finished:
                 _warn_of_disturbances(plan, variants, results, display)
                 Schedule(plan, crew, trials, results, rounds, redactor, display).carry_out()

@@ -58,7 +58,14 @@ class Traffic:
             self._notify(Notice("few_requests", message))
         due = arrivals(count, case.rate, plan.arrivals, f"{plan.seed}/{case}/{key}") if case.rate else None
         requests = self._cycled(rows, case, key, count) if rows else self._synthetic(variant, worker, case, key, count)
-        return Job(case, requests, plan.ignore_eos or not rows, due, plan.duration if is_endless else None)
+        return Job(
+            case,
+            requests,
+            plan.ignore_eos or not rows,
+            due,
+            plan.duration if is_endless else None,
+            template_args=self._real.template_args if self._real else {},
+        )
 
     def _count(self, case: Case, rows: Sequence[Request] | None) -> int:
         if self._plan.requests:

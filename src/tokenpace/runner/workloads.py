@@ -9,7 +9,7 @@ from tokenpace.plan.grid import loosely
 from tokenpace.plan.options import Plan
 from tokenpace.prompts.rows import Sample, name_rows
 from tokenpace.prompts.synthetic import Alphabet, Cycle, SyntheticRequests
-from tokenpace.records import Case, Job, Notice, Prompt, Request, fits_context
+from tokenpace.records import Case, Conversation, Job, Notice, Prompt, Request, fits_context
 from tokenpace.worker.handle import Worker
 
 MAX_PROMPT_TOKENS = 1 << 27  # a GiB of token ids, before any model has seen them
@@ -26,6 +26,10 @@ def _refuse_vast(prompt_tokens: int) -> None:
     if prompt_tokens > MAX_PROMPT_TOKENS:
         message = f"{prompt_tokens:,} prompt tokens at once is past tokenpace's limit of {MAX_PROMPT_TOKENS:,}"
         raise MeasureError("out_of_memory", message)
+
+
+def _tokens(prompt: Prompt) -> int:
+    return len(prompt.messages if isinstance(prompt, Conversation) else prompt)
 
 
 class Synthetic:
@@ -63,6 +67,7 @@ class Real:
         self._samples = samples
         self._notify = notify
         self._encoded: dict[str, list[Prompt]] = {}
+        self.template_args = {name: loosely(value) for name, value in plan.template_arg.items()}
 
     def warm_ups(self, variant: str, worker: Worker, case: Case, key: str, count: int) -> list[Job]:
         whole = self.job(variant, worker, case, key)
@@ -71,25 +76,30 @@ class Real:
     def job(self, variant: str, worker: Worker, case: Case, key: str) -> Job:
         requests, size = self.requests(variant, worker, case), case.batch_size or 1
         if self._plan.samples == "batch":
-            _refuse_vast(size * min(len(request.prompt) for request in requests))
+            _refuse_vast(size * min(_tokens(request.prompt) for request in requests))
             requests = list(Cycle(requests, 0, size))
         elif len(requests) < size:
             message = f"{len(requests):,} prompts cannot fill a batch of {size:,}. `--samples batch` repeats them."
             self._notify(Notice("few_requests", message, variant))
-        longest = max(len(request.prompt) for request in requests)
-        return Job(case, requests, getattr(self._plan, "ignore_eos", False), longest_prompt=longest)
+        longest = max(_tokens(request.prompt) for request in requests)
+        return Job(
+            case,
+            requests,
+            getattr(self._plan, "ignore_eos", False),
+            longest_prompt=longest,
+            template_args=self.template_args,
+        )
 
     def requests(self, variant: str, worker: Worker, case: Case) -> list[Request]:
         if variant not in self._encoded:
-            arguments = {name: loosely(value) for name, value in self._plan.template_arg.items()}
-            self._encoded[variant] = worker.encode([sample.prompt for sample in self._samples], arguments)
+            self._encoded[variant] = worker.encode([sample.prompt for sample in self._samples], self.template_args)
         limit, context = case.generation_tokens or 0, worker.ready.loaded.context_tokens
         requests, too_long, empty = [], [], []
         for sample, prompt in zip(self._samples, self._encoded[variant], strict=True):
             request = Request(prompt, min(sample.max_tokens or limit, limit))
             if not prompt:
                 empty.append(sample.place)
-            elif fits_context(len(prompt), request.max_tokens, context):
+            elif fits_context(_tokens(prompt), request.max_tokens, context):
                 requests.append(request)
             else:
                 too_long.append(sample.place)

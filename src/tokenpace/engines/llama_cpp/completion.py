@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tokenpace.engines.server.answers import error_text
-from tokenpace.engines.server.capture import Capture
-from tokenpace.engines.server.events import StreamError, events
+from tokenpace.client.answers import error_text
+from tokenpace.client.capture import Capture
+from tokenpace.client.events import StreamError, events
 from tokenpace.records import Job, Request, Trace, fingerprint
 
 GREEDY: dict[str, Any] = {
@@ -29,8 +29,8 @@ def groups(job: Job) -> list[Sequence[Request]]:
 
 def as_request(group: Sequence[Request], fields: dict[str, Any]) -> Request:
     """For the driver: its prompt is the whole body."""
-    body = fields | {"prompt": [request.prompt for request in group], "n_predict": group[0].max_tokens}
-    return Request(json.dumps(body), sum(request.max_tokens + len(request.prompt) for request in group))
+    body = fields | {"prompt": [request.ids for request in group], "n_predict": group[0].max_tokens}
+    return Request(json.dumps(body), sum(request.max_tokens + len(request.ids) for request in group))
 
 
 def to_traces(capture: Capture, group: Sequence[Request]) -> list[Trace]:
@@ -63,17 +63,17 @@ def _trace(sent: float, stream: list[tuple[float, Any]], request: Request) -> Tr
     return Trace(
         sent,
         list(arrivals),
-        prompt_tokens=len(request.prompt),
+        prompt_tokens=len(request.ids),
         generated_tokens=count,
         end="eos" if event["stop_type"] == "eos" else "length",
         tick_tokens=list(arrivals.values()) if len(arrivals) < count else None,
-        fingerprint=fingerprint(request.prompt, known),
+        fingerprint=fingerprint(request.ids, known),
         known_tokens=len(known),
     )
 
 
 def _check_work(last: dict[str, Any], request: Request, count: int) -> None:
-    if (computed := last["timings"]["prompt_n"]) != len(request.prompt):
-        raise StreamError(f"the server computed {computed:,} tokens of a prompt of {len(request.prompt):,}")
+    if (computed := last["timings"]["prompt_n"]) != len(request.ids):
+        raise StreamError(f"the server computed {computed:,} tokens of a prompt of {len(request.ids):,}")
     if last["stop_type"] != "eos" and count != request.max_tokens:
         raise StreamError(f"the server generated {count:,} tokens where {request.max_tokens:,} were asked for")

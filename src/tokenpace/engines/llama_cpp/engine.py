@@ -9,16 +9,16 @@ from typing import Any
 
 import uvloop
 
+from tokenpace.client.driver import Driver
+from tokenpace.client.events import StreamError
+from tokenpace.client.http import Client
 from tokenpace.engines import Outcome, Progress
+from tokenpace.engines.launch import LaunchedServer, raise_file_limit
 from tokenpace.engines.llama_cpp import completion, files
 from tokenpace.engines.llama_cpp.command import STEP_TOKENS, Command
 from tokenpace.engines.llama_cpp.model import Model
 from tokenpace.engines.memory import resident_memory
 from tokenpace.engines.notices import Notices
-from tokenpace.engines.server.client import Client
-from tokenpace.engines.server.driver import Driver
-from tokenpace.engines.server.events import StreamError
-from tokenpace.engines.server.launch import LaunchedServer, raise_file_limit
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings
 
@@ -95,9 +95,9 @@ class LlamaCppEngine:
     def _rendered(self, conversation: Conversation, template_args: dict[str, Any]) -> str:
         if not (self._model.template or any("chat-template" in word for word in self._command.extra)):
             raise InputError(f"{self._files[0]} has no chat template, which conversations and --chat need")
-        return str(
-            self._ask("/apply-template", {"messages": conversation, "chat_template_kwargs": template_args})["prompt"]
-        )
+        body = {"messages": conversation.messages, "chat_template_kwargs": template_args}
+        tools = {"tools": conversation.tools} if conversation.tools else {}
+        return str(self._ask("/apply-template", body | tools)["prompt"])
 
     def _sizes_for(self, job: Job) -> tuple[int, int]:
         """The same for all of a case's jobs, so that the server which warms up is the one that is measured."""

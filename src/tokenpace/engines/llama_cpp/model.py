@@ -11,7 +11,7 @@ from tokenpace.engines.shape import Dimensions, shape_of
 from tokenpace.engines.tokens import vocabulary_digest
 from tokenpace.errors import InputError
 from tokenpace.prompts.synthetic import Alphabet, Vocabulary
-from tokenpace.records import Shape
+from tokenpace.records import ModelShape
 
 # One layer in so many attends to everything. llama.cpp has these in its code, and not in the file.
 _FULL_LAYER_EVERY = {"gemma2": 2, "gpt-oss": 2, "cohere2": 4, "gemma3": 6}
@@ -46,7 +46,7 @@ class Model:
         special |= {token for key, token in self._metadata.items() if key.endswith("_token_id")}
         return Vocabulary(size, frozenset(special)), vocabulary_digest({word: n for n, word in enumerate(tokens)})
 
-    def shape(self, kv_type: str) -> Shape | str:
+    def shape(self, kv_type: str) -> ModelShape | str:
         if self.weights_bytes is None:
             return "the size of its tensors' type is unknown: upgrade the gguf package"
         block_elements, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]]

@@ -130,7 +130,7 @@ class MlxEngine:
         generate = generation.one_by_one if job.case.batch_size == 1 else generation.batched
         streams = generate(self._model, job, set() if job.ignore_eos else self._eos, self._options, progress)
         return Outcome(
-            token_trace(stream.sent, stream.ticks, request.prompt, stream.tokens, self._eos, job.ignore_eos)
+            token_trace(stream.sent, stream.ticks, request.ids, stream.tokens, self._eos, job.ignore_eos)
             for stream, request in zip(streams, job.requests, strict=True)
         )
 

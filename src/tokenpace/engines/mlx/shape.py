@@ -8,10 +8,10 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from tokenpace.engines.shape import Dimensions, Tensor, dimensions, shape_of
-from tokenpace.records import Shape
+from tokenpace.records import ModelShape
 
 
-def model_shape(model: Any, config: dict[str, Any], kv_element_bytes: float) -> Shape | str:
+def model_shape(model: Any, config: dict[str, Any], kv_element_bytes: float) -> ModelShape | str:
     layers = dict(model.named_modules())
 
     def parameters(name: str, weight: Any) -> int:

@@ -11,15 +11,16 @@ from random import Random
 from time import perf_counter
 from typing import Any
 
+from tokenpace.client import dialect
+from tokenpace.client.capture import Capture
+from tokenpace.client.driver import Driver
+from tokenpace.client.http import Client, api_root
+from tokenpace.client.traces import to_trace
 from tokenpace.engines import Outcome, Progress, family
+from tokenpace.engines.launch import LaunchedServer, raise_file_limit
 from tokenpace.engines.memory import MemoryProbe, Unmeasured
 from tokenpace.engines.notices import Notices
-from tokenpace.engines.server import dialect, vocabulary
-from tokenpace.engines.server.capture import Capture
-from tokenpace.engines.server.client import Client, api_root
-from tokenpace.engines.server.driver import Driver
-from tokenpace.engines.server.launch import LaunchedServer, raise_file_limit
-from tokenpace.engines.server.traces import to_trace
+from tokenpace.engines.server import vocabulary
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, fingerprint
@@ -78,12 +79,12 @@ class ServerEngine:
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         if not self._dialect.chat and not all(isinstance(prompt, str) for prompt in prompts):
             raise InputError("conversations need endpoint=chat, where the server applies its template")
-        if template_args:
-            wanted = replace(self._dialect, extra={"chat_template_kwargs": template_args} | self._dialect.extra)
-            self._dialect = dialect.negotiate(self._client, wanted, "Hello")[0]
         return list(prompts)
 
     def prepare(self, job: Job) -> None:
+        if job.template_args and "chat_template_kwargs" not in self._dialect.extra:
+            wanted = replace(self._dialect, extra={"chat_template_kwargs": job.template_args} | self._dialect.extra)
+            self._dialect = dialect.negotiate(self._client, wanted, "Hello")[0]
         if (job.case.concurrency or 0) + _SPARE_FILES > self._file_limit:
             message = f"the limit on open files is {self._file_limit:,}, too few for this case: raise `ulimit -n`"
             raise MeasureError("error", message)
@@ -111,10 +112,11 @@ class ServerEngine:
         if trace.error:
             trace.error = self._redactor.text(trace.error)[:300]
             return trace
-        prompt = job.requests[index].prompt
+        prompt: Any = job.requests[index].prompt
+        prompt = prompt.messages if isinstance(prompt, Conversation) else prompt
         expected = job.case.prompt_tokens if self._count else None
         if not expected:
-            words = prompt if isinstance(prompt, str) else " ".join(str(one["content"]) for one in prompt)  # type: ignore[index]
+            words = prompt if isinstance(prompt, str) else " ".join(str(one["content"]) for one in prompt)
             expected = self._count(words) if self._count else len(words.split())  # a word is at least a token
         trace.least_prompt_tokens = expected
         trace.prompt_tokens = trace.prompt_tokens or expected

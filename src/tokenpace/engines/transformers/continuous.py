@@ -26,7 +26,7 @@ class ContinuousBatches:
 
     def prepare(self, job: Job) -> None:
         size = job.case.batch_size or 1
-        pages = [ceil((len(request.prompt) + request.max_tokens) / _PAGE_TOKENS) + 1 for request in job.requests]
+        pages = [ceil((len(request.ids) + request.max_tokens) / _PAGE_TOKENS) + 1 for request in job.requests]
         # Room for the longest requests all at once, so that none is evicted. The library's default
         # would take most of the device's memory, and report that as the peak.
         blocks = sum(sorted(pages)[-size:])
@@ -58,7 +58,7 @@ class ContinuousBatches:
             self._serial += 1
             sent[str(self._serial)] = perf_counter()
             self._manager.add_request(
-                request.prompt,
+                request.ids,
                 request_id=str(self._serial),
                 max_new_tokens=request.max_tokens,
                 record_timestamps=True,

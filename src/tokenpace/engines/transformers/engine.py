@@ -15,10 +15,11 @@ from tokenpace.engines.notices import Notices
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set
 from tokenpace.engines.transformers import devices, loading, options, quantization, sharding
+from tokenpace.engines.transformers.config import import_architecture, load_config
 from tokenpace.engines.transformers.continuous import ContinuousBatches
 from tokenpace.engines.transformers.shape import model_shape, tensors_of
 from tokenpace.engines.transformers.static import StaticBatches
-from tokenpace.records import SHARDED, Case, Conversation, Job, Loaded, Notice, Prompt, Request, Settings, Shape
+from tokenpace.records import SHARDED, Case, Conversation, Job, Loaded, ModelShape, Notice, Prompt, Request, Settings
 
 
 class TransformersEngine:
@@ -34,7 +35,7 @@ class TransformersEngine:
         elif "place" in settings and "OMP_NUM_THREADS" not in os.environ:  # or ranks would fight over the cores
             torch.set_num_threads(max(1, torch.get_num_threads() // settings["place"].local_size))
         generate = options.generate_options(settings)
-        config, load_options = loading.load_config(settings)
+        config, load_options = load_config(settings)
         device = loading.place(settings, config)
         stored = quantization.checkpoint_method(config)
         quantize = quantization.config_for(settings, stored, device)
@@ -45,7 +46,7 @@ class TransformersEngine:
             hub.download_weights(settings, progress)
 
         progress("loading the weights")
-        loading.import_architecture(config)
+        import_architecture(config)
         started = perf_counter()
         self._model = model = loading.load_model(settings, config, load_options, device, quantize)
         self._devices = devices.holding(model)
@@ -89,7 +90,7 @@ class TransformersEngine:
             trial.run(job, lambda _: None)
         return StaticBatches(model, generate, self._eos)
 
-    def _shape(self, found: Settings) -> Shape | str:
+    def _shape(self, found: Settings) -> ModelShape | str:
         if "place" in self._settings:
             return SHARDED
         if found["kv_cache"] not in ("dynamic", "static", "paged") or found["quantization"] == "mxfp4":

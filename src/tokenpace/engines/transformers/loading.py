@@ -1,56 +1,13 @@
 """From settings to a model on its device."""
 
-from copy import deepcopy
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from tokenpace.engines import family
 from tokenpace.engines.transformers import devices, quantization, sharding
+from tokenpace.engines.transformers.config import dtype_of, from_config, model_class, skeleton, source_options
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Settings
-
-
-def _source(settings: Settings) -> dict[str, Any]:
-    return {"revision": settings.get("revision"), "trust_remote_code": settings.get("trust_remote_code", False)}
-
-
-def load_config(settings: Settings) -> tuple[Any, dict[str, Any]]:
-    """The config with `load.*` applied, and the `load.*` options that are not the config's."""
-    name, options = settings["model"], family(settings, "load.")
-    for key in options.keys() & {"dtype", "torch_dtype", "revision", "trust_remote_code"}:
-        raise InputError(f"use the setting {key.removeprefix('torch_')} in place of load.{key}")
-    config = AutoConfig.from_pretrained(name, token=options.get("token"), **_source(settings))
-    for key in [key for key in options if key != "quantization_config" and hasattr(config, key)]:
-        setattr(config, key, options.pop(key))
-    if config.is_encoder_decoder:
-        raise InputError(f"{name} is an encoder-decoder model; tokenpace measures decoder-only models")
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if is_encoder or (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map")):
-        raise InputError(f"{name} ({config.model_type}) is not a model that generates text")
-    return config, options
-
-
-def _dtype(settings: Settings, config: Any) -> Any:
-    asked = settings.get("dtype", "auto")
-    if asked == "auto" and settings.get("quantization") == "int4":
-        return torch.bfloat16  # the only one that its kernel takes
-    return getattr(config, "dtype", None) if asked == "auto" else getattr(torch, asked)
-
-
-def skeleton(settings: Settings, config: Any) -> Any:
-    with torch.device("meta"):
-        return _from_config(settings, deepcopy(config), {})
-
-
-def _from_config(settings: Settings, config: Any, options: dict[str, Any]) -> Any:
-    return AutoModelForCausalLM.from_config(
-        config,
-        dtype=_dtype(settings, config) or torch.float32,
-        trust_remote_code=settings.get("trust_remote_code", False),
-        **options,
-    )
 
 
 def _bytes_a_weight(settings: Settings, config: Any) -> float:
@@ -58,7 +15,7 @@ def _bytes_a_weight(settings: Settings, config: Any) -> float:
     asked = settings.get("quantization")
     if stored := asked != quantization.DEQUANTIZE and quantization.checkpoint_method(config):
         return 1.1 if "8" in stored else 0.7
-    return {"int8": 1.1, "int4": 0.7}.get(asked or "") or getattr(_dtype(settings, config), "itemsize", 2)
+    return {"int8": 1.1, "int4": 0.7}.get(asked or "") or getattr(dtype_of(settings, config), "itemsize", 2)
 
 
 def place(settings: Settings, config: Any) -> str:
@@ -103,12 +60,12 @@ def _pretrained_model(settings: Settings, config: Any, options: dict[str, Any], 
         options["quantization_config"] = quantize
     if settings.get("kernels"):
         options["use_kernels"] = True
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = model_class(config).from_pretrained(
         settings["model"],
         config=config,
-        dtype=_dtype(settings, config) or "auto",
+        dtype=dtype_of(settings, config) or "auto",
         output_loading_info=True,
-        **_source(settings) | defaults | options,
+        **source_options(settings) | defaults | options,
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
@@ -125,19 +82,14 @@ def _random_model(settings: Settings, config: Any, options: dict[str, Any], devi
     torch.manual_seed(0)
     if device != devices.ALL_GPUS:
         with torch.device(device):
-            return _from_config(settings, config, options).eval()
+            return from_config(settings, config, options).eval()
 
     from accelerate import dispatch_model, infer_auto_device_map
     from accelerate.utils import get_balanced_memory
 
-    model = _from_config(settings, config, options).eval()
+    model = from_config(settings, config, options).eval()
     whole = {"no_split_module_classes": list(model._no_split_modules or ())}
     layout = infer_auto_device_map(model, get_balanced_memory(model, **whole), **whole)
     if {"cpu", "disk"} & set(layout.values()):
         raise MeasureError("out_of_memory", "the model does not fit on the GPUs")
     return dispatch_model(model, layout)
-
-
-def import_architecture(config: Any) -> None:
-    """transformers imports a model's code on first use, which would be timed as loading its weights."""
-    MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)

@@ -9,25 +9,26 @@ import torch
 
 from tokenpace.engines import hub
 from tokenpace.engines.shape import Tensor
-from tokenpace.engines.transformers import devices, loading, quantization
+from tokenpace.engines.transformers import devices, quantization
+from tokenpace.engines.transformers.config import load_config, skeleton
 from tokenpace.engines.transformers.shape import model_shape, tensors_of
 from tokenpace.errors import InputError
-from tokenpace.records import Outline, Settings
+from tokenpace.records import ModelOutline, Settings
 
 _STILL_TO_COME = 60 << 20  # in a worker that runs the model: a tokenizer, and the kernels' code
 _UNPACKED_WITHOUT_KERNELS = ("mxfp4", "fp8")
 _LAYERS = r"attn|attention|mlp|feed_forward|moe"
 
 
-def outline(settings: Settings) -> Outline:
+def outline(settings: Settings) -> ModelOutline:
     hub.model_config(settings)
     with hub.refusals(settings["model"]):
-        config = loading.load_config(settings)[0]
-        model = loading.skeleton(settings, config)
+        config = load_config(settings)[0]
+        model = skeleton(settings, config)
     device = devices.choose(settings.get("device", "auto")).replace(devices.ALL_GPUS, "cuda:0")
     tensors, note = _as_loaded(tensors_of(model), config, device)
     sizes = config.get_text_config()
-    return Outline(
+    return ModelOutline(
         weights_bytes=sum(tensor.stored_bytes for tensor in tensors),
         note=note,
         shape=model_shape(model, tensors),

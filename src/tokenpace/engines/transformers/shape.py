@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenpace.engines.shape import Tensor, dimensions, shape_of
 from tokenpace.engines.transformers.quantization import stored_bytes
-from tokenpace.records import Shape
+from tokenpace.records import ModelShape
 
 
 def tensors_of(model: Any) -> list[Tensor]:
@@ -14,5 +14,5 @@ def tensors_of(model: Any) -> list[Tensor]:
     ]
 
 
-def model_shape(model: Any, tensors: list[Tensor]) -> Shape | str:
+def model_shape(model: Any, tensors: list[Tensor]) -> ModelShape | str:
     return shape_of(dimensions(model.config.get_text_config().to_dict()), tensors, model.dtype.itemsize)

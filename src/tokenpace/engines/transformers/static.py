@@ -51,10 +51,10 @@ class StaticBatches:
         devices.synchronize(devices.holding(self._model))
 
     def _arguments(self, requests: Sequence[Request]) -> dict[str, Any]:
-        width = max(len(request.prompt) for request in requests)
+        width = max(len(request.ids) for request in requests)
         pad = min(self._eos, default=0)
-        ids = [[pad] * (width - len(request.prompt)) + list(request.prompt) for request in requests]
-        mask = [[0] * (width - len(request.prompt)) + [1] * len(request.prompt) for request in requests]
+        ids = [[pad] * (width - len(request.ids)) + list(request.ids) for request in requests]
+        mask = [[0] * (width - len(request.ids)) + [1] * len(request.ids) for request in requests]
         limits = [request.max_tokens for request in requests]
         device = self._model.device
         arguments = {
@@ -83,7 +83,7 @@ class StaticBatches:
     def _traces(self, requests: Sequence[Request], sent: float, puts: list[tuple[float, Any]]) -> list[Trace]:
         # A put holds one token a sequence, or several with speculative decoding.
         steps = [(time, tokens.reshape(len(requests), -1).tolist()) for time, tokens in puts]
-        slots = max(len(request.prompt) for request in requests) + sum(len(rows[0]) for _, rows in steps)
+        slots = max(len(request.ids) for request in requests) + sum(len(rows[0]) for _, rows in steps)
         traces = []
         for row, request in enumerate(requests):
             # Counted by position: padding after the end may be the very same id as EOS.
@@ -94,11 +94,9 @@ class StaticBatches:
                 counts[time] = counts.get(time, 0) + 1
                 if token in self._stops or len(output) == request.max_tokens:
                     break
-            trace = token_trace(sent, list(counts), request.prompt, output, self._eos, not self._stops)
+            trace = token_trace(sent, list(counts), request.ids, output, self._eos, not self._stops)
             tick_tokens = list(counts.values()) if len(counts) < len(output) else None
-            traces.append(
-                replace(trace, tick_tokens=tick_tokens, wasted_slots=slots - len(request.prompt) - len(output))
-            )
+            traces.append(replace(trace, tick_tokens=tick_tokens, wasted_slots=slots - len(request.ids) - len(output)))
         return traces
 
     def reset(self) -> None:

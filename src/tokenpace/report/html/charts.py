@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import Any, Literal
 
-from tokenpace.analysis.details import Details
-from tokenpace.analysis.shapes import Comparison, Figures, Row
+from tokenpace.report.html.details import Details
 from tokenpace.report.tables import DIMENSIONS, METRIC_NAMES, is_unfilled
+from tokenpace.summary.schema import Comparison, Figures, Row
 
 _MOST_TRIALS_SHOWN = 1500
 _AXES = {

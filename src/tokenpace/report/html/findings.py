@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from tokenpace.analysis.sentences import case_text
-from tokenpace.analysis.shapes import Figures, Row
 from tokenpace.report import layout
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import size, with_interval
 from tokenpace.report.tables import is_unfilled
+from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.sentences import case_text
 
 _MOST_BOUNDS = 3
 _SPEEDS = {

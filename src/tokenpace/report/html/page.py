@@ -8,14 +8,14 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tokenpace.analysis.details import details
-from tokenpace.analysis.shapes import Figures
 from tokenpace.records import Run
-from tokenpace.report import layout, subject
+from tokenpace.report import heading, layout
 from tokenpace.report.document import Column, Table, printable
 from tokenpace.report.html.charts import charts
+from tokenpace.report.html.details import details
 from tokenpace.report.html.findings import findings
 from tokenpace.report.numbers import NOTHING, number, size
+from tokenpace.summary.schema import Figures
 
 _DEFINITIONS = {
     "ttft_ms": ("TTFT", "from a request's start to its first token"),
@@ -61,7 +61,7 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
 
     script = files(__package__).joinpath("save.js").read_text()
     known = {name for row in figures["rows"] for name, metric in row["metrics"].items() if metric["value"] is not None}
-    title, *subtitles = subject.heading(figures)
+    title, *subtitles = heading.heading(figures)
     return _templates.get_template("page.html").render(
         title=title,
         subtitles=subtitles,
@@ -80,7 +80,7 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
 def _environments(runs: Mapping[str, Run]) -> Table:
     def facts(run: Run) -> dict[str, str]:
         machine = run.header.environment
-        found = {"hardware": subject.hardware_text(machine), "CPU cache": size(machine.get("cpu_cache_bytes"))}
+        found = {"hardware": heading.hardware_text(machine), "CPU cache": size(machine.get("cpu_cache_bytes"))}
         found |= {
             key.replace("_", " "): str(machine.get(key) or NOTHING)
             for key in ("driver", "os", "load_average", "date", "tokenpace")
@@ -102,7 +102,7 @@ def _software(figures: Figures) -> Table:
     return Table(
         [
             Column("variant", [variant["name"] for variant in variants], True),
-            Column("settings in effect", [" ".join(subject.pairs(variant["settings"])) for variant in variants], True),
+            Column("settings in effect", [" ".join(heading.pairs(variant["settings"])) for variant in variants], True),
             Column("libraries", libraries, True),
         ]
     )

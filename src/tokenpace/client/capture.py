@@ -1,0 +1,54 @@
+"""One response as it arrived: raw bytes and their times, to be parsed once the clock has stopped."""
+
+import marshal
+import zlib
+from collections.abc import Iterator
+from io import SEEK_END, BytesIO
+from time import perf_counter
+from typing import IO
+
+from tokenpace.client.events import MAX_EVENT_BYTES
+
+_DONE = (b"data: [DONE]\n\n", b"data: [DONE]\r\n\r\n")
+_BLOCK_BYTES = 1 << 17
+_BYTES_A_TOKEN = 4096  # room for log-probabilities
+
+
+class Capture:
+    def __init__(self, max_tokens: int, due: float | None = None, spool: IO[bytes] | None = None) -> None:
+        self.max_tokens = max_tokens
+        self.due = due
+        self.sent = perf_counter()  # set again when the request is written
+        self.status: int | None = None
+        self.error: str | None = None
+        self._spool = spool or BytesIO()
+        self._blocks: list[tuple[int, int]] = []  # where in the spool, and how long
+        self._times: list[float] = []
+        self._chunks: list[bytes] = []
+        self._size = 0
+        self._allowed = 2 * MAX_EVENT_BYTES + _BYTES_A_TOKEN * max_tokens
+
+    def add(self, time: float, chunk: bytes) -> bool:
+        """The hot path. Returns whether more is wanted."""
+        self._times.append(time)
+        self._chunks.append(chunk)
+        self._size += len(chunk)
+        if self._size > _BLOCK_BYTES:
+            self.pack()
+            if self._allowed < 0:
+                self.error = "bad stream: it went on far past the tokens asked for"
+                return False
+        return not chunk.endswith(_DONE)
+
+    def pack(self) -> None:
+        """Moves what has come to the spool. It is nearly all boilerplate, and shrinks tenfold."""
+        block = zlib.compress(marshal.dumps((self._times, self._chunks)), 1)
+        self._blocks.append((self._spool.seek(0, SEEK_END), self._spool.write(block)))
+        self._times, self._chunks = [], []
+        self._allowed, self._size = self._allowed - self._size, 0
+
+    def chunks(self) -> Iterator[tuple[float, bytes]]:
+        for offset, length in self._blocks:
+            self._spool.seek(offset)
+            yield from zip(*marshal.loads(zlib.decompress(self._spool.read(length))), strict=True)
+        yield from zip(self._times, self._chunks, strict=True)

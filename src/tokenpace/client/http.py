@@ -1,0 +1,162 @@
+"""HTTP to one server. Nothing is retried, and no redirect is followed."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import perf_counter
+from types import SimpleNamespace
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from yarl import URL
+
+from tokenpace.client import tap
+from tokenpace.client.answers import error_text
+from tokenpace.client.capture import Capture
+from tokenpace.client.events import StreamError
+from tokenpace.errors import InputError
+
+Hold = Callable[[], Awaitable[None]]
+
+_ENDPOINTS = ("/chat/completions", "/completions", "/models")
+_CONNECT_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 2  # below servers' usual 5, so that no request meets a connection as it closes
+_MAX_DOCUMENT_BYTES = 16 << 20
+
+
+def api_root(url: str) -> URL:
+    """The URL that ends in /v1, however much of it was given."""
+    try:
+        parsed = URL(url if "://" in url else f"http://{url}")
+        if parsed.scheme not in ("http", "https") or not parsed.host or not parsed.port:
+            raise ValueError
+    except ValueError:
+        raise InputError(f"{url} is not an http or https URL") from None
+    given = parsed.path.rstrip("/")
+    path = next((given.removesuffix(end) for end in _ENDPOINTS if given.endswith(end)), None)
+    if path is None:
+        is_versioned = any(part[:1] == "v" and part[1:2].isdigit() for part in given.split("/"))
+        path = given if is_versioned else f"{given}/v1"
+    return parsed.with_path(path).with_query(parsed.query)
+
+
+@dataclass
+class Client:
+    root: URL
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    timeout: float = 600
+    reuses_connections: bool = True
+
+    def __post_init__(self) -> None:
+        # Looked up once: aiohttp's trust_env would do it in a thread for every request.
+        is_direct = self.root.host in ("127.0.0.1", "localhost", "::1") or proxy_bypass(self.root.host or "")
+        self._proxy = None if is_direct else getproxies().get(self.root.scheme)
+
+    def url(self, path: str) -> URL:
+        return self.root.with_path(self.root.path.rstrip("/") + path).with_query(self.root.query)
+
+    def session(self) -> aiohttp.ClientSession:
+        tracing = aiohttp.TraceConfig()
+        tracing.on_request_chunk_sent.append(_before_writing)
+        tracing.on_connection_reuseconn.append(_on_reuse)
+        pooling: Any = {"keepalive_timeout": _KEEP_ALIVE_SECONDS} if self.reuses_connections else {"force_close": True}
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, **pooling),
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"} | self.headers,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            trace_configs=[tracing],
+        )
+
+    async def stream(
+        self, session: aiohttp.ClientSession, url: URL, body: bytes, capture: Capture, hold: Hold | None = None
+    ) -> None:
+        """Fills the capture. `hold` is awaited once the connection is open, before the clock starts."""
+        try:
+            async with asyncio.timeout(self.timeout + _CONNECT_SECONDS) as deadline:
+                context = {"capture": capture, "hold": hold, "deadline": deadline, "timeout": self.timeout}
+                async with session.post(
+                    url, data=body, proxy=self._proxy, allow_redirects=False, trace_request_ctx=context
+                ) as response:
+                    capture.status = response.status
+                    if response.status != 200 or response.content_type in ("text/html", "application/json"):
+                        raise StreamError(await _refusal(response))
+                    await tap.record(response, capture)
+                    if not (
+                        response.content.is_eof() or capture.error
+                    ):  # its end follows [DONE], and frees the connection
+                        with suppress(TimeoutError, aiohttp.ClientError):
+                            await asyncio.wait_for(response.content.wait_eof(), 0.2)
+        except StreamError as error:
+            capture.error = str(error)
+        except (aiohttp.ClientPayloadError, aiohttp.ServerDisconnectedError):
+            capture.error = "cut stream: the server closed the connection"
+        except aiohttp.ClientError as error:
+            capture.error = f"connection: {error or type(error).__name__}"
+        except TimeoutError:
+            capture.error = f"timeout: not finished within {self.timeout:g} s"
+
+    async def check_reuse(self, session: aiohttp.ClientSession) -> None:
+        """llama-server closes a connection after a stream without saying so, and a request on it would be lost."""
+        await asyncio.sleep(0.1)
+        context = {"reused": False}
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                url = self.url("/models")
+                (await session.get(url, proxy=self._proxy, allow_redirects=False, trace_request_ctx=context)).close()
+        self.reuses_connections = context["reused"]
+
+    async def fetch(self, path: str, payload: Any = None) -> tuple[int, Any]:
+        """The status and the JSON of a plain request, or text that says what came instead."""
+        method, body = ("GET", None) if payload is None else ("POST", json.dumps(payload))
+        async with (
+            asyncio.timeout(self.timeout),
+            self.session() as session,
+            session.request(method, self.url(path), data=body, proxy=self._proxy, allow_redirects=False) as response,
+        ):
+            if response.status != 200 or response.content_type == "text/html":
+                return response.status, await _refusal(response)
+            try:
+                return 200, json.loads(await _read(response, _MAX_DOCUMENT_BYTES))
+            except ValueError:
+                return 200, "not JSON"
+
+
+async def _before_writing(_: aiohttp.ClientSession, trace: SimpleNamespace, __: Any) -> None:
+    if "capture" in (context := trace.trace_request_ctx or {}):
+        deadline, loop = context["deadline"], asyncio.get_running_loop()
+        if context["hold"]:
+            await context["hold"]()
+        if not deadline.expired():
+            deadline.reschedule(loop.time() + context["timeout"])
+        context["capture"].sent = perf_counter()
+
+
+async def _on_reuse(_: aiohttp.ClientSession, trace: SimpleNamespace, __: Any) -> None:
+    if context := trace.trace_request_ctx:
+        context["reused"] = True
+
+
+async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    try:
+        return await response.content.readexactly(limit)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    if response.status in (401, 403):  # the body tends to quote the key
+        return f"HTTP {response.status}: the key was refused or is missing"
+    if 300 <= response.status < 400:
+        return f"HTTP {response.status}: it redirects to {response.headers.get('Location', '').partition('?')[0]}"
+    if response.content_type == "text/html":
+        return f"HTTP {response.status}: it sent a web page"
+    text = (await _read(response, 1 << 14)).decode(errors="replace")
+    with suppress(ValueError):
+        text = json.loads(text)
+    if response.status == 200 and not (isinstance(text, dict) and text.get("error")):
+        return "not a stream: the answer came whole, so its tokens cannot be timed"
+    return f"{'error event' if response.status == 200 else f'HTTP {response.status}'}: {error_text(text)}"

@@ -1,0 +1,79 @@
+"""Reads a streamed body at the socket, which halves the client's cost for each token."""
+
+import asyncio
+from time import perf_counter
+from typing import Any
+
+import aiohttp
+
+from tokenpace.client.capture import Capture
+
+
+async def record(response: aiohttp.ClientResponse, capture: Capture) -> None:
+    """Until the end of the body, or [DONE]."""
+    tap = _Tap(response, capture)
+    try:
+        await tap.ended
+    finally:
+        tap.detach()
+
+
+class _Tap(asyncio.Protocol):
+    """Stands in front of aiohttp's protocol, and stamps bytes as they arrive.
+
+    Nearly every read is one whole HTTP chunk. Those aiohttp never sees, and a chunked body without
+    them is still valid. All else goes through its parser.
+    """
+
+    def __init__(self, response: aiohttp.ClientResponse, capture: Capture) -> None:
+        self.ended = asyncio.get_running_loop().create_future()
+        self._content, self._add = response.content, capture.add
+        self._transport = response.connection and response.connection.transport
+        self._aiohttp: Any = self._transport and self._transport.get_protocol()
+        headers = response.headers
+        self._is_chunked = headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in headers
+        self._may_skip = self._is_chunked
+        if self._transport:
+            self._transport.set_protocol(self)
+        self._drain(perf_counter())
+
+    def data_received(self, data: bytes) -> None:
+        now = perf_counter()
+        size, _, rest = data.partition(b"\r\n")
+        if self._may_skip and rest.endswith(b"\n\r\n") and size.lower() == b"%x" % (len(rest) - 2):
+            if not self._add(now, rest[:-2]):
+                self._end()
+            return
+        self._may_skip = self._is_chunked and data.endswith(b"\r\n")
+        self._aiohttp.data_received(data)
+        self._drain(now)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._transport = None
+        self._aiohttp.connection_lost(error)
+        self._drain(perf_counter())
+        self._end(aiohttp.ServerDisconnectedError())
+
+    def _drain(self, now: float) -> None:
+        try:
+            wants_more = True
+            while wants_more and (chunk := self._content.read_nowait()):
+                wants_more = self._add(now, chunk)
+        except Exception as error:  # whatever the parser made of the stream
+            self._end(aiohttp.ClientPayloadError(error))
+        if not wants_more or self._content.is_eof():
+            self._end()
+
+    def _end(self, error: Exception | None = None) -> None:
+        self.detach()  # at once: at the body's end, aiohttp hands the connection to the next request
+        if self.ended.done():
+            return
+        if error:
+            self.ended.set_exception(error)
+        else:
+            self.ended.set_result(None)
+
+    def detach(self) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.set_protocol(self._aiohttp)
+        self._transport = None

@@ -1,0 +1,74 @@
+"""A server that tokenpace starts. It is in the worker's process group, and so ends with the worker."""
+
+import resource
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import aiohttp
+import psutil
+import uvloop
+
+from tokenpace.client.http import Client, api_root
+from tokenpace.engines import Progress
+from tokenpace.engines.quiet import wait_until_quiet
+from tokenpace.errors import ChildDied, InputError, MeasureError
+
+_READY_WITHIN = 1800
+_QUIET_SECONDS = 0.04
+
+
+def raise_file_limit() -> int:
+    """Raises the limit on open files as far as it goes, and returns it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (1 << 20 if hard == resource.RLIM_INFINITY else hard, 10240):  # macOS may refuse more
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+            break
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+class LaunchedServer:
+    def __init__(self, command: Sequence[str], progress: Progress, variables: dict[str, str] | None = None) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.root = api_root(f"127.0.0.1:{port}")
+        try:
+            self.process = subprocess.Popen([word.replace("{port}", str(port)) for word in command], env=variables)
+        except OSError as error:
+            raise InputError(f"cannot launch {command[0]}: {error.strerror}") from None
+        self._wait_until_ready(Client(self.root, timeout=5), progress)
+
+    def _wait_until_ready(self, client: Client, progress: Progress) -> None:
+        deadline = time.monotonic() + _READY_WITHIN
+        while time.monotonic() < deadline:
+            self.check()
+            with suppress(aiohttp.ClientError, TimeoutError):
+                if uvloop.run(client.fetch("/models"))[0] < 500:  # 503 while it loads
+                    return
+            progress("waiting for the server")
+            time.sleep(0.05)
+        raise MeasureError("timeout", f"the server was not ready within {_READY_WITHIN} s")
+
+    def cpu_seconds(self) -> float:
+        """Its own and its children's."""
+        seconds = 0.0
+        with suppress(psutil.Error):
+            server = psutil.Process(self.process.pid)
+            for one in (server, *server.children(recursive=True)):
+                seconds += sum(one.cpu_times()[:2])
+        return seconds
+
+    def wait_until_quiet(self) -> None:
+        wait_until_quiet(self.cpu_seconds, _QUIET_SECONDS)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def check(self, patience: float = 0) -> None:
+        """A dying server drops its connections a moment before it exits, hence the patience."""
+        with suppress(subprocess.TimeoutExpired):
+            raise ChildDied("the server", self.process.wait(patience))

@@ -1,0 +1,1 @@
+"""The metrics: each one's formula, and the table that declares it."""

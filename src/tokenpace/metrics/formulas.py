@@ -1,0 +1,87 @@
+"""Each metric's one definition, as a function of a trial's records."""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenpace.records import Trace, Trial
+
+Floats = NDArray[np.float64]
+
+
+def completed(trial: Trial) -> list[Trace]:
+    """A failed request is outside every figure."""
+    return [trace for trace in trial.traces if trace.end != "failed" and trace.ticks]
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The time during which at least one span was open."""
+    total, reached = 0.0, -inf
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+def prefill_seconds(traces: Iterable[Trace]) -> float:
+    return covered((trace.start, trace.ticks[0]) for trace in traces)
+
+
+def decode_seconds(traces: Iterable[Trace]) -> float:
+    return covered((trace.ticks[0], trace.ticks[-1]) for trace in traces)
+
+
+def _rate(amount: float, seconds: float | None) -> float | None:
+    return amount / seconds if amount and seconds else None
+
+
+def prefill_tps(trial: Trial) -> float | None:
+    traces = completed(trial)
+    return _rate(sum(t.prompt_tokens for t in traces), prefill_seconds(traces))
+
+
+def decode_tps(trial: Trial) -> float | None:
+    """The first tick belongs to prefill."""
+    traces = completed(trial)
+    return _rate(sum(t.decoded_tokens for t in traces), decode_seconds(traces))
+
+
+def total_s(trial: Trial) -> float | None:
+    traces = completed(trial)
+    if not traces:
+        return None
+    # N arrivals span only N-1 gaps, which would show a fast server doing more than it was offered.
+    offered = len(trial.traces) / trial.case.rate if trial.case.rate else 0
+    return max(offered, max(t.ticks[-1] for t in traces) - min(t.start for t in trial.traces))
+
+
+def per_second(amount: Callable[[Trace], float]) -> Callable[[Trial], float | None]:
+    return lambda trial: _rate(sum(map(amount, completed(trial))), total_s(trial))
+
+
+def wasted_share(trial: Trial) -> float | None:
+    """Of a static batch's token slots, those spent on padding and on finished sequences."""
+    traces = completed(trial)
+    if not traces or any(t.wasted_slots is None for t in traces):
+        return None
+    wasted = sum(t.wasted_slots or 0 for t in traces)
+    return wasted / (wasted + sum(t.prompt_tokens + t.generated_tokens for t in traces))
+
+
+def ttft(trace: Trace) -> Sequence[float]:
+    return [trace.ticks[0] - trace.start]
+
+
+def tpot(trace: Trace) -> Sequence[float]:
+    seconds = trace.ticks[-1] - trace.ticks[0]
+    return [seconds / trace.decoded_tokens] if seconds and trace.decoded_tokens else []
+
+
+def itl(trace: Trace) -> Floats:
+    return np.diff(trace.ticks)
+
+
+def latency(trace: Trace) -> Sequence[float]:
+    return [trace.ticks[-1] - trace.start]

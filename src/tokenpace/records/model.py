@@ -1,0 +1,82 @@
+"""A model's size and the device that it runs on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenpace.records.work import Settings
+
+_USUAL_CACHE_BYTES = 32 << 20
+SHARDED = "the model is sharded over ranks"
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """What a model reads and computes. Parameters are those that multiply one token, so of active experts only."""
+
+    dense_bytes: int  # the stored weights that every step reads
+    expert_bytes: int
+    active_share: float  # of the experts, for one token
+    attention_parameters: int
+    feed_forward_parameters: int
+    head_parameters: int
+    hidden: int
+    query_width: int  # of all heads together
+    kv_bytes: float  # for one token in one layer
+    windows: list[int | None]  # for each layer, how many tokens it attends to at most
+
+    def is_cached(self, device: str, environment: dict[str, Any]) -> bool:
+        """Whether so much of it stays in a CPU's cache that the bandwidth of memory says nothing of its speed."""
+        cache: int = environment.get("cpu_cache_bytes") or _USUAL_CACHE_BYTES
+        return device == "cpu" and self.dense_bytes + self.expert_bytes <= 2 * cache
+
+
+@dataclass(frozen=True)
+class ModelOutline:
+    """A model as its config describes it, and the device that it would go on."""
+
+    weights_bytes: int
+    note: str | None
+    shape: ModelShape | str
+    dtype: str
+    element_bytes: int
+    eager_heads: int  # 0 unless attention builds its whole matrix
+    context_tokens: int | None
+    device: str
+    free_bytes: int | None  # on a GPU
+    process_bytes: int  # Python and its libraries, on a CPU
+
+
+@dataclass(frozen=True)
+class DeviceLimits:
+    """The best that a device was seen to do."""
+
+    device: str
+    bandwidth: float  # bytes a second
+    matmul: dict[str, float]  # operations a second, by dtype
+    threads: int | None = None  # on a CPU
+    disturbed: bool = False  # something else was running
+
+    def dtype_for(self, arithmetic: str | None) -> str:
+        """Kernels that pick their own dtype are held to the fastest that they might."""
+        candidates = self.matmul.keys() - ({"int8"} if arithmetic else set())
+        return arithmetic if arithmetic in self.matmul else max(sorted(candidates), key=self.matmul.__getitem__)
+
+    def operations(self, arithmetic: str | None) -> float:
+        return self.matmul[self.dtype_for(arithmetic)]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A variant as it really loaded."""
+
+    settings: Settings
+    libraries: dict[str, str] = field(default_factory=dict)
+    load_s: float | None = None
+    weights_bytes: int | None = None
+    context_tokens: int | None = None
+    memory_kind: str | None = None
+    variant: str = ""
+    vocabulary: str | None = None  # a digest
+    shape: ModelShape | str | None = None  # or why it is unknown
+    hardware: str | None = None  # torch's name for the one device that holds the model
+    arithmetic: str | None = None  # the dtype of its matrix products; "float" for any but integers, None for any

@@ -1,0 +1,75 @@
+"""What was measured, and on what: a report's heading, and how its variants differ."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tokenpace.report import tables
+from tokenpace.report.document import Paragraph, Section, Table
+from tokenpace.report.numbers import number, size
+from tokenpace.summary.schema import Figures, VariantInfo
+from tokenpace.summary.sentences import case_text
+
+# Settings at these values are not worth a reader's time.
+_USUAL = {"quantization": "none", "kv_cache": "dynamic", "batching": "static", "logits": "last"}
+
+
+def hardware_text(machine: dict[str, Any]) -> str:
+    gpus = [gpu["name"] for gpu in machine["gpus"]]
+    cpu = f"{machine['cpu']}, {machine['cores']} core{'s' * (machine['cores'] != 1)}, {size(machine['memory_bytes'])}"
+    return "; ".join([*(f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus)), cpu])
+
+
+def _is_usual(key: str, value: Any) -> bool:
+    return value is False or _USUAL.get(key) == value
+
+
+def pairs(settings: dict[str, Any]) -> list[str]:
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+
+
+def _facts(variant: VariantInfo) -> dict[str, Any]:
+    return variant["settings"] | {f"{name} version": number for name, number in variant["libraries"].items()}
+
+
+def _shared(variants: Sequence[VariantInfo]) -> dict[str, Any]:
+    loaded = [_facts(one) for one in variants if one["libraries"]] or [_facts(one) for one in variants]
+    return {key: value for key, value in loaded[0].items() if all(one.get(key) == value for one in loaded)}
+
+
+def heading(figures: Figures) -> Section:
+    machine, variants = figures["environment"], figures["variants"]
+    shared = _shared(variants)
+    models = list(dict.fromkeys(str(one["settings"]["model"]) for one in variants if "model" in one["settings"]))
+    title = str(
+        shared.pop("model", None) or (" and ".join(models) if len(models) == 2 else f"tokenpace {figures['command']}")
+    )
+    versions = [f"{key.removesuffix(' version')} {shared.pop(key)}" for key in list(shared) if key.endswith(" version")]
+    settings = {key: value for key, value in shared.items() if not _is_usual(key, value)}
+    lines = [" ".join(pairs(settings)), "; ".join(filter(None, [hardware_text(machine), ", ".join(versions)]))]
+    if len(variants) == 1 and variants[0]["weights_bytes"]:
+        lines.append(f"{size(variants[0]['weights_bytes'])} of weights, loaded in {number(variants[0]['load_s'])} s")
+    section: Section = [Paragraph(title, "title"), *(Paragraph(line, "quiet") for line in lines if line)]
+    cases = [row["case"] for row in figures["rows"]] or [{}]
+    fixed = {key: value for key, value in cases[0].items() if all(case.get(key) == value for case in cases)}
+    if any(fixed.values()):
+        section.append(Paragraph(f"Every row: {case_text({'prompt_tokens': None} | fixed)}", "quiet"))
+    return section
+
+
+def variants_table(variants: Sequence[VariantInfo]) -> Table:
+    shared = _shared(variants)
+
+    def is_news(variant: VariantInfo, key: str, value: Any) -> bool:
+        """A usual value is, only beside a variant of the same engine that has another."""
+        peers = (
+            one["settings"] for one in variants if one["settings"].get("engine") == variant["settings"].get("engine")
+        )
+        is_told = key in shared or f"{key}=" in variant["name"]
+        return not is_told and (not _is_usual(key, value) or any(peer.get(key) != value for peer in peers))
+
+    def unnamed(variant: VariantInfo) -> str:
+        news = {key: value for key, value in _facts(variant).items() if is_news(variant, key, value)}
+        return " ".join(pairs(news)).replace(" version=", "==")
+
+    return tables.variants_table(variants, unnamed)

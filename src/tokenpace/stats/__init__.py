@@ -1,0 +1,1 @@
+"""Statistics: medians and speedups with their intervals."""

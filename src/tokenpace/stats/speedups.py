@@ -1,0 +1,88 @@
+"""Speedups and their verdicts: paired within a run, unpaired between two."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil, hypot, log, sqrt
+from statistics import median as middle
+from typing import Literal
+
+from tokenpace.stats.intervals import Estimate, median, normal_reach, student, student_reach
+
+Verdict = Literal["faster", "slower", "same", "unclear"]
+LogSpeeds = Mapping[tuple[int, int], float]
+
+# The standard deviation of speed between identical processes, which pairing cannot cancel.
+# benchmarks/process_variation.py measures it. It stands in where a run has too few rounds to tell.
+PROCESS_DEVIATION = 0.017
+_ROUNDS_THAT_TELL = 4
+_MOST_ADVISED = 10_000
+
+
+@dataclass(frozen=True)
+class Speedup:
+    sampling: Estimate  # what more trials would narrow
+    overall: Estimate
+    trials: int
+    alpha: float
+
+    def verdict(self, margin: float) -> Verdict:
+        if not self.overall.reach or not any(self.overall.reach):
+            return "unclear"
+        low, high = self.overall.centre - self.overall.reach[0], self.overall.centre + self.overall.reach[1]
+        if max(-low, high) <= log(1 + margin):
+            return "same"
+        return "faster" if low > 0 else "slower" if high < 0 else "unclear"
+
+    def more_trials(self, margin: float) -> int | None:
+        """About how many more would give a verdict if the estimate held. None if none would."""
+        sampling, overall = self.sampling.half_width, self.overall.half_width
+        if sampling is None or overall is None:
+            return None
+        effect = abs(self.overall.centre)
+        room = max(effect, log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
+        # An interval from a handful of trials is wide for their fewness, on top of their scatter.
+        settled = sampling * normal_reach(1, self.alpha) / student_reach(self.trials, self.alpha)
+        needed = ceil(self.trials * settled**2 / room) if room > 0 else None
+        return max(2, needed - self.trials) if needed is not None and needed <= _MOST_ADVISED else None
+
+
+def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = False) -> Speedup | None:
+    """The median ratio of trials that had the same prompts. Unless `alone`, they ran back to back."""
+    rounds: dict[int, list[float]] = defaultdict(list)
+    for key in sorted(baseline.keys() & variant.keys()):
+        rounds[key[0]].append(variant[key] - baseline[key])
+    ratios = [ratio for one in rounds.values() for ratio in one]
+    if not ratios:
+        return None
+    sampling = median(ratios, alpha)
+    if sampling.reach and len(rounds) >= (2 if alone else _ROUNDS_THAT_TELL):
+        # Each round has new processes, so the spread of rounds holds every source of error.
+        low, high = student([middle(one) for one in rounds.values()], alpha)
+        centre, (below, above) = sampling.centre, sampling.reach
+        overall = Estimate(centre, (max(below, centre - low), max(above, high - centre)))
+    elif alone:
+        overall = Estimate(sampling.centre, None)  # all of A and then all of B: drift cannot be told apart
+    else:
+        overall = sampling.widened(normal_reach(PROCESS_DEVIATION * sqrt(2 / len(rounds)), alpha))
+    return Speedup(sampling, overall, len(ratios), alpha)
+
+
+def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: float) -> Speedup | None:
+    """The ratio of two runs' medians. Each run's level is itself uncertain, however many its trials."""
+    if not (old and new):
+        return None
+    before, after = median(old, alpha), median(new, alpha)
+    reach = None
+    if before.reach and after.reach:
+        reach = (hypot(after.reach[0], before.reach[1]), hypot(after.reach[1], before.reach[0]))
+    sampling = Estimate(after.centre - before.centre, reach)
+    # A machine that wanders by much within a run wanders as much between runs.
+    levels = hypot(max(drift, _deviation(old)), max(drift, _deviation(new)))
+    return Speedup(sampling, sampling.widened(normal_reach(levels, alpha)), min(len(old), len(new)), alpha)
+
+
+def _deviation(values: Sequence[float]) -> float:
+    """A standard deviation that ignores outliers: the scaled median absolute deviation."""
+    centre = middle(values)
+    return 1.4826 * middle(abs(value - centre) for value in values)

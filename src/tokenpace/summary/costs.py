@@ -1,0 +1,56 @@
+"""The bytes that a model must read and the operations that it must do. docs/limits.md explains the counts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenpace.records import DeviceLimits, ModelShape
+
+
+@dataclass(frozen=True)
+class Cost:
+    tokens: int
+    bytes: float
+    operations: float
+    cache_bytes: float = 0  # the part of `bytes` that is not weights
+
+    def least_seconds(self, limits: DeviceLimits, dtype: str | None) -> tuple[float, float]:
+        """For the reading, and for the arithmetic."""
+        return self.bytes / limits.bandwidth, self.operations / limits.operations(dtype)
+
+
+def kv_cache_bytes(shape: ModelShape, tokens: int) -> float:
+    return shape.kv_bytes * sum(min(tokens, window or tokens) * n for window, n in Counter(shape.windows).items())
+
+
+def attended(shape: ModelShape, tokens: int) -> int:
+    """How many positions the first `tokens` tokens attend to in all, over all layers."""
+    total = 0
+    for window, layers in Counter(shape.windows).items():
+        growing = min(tokens, window or tokens)
+        total += layers * (growing * (growing + 1) // 2 + (tokens - growing) * growing)
+    return total
+
+
+def weights_read(shape: ModelShape, tokens: float) -> float:
+    """By one step over so many tokens, if each picks its experts evenly and by itself."""
+    return shape.dense_bytes + shape.expert_bytes * float(1 - (1 - shape.active_share) ** tokens)
+
+
+def _operations(shape: ModelShape, tokens: int, logits: int, positions: int) -> float:
+    body = shape.attention_parameters + shape.feed_forward_parameters
+    return 2 * (body * tokens + shape.head_parameters * logits) + 4 * shape.query_width * positions
+
+
+def prefill(shape: ModelShape, prompts: Sequence[int], batches: int, all_logits: bool = False) -> Cost:
+    tokens, positions = sum(prompts), sum(attended(shape, prompt) for prompt in prompts)
+    read = batches * weights_read(shape, tokens / batches)
+    return Cost(tokens, read, _operations(shape, tokens, tokens if all_logits else len(prompts), positions))
+
+
+def decode(shape: ModelShape, spans: Sequence[tuple[int, int]], width: float) -> Cost:
+    """A span is how many tokens a request had cached before and after. `width` requests share each step."""
+    tokens = sum(after - before for before, after in spans)
+    positions = sum(attended(shape, after) - attended(shape, before) for before, after in spans)
+    weights, cache = tokens / width * weights_read(shape, width), shape.kv_bytes * positions
+    return Cost(tokens, weights + cache, _operations(shape, tokens, tokens, positions), cache)

@@ -1,0 +1,41 @@
+"""What a row's peak memory is made of, and what a model's would come to."""
+
+from tokenpace.metrics.formulas import completed
+from tokenpace.records import Loaded, ModelOutline, ModelShape, Trial
+from tokenpace.summary.costs import kv_cache_bytes
+from tokenpace.summary.schema import Memory
+
+# What transformers holds at once during prefill, for each token, in widths of the model and of its feed-forward layer.
+_HIDDEN_COPIES = 6
+_FEED_FORWARD_COPIES = 3
+_SCORE_COPIES = 3  # of eager attention's matrix
+_LOGIT_COPIES = 3
+_KEPT_BY_MALLOC = 2  # freed activations stay resident between the caches that outlive them
+
+
+def split(loaded: Loaded, trial: Trial | None, peak: float | None) -> Memory:
+    """Null where the parts are not all in the peak, as with weights on a GPU or mapped and never read."""
+    unknown = Memory(weights_bytes=None, kv_cache_bytes=None, other_bytes=None)
+    weights, shape = loaded.weights_bytes, loaded.shape
+    if not (trial and peak and weights and isinstance(shape, ModelShape)) or loaded.memory_kind == "host_rss":
+        return unknown
+    lengths = sorted(t.prompt_tokens + t.generated_tokens - 1 + (t.wasted_slots or 0) for t in completed(trial))
+    cache = round(sum(kv_cache_bytes(shape, length) for length in lengths[-(trial.case.batch_size or 1) :]))
+    rest = round(peak) - weights - cache
+    return Memory(weights_bytes=weights, kv_cache_bytes=cache, other_bytes=rest) if rest >= 0 else unknown
+
+
+def expected(outline: ModelOutline, shape: ModelShape, prompt: int, generation: int, batch: int) -> Memory:
+    """For transformers with its default settings. The peak is at the end of prefill or of decoding."""
+    layers, element = len(shape.windows), outline.element_bytes
+    feed_forward = shape.feed_forward_parameters / (3 * shape.hidden * layers)
+    widths = _HIDDEN_COPIES * shape.hidden + _FEED_FORWARD_COPIES * feed_forward
+    kept = _KEPT_BY_MALLOC if outline.device == "cpu" else 1
+    working = prompt * (kept * widths + _SCORE_COPIES * outline.eager_heads * prompt) * element
+    # A sliding layer's cache is a view of the whole prompt's until the first step of decoding.
+    after_prefill = shape.kv_bytes * layers * prompt + working
+    cache = kv_cache_bytes(shape, prompt + generation - 1)
+    logits = _LOGIT_COPIES * 4 * shape.head_parameters / shape.hidden
+    growing = cache / layers  # a layer's cache is copied at each step
+    other = outline.process_bytes + batch * (max(after_prefill - cache, growing) + logits)
+    return Memory(weights_bytes=outline.weights_bytes, kv_cache_bytes=round(batch * cache), other_bytes=round(other))

@@ -1,0 +1,82 @@
+"""Whether two variants gave the same tokens."""
+
+from collections.abc import Iterable
+from os.path import commonprefix
+
+from tokenpace.records import MARK_WIDTH, Settings, Trace, Trial
+from tokenpace.summary.schema import Outputs
+
+Fingerprints = set[tuple[str, str]]
+
+
+def is_repeatable(settings: Settings) -> bool:
+    return not (settings.get("random_weights") or settings.get("generate.do_sample"))
+
+
+def fingerprints(first: Iterable[Trial], second: Iterable[Trial]) -> Fingerprints:
+    """Those of the same request in both. A set, as each pass over real prompts repeats the last."""
+    twins = {(trial.round, trial.index): trial for trial in second}
+    return {
+        _comparable(one, other)
+        for trial in first
+        if (twin := twins.get((trial.round, trial.index)))
+        for one, other in zip(trial.traces, twin.traces, strict=False)
+        if one.fingerprint and other.fingerprint
+    }
+
+
+def _comparable(one: Trace, other: Trace) -> tuple[str, str]:
+    """llama-server keeps some ids to itself, and ignores EOS by never choosing it. Neither is a difference."""
+    assert one.fingerprint and other.fingerprint
+    if one.known_tokens is None and other.known_tokens is None:
+        return one.fingerprint, other.fingerprint
+    limits = [limit for trace in (one, other) for limit in (trace.known_tokens, trace.ignored_eos_at)]
+    width = (1 + min(limit for limit in limits if limit is not None)) * MARK_WIDTH
+    return one.fingerprint[:width], other.fingerprint[:width]
+
+
+def same_prompts(pairs: Fingerprints) -> bool:
+    return all(one[:MARK_WIDTH] == other[:MARK_WIDTH] for one, other in pairs)
+
+
+def _tokens(marks: str) -> int:
+    return len(marks) // MARK_WIDTH - 1  # the first mark is the prompt's
+
+
+def _agreed(pair: tuple[str, str]) -> int:
+    return _tokens(commonprefix(pair))  # noqa: RUF071
+
+
+def agreement(pairs: Fingerprints) -> Outputs | None:
+    if not same_prompts(pairs) or not (pairs := {pair for pair in pairs if _tokens(max(pair, key=len))}):
+        return None
+    partings = [_agreed(pair) + 1 for pair in pairs if pair[0] != pair[1]]
+    return Outputs(
+        requests=len(pairs),
+        identical_share=1 - len(partings) / len(pairs),
+        token_share=sum(map(_agreed, pairs)) / max(1, sum(max(map(_tokens, pair)) for pair in pairs)),
+        first_parting=min(partings, default=None),
+    )
+
+
+def describe_difference(pairs: Fingerprints, unit: str) -> str | None:
+    """Tells rounding from garbage by how often a token differs when all before it were the same."""
+    outputs = agreement(pairs)
+    if not outputs or outputs["first_parting"] is None:
+        return None
+    parted = sum(one != other for one, other in pairs)
+    compared = parted + sum(map(_agreed, pairs))
+    facts = (
+        f"{parted} of {len(pairs)} outputs differ, the earliest at {unit} {outputs['first_parting']}; "
+        f"{outputs['token_share']:.0%} of {unit}s come before a parting."
+    )
+    if compared < 8:
+        return f"{facts} That is too little to tell rounding from a fault."
+    if parted / compared > 0.6:
+        return (
+            f"{facts} They part at once, which rounding does not explain: this is another model, or a broken "
+            "one. Read its output before you trust its speed."
+        )
+    if parted / compared > 0.2:
+        return f"{facts} They part sooner than rounding usually makes them: check this variant's quality."
+    return f"{facts} They part only now and then, as rounding drift does when it tips a near tie."

@@ -1,0 +1,162 @@
+"""How near a row came to its device's limits, and what holds it back."""
+
+from dataclasses import dataclass
+from math import ceil
+from statistics import median
+from typing import Literal, cast
+
+from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
+from tokenpace.records import Case, DeviceLimits, Loaded, ModelShape, Run, Trial
+from tokenpace.stats.intervals import figure
+from tokenpace.summary import costs
+from tokenpace.summary.schema import Limit, Metric
+
+Bound = Literal["memory", "compute", "overhead"]
+
+_NEAR = 0.5  # of a limit; below it, most of the time goes on something else
+_MOST_OVERLAP = 1.1
+_MOST_TOKENS_A_TICK = 1.25
+_BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "overhead": "overhead"}
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A trial's prefill or decoding."""
+
+    cost: costs.Cost
+    seconds: float
+    reading_s: float  # at the limit
+    computing_s: float
+
+    @property
+    def ceiling(self) -> float:
+        return self.cost.tokens / max(self.reading_s, self.computing_s)
+
+
+@dataclass(frozen=True)
+class Roofline:
+    loaded: Loaded
+    limits: DeviceLimits
+    prefills: list[Phase]
+    decodes: list[Phase]
+    had_all_cores: bool
+
+
+def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
+    """Or why there is none."""
+    loaded, trials = run.loaded.get(variant), [trial for trial in run.trials(variant, case) if completed(trial)]
+    if not (loaded and trials):
+        return "nothing was measured"
+    shape, limits = loaded.shape, run.limits.get(variant)
+    if not isinstance(shape, ModelShape):
+        return shape or "the model's shape was not recorded"
+    if not loaded.hardware:
+        return "the model is not on one device whose limits can be measured"
+    if shape.is_cached(loaded.hardware, run.header.environment):
+        return "the model mostly fits in the CPU's cache, so memory's bandwidth does not bound it"
+    if not limits:
+        return "the device's limits were not measured (that is done as a run ends; see `tokenpace doctor`)"
+    if reason := _unattributable(trials):
+        return reason
+
+    def phase(cost: costs.Cost, seconds: float) -> Phase:
+        return Phase(cost, seconds, *cost.least_seconds(limits, loaded.arithmetic))
+
+    prefills, decodes = [], []
+    for traces in map(completed, trials):
+        prompts, batches = [trace.prompt_tokens for trace in traces], ceil(len(traces) / (case.batch_size or 1))
+        cost = costs.prefill(shape, prompts, batches, loaded.settings.get("logits") == "all")
+        if seconds := prefill_seconds(traces):
+            prefills.append(phase(cost, seconds))
+        seconds = decode_seconds(traces)
+        if seconds and sum(trace.decoded_tokens for trace in traces) > 0:
+            ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
+            spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
+            width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds
+            decodes.append(phase(costs.decode(shape, spans, width), seconds))
+    had_all_cores = not any(notice.code in ("busy_machine", "cpu_quota") for notice in run.notices)
+    return Roofline(loaded, limits, prefills, decodes, had_all_cores) if prefills else "nothing was measured"
+
+
+def _unattributable(trials: list[Trial]) -> str | None:
+    def overlap(trial: Trial) -> float:
+        traces = completed(trial)
+        return (prefill_seconds(traces) + decode_seconds(traces)) / (total_s(trial) or 1)
+
+    traces = [trace for trial in trials for trace in completed(trial)]
+    if sum(t.generated_tokens for t in traces) > _MOST_TOKENS_A_TICK * sum(len(t.ticks) for t in traces):
+        return "tokens came several at a time, so the number of steps is unknown"
+    if median(map(overlap, trials)) > _MOST_OVERLAP:
+        return "some requests prefilled while others decoded, so neither's time is its own"
+    return None
+
+
+def _share(values: list[float]) -> Metric:
+    """Null past 1, where the limit is evidently wrong."""
+    share = figure(values if values and median(values) <= 1 else [])
+    return cast(Metric, share | {"high": share["high"] and min(1.0, share["high"])})
+
+
+def uses(found: Roofline | str) -> dict[str, Metric]:
+    prefills, decodes = ([], []) if isinstance(found, str) else (found.prefills, found.decodes)
+    return {
+        "bandwidth_use": _share([phase.reading_s / phase.seconds for phase in decodes]),
+        "compute_use": _share([phase.computing_s / phase.seconds for phase in prefills]),
+    }
+
+
+def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
+    """Of decoding, or where there is none, of prefill."""
+    if isinstance(found, str):
+        return _no_limit(found)
+    name, phases = ("Decoding", found.decodes) if found.decodes else ("Prefill", found.prefills)
+    if not (ceiling := _ceiling(phases)):
+        return _no_limit(
+            f"{name.lower()} outran the measured limit, which is therefore too low (`tokenpace doctor` renews it)"
+        )
+    reading, computing = _shares(phases)
+    bound: Bound = "overhead" if max(reading, computing) < _NEAR else "memory" if reading > computing else "compute"
+    dtype, rounded = found.limits.dtype_for(found.loaded.arithmetic), float(f"{ceiling:.3g}")
+    text = (
+        f"{name} is bound by {_BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
+        f"{dtype} compute, and its ceiling is {rounded:,g} tok/s."
+    )
+    return Limit(
+        bound=bound,
+        decode_ceiling_tps=_ceiling(found.decodes),
+        prefill_ceiling_tps=_ceiling(found.prefills),
+        text=text,
+        advice=_advice(bound, found, phases[0], "" if sweeps_batches else " or a larger batch"),
+    )
+
+
+def _no_limit(reason: str) -> Limit:
+    text = f"No limit is given: {reason}."
+    return Limit(bound=None, decode_ceiling_tps=None, prefill_ceiling_tps=None, text=text, advice=None)
+
+
+def _shares(phases: list[Phase]) -> tuple[float, float]:
+    return median(p.reading_s / p.seconds for p in phases), median(p.computing_s / p.seconds for p in phases)
+
+
+def _ceiling(phases: list[Phase]) -> float | None:
+    return median(phase.ceiling for phase in phases) if phases and max(_shares(phases)) <= 1 else None
+
+
+def _advice(bound: Bound, found: Roofline, phase: Phase, or_batch: str) -> str:
+    """A run that swept batch sizes shows what a larger one does, and is not told to try it."""
+    limits, dtype, threads = found.limits, found.loaded.arithmetic, found.loaded.settings.get("threads")
+    if bound == "overhead" and limits.threads and not found.had_all_cores:
+        return "This run did not have all the cores, which may be the whole cause: see the warnings."
+    if bound == "overhead" and isinstance(threads, int) and threads < (limits.threads or 0):
+        return f"The limits are those of {limits.threads} threads and this had {threads}, so try more."
+    if bound == "overhead":
+        return f"The time goes on the engine's own work or on slow kernels, so try another engine{or_batch}."
+    if bound == "compute":
+        gain = limits.operations("float") / limits.operations(dtype)
+        if gain > 1.3:
+            return f"This device multiplies {gain:.1f}x faster in {limits.dtype_for('float')}, so try that dtype."
+        return "Only a smaller model or a faster device would help much; a larger batch would not."
+    if phase.cost.cache_bytes > phase.cost.bytes / 2:
+        return "Most of what is read is the KV cache, so a quantized cache or a shorter context would help."
+    return f"Quantized weights{or_batch} would help; faster arithmetic would not."

@@ -1,0 +1,116 @@
+"""The summary's JSON, as types. It is public: fields may be added, and never changed."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from tokenpace.records import Command, Settings, Status
+from tokenpace.stats.intervals import Figure
+from tokenpace.stats.speedups import Verdict
+
+
+class Metric(Figure, total=False):
+    mean: float | None
+    p50: float | None
+    p90: float | None
+    p99: float | None
+
+
+class Limit(TypedDict):
+    bound: Literal["memory", "compute", "overhead"] | None
+    decode_ceiling_tps: float | None
+    prefill_ceiling_tps: float | None
+    text: str
+    advice: str | None
+
+
+class Memory(TypedDict):
+    weights_bytes: int | None
+    kv_cache_bytes: int | None
+    other_bytes: int | None
+
+
+class Row(TypedDict):
+    variant: str
+    settings: Settings
+    case: dict[str, Any]
+    status: Status
+    message: str | None
+    trials: int
+    memory_kind: str | None
+    rank_peak_bytes: list[float] | None
+    counts: dict[str, int | None]
+    failures: dict[str, int]
+    lengths: dict[str, dict[str, float] | None]
+    compile_s: float | None
+    metrics: dict[str, Metric]
+    limit: NotRequired[Limit]  # these two are of `run` alone
+    memory: NotRequired[Memory]
+
+
+class VariantInfo(TypedDict):
+    name: str
+    settings: Settings
+    libraries: dict[str, str]
+    load_s: float | None
+    weights_bytes: int | None
+    context_tokens: int | None
+    limits: dict[str, Any] | None
+
+
+class Comparison(TypedDict):
+    baseline: str
+    variant: str
+    case: dict[str, Any]
+    metric: str
+    speedup: Figure
+    verdict: Verdict
+    more_trials: int | None
+
+
+class Outputs(TypedDict):
+    requests: int
+    identical_share: float
+    token_share: float
+    first_parting: int | None
+
+
+class Finding(TypedDict):
+    baseline: str
+    variant: str
+    case: dict[str, Any]
+    memory_ratio: float | None
+    outputs: Outputs | None
+    text: str
+
+
+class ServiceLevel(TypedDict):
+    variant: str
+    case: dict[str, Any]
+    kind: str
+    target: float
+    highest: float | None
+    requests: int | None  # how many that level was judged on
+    limits: dict[str, float]  # seconds
+
+
+class Warning(TypedDict):
+    code: str
+    message: str
+
+
+class GateResult(TypedDict):
+    passed: bool
+    reasons: list[str]
+    doubts: list[str]
+
+
+class Figures(TypedDict):
+    format: int
+    command: Command
+    environment: dict[str, Any]
+    variants: list[VariantInfo]
+    rows: list[Row]
+    comparisons: list[Comparison]
+    findings: list[Finding]
+    warnings: list[Warning]
+    service_levels: list[ServiceLevel]
+    gate: NotRequired[GateResult]

@@ -1,0 +1,138 @@
+"""What only a load test has: failures by cause, service levels, and signs that a figure is not the server's."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import Any
+
+from tokenpace.metrics.formulas import completed, total_s
+from tokenpace.metrics.table import PER_REQUEST, of_trial
+from tokenpace.records import Case, Run, Trace, Trial
+from tokenpace.stats.intervals import figure
+from tokenpace.summary.schema import Metric, Row, ServiceLevel, Warning
+
+_MOST_BUSY = 0.9
+_REPEATED = (
+    "The data set's prompts were sent more than once. A server with a prefix cache answers repeats sooner, and "
+    "may not report it: switch its cache off, or use more rows."
+)
+
+
+def failures(trials: Iterable[Trial]) -> dict[str, int]:
+    causes = Counter(trace.error.partition(":")[0] for trial in trials for trace in trial.traces if trace.error)
+    return dict(causes.most_common())
+
+
+def excess_failures(run: Run, variant: str, case: Case) -> str | None:
+    """A message, if too many requests failed for the row to stand."""
+    trials = run.trials(variant, case)
+    causes, sent = failures(trials), sum(len(trial.traces) for trial in trials)
+    failed = sum(causes.values())
+    if not failed or (failed < sent and failed <= run.header.plan.get("max_error_rate", 0) * sent):
+        return None
+    first = next(trace.error for trial in trials for trace in trial.traces if trace.error)
+    return f"{failed:,} of {sent:,} requests failed ({_listed(causes)}). The first was {first}"
+
+
+def _listed(causes: dict[str, int]) -> str:
+    return ", ".join(f"{cause}: {count:,}" for cause, count in causes.items())
+
+
+def _meets(trace: Trace, limits: dict[str, float]) -> bool:
+    return all(seconds <= limit for name, limit in limits.items() for seconds in PER_REQUEST[f"{name}_ms"](trace))
+
+
+def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[str, Metric]:
+    """A failed request misses every limit."""
+    good = [sum(_meets(trace, limits) for trace in completed(trial)) for trial in trials] if limits else []
+    rates = [count / (total_s(trial) or 1) for count, trial in zip(good, trials, strict=False)]
+    share = sum(good) / sum(len(trial.traces) for trial in trials) if good else None
+    goodput: Any = figure(rates)
+    return {"goodput_per_s": goodput, "slo_share": Metric(value=share, low=None, high=None)}
+
+
+def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
+    """For each variant and size of request, the highest level of the sweep that met the limits."""
+    found: dict[tuple[Any, ...], ServiceLevel] = {}
+    limits, target = run.header.plan["slo"], run.header.plan["slo_target"]
+    for row in rows:
+        kind = "rate" if "rate" in row["case"] else "concurrency"
+        sizes = {key: value for key, value in row["case"].items() if key != kind}
+        best = found.setdefault(
+            (row["variant"], kind, *sizes.values()),
+            ServiceLevel(
+                variant=row["variant"], case=sizes, kind=kind, target=target, highest=None, requests=None, limits=limits
+            ),
+        )
+        is_met = row["status"] == "ok" and (row["metrics"]["slo_share"]["value"] or 0) >= target
+        if is_met and row["case"][kind] > (best["highest"] or 0):
+            best["highest"] = row["case"][kind]
+            best["requests"] = sum(len(trial.traces) for trial in run.trials(row["variant"], Case(**row["case"])))
+    return list(found.values())
+
+
+def _is_saturated(trial: Trial) -> bool:
+    if not trial.lag or (ttft_ms := of_trial("ttft_ms", trial)) is None:
+        return False
+    lag, ttft = trial.lag, ttft_ms / 1000
+    return lag.busy > _MOST_BUSY or lag.mean > max(0.001, 0.01 * ttft) or lag.p99 > max(0.005, 0.1 * ttft)
+
+
+def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
+    if run.header.command != "load":
+        return []
+    warnings = []
+    for variant in run.header.variants:
+        trials = [trial for case in run.header.cases for trial in run.trials(variant.name, case)]
+        found = _stream_problems([trace for trial in trials for trace in completed(trial)]) | _saturation(trials)
+        if 0 < run.header.plan.get("dataset_rows", 0) < run.requests_sent(variant.name):
+            found.setdefault("cached_prompt", _REPEATED)
+        tolerated = Counter[str]()
+        for row in rows:
+            tolerated.update(row["failures"] if row["status"] == "ok" and row["variant"] == variant.name else {})
+        if tolerated:
+            found["requests_failed"] = f"Some requests failed, and are in no figure ({_listed(dict(tolerated))})."
+        prefix = f"{variant.name}: " if len(run.header.variants) > 1 else ""
+        warnings += [Warning(code=code, message=prefix + message) for code, message in found.items()]
+    return warnings
+
+
+def _saturation(trials: Sequence[Trial]) -> dict[str, str]:
+    late = [(trial.lag, trial.case) for trial in trials if trial.lag and _is_saturated(trial)]
+    if not late:
+        return {}
+    lag, case = max(late, key=lambda one: one[0].p99)
+    message = (
+        f"In {len(late)} of {len(trials)} trials the client fell behind, so the server may be faster than shown: at "
+        f"{case} it stamped tokens {lag.mean * 1000:.1f} ms late on average and {lag.p99 * 1000:.0f} ms at p99, and "
+        f"used {lag.busy:.0%} of a core. Give it a core of its own, or lower the load."
+    )
+    return {"client_saturated": message}
+
+
+def _stream_problems(traces: Sequence[Trace]) -> dict[str, str]:
+    found = {}
+    if estimated := sum(bool(trace.estimated) for trace in traces):
+        found["estimated_tokens"] = (
+            f"The server gave no token counts for {estimated:,} of {len(traces):,} requests. Theirs come from the "
+            "tokenizer or, without one (see --tokenizer), from counting chunks and words."
+        )
+    if short := [trace for trace in traces if trace.generated_tokens < (trace.asked_tokens or 0)]:
+        found["short_output"] = (
+            f"{len(short):,} of {len(traces):,} answers were shorter than asked (a median of "
+            f"{median(trace.generated_tokens for trace in short):g} tokens): the server ignores ignore_eos, or its "
+            "context is full. The figures count what came."
+        )
+    if cut := [trace for trace in traces if trace.prompt_tokens < 0.97 * (trace.least_prompt_tokens or 0) - 1]:
+        found["truncated_prompt"] = (
+            f"The server counted fewer tokens than were sent in {len(cut):,} of {len(traces):,} prompts, such as "
+            f"{cut[0].prompt_tokens:,} of {cut[0].least_prompt_tokens:,}: raise its context, or check --tokenizer."
+        )
+    if cached := sum(trace.cached_tokens or 0 for trace in traces):
+        share = cached / max(cached, sum(trace.prompt_tokens for trace in traces))
+        found["cached_prompt"] = (
+            f"The server took {share:.1%} of prompt tokens from its cache (a chat template's opening is the same "
+            "every time), which flatters TTFT and prefill. Switch the cache off to measure all of a prompt "
+            "(llama-server: --set body.cache_prompt=false)."
+        )
+    return found

@@ -1,0 +1,89 @@
+"""`tokenpace fit`."""
+
+import json
+import os
+from importlib import import_module
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import transformers
+from helpers import SMOL, cli
+
+from tokenpace import InputError
+from tokenpace.advice import fit
+from tokenpace.plan.build import validate
+from tokenpace.plan.options import FitOptions
+from tokenpace.records import DeviceLimits
+from tokenpace.report import terminal
+from tokenpace.report.advice import fit_layout
+
+
+@pytest.fixture
+def fitted(monkeypatch):
+    """In this process, and on a device of known speed."""
+    monkeypatch.setattr(
+        fit, "call_in_worker", lambda _, module, name, *given: getattr(import_module(module), name)(*given)
+    )
+    monkeypatch.setattr(fit, "limits_of", lambda device, _: DeviceLimits(device, 1e12, {"float32": 1e15}))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=400 << 20))
+
+    def answer(kind, config=None, **options):
+        transformers.AutoConfig.for_model(kind, **config or {}).save_pretrained("model")
+        return fit.fit("model", validate(FitOptions, {"dtype": "bfloat16", "device": "cpu"} | options))
+
+    return answer
+
+
+def test_fit_downloads_no_weights(tmp_path):
+    options = ["--dtype", "float32", "--memory", "500MB", "--json"]
+    done = cli("fit", SMOL, *options, env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")})
+    answer = json.loads(done.stdout)
+    assert (answer["weights_bytes"], answer["kv_bytes_per_token"]) == (538_060_032, 46_080)
+    assert (done.returncode, answer["fits"], answer["max_batch_size"], answer["max_context"]) == (0, False, 0, 0)
+    assert answer["decode_ceiling_tps"] > 0 and answer["peak_memory_bytes"] > answer["weights_bytes"]
+    assert sum(path.stat().st_size for path in (tmp_path / "hub").rglob("*")) < 1e6
+
+
+def test_the_largest_batch_and_context_are_the_last_that_fit(fitted):
+    config = {"max_position_embeddings": 1 << 20}  # of Llama-2-7B
+    answer = fitted("llama", config, memory="24GiB")
+    assert (answer["weights_bytes"], answer["kv_bytes_per_token"]) == (2 * 6_738_415_616, 524_288)
+    assert answer["decode_ceiling_tps"] == pytest.approx(1e12 / (2 * 6.607e9 + 576 * 524_288), rel=1e-3)
+    for name, most, more in (
+        ("batch_size", "max_batch_size", {}),
+        ("prompt_tokens", "max_context", {"max_new_tokens": 1}),
+    ):
+        fits = [fitted("llama", config, memory="24GiB", **more, **{name: answer[most] + n})["fits"] for n in (0, 1)]
+        assert fits == [True, False]
+
+
+def test_a_case_past_the_context_does_not_fit(fitted):
+    answer = fitted("llama", memory="1TB", prompt_tokens="4k")
+    assert (answer["fits"], answer["max_batch_size"], answer["max_context"]) == (False, 0, 2048)
+    assert "does not fit the model's context of 2,048" in terminal.render(fit_layout(answer))
+
+
+def test_a_quantized_checkpoint_has_the_size_that_it_would_be_loaded_at(fitted):
+    sizes = {"num_hidden_layers": 24, "num_local_experts": 32}  # gpt-oss-20b, whose files hold 12.8 GiB
+    answer = fitted("gpt_oss", sizes | {"quantization_config": {"quant_method": "mxfp4"}})
+    assert answer["weights_bytes"] == pytest.approx(2 * 20.9e9, rel=0.01) and "they are 12.8 GiB" in answer["notes"][0]
+    answer = fitted("llama", {"quantization_config": {"quant_method": "awq", "bits": 4}})
+    assert answer["weights_bytes"] == pytest.approx(3.89e9, rel=0.01) and "estimate" in answer["notes"][0]
+    with pytest.raises(InputError, match="the size of hqq weights"):
+        fitted("llama", {"quantization_config": {"quant_method": "hqq"}})
+
+
+def test_of_an_unknown_architecture_only_the_weights_are_told(fitted):
+    answer = fitted("mamba")
+    assert (
+        answer["weights_bytes"] > 1e8
+        and answer["fits"] is answer["kv_bytes_per_token"] is answer["max_context"] is None
+    )
+    assert "not understood" in terminal.render(fit_layout(answer))
+
+
+@pytest.mark.parametrize("amount", ["24", "24G", "-1GB", "0GB", "lots"])
+def test_memory_needs_its_unit(amount):
+    with pytest.raises(InputError, match="such as 24GiB"):
+        validate(FitOptions, {"memory": amount})

@@ -1,0 +1,70 @@
+"""`doctor`, and the warnings about the machine."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+from helpers import cli
+
+from tokenpace import environment
+from tokenpace.engines.quiet import wait_until_quiet
+from tokenpace.hardware import disturbances
+from tokenpace.records import Loaded
+
+
+def test_doctor():
+    answer = json.loads(cli("doctor", "--json", env=os.environ | {"PATH": ""}).stdout)
+    cpu = answer["devices"][-1]
+    assert cpu["device"] == "cpu" and 1e8 < cpu["bandwidth"] < 1e13 and 1e8 < cpu["matmul"]["float32"] < 1e15
+    engines = {one["name"]: one for one in answer["engines"]}
+    assert engines["transformers"]["found"] and "brew install llama.cpp" in engines["llama.cpp"]["install"]
+
+
+def test_a_run_warns_of_a_busy_machine_before_it_starts():
+    spin = "import time\nwhile time.process_time() < 20: pass"
+    hogs = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(environment.usable_cores() // 8 + 1)]
+    try:
+        done = cli("run", "--engine", "scripted", "-n", "1", "--json")
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert done.stderr.startswith("[warning] Other processes")
+    assert "busy_machine" in {warning["code"] for warning in json.loads(done.stdout)["warnings"]}
+
+
+def test_other_disturbances(monkeypatch, tmp_path):
+    Path("cpu.max").write_text("150000 100000\n")
+    Path("nvidia-smi").write_text(
+        '#!/bin/sh\ncase $1 in *apps*) echo "GPU-b, 1";; *) echo "GPU-a, 0"; echo "GPU-b, 1";; esac\n'
+    )
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(environment, "_CGROUP", tmp_path)
+    monkeypatch.setattr(environment, "usable_cores", lambda: 8)
+    monkeypatch.setattr(psutil, "sensors_battery", lambda: SimpleNamespace(power_plugged=False))
+    found = {notice.code: notice.message for notice in disturbances.found()}
+    assert "allows 1.5 of the 8 cores" in found["cpu_quota"] and "GPU 1:" in found["shared_gpu"] and found["on_battery"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    Path("cpu.max").write_text("max 100000\n")
+    assert not {"shared_gpu", "cpu_quota"} & {notice.code for notice in disturbances.found()}
+
+
+def test_only_a_dtype_that_the_cpu_lacks_is_emulated(monkeypatch):
+    monkeypatch.setattr(environment, "_cpu_info", lambda _: "avx2 f16c avx512_bf16")
+    on = [("cpu", "float16"), ("cpu", "bfloat16"), ("cpu", "float32"), ("cuda:0", "float16")]
+    warned = [len(disturbances.of_variant(Loaded({}, hardware=device, arithmetic=dtype))) for device, dtype in on]
+    assert warned == [1, 0, 0, 0]
+
+
+def test_the_next_trial_waits_for_spinning_threads_but_not_for_ever():
+    start = time.monotonic()
+    wait_until_quiet(lambda: min(time.monotonic(), start + 0.2), 0.01)
+    assert time.monotonic() >= start + 0.2
+    wait_until_quiet(time.monotonic, 0.01)

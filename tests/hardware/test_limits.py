@@ -1,0 +1,53 @@
+"""Measuring and keeping a device's limits."""
+
+import json
+import os
+from dataclasses import asdict
+
+import pytest
+from helpers import SMOL, cli, cli_json, value
+
+import tokenpace
+from tokenpace.hardware import disturbances, limits
+from tokenpace.records import DeviceLimits
+
+DEVICE = DeviceLimits("cpu", 100e9, {"float32": 1e12, "bfloat16": 4e12}, threads=8)
+
+
+def test_limits_are_kept_unless_the_machine_was_busy(monkeypatch, tmp_path):
+    measured, busy = [], [True]
+    monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path))
+    monkeypatch.setattr(limits, "call_in_worker", lambda *given: measured.append(given[-2]) or DEVICE)
+    monkeypatch.setattr(limits.environment, "physical_cores", lambda: 8)
+    monkeypatch.setattr(disturbances, "is_busy", lambda _: busy[0])
+    assert limits.limits_of("cpu", {}).disturbed and not list(tmp_path.iterdir())
+    assert measured == [8, 4]  # threads
+    measured.pop()
+    busy[0] = False
+    assert limits.limits_of("cpu", {}) == limits.limits_of("cpu", {}) == DEVICE and len(measured) == 2
+    next(tmp_path.iterdir()).write_text('{"device": "c')
+    assert limits.limits_of("cpu", {}) == limits.limits_of("cpu", {}, anew=True) == DEVICE and len(measured) == 4
+    limits.limits_of("cpu", {"env.CUDA_VISIBLE_DEVICES": "1"})
+    assert len(measured) == 5
+    monkeypatch.setattr(limits, "call_in_worker", lambda *_: DeviceLimits("cpu", 50e9, {"float32": 2e12}))
+    assert (
+        limits.limits_of("cpu", {}, anew=True)
+        == limits.limits_of("cpu", {})
+        == DeviceLimits("cpu", 100e9, {"float32": 2e12})
+    )
+
+
+def test_a_real_run_saves_what_explains_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path))
+    limits._cache_file("cpu", {}).write_text(json.dumps(asdict(DeviceLimits("cpu", 1e13, {"float32": 1e15}))))
+    sizes = ["-p", "16", "-g", "4", "-b", "1,2", "-n", "2"]
+    summary = cli_json("run", SMOL, "--dtype", "float32", "--device", "cpu", *sizes, "-o", "run.jsonl")
+    assert [row["counts"]["generated_tokens"] for row in summary["rows"]] == [4, 8]
+    assert {"cpu", "gpus", "driver", "memory_bytes", "threads", "load_average"} <= summary["environment"].keys()
+    assert {"torch", "transformers", "python"} <= summary["environment"]["libraries"].keys()
+    found, read = summary["rows"][0], 538_060_032 + 18 * 46_080
+    assert value(found, "bandwidth_use") == pytest.approx(value(found, "decode_tps") * read / 1e13)
+    assert found["memory"]["weights_bytes"] == 538_060_032 and found["memory"]["kv_cache_bytes"] == 19 * 46_080
+    elsewhere = cli("report", "run.jsonl", "--json", env=os.environ | {"TOKENPACE_CACHE": "absent"})
+    assert json.loads(elsewhere.stdout) == summary and "Bound by" in tokenpace.read("run.jsonl").render()
+    assert "Roofline" in tokenpace.read("run.jsonl").render("html")

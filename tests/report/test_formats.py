@@ -1,0 +1,111 @@
+import csv
+import json
+import re
+from io import StringIO
+from pathlib import Path
+
+import pytest
+from helpers import SAVED, cli, scripted
+from markdown_it import MarkdownIt
+
+import tokenpace
+from tokenpace.report.layout import service_levels
+from tokenpace.report.numbers import number, size, with_interval
+from tokenpace.summary.sentences import crossovers
+
+
+def test_the_table_shows_only_what_varies():
+    text = scripted(prompt_tokens="64,512").render()
+    assert re.search(r"^prompt +tok/s", text, re.MULTILINE)
+    assert "Every row: generation 5, batch 1" in text
+    assert re.search(r"^ +512 +51\d ±\d\.\d% +(100|99\.\d) ±", text, re.MULTILINE)
+
+
+def test_a_wide_table_fits_100_columns_with_its_numbers_whole():
+    names = ",".join(f"some-organisation/a-model-with-a-very-long-name-{n}-Instruct-2507" for n in (1, 2))
+    sizes = {"prompt_tokens": "8,4000", "generation_tokens": "2,300", "batch_size": "1,32"}
+    text = scripted({"prefill_s": 0.1}, vary=f"model={names}", num_trials=2, **sizes).render()
+    assert max(map(len, text.splitlines())) <= 100
+    assert "…" not in text and re.search(r"1,2\d\d,\d\d\d ±", text)
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        (number(18.249), "18.2"),
+        (number(99.97), "100"),
+        (number(12345.6), "12,346"),
+        (number(0.04567), "0.0457"),
+        (size(538_060_032), "513 MiB"),
+        (size(3 << 30), "3.00 GiB"),
+        (with_interval({"value": 100, "low": 99, "high": 103}), "100 ±3.0%"),
+        (with_interval({"value": 100, "low": 99.999, "high": 100.001}), "100 ±0.1%"),
+        (with_interval({"value": None, "low": None, "high": None}), "-"),
+    ],
+)
+def test_rounding(shown, expected):
+    assert shown == expected
+
+
+def test_a_batch_that_the_prompts_do_not_fill_is_not_shown_as_full():
+    Path("prompts.txt").write_text("a\nb\nc")
+    summary = scripted(dataset="prompts.txt", prompt_tokens=None, batch_size="1,2,8")
+    assert re.search(r"^3 of 8 +\d", summary.render(), re.MULTILINE) and "(batch 8)" not in summary.render("html")
+
+
+def test_a_gate_leads_a_comment_and_is_told_beside_a_file():
+    paths = [scripted({"token_s": step}, output=f"{step}.jsonl", num_trials=6).path for step in (0.01, 0.02)]
+    done = cli("compare", *paths, "--fail-if-slower", "5%", "-o", "comment.md")
+    text = Path("comment.md").read_text()
+    assert (
+        done.returncode == 3 and "The gate tripped" in done.stderr and text.index("The gate tripped") < text.index("|")
+    )
+
+
+def test_a_service_level_says_when_it_rests_on_too_few_requests():
+    figures = tokenpace.read(SAVED / "1-load.jsonl").to_dict()
+    level = {"kind": "concurrency", "target": 0.99, "highest": 2, "limits": {"ttft": 0.8}}
+    (thin,), (enough,) = (service_levels(figures | {"service_levels": [level | {"requests": n}]}) for n in (16, 100))
+    assert enough.text.endswith(": 2. The SLO is ttft 800 ms.") and "16 requests, too few to show 99%" in thin.text
+
+
+def test_names_stay_text_in_every_format():
+    name = "=1+1 | <b>[red]x[/red]</b> *y* [z](http://127.0.0.1) \x1b[2J\nend"
+    summary = scripted(variant=[{"name": "plain"}, {"name": name}])
+    assert "\x1b" not in summary.render() and "[red]x[/red]" in summary.render()
+    html = MarkdownIt("commonmark").enable("table").render(summary.render("markdown"))
+    assert "=1+1 | &lt;b&gt;[red]x[/red]&lt;/b&gt; *y* [z](http://127.0.0.1)" in html
+    assert not re.search("<(b|em|a)[ >]", html)
+    assert list(csv.DictReader(StringIO(summary.render("csv"))))[1]["variant"] == "'" + name
+    assert json.loads(summary.render("json"))["rows"][1]["variant"] == name
+
+
+def test_flat_rows_make_a_data_frame():
+    import pandas
+
+    frame = pandas.DataFrame(scripted(vary="token_s=0.01,0.02", generation_tokens="1,5").flat_rows())
+    assert frame["decode_tps"].tolist()[2:] == pytest.approx([100, 50], rel=0.01)
+    assert frame["decode_tps"].isna().tolist() == [True, True, False, False]
+    assert frame["decode_tps_speedup"].iloc[3] == pytest.approx(0.5, rel=0.01)
+
+
+def test_several_files_stand_side_by_side():
+    scripted(output="a.jsonl")
+    scripted(output="b.jsonl", vary="model=x,y")
+    assert [row["variant"] for row in tokenpace.read("a.jsonl", "b.jsonl").rows] == ["a", "b: model=x", "b: model=y"]
+
+
+def test_the_format_follows_the_output_file(tmp_path):
+    assert cli("report", scripted().path, "-o", "out.csv").stdout == ""
+    assert (tmp_path / "out.csv").read_text().startswith("variant,prompt_tokens,")
+
+
+def test_a_crossover_is_spelled_out():
+    def at(batch, verdict):
+        case = {"prompt_tokens": None, "batch_size": batch}
+        return {"variant": "kernels=true", "metric": "decode_tps", "case": case, "verdict": verdict}
+
+    assert crossovers([at(32, "slower"), at(64, "same")]) == []
+    assert crossovers([at(32, "slower"), at(64, "same"), at(256, "faster")]) == [
+        "Crossover: kernels=true decodes slower at batch 32, but faster at batch 256."
+    ]

@@ -1,0 +1,30 @@
+"""Results files saved by released versions must give the same figures in every later one.
+
+Never edit those in `saved/`. A new format adds its own beside them.
+"""
+
+import json
+
+import pytest
+from helpers import SAVED
+
+import tokenpace
+
+
+def assert_holds(found, expected):
+    """Later versions may add fields."""
+    if isinstance(expected, dict):
+        for key, inner in expected.items():
+            assert_holds(found[key], inner)
+    elif isinstance(expected, list):
+        for one, other in zip(found, expected, strict=True):
+            assert_holds(one, other)
+    else:
+        assert found == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(SAVED.glob("*.jsonl"))])
+def test_a_saved_file_gives_its_figures(name):
+    expected = json.loads((SAVED / f"{name}.json").read_text())
+    assert expected["rows"]
+    assert_holds(tokenpace.read(SAVED / f"{name}.jsonl").to_dict(), expected)

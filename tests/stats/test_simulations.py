@@ -1,0 +1,143 @@
+"""Seeded simulations of noisy machines, through the real order, stopping rule and summary."""
+
+from math import log
+
+import numpy as np
+import pytest
+
+from tokenpace.records import Case, End, Header, Loaded, Run, Trace, Trial, Variant
+from tokenpace.runner.order import balanced
+from tokenpace.runner.rounds import COMPARING_ROUNDS, LEAST_PAIRS
+from tokenpace.stats.intervals import figure
+from tokenpace.stats.speedups import PROCESS_DEVIATION, paired
+from tokenpace.stats.stopping import precision_rule
+from tokenpace.summary import across
+from tokenpace.summary.single import summarize
+
+PLAN = {"precision": 0.02, "margin": 0.02, "num_trials": None, "fail_if_slower": None, "fail_if_memory_grows": None}
+RUNS = 200
+
+
+def bursts(random, n):
+    slow, levels = False, []
+    for _ in range(n):
+        slow = random.random() < (0.75 if slow else 0.1)
+        levels.append(random.uniform(0.3, 1.0) if slow else 0.0)
+    return np.array(levels)
+
+
+# The log of how much longer each of n trials in a row takes.
+NOISES = {
+    "calm": lambda random, n: random.normal(0, 0.01, n),
+    "heavy tails": lambda random, n: 0.02 * random.standard_t(1.5, n).clip(-100, 100),
+    "one-sided": lambda random, n: random.exponential(0.05, n),
+    "drift": lambda random, n: np.linspace(0, 0.3, n) + random.normal(0, 0.01, n).cumsum(),
+    "bursts": lambda random, n: bursts(random, n) + random.normal(0, 0.01, n),
+}
+
+
+def simulate(seed, noise, slowdown=0.0, process=PROCESS_DEVIATION, rounds=1, cases=1, most=40, names=("A", "B")):
+    random = np.random.default_rng(seed)
+    sizes = [Case(8, 3, batch) for batch in range(1, cases + 1)]
+    run = Run(Header("run", PLAN, [Variant(name, {}) for name in names], sizes, {}))
+    is_precise = precision_rule(run)
+    for name in names:
+        run.add(Loaded({}, variant=name))
+    for number in range(rounds):
+        offsets = {name: random.normal(0, process) + log(1 + slowdown) * (name == "B") for name in names}
+        for case in sizes:
+            levels = iter(NOISES[noise](random, len(names) * most))
+            for index in range(most // rounds):
+                if index >= LEAST_PAIRS and index % 2 == 0 and is_precise(case, names):
+                    break
+                for name in balanced(names, f"{seed}/{case}/{number}", index):
+                    prefill, step = np.exp(offsets[name] + next(levels) + random.normal(0, 0.005, 2))
+                    trace = Trace(0, [prefill, prefill + step, prefill + 2 * step], 8, 3)
+                    run.add(Trial(name, case, [trace], number, index))
+    run.add(End())
+    return run
+
+
+def misses(comparisons, truth):
+    return any(not one["speedup"]["low"] <= truth <= one["speedup"]["high"] for one in comparisons)
+
+
+def accuses(comparisons):
+    return any(one["verdict"] in ("faster", "slower") for one in comparisons)
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_identical_variants_get_a_verdict_in_at_most_one_run_of_twenty(noise):
+    alarms = sum(accuses(summarize(simulate(seed, noise, cases=2))["comparisons"]) for seed in range(RUNS))
+    assert alarms <= 0.05 * RUNS
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_all_of_a_runs_intervals_cover_the_truth_together(noise):
+    missed = sum(misses(summarize(simulate(seed, noise, 0.25))["comparisons"], 0.8) for seed in range(RUNS))
+    assert missed <= 0.05 * RUNS
+
+
+def test_rounds_allow_for_far_more_process_variation_than_is_assumed():
+    def alarms(rounds):
+        runs = (simulate(seed, "calm", process=0.06, rounds=rounds, most=18) for seed in range(RUNS))
+        return sum(accuses(summarize(run)["comparisons"]) for run in runs)
+
+    assert alarms(COMPARING_ROUNDS) <= 0.05 * RUNS < alarms(1)
+
+
+@pytest.mark.parametrize("noise", ["calm", "drift", "heavy tails"])
+def test_a_slowdown_of_five_percent_is_found(noise):
+    runs = (simulate(seed, noise, 0.05, process=0.01, rounds=COMPARING_ROUNDS, most=120) for seed in range(50))
+    verdicts = [summarize(run)["comparisons"][1]["verdict"] for run in runs]
+    assert verdicts.count("slower") >= 45
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_two_runs_that_drifted_apart_by_chance_are_not_told_apart(noise):
+    def verdicts(seed):
+        runs = {str(n): simulate([seed, n], noise, process=0.02, most=10, names=("A",)) for n in range(2)}
+        return across.compare(runs, 0.02, 0.02, None, None)["comparisons"]
+
+    assert sum(accuses(verdicts(seed)) for seed in range(RUNS)) <= 0.05 * RUNS
+
+
+@pytest.mark.parametrize("trials", [2, 3, 5, 6, 9, 30])
+@pytest.mark.parametrize("noise", ["calm", "heavy tails"])
+def test_a_rows_interval_covers_the_true_median(noise, trials):
+    random, repeats = np.random.default_rng(trials), 2000
+    figures = [figure(np.exp(NOISES[noise](random, trials)).tolist()) for _ in range(repeats)]
+    covered = sum(one["low"] <= 1 <= one["high"] for one in figures) / repeats
+    assert 0.94 <= covered <= 0.995  # 95%, less two standard errors of this simulation
+
+
+@pytest.mark.parametrize("values", [[3.0], [3.0] * 8, [3.0] * 30 + [4.0]])
+def test_no_interval_is_made_up(values):
+    assert figure(values) == {"value": 3.0, "low": None, "high": None}
+
+
+def speeds(values):
+    return {(0, index): value for index, value in enumerate(values)}
+
+
+def test_all_of_a_and_then_all_of_b_gives_no_verdict():
+    speedup = paired(speeds([0.0] * 5), speeds([0.10, 0.11, 0.12, 0.10, 0.11]), 0.05, alone=True)
+    assert speedup.verdict(0.02) == "unclear"
+    assert speedup.overall.figure()["low"] is None
+
+
+def test_the_advised_number_of_trials_settles_it():
+    random, outcomes = np.random.default_rng(0), []
+    for _ in range(300):
+        first = paired(speeds([0.0] * 12), speeds(random.normal(0.05, 0.1, 12)), 0.05)
+        if first.verdict(0.02) == "unclear" and (more := first.more_trials(0.02)):
+            ratios = random.normal(first.overall.centre, 0.1, 12 + more)
+            outcomes.append(paired(speeds([0.0] * len(ratios)), speeds(ratios), 0.05).verdict(0.02) != "unclear")
+    assert len(outcomes) > 100
+    assert 0.4 < np.mean(outcomes) < 0.95
+
+
+def test_each_variant_goes_first_equally_often():
+    orders = [balanced("ABC", "seed", turn) for turn in range(20)]
+    assert {sum(order.index(name) for order in orders) for name in "ABC"} == {20}
+    assert len(set(map(tuple, orders))) > 2
