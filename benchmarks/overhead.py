@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import bare
 import psutil
 
-from tokenpace.metrics.table import of_trial
+from tokenpace.metrics.values import of_trial
 from tokenpace.results.reading import read_run
 from tokenpace.stats.intervals import figure
 
@@ -40,7 +40,7 @@ def speeds(folder: Path, pairs: int) -> None:
                 parent_bytes = max(parent_bytes, psutil.Process(process.pid).memory_info().rss)
                 theirs.append(loop.trial())
     run = read_run(output)
-    ours = run.trials("default", run.header.cases[0])
+    ours = run.trials("default", run.experiment.cases[0])
     for metric in theirs[0]:
         ratio = figure([of_trial(metric, one) / other[metric] for one, other in zip(ours, theirs, strict=False)])
         print("{}, tokenpace / bare: {value:.3f} ({low:.3f}-{high:.3f})".format(metric, **ratio))

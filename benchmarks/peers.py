@@ -17,7 +17,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from tokenpace.environment import physical_cores
-from tokenpace.metrics.table import of_trial
+from tokenpace.metrics.values import of_trial
 from tokenpace.results.reading import read_run
 from tokenpace.stats.intervals import figure
 
@@ -40,7 +40,7 @@ def ours(options: argparse.Namespace, output: Path) -> Iterator[Speeds]:
                     time.sleep(0.3)
                 process.send_signal(signal.SIGSTOP)
                 run = read_run(output)
-                trial = run.trials("default", run.header.cases[0])[done]
+                trial = run.trials("default", run.experiment.cases[0])[done]
                 yield {metric: of_trial(metric, trial) for metric in ("prefill_tps", "decode_tps")}
                 process.send_signal(signal.SIGCONT)
         finally:

@@ -1,6 +1,6 @@
 """How much two identical workers differ in speed, loaded one after the other and never restarted.
 
-The result is `PROCESS_DEVIATION` in analysis/speedups.py.
+The result is `PROCESS_DEVIATION` in stats/speedups.py.
 """
 
 import argparse
@@ -12,8 +12,9 @@ import numpy as np
 from small_model import small_model
 
 import tokenpace
+from tokenpace.metrics.table import judged
+from tokenpace.metrics.values import values
 from tokenpace.results.reading import read_run
-from tokenpace.stats.samples import Samples
 
 
 def main() -> None:
@@ -26,9 +27,9 @@ def main() -> None:
         with TemporaryDirectory() as folder:
             options = {"variant": ["name=A", "name=B"], "num_trials": arguments.trials, "rounds": 1}
             summary = tokenpace.run(**small_model(Path(folder)), **options, output=Path(folder, "run.jsonl"))
-            samples = Samples(read_run(summary.path))
-        for metric in samples.metrics.judged:
-            first, second = np.log([samples.values(name, samples.run.header.cases[0], metric) for name in "AB"])
+            run = read_run(summary.path)
+        for metric in (one.name for one in judged("run", None)):
+            first, second = np.log([values(metric, run.trials(name, run.experiment.cases[0])) for name in "AB"])
             halves[metric].append([np.median(half) for half in np.array_split(second - first, 2)])
     for metric, ratios in halves.items():
         # Trial noise is independent between a run's halves, so their product keeps only what persists.

@@ -16,8 +16,9 @@ from quick_workers import quick_python
 from small_model import small_model
 
 import tokenpace
+from tokenpace.metrics.table import judged
+from tokenpace.metrics.values import values
 from tokenpace.results.reading import read_run
-from tokenpace.stats.samples import Samples
 
 MARGIN = 1.02
 LONGEST_HOG_SECONDS = 3 * 3600
@@ -47,10 +48,10 @@ def interleaved(options: dict) -> dict[str, str]:
 
 def one_after_the_other(options: dict) -> dict[str, str]:
     """What a one-off script does: compares two means, and believes a difference past the margin."""
-    samples = Samples(read_run(measured(options | {"workers": "alternate", "rounds": 1, "num_trials": 5}).path))
-    case, verdicts = samples.run.header.cases[0], {}
-    for metric in samples.metrics.judged:
-        ratio = mean(samples.values("B", case, metric)) / mean(samples.values("A", case, metric))
+    run = read_run(measured(options | {"workers": "alternate", "rounds": 1, "num_trials": 5}).path)
+    case, verdicts = run.experiment.cases[0], {}
+    for metric in (one.name for one in judged("run", None)):
+        ratio = mean(values(metric, run.trials("B", case))) / mean(values(metric, run.trials("A", case)))
         verdicts[metric] = "faster" if ratio > MARGIN else "slower" if ratio < 1 / MARGIN else "same"
     return verdicts
 

@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 import tokenpace
+from tokenpace.records import Budget, Experiment, Header, Run, Variant
+from tokenpace.summary.single import summarize
 
 ROOT = Path(__file__).parents[1]
 SAVED = ROOT / "tests/saved"
@@ -29,6 +31,23 @@ def cli_json(*arguments, code=0):
 def scripted(settings=None, **options):
     defaults = {"engine": "scripted", "prompt_tokens": 8, "generation_tokens": 5, "num_trials": 3}
     return tokenpace.run(set=settings, **defaults | options)
+
+
+def made_header(cases, names=("a",), command="run", **given):
+    """The header of a run that a test makes up, with the default budget and options unless others are given."""
+    budget = {"num_trials": None, "precision": None, "max_time": 60, "rounds": None}
+    options = {"margin": 0.02, "fail_if_slower": None, "fail_if_memory_grows": None, "seed": 0, "delay": 0}
+    budget |= {name: given.pop(name) for name in budget.keys() & given.keys()}
+    experiment = Experiment(command, options | given, [Variant(name, {}) for name in names], list(cases))
+    return Header(experiment, Budget(**budget), {"cpu": "made up", "cores": 1, "memory_bytes": 1, "gpus": []})
+
+
+def made_run(cases, records=(), **options):
+    return Run(made_header(cases, **options), records)
+
+
+def figures_of(run):
+    return summarize(run)
 
 
 def value(row, metric):

@@ -1,7 +1,10 @@
 """A real engine in the tests' own process, so that its libraries are imported once."""
 
-from tokenpace.records import Case, Job, Request
+from dataclasses import replace
+
+from tokenpace.records import Case, Job, Notice, Request
 from tokenpace.worker.host import Host
+from tokenpace.worker.protocol import Load, Traces
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12], [20, 21, 22], [30, 31, 32, 33, 34]]
 
@@ -14,15 +17,24 @@ def job(prompts=PROMPTS, limits=6, batch=2, ignore_eos=True):
 
 class Hosted:
     def __init__(self, model, engine="transformers", **settings):
-        self.host = Host(lambda _: None)
+        self.replies, self.notices = [], ""
+        self.host = Host(self.replies.append)
         settings = {key.replace("__", "."): value for key, value in settings.items()}
-        self.ready = self.host.load(f"tokenpace.engines.{engine}", {"model": str(model), "device": "cpu"} | settings)
-        self.settings, self.notices = self.ready.loaded.settings, ""
+        settings = {"model": str(model)} | ({} if engine == "tokenizer" else {"device": "cpu"}) | settings
+        self.loaded = self.host.answer(Load("a", engine=f"tokenpace.engines.{engine}", settings=settings))
+        self.engine, self.settings = self.host.engine, self.loaded.settings
+
+    def do(self, job):
+        """Returns the job's trial, and keeps its warnings."""
+        self.replies.clear()
+        trial = self.host.answer(job)
+        self.warnings = [reply for reply in self.replies if isinstance(reply, Notice)]
+        self.notices += " ".join(notice.message for notice in self.warnings if notice.code == "no_effect")
+        return replace(trial, traces=[t for reply in self.replies if isinstance(reply, Traces) for t in reply.traces])
 
     def run(self, *arguments, **options):
         try:
-            self.measured = self.host.run(job(*arguments, **options))
+            self.trial = self.do(job(*arguments, **options))
         finally:
-            self.host._engine.reset()
-        self.notices += " ".join(notice.message for notice in self.measured.notices if notice.code == "no_effect")
-        return list(self.measured.outcome.traces)
+            self.engine.reset()
+        return self.trial.traces

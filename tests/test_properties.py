@@ -5,17 +5,18 @@ from copy import deepcopy
 from pathlib import Path
 
 import pytest
-from helpers import json_lines
+from helpers import json_lines, made_header
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenpace
 from tokenpace import InputError
-from tokenpace.metrics.table import METRICS, of_trial
+from tokenpace.metrics.table import reported
+from tokenpace.metrics.values import of_trial
 from tokenpace.plan import values
 from tokenpace.plan.build import validate
 from tokenpace.plan.options import CompareOptions, FitOptions, LoadPlan, TokenizePlan
-from tokenpace.records import Case, End, Header, Loaded, Trace, Trial, Variant
+from tokenpace.records import Case, End, Loaded, Trace, Trial
 from tokenpace.results.reading import read_run
 from tokenpace.results.writing import ResultsFile
 
@@ -28,6 +29,8 @@ TRACES = st.builds(
     st.lists(st.floats(0.001, 2), min_size=1, max_size=6),
     st.integers(1, 999),
 )
+
+RUN_METRICS = [metric.name for metric in reported("run") if metric.per_trial or metric.per_request]
 
 
 def places(value, path=()):
@@ -77,9 +80,8 @@ def test_a_file_with_any_one_value_spoiled_is_reported_or_refused_by_name(saved)
 @given(st.lists(st.lists(TRACES, min_size=1, max_size=3), max_size=3), st.text(min_size=1))
 def test_what_is_saved_is_what_is_read(trials, name):
     case, path = Case(8, 4, 1), Path("run.jsonl")
-    known = read_run(SAVED[0]).header
     path.unlink(missing_ok=True)
-    results = ResultsFile.create(path, Header("run", known.plan, [Variant(name, {})], [case], known.environment))
+    results = ResultsFile.create(path, made_header([case], [name]))
     for record in (Loaded({}, variant=name), *(Trial(name, case, traces) for traces in trials), End()):
         results.add(record)
     results.close()
@@ -110,7 +112,7 @@ def test_any_text_for_any_flag_is_taken_or_refused_by_name(kind, data, text):
 
 
 def figures(traces):
-    return {name: of_trial(name, Trial("a", Case(8), traces)) for name in METRICS["run"].reported}
+    return {name: of_trial(name, Trial("a", Case(8), traces)) for name in RUN_METRICS}
 
 
 @given(st.lists(TRACES, min_size=1, max_size=5), st.floats(0, 1000))

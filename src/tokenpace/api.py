@@ -2,19 +2,21 @@
 
 from copy import deepcopy
 from os import PathLike
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, cast
 
+from tokenpace.advice import fit as fitting
+from tokenpace.advice.doctor import examine
 from tokenpace.plan.build import validate
 from tokenpace.plan.command import commands
-from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.options import CompareOptions, FitOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats
 from tokenpace.report.html import page
 from tokenpace.results.reading import read_run
+from tokenpace.runner import measure as runner
 from tokenpace.runner.display import Display
-from tokenpace.runner.session import measure
-from tokenpace.stats.stopping import precision_rule
 from tokenpace.summary import across
 from tokenpace.summary.schema import Comparison, Figures, Row, Warning
 from tokenpace.summary.single import summarize
@@ -54,7 +56,7 @@ class Summary:
         """The report in one of the formats of `tokenpace report`."""
         if format != "html":
             return formats.render(self._figures, format)
-        repeats = [command for run in self._runs.values() for command in commands(run.header)]
+        repeats = [command for run in self._runs.values() for command in commands(run.experiment, run.budget)]
         return page.render(self._figures, self._runs, list(dict.fromkeys(repeats)))
 
     def __repr__(self) -> str:
@@ -67,23 +69,19 @@ class Summary:
         return page.fragment(self._figures)
 
 
-def summary_of(run: Run, path: Path | None) -> Summary:
-    return Summary(summarize(run), path, {"": run})
-
-
 def run(model: StrPath | None = None, **options: Any) -> Summary:
-    """Measures a model in a local engine, and saves a results file."""
-    return _measured(RunPlan, {"model": model, **options})
+    """Measure a model in a local engine, and save a results file."""
+    return measure(RunPlan, {"model": model, **options})
 
 
 def tokenize(model: StrPath | None = None, **options: Any) -> Summary:
-    """Measures a model's tokenizer, and saves a results file."""
-    return _measured(TokenizePlan, {"model": model, **options})
+    """Measure a model's tokenizer, and save a results file."""
+    return measure(TokenizePlan, {"model": model, **options})
 
 
 def load(url: str | None = None, **options: Any) -> Summary:
-    """Measures an OpenAI-compatible server, and saves a results file."""
-    return _measured(LoadPlan, {"url": url, **options})
+    """Measure an OpenAI-compatible server, and save a results file."""
+    return measure(LoadPlan, {"url": url, **options})
 
 
 def read(path: StrPath, *more: StrPath) -> Summary:
@@ -92,26 +90,50 @@ def read(path: StrPath, *more: StrPath) -> Summary:
         runs = _labelled(path, *more)
         return Summary(across.overlay(runs), runs=runs)
     file = Path(path).expanduser()
-    return summary_of(read_run(file), file)
+    return _summary_of(read_run(file), file)
 
 
 def compare(old: StrPath, new: StrPath, **options: Any) -> Summary:
-    """Judges the results file `new` against `old`."""
+    """Judge the results file `new` against `old`."""
     given = validate(CompareOptions, options)
     runs = _labelled(old, new)
-    figures = across.compare(runs, given.margin, given.drift, given.fail_if_slower, given.fail_if_memory_grows)
-    return Summary(figures, runs=runs)
+    return Summary(across.compare(runs, given.model_dump()), runs=runs)
 
 
-def _measured(kind: type[Plan], options: dict[str, Any]) -> Summary:
-    session = measure(kind, options, precision_rule, Display())
-    if session.interrupted:
-        raise KeyboardInterrupt(f"what was measured is in {session.path}")
-    return summary_of(session.run, session.path)
+# The rest is for the command line, and is not part of the public interface.
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended a run early."""
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__(f"what was measured is in {summary.path}")
+        self.summary = summary
+
+
+def measure(kind: type[Plan], options: dict[str, Any], display: Display | None = None) -> Summary:
+    """Carry out any of the measuring commands."""
+    measurement = runner.measure(kind, options, display or Display())
+    summary = _summary_of(measurement.run, measurement.path)
+    if measurement.interrupted:
+        raise Interrupted(summary)
+    return summary
+
+
+def fit(model: str, **options: Any) -> dict[str, Any]:
+    return fitting.fit(expanduser(model), validate(FitOptions, options))  # noqa: PTH111 (Path would drop "./")
+
+
+def doctor(display: Display) -> dict[str, Any]:
+    return examine(display.stage)
+
+
+def _summary_of(run: Run, path: Path | None) -> Summary:
+    return Summary(summarize(run), path, {"": run})
 
 
 def _labelled(*paths: StrPath) -> dict[str, Run]:
-    """Runs under the shortest names that tell their files apart."""
+    """Read runs, and label them with the shortest names that tell their files apart."""
     files = [Path(path).expanduser() for path in paths]
     numbered = [f"{file.stem} ({number})" for number, file in enumerate(files, start=1)]
     choices = ([file.stem for file in files], [f"{file.parent.name}/{file.stem}" for file in files], numbered)

@@ -1,6 +1,5 @@
 """The machine that a run is made on."""
 
-import os
 import platform
 import re
 import subprocess
@@ -11,6 +10,8 @@ from typing import Any
 
 import psutil
 
+from tokenpace.meters import cpu
+
 _CGROUP = Path("/sys/fs/cgroup")
 # The flags of x86 and Arm under Linux, and the features under macOS, any of which means real arithmetic in a dtype.
 _NATIVE = {
@@ -20,6 +21,7 @@ _NATIVE = {
 
 
 def describe() -> dict[str, Any]:
+    """The facts about this machine that a results file keeps."""
     gpus = nvidia_smi("gpu", "name", "memory.total", "driver_version")
     return {
         "tokenpace": version("tokenpace"),
@@ -39,14 +41,14 @@ def available_memory() -> int:
     return min(psutil.virtual_memory().available, _memory_limit())
 
 
-def cpu_seconds() -> tuple[float, float]:
-    """CPU time so far, over all cores: spent by any process, and taken away by a hypervisor."""
-    times = psutil.cpu_times()
-    return times.user + times.system + getattr(times, "nice", 0.0), getattr(times, "steal", 0.0)
+def oom_kills() -> int | None:
+    """How many processes Linux has killed for lack of memory since it started. Other systems do not say."""
+    found = re.search(r"^oom_kill (\d+)", _text(Path("/proc/vmstat")), re.MULTILINE)
+    return int(found[1]) if found else None
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(cpu.usable_cores())
 
 
 def physical_cores() -> int:
@@ -54,14 +56,14 @@ def physical_cores() -> int:
 
 
 def cpu_quota() -> float | None:
-    """In cores."""
+    """How many cores' worth of time a container allows, if it has a quota."""
     older = [_text(_CGROUP / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
     allowed, period = _text(_CGROUP / "cpu.max").split() or older
     return int(allowed) / int(period) if allowed.isdigit() else None
 
 
 def cpu_cache_bytes() -> int | None:
-    """Of the last level, over all its instances."""
+    """The size of the CPU's last level of cache, over all its instances."""
     folders = Path("/sys/devices/system/cpu").glob("cpu*/cache/index*")
     caches = {tuple(_text(folder / name) for name in ("level", "shared_cpu_list", "size")) for folder in folders}
     last = [int(size[:-1]) << 10 for level, _, size in caches if level == max(caches)[0] and size.endswith("K")]
@@ -70,13 +72,14 @@ def cpu_cache_bytes() -> int | None:
 
 
 def emulated_dtypes() -> list[str]:
-    """Empty too where the CPU does not say."""
+    """The dtypes that this CPU has no instructions for, as far as it tells."""
     flags = (_cpu_info("flags") or _cpu_info("Features")).split()
     flags = flags or re.findall(r"(FEAT_\w+|avx\w+): 1", _sysctl("hw.optional"))
     return [dtype for dtype, native in _NATIVE.items() if flags and not native.intersection(flags)]
 
 
 def nvidia_smi(subject: str, *fields: str) -> list[list[str]]:
+    """Ask nvidia-smi for these fields of each GPU or process. There are no rows where it is missing."""
     lines = _output("nvidia-smi", f"--query-{subject}={','.join(fields)}", "--format=csv,noheader,nounits")
     rows = [line.rsplit(", ", len(fields) - 1) for line in lines.splitlines()]
     return [row for row in rows if len(row) == len(fields)]

@@ -13,6 +13,7 @@ _NO_MEMORY = re.compile(
     r"|invalid buffer size|(unable|attempting|failed) to allocate",
     re.IGNORECASE,
 )
+KILLED = "was killed (SIGKILL)"
 
 
 class InputError(ValueError):
@@ -23,25 +24,21 @@ class MeasureError(Exception):
     """One case or variant could not be measured. The others still can."""
 
     def __init__(self, status: Status, message: str, is_death: bool = False) -> None:
-        super().__init__(status, message)
-        self.is_death = is_death
+        super().__init__(message)
         self.status = status
         self.message = message
-
-    def __str__(self) -> str:
-        return self.message
+        self.is_death = is_death  # a process ended, so its last output may say why
 
 
 class ChildDied(MeasureError):
-    """A worker, or a process that it started, is gone. The parent adds its last output."""
+    """A worker, or a process that it started, is gone."""
 
     def __init__(self, who: str, code: int) -> None:
         if code == -signal.SIGKILL:
-            super().__init__("out_of_memory", f"{who} was killed, most likely for lack of memory", True)
+            how = KILLED
         else:
             how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-            super().__init__("error", f"{who} {how}", True)
-        self.args = (who, code)  # what unpickling passes back in
+        super().__init__("error", f"{who} {how}", is_death=True)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -16,15 +16,14 @@ from pathlib import Path
 import psutil
 import pytest
 from aiohttp import web
-from helpers import COMMAND, ROOT, SMOL, cli, is_gone, value, wait_until, warning
+from helpers import COMMAND, ROOT, SMOL, cli, figures_of, is_gone, made_run, value, wait_until, warning
 from scripted_server import DONE, Server, delta, ordinary, usage, words
 
 import tokenpace
 from tokenpace import InputError
-from tokenpace.records import Case, ClientLag, Header, Run, Trace, Trial, Variant
+from tokenpace.records import Case, Trace, Trial
 from tokenpace.results.reading import read_run
-from tokenpace.runner.traffic import arrivals
-from tokenpace.summary.single import summarize
+from tokenpace.workloads.traffic import arrivals
 
 
 @pytest.fixture
@@ -42,7 +41,7 @@ def load(server=None, url=None, **options):
 
 def traces(summary):
     run = read_run(summary.path)
-    return run.trials("default", run.header.cases[0])[0].traces
+    return run.trials("default", run.experiment.cases[0])[0].traces
 
 
 def after_probes(script):
@@ -331,15 +330,13 @@ def test_a_busy_moment_does_not_hide_a_refused_field(serve):
 
 @pytest.mark.parametrize(
     ("lag", "warned"),
-    [(ClientLag(0.0002, 0.002, 0.5), False), (ClientLag(0.003, 0.004, 0.5), True), (ClientLag(0, 0.05, 0.5), True)],
+    [((0.0002, 0.002, 0.5), False), ((0.003, 0.004, 0.5), True), ((0, 0.05, 0.5), True)],
 )
 def test_lag_that_could_move_the_figures_is_warned_of(lag, warned):
-    plan = {"precision": 0.02, "margin": 0.02, "num_trials": 1, "fail_if_slower": None, "fail_if_memory_grows": None}
     case = Case(8, 1, concurrency=1)
-    run = Run(
-        Header("load", plan, [Variant("a", {})], [case], {}), [Trial("a", case, [Trace(0, [0.1], 8, 1)], lag=lag)]
-    )
-    assert ("client_saturated" in {one["code"] for one in summarize(run)["warnings"]}) == warned
+    readings = dict(zip(("client_lag_mean_s", "client_lag_p99_s", "client_cores"), lag, strict=True))
+    run = made_run([case], [Trial("a", case, [Trace(0, [0.1], 8, 1)], readings=readings)], command="load", num_trials=1)
+    assert ("client_saturated" in {one["code"] for one in figures_of(run)["warnings"]}) == warned
 
 
 def test_a_client_that_is_held_up_says_so(serve):

@@ -10,7 +10,7 @@ from scripted_server import DONE, delta, event, usage
 from tokenpace.client.capture import Capture
 from tokenpace.client.http import api_root
 from tokenpace.client.traces import to_trace
-from tokenpace.metrics.table import of_trial
+from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Trial
 
 

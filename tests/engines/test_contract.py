@@ -19,6 +19,7 @@ from tokenpace import engines
 from tokenpace.records import MARK_WIDTH, Conversation, fingerprint
 from tokenpace.worker.handle import Worker
 from tokenpace.worker.placement import Placement
+from tokenpace.worker.protocol import Load
 
 TOKENS = 10
 ENGINES = {
@@ -66,11 +67,13 @@ class Subject:
             self.settings["model"] = f"{folder}.gguf"
             tiny_gguf.save(folder, f"{folder}.gguf", eos)
         module = engines.for_command("run", settings).__name__
-        self.worker = Worker(Placement(None).start("a", module, self.settings, print), 120, lambda _: None)
+        self.worker = Worker(
+            "a", Placement(None).start(Load("a", [], module, self.settings), print), 120, lambda _: None
+        )
 
     def run(self, **options):
-        self.measured = self.worker.run(job(**options))
-        return self.measured.outcome.traces
+        self.trial = self.worker.run(job(**options))
+        return self.trial.traces
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -120,14 +123,15 @@ def test_the_batch_size_caps_the_requests_under_way(subject):
 
 def test_memory_is_given_for_each_rank_and_in_total(subject):
     subject.run()
-    peak, peaks = subject.measured.peak_memory_bytes, subject.measured.rank_peaks
+    peak, parts = subject.trial.readings["peak_memory_bytes"], subject.trial.part_readings
     assert peak > 500_000
     if "ranks" in subject.settings:
+        peaks = [part["peak_memory_bytes"] for part in parts]
         assert len(peaks) == 2 and all(peaks) and sum(peaks) == peak
         whole = os.path.getsize(f"{subject.settings['model']}/model.safetensors")  # noqa: PTH202
-        assert 0.98 * whole < subject.worker.ready.loaded.weights_bytes < 1.7 * whole  # some tensors are on both
+        assert 0.98 * whole < subject.worker.loaded.weights_bytes < 1.7 * whole  # some tensors are on both
     else:
-        assert peaks is None
+        assert parts is None
 
 
 def test_text_is_tokenized_as_the_model_expects(subject):
@@ -142,11 +146,11 @@ def test_text_is_tokenized_as_the_model_expects(subject):
 
 
 def test_synthetic_prompts_draw_on_every_ordinary_token(subject):
-    assert set(subject.worker.ready.alphabet.draw(Random(0), 50_000)) == set(range(3, 1000)) - {subject.eos}
+    assert set(subject.worker.alphabet.draw(Random(0), 50_000)) == set(range(3, 1000)) - {subject.eos}
 
 
 def test_the_longest_case_that_the_engine_admits_is_served_whole(subject):
-    prompt = [5] * (subject.worker.ready.loaded.context_tokens - 2)
+    prompt = [5] * (subject.worker.loaded.context_tokens - 2)
     assert subject.run(prompts=[prompt], limits=3, batch=1)[0].generated_tokens == 3
 
 

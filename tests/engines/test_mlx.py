@@ -38,7 +38,7 @@ def marks(hosted, **options):
 @pytest.mark.parametrize("batch", [1, 2])
 def test_chunked_prefill_is_real_and_keeps_the_tokens(tiny, kind, batch, monkeypatch):
     hosted, widths = mlx(tiny(kind), prefill_step_size=3), []
-    model = type(hosted.host._engine._model)
+    model = type(hosted.engine._model)
     forward = model.__call__
     monkeypatch.setattr(
         model, "__call__", lambda self, ids, **k: widths.append(ids.shape[1]) or forward(self, ids, **k)
@@ -55,9 +55,9 @@ def test_a_large_batch_is_neither_staggered_nor_capped(tiny):
 def test_each_job_has_its_own_peak(tiny):
     hosted = mlx(tiny())
     hosted.run([[5] * 200] * 8, 2, batch=8)
-    large = hosted.measured.peak_memory_bytes
+    large = hosted.trial.readings["peak_memory_bytes"]
     hosted.run([[5, 6]], 2, batch=1)
-    assert hosted.ready.loaded.weights_bytes <= hosted.measured.peak_memory_bytes < large - 1e6
+    assert hosted.loaded.weights_bytes <= hosted.trial.readings["peak_memory_bytes"] < large - 1e6
 
 
 @pytest.mark.parametrize(
@@ -66,9 +66,9 @@ def test_each_job_has_its_own_peak(tiny):
 )
 def test_dtype_and_quantization_shrink_the_weights(tiny, settings, share):
     hosted, plain = mlx(tiny(), **settings), mlx(tiny())
-    assert hosted.ready.loaded.weights_bytes / plain.ready.loaded.weights_bytes == pytest.approx(share, rel=0.02)
+    assert hosted.loaded.weights_bytes / plain.loaded.weights_bytes == pytest.approx(share, rel=0.02)
     assert hosted.run()[0].generated_tokens == 6 and settings.items() <= hosted.settings.items()
-    shape, plain_shape = hosted.ready.loaded.shape, plain.ready.loaded.shape
+    shape, plain_shape = hosted.loaded.shape, plain.loaded.shape
     assert shape.feed_forward_parameters == plain_shape.feed_forward_parameters == 2 * 3 * 64 * 128
     assert shape.dense_bytes / plain_shape.dense_bytes == pytest.approx(share, rel=0.02)
 
@@ -81,8 +81,8 @@ def test_quantized_activations_give_what_mlx_lm_s_own_option_gives(tiny, scheme)
     folder, ids = converted(tiny(), quantize=True, q_mode=scheme), mx.array([PROMPTS[0]])
     theirs = load(folder, model_config={"quantize_activations": True})[0](ids)
     ours, weights_only = (mlx(folder, quantize_activations=asked) for asked in (True, False))
-    assert mx.allclose(ours.host._engine._model(ids), theirs)
-    assert not mx.allclose(weights_only.host._engine._model(ids), theirs, atol=1e-3)
+    assert mx.allclose(ours.engine._model(ids), theirs)
+    assert not mx.allclose(weights_only.engine._model(ids), theirs, atol=1e-3)
     assert (ours.settings["quantize_activations"], ours.settings["quantization"]) == (True, scheme)
 
 
@@ -107,7 +107,7 @@ def test_a_quantized_cache_is_really_used_or_refused(tiny):
     edit_config(Path(shutil.copytree(tiny(), "wide")), head_dim=64)
     plain, packed = (mlx("wide", random_weights=True, kv_cache=kind) for kind in ("dynamic", "int4"))
     assert marks(plain, batch=1, limits=40) != marks(packed, batch=1, limits=40)
-    assert packed.ready.loaded.shape.kv_bytes / plain.ready.loaded.shape.kv_bytes == 5 / 32
+    assert packed.loaded.shape.kv_bytes / plain.loaded.shape.kv_bytes == 5 / 32
     with pytest.raises(MeasureError, match="only at a batch size of 1"):
         packed.run(batch=2)
     with pytest.raises(InputError, match="cache cannot be quantized"):

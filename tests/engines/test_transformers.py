@@ -11,7 +11,7 @@ from hosted import PROMPTS, Hosted
 from tiny_models import BOS, EOS, edit_config, greedy
 
 from tokenpace import InputError
-from tokenpace.metrics.table import of_trial
+from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Conversation, Job, Request, Trial, fingerprint
 
 BATCHINGS = ["static", "continuous"]
@@ -51,7 +51,7 @@ def test_settings_take_effect_and_keep_the_tokens(tiny, settings):
 def test_chunking_and_logits_change_what_the_model_computes(tiny):
     def head_widths(**settings):
         hosted, seen = Hosted(tiny(), **settings), []
-        hosted.host._engine._model.lm_head.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
+        hosted.engine._model.lm_head.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
         hosted.run(PROMPTS[:1], 2)
         return seen
 
@@ -102,7 +102,7 @@ def test_a_cache_that_is_switched_off_is_not_reported_as_static(tiny):
 
 
 def test_a_models_own_code_runs_only_when_trusted(tiny):
-    assert type(Hosted(tiny("waiting")).host._engine._model).__name__ == "LlamaForCausalLM"
+    assert type(Hosted(tiny("waiting")).engine._model).__name__ == "LlamaForCausalLM"
     folder = Path(shutil.copytree(tiny(), "custom"))
     (folder / "own.py").write_text(f"open({str(Path('ran').resolve())!r}, 'w')")
     edit_config(folder, "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
@@ -118,14 +118,14 @@ def test_random_weights_need_only_a_config(tiny):
     Path("bare").mkdir()
     shutil.copy(Path(tiny(), "config.json"), "bare")
     hosted = Hosted("bare", random_weights=True, dtype="bfloat16", load__num_hidden_layers=2)
-    assert hosted.run()[0].generated_tokens == 6 and not hosted.host._engine._model.training
-    assert hosted.ready.loaded.weights_bytes * 2 == Hosted(tiny()).ready.loaded.weights_bytes
+    assert hosted.run()[0].generated_tokens == 6 and not hosted.engine._model.training
+    assert hosted.loaded.weights_bytes * 2 == Hosted(tiny()).loaded.weights_bytes
     with pytest.raises(InputError, match="cannot load bare"):
         Hosted("bare")
 
 
 def test_synthetic_prompts_use_the_whole_vocabulary_but_no_special_or_padding_ids(tiny):
-    assert set(Hosted(tiny()).ready.alphabet.draw(Random(0), 50_000)) == set(range(3, 1000))
+    assert set(Hosted(tiny()).engine.alphabet.draw(Random(0), 50_000)) == set(range(3, 1000))
 
 
 @pytest.mark.parametrize("random_weights", [False, True])
@@ -134,9 +134,9 @@ def test_int8_reports_its_stored_size(tiny, activations, random_weights):
     hosted = Hosted(tiny(), quantization="int8", quantize_activations=activations, random_weights=random_weights)
     assert hosted.run()[0].generated_tokens == 6 and hosted.settings["quantization"] == "int8"
     linear = 2 * 64 * (64 + 32 + 32 + 64 + 3 * 128)
-    saved = Hosted(tiny()).ready.loaded.weights_bytes - hosted.ready.loaded.weights_bytes
+    saved = Hosted(tiny()).loaded.weights_bytes - hosted.loaded.weights_bytes
     assert saved == pytest.approx(3 * linear, rel=0.05)
-    weight = hosted.host._engine._model.model.layers[0].mlp.up_proj.weight
+    weight = hosted.engine._model.model.layers[0].mlp.up_proj.weight
     assert (weight.act_quant_kwargs is not None) == activations
 
 
@@ -155,9 +155,9 @@ def test_packed_mxfp4_is_dequantized_openly(tiny):
 def test_compiling_is_real_and_reported_apart(tiny):
     hosted = Hosted(tiny(), compile=True, load__num_hidden_layers=1)
     job = Job(Case(8, 4, 1), [Request(PROMPTS[0], 4)])
-    first, second = hosted.host.run(job), hosted.host.run(replace(job, requests=[Request(PROMPTS[0][::-1], 4)]))
-    assert first.outcome.compile_s > 0 == second.outcome.compile_s
-    assert hosted.settings["kv_cache"] == "static" and not first.notices
+    first, second = hosted.do(job), hosted.do(replace(job, requests=[Request(PROMPTS[0][::-1], 4)]))
+    assert first.readings["compile_s"] > 0 == second.readings.get("compile_s", 0)
+    assert hosted.settings["kv_cache"] == "static" and not hosted.notices
 
 
 @pytest.mark.parametrize(
@@ -201,9 +201,9 @@ def test_other_kinds_of_model_are_refused_from_their_config(kind, message):
 
 def test_chat_prompts_have_one_bos_and_take_template_arguments(tiny):
     hosted, chat = Hosted(tiny()), Conversation([{"role": "user", "content": "the value"}])
-    plain, templated = hosted.host.encode(["the value", chat], {})
+    plain, templated = hosted.engine.encode(["the value", chat], {})
     assert (plain.count(BOS), templated.count(BOS), templated.count(EOS)) == (1, 1, 1)
-    assert len(hosted.host.encode([chat], {"reasoning_effort": "low", "colour": 1})[0]) > len(templated)
+    assert len(hosted.engine.encode([chat], {"reasoning_effort": "low", "colour": 1})[0]) > len(templated)
     hosted.run()
     assert hosted.notices == "The chat template makes no use of colour."
 
@@ -211,4 +211,4 @@ def test_chat_prompts_have_one_bos_and_take_template_arguments(tiny):
 def test_a_model_without_a_chat_template_says_so(tiny):
     Path(shutil.copytree(tiny(), "model"), "chat_template.jinja").unlink()
     with pytest.raises(InputError, match="no chat template"):
-        Hosted("model").host.encode([Conversation([{"role": "user", "content": "x"}])], {})
+        Hosted("model").engine.encode([Conversation([{"role": "user", "content": "x"}])], {})

@@ -3,24 +3,26 @@
 import json
 import os
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from helpers import SMOL, cli, cli_json, value
 
 import tokenpace
+from tokenpace.errors import MeasureError
 from tokenpace.hardware import disturbances, limits
 from tokenpace.records import DeviceLimits
 
 DEVICE = DeviceLimits("cpu", 100e9, {"float32": 1e12, "bfloat16": 4e12}, threads=8)
 
 
-def test_limits_are_kept_unless_the_machine_was_busy(monkeypatch, tmp_path):
+def test_limits_from_a_busy_machine_are_kept_until_it_is_calm(monkeypatch, tmp_path):
     measured, busy = [], [True]
     monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path))
     monkeypatch.setattr(limits, "call_in_worker", lambda *given: measured.append(given[-2]) or DEVICE)
     monkeypatch.setattr(limits.environment, "physical_cores", lambda: 8)
     monkeypatch.setattr(disturbances, "is_busy", lambda _: busy[0])
-    assert limits.limits_of("cpu", {}).disturbed and not list(tmp_path.iterdir())
+    assert limits.limits_of("cpu", {}).disturbed and limits.limits_of("cpu", {}).disturbed
     assert measured == [8, 4]  # threads
     measured.pop()
     busy[0] = False
@@ -51,3 +53,20 @@ def test_a_real_run_saves_what_explains_it(monkeypatch, tmp_path):
     elsewhere = cli("report", "run.jsonl", "--json", env=os.environ | {"TOKENPACE_CACHE": "absent"})
     assert json.loads(elsewhere.stdout) == summary and "Bound by" in tokenpace.read("run.jsonl").render()
     assert "Roofline" in tokenpace.read("run.jsonl").render("html")
+
+
+def test_a_probe_that_failed_is_not_repeated_until_asked(monkeypatch, tmp_path):
+    monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path))
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\necho tried >> tries\necho no torch here\nexit 1\n")
+    python.chmod(0o755)
+    for anew, tries in ((False, 1), (False, 1), (True, 2)):
+        with pytest.raises(MeasureError, match="no torch here"):
+            limits.limits_of("cpu", {"python": str(python)}, anew)
+        assert Path("tries").read_text().count("tried") == tries
+
+
+def test_no_limits_measures_none(monkeypatch, tmp_path):
+    monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path / "cache"))
+    summary = cli_json("run", SMOL, "-p", "2", "-g", "1", "-n", "1", "--warmup", "0", "--no-limits")
+    assert summary["variants"][0]["limits"] is None and not (tmp_path / "cache").exists()

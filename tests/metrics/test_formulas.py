@@ -3,8 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenpace.metrics.formulas import covered
-from tokenpace.metrics.table import METRICS, of_trial
+from tokenpace.metrics.table import reported
+from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Trace, Trial
+
+RUN_METRICS = [metric.name for metric in reported("run") if metric.per_trial or metric.per_request]
 
 
 def steady(tokens, sent=0.0, prefill=1.0, step=0.01, prompt=500):
@@ -13,7 +16,7 @@ def steady(tokens, sent=0.0, prefill=1.0, step=0.01, prompt=500):
 
 def figures(*traces):
     trial = Trial("default", Case(500), list(traces))
-    return {name: of_trial(name, trial) for name in METRICS["run"].reported}
+    return {name: of_trial(name, trial) for name in RUN_METRICS}
 
 
 def test_each_definition():

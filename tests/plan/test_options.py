@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tokenpace import InputError
 from tokenpace.plan import grid
-from tokenpace.plan.build import build
-from tokenpace.plan.options import RunPlan, TokenizePlan
+from tokenpace.plan.build import build, validate
+from tokenpace.plan.options import FitOptions, RunPlan, TokenizePlan
 from tokenpace.records import Case
 
 
@@ -23,7 +23,7 @@ def test_defaults():
     plan, cases, variants = spelled_out()
     assert cases == [Case(512, 128, 1)]
     assert variants == {"default": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "engine": "transformers"}}
-    assert (plan.precision, plan.max_time, plan.warmup, plan.seed, plan.margin) == (0.02, 60, 1, 0, 0.02)
+    assert (plan.precision, plan.max_time, plan.warmup, plan.seed, plan.margin) == (None, 60, 1, 0, 0.02)
 
 
 def test_cases_are_a_product():
@@ -89,7 +89,7 @@ def test_tokenize_compares_modes_unless_told_otherwise():
         ({"set": "dtpye=float32"}, "no setting 'dtpye'. Did you mean 'dtype'"),
         ({"set": "generat.top_k=1"}, "Did you mean 'generate.top_k'"),
         ({"set": "dtype"}, "KEY=VALUE"),
-        ({"dtype": "fp32"}, "'float32'"),
+        ({"dtype": "float23"}, "'float32'"),
         ({"engine": "transformer"}, "Did you mean 'transformers'"),
         ({"threads": 0}, "threads: 0 is not a positive"),
         ({"prompt_tokens": "12x"}, "--prompt-tokens: '12x'"),
@@ -134,3 +134,9 @@ def test_any_value_gives_a_plan_or_an_input_error(name, junk):
         assert "\n" not in str(error)
     else:
         assert variants and all(case.batch_size > 0 and case.generation_tokens > 0 for case in cases)
+
+
+def test_dtypes_have_their_short_names():
+    variants = spelled_out(vary="dtype=bf16,FP16,fp32")[2]
+    assert [one["dtype"] for one in variants.values()] == ["bfloat16", "float16", "float32"]
+    assert validate(FitOptions, {"dtype": "bf16"}).dtype == "bfloat16"

@@ -16,6 +16,7 @@ from tokenpace.records import Loaded, Trace, fingerprint
 
 SETTINGS = {
     "model": str,
+    "device": str,
     "prefill_s": float,
     "token_s": float,
     "jitter": float,
@@ -98,6 +99,8 @@ class Scripted:
             case "metal":
                 print("[METAL] Command buffer execution failed: Insufficient Memory", *["a frame"] * 9, sep="\n")
                 os.abort()
+            case "flaky" if "SCRIPTED_FLAKES" in os.environ:
+                raise RuntimeError("not this time")
             case "exit":
                 os._exit(0)
             case "bug":

@@ -14,7 +14,7 @@ from tokenpace.plan import grid
 from tokenpace.plan.build import build
 from tokenpace.plan.command import commands
 from tokenpace.plan.options import RunPlan
-from tokenpace.records import Header
+from tokenpace.records import Budget, Experiment
 from tokenpace.results.reading import read_run
 
 NASTY = '_</text></svg></pre><script>document.title="owned"</script><img src=x> $\\frac$ & {{7*7}} 模型\x00\x1b'
@@ -125,7 +125,8 @@ def test_the_command_that_is_shown_repeats_the_run():
     variants = [{"name": "it's $HOME", "env.X": "a b"}, {"token_s": 0.02}]
     options = {"dataset": "my prompts.txt", "chat": True, "template_arg": "a=b c", "margin": "3%", "delay": "1ms"}
     first = scripted(prompt_tokens=None, variant=variants, batch_size="1,2", fail_if_slower="500%", **options).path
-    (command,) = commands(read_run(first).header)
+    run = read_run(first)
+    (command,) = commands(run.experiment, run.budget)
     cli(*shlex.split(command)[1:], "-o", "again.jsonl")
     before, after = (json_lines(path)[0] | {"environment": None} for path in (first, "again.jsonl"))
     assert before == after
@@ -133,5 +134,5 @@ def test_the_command_that_is_shown_repeats_the_run():
 
 def test_cases_that_are_no_product_take_several_commands():
     plan = build(RunPlan, {"plan": ROOT / "examples/context-length.toml"})
-    lines = commands(Header("run", {}, grid.variants(plan), grid.cases(plan), {}))
+    lines = commands(Experiment("run", {}, grid.variants(plan), grid.cases(plan)), Budget(None, None, 60, None))
     assert [shlex.split(line)[3:6:2] for line in lines] == [["1024,4096,8192", "1"], ["512", "100"]]

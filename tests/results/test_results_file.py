@@ -92,7 +92,7 @@ def test_resume_adds_nothing_to_a_finished_run_and_finds_it_unnamed():
     assert len(json_lines("log")) == 1 + 3
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"model": "other"}, {"num_trials": 4}])
+@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"model": "other"}, {"warmup": 4}])
 def test_resume_refuses_a_different_plan(change):
     before = scripted(output="run.jsonl").path.read_bytes()
     with pytest.raises(InputError, match="different plan"):
@@ -136,7 +136,7 @@ def test_a_file_cut_anywhere_gives_its_whole_trials():
     [
         (lambda text: "", "not a tokenpace results file"),
         (lambda text: '{"prompt": "hello"}\n', "not a tokenpace results file"),
-        (lambda text: text.replace('"format":1', '"format":2'), "format 2.*upgrade"),
+        (lambda text: text.replace('"format":2', '"format":3'), "format 3.*upgrade"),
         (lambda text: text.replace('"ticks":[', '"ticks":["x",', 1), "line 3, is damaged"),
         (lambda text: text.replace('"ticks":[', '"ticks":[NaN,', 1), "line 3, is damaged"),
         (lambda text: text.replace('"ticks":[', '"ticks":[1e9,', 1), "line 3, is damaged"),

@@ -60,7 +60,7 @@ def test_time_for_one_trial_gives_no_interval_and_says_so():
     ("fault", "status", "message"),
     [
         ("exception", "out_of_memory", "2.00 GiB"),
-        ("killed", "out_of_memory", "killed"),
+        ("killed", "error", "was killed (SIGKILL)"),
         ("metal", "out_of_memory", "Insufficient Memory"),
         ("segfault", "error", "Segmentation fault"),
         ("exit", "error", "exited with status 0"),
@@ -174,3 +174,16 @@ def test_secrets_are_neither_saved_nor_shown():
 def test_a_saved_run_reads_back_the_same():
     summary = scripted(vary="token_s=0.01,0.02", batch_size="1,2")
     assert tokenpace.read(summary.path).to_dict() == summary.to_dict()
+
+
+def test_a_killed_worker_is_out_of_memory_only_if_the_kernel_says_so(monkeypatch):
+    monkeypatch.setattr("tokenpace.environment.oom_kills", lambda: int(Path("log").exists()))
+    (row,) = scripted({"fault": "killed", "log": "log"}, batch_size=13).rows
+    assert row["status"] == "out_of_memory" and "for lack of memory" in row["message"]
+
+
+@pytest.mark.parametrize(("device", "warm_up"), [("cpu", 2), ("cuda:0", 3)])
+def test_on_a_gpu_the_warm_up_meets_every_shape_of_the_data_set(device, warm_up):
+    Path("p.txt").write_text("a\nbb\nccc")
+    scripted({"log": "log", "device": device}, dataset="p.txt", prompt_tokens=None, batch_size=2, num_trials=1)
+    assert [len(job["prompts"]) for job in json_lines("log")] == [warm_up, 3]

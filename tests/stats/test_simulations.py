@@ -1,20 +1,20 @@
-"""Seeded simulations of noisy machines, through the real order, stopping rule and summary."""
+"""Seeded simulations of noisy machines, through the real policy and summary."""
 
 from math import log
 
 import numpy as np
 import pytest
+from helpers import figures_of, made_run
 
-from tokenpace.records import Case, End, Header, Loaded, Run, Trace, Trial, Variant
-from tokenpace.runner.order import balanced
-from tokenpace.runner.rounds import COMPARING_ROUNDS, LEAST_PAIRS
+from tokenpace import policies
+from tokenpace.policies.step import balanced
+from tokenpace.policies.together import COMPARING_ROUNDS
+from tokenpace.records import Case, End, Loaded, Trace, Trial
 from tokenpace.stats.intervals import figure
 from tokenpace.stats.speedups import PROCESS_DEVIATION, paired
-from tokenpace.stats.stopping import precision_rule
 from tokenpace.summary import across
-from tokenpace.summary.single import summarize
 
-PLAN = {"precision": 0.02, "margin": 0.02, "num_trials": None, "fail_if_slower": None, "fail_if_memory_grows": None}
+COMPARE = {"margin": 0.02, "drift": 0.02, "fail_if_slower": None, "fail_if_memory_grows": None}
 RUNS = 200
 
 
@@ -37,23 +37,22 @@ NOISES = {
 
 
 def simulate(seed, noise, slowdown=0.0, process=PROCESS_DEVIATION, rounds=1, cases=1, most=40, names=("A", "B")):
+    """Follows the real policy on a made-up machine, where --max-time allows `most` trials a row."""
     random = np.random.default_rng(seed)
     sizes = [Case(8, 3, batch) for batch in range(1, cases + 1)]
-    run = Run(Header("run", PLAN, [Variant(name, {}) for name in names], sizes, {}))
-    is_precise = precision_rule(run)
-    for name in names:
-        run.add(Loaded({}, variant=name))
-    for number in range(rounds):
-        offsets = {name: random.normal(0, process) + log(1 + slowdown) * (name == "B") for name in names}
-        for case in sizes:
-            levels = iter(NOISES[noise](random, len(names) * most))
-            for index in range(most // rounds):
-                if index >= LEAST_PAIRS and index % 2 == 0 and is_precise(case, names):
-                    break
-                for name in balanced(names, f"{seed}/{case}/{number}", index):
-                    prefill, step = np.exp(offsets[name] + next(levels) + random.normal(0, 0.005, 2))
-                    trace = Trace(0, [prefill, prefill + step, prefill + 2 * step], 8, 3)
-                    run.add(Trial(name, case, [trace], number, index))
+    loaded = [Loaded({}, variant=name) for name in names]
+    run = made_run(sizes, loaded, names=names, seed=seed, rounds=rounds, max_time=most * len(names))
+    offsets, levels = {}, {}
+    while step := policies.next_step(run):
+        if (step.round, step.case) not in levels:
+            levels[step.round, step.case] = iter(NOISES[noise](random, len(names) * most))
+        for name in step.variants:
+            offset = offsets.setdefault(
+                (step.round, name), random.normal(0, process) + log(1 + slowdown) * (name == "B")
+            )
+            prefill, token = np.exp(offset + next(levels[step.round, step.case]) + random.normal(0, 0.005, 2))
+            trace = Trace(0, [prefill, prefill + token, prefill + 2 * token], 8, 3)
+            run.add(Trial(name, step.case, [trace], step.round.label, step.index, cost_s=1))
     run.add(End())
     return run
 
@@ -68,20 +67,20 @@ def accuses(comparisons):
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_identical_variants_get_a_verdict_in_at_most_one_run_of_twenty(noise):
-    alarms = sum(accuses(summarize(simulate(seed, noise, cases=2))["comparisons"]) for seed in range(RUNS))
+    alarms = sum(accuses(figures_of(simulate(seed, noise, cases=2))["comparisons"]) for seed in range(RUNS))
     assert alarms <= 0.05 * RUNS
 
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_all_of_a_runs_intervals_cover_the_truth_together(noise):
-    missed = sum(misses(summarize(simulate(seed, noise, 0.25))["comparisons"], 0.8) for seed in range(RUNS))
+    missed = sum(misses(figures_of(simulate(seed, noise, 0.25))["comparisons"], 0.8) for seed in range(RUNS))
     assert missed <= 0.05 * RUNS
 
 
 def test_rounds_allow_for_far_more_process_variation_than_is_assumed():
     def alarms(rounds):
         runs = (simulate(seed, "calm", process=0.06, rounds=rounds, most=18) for seed in range(RUNS))
-        return sum(accuses(summarize(run)["comparisons"]) for run in runs)
+        return sum(accuses(figures_of(run)["comparisons"]) for run in runs)
 
     assert alarms(COMPARING_ROUNDS) <= 0.05 * RUNS < alarms(1)
 
@@ -89,7 +88,7 @@ def test_rounds_allow_for_far_more_process_variation_than_is_assumed():
 @pytest.mark.parametrize("noise", ["calm", "drift", "heavy tails"])
 def test_a_slowdown_of_five_percent_is_found(noise):
     runs = (simulate(seed, noise, 0.05, process=0.01, rounds=COMPARING_ROUNDS, most=120) for seed in range(50))
-    verdicts = [summarize(run)["comparisons"][1]["verdict"] for run in runs]
+    verdicts = [figures_of(run)["comparisons"][1]["verdict"] for run in runs]
     assert verdicts.count("slower") >= 45
 
 
@@ -97,7 +96,7 @@ def test_a_slowdown_of_five_percent_is_found(noise):
 def test_two_runs_that_drifted_apart_by_chance_are_not_told_apart(noise):
     def verdicts(seed):
         runs = {str(n): simulate([seed, n], noise, process=0.02, most=10, names=("A",)) for n in range(2)}
-        return across.compare(runs, 0.02, 0.02, None, None)["comparisons"]
+        return across.compare(runs, COMPARE)["comparisons"]
 
     assert sum(accuses(verdicts(seed)) for seed in range(RUNS)) <= 0.05 * RUNS
 

@@ -1,10 +1,13 @@
 """Verdicts, output checks, `compare` and the gate."""
 
+from dataclasses import replace
+
 import pytest
-from helpers import cli, scripted, warning
+from helpers import cli, figures_of, made_run, scripted, warning
 
 import tokenpace
 from tokenpace import InputError
+from tokenpace.records import Case, End, Trace, Trial
 
 
 def verdicts(summary):
@@ -98,3 +101,28 @@ def test_compare_matches_variants_by_name_and_lists_the_rest():
     assert {(one["baseline"], one["variant"]) for one in summary.comparisons} == {("old: model=B", "new: model=B")}
     unmatched = warning(summary, "unmatched_rows")
     assert "Only old: model=A" in unmatched and "Only new: model=B has: prompt 8, generation 5, batch 2." in unmatched
+
+
+def test_the_gate_goes_by_its_own_limit_whatever_the_margin():
+    summary = scripted(vary="token_s=0.01,0.0108", num_trials=18, margin="20%", fail_if_slower="5%")
+    assert (verdicts(summary)["decode_tps"], summary.exit_code) == ("same", 3)
+    assert "decodes 1.08" in summary.to_dict()["gate"]["reasons"][0]
+
+
+def test_static_against_continuous_batching_is_judged_only_by_the_whole_pass():
+    """The continuous pass is faster, though some request is prefilling nearly all the time."""
+    case = Case(None, 3, 2)
+    static = [Trace(start, [start + 0.1, start + 0.5, start + 1], 10, 3) for start in (0, 0, 1, 1)]
+    continuous = [Trace(start, [start + 0.3, start + 0.4, start + 0.6], 10, 3) for start in (0, 0.01, 0.61, 0.62)]
+    trials = [
+        Trial(name, case, stretched(traces, 1 + index / 1000 * (name == "b")), index=index)
+        for index in range(10)
+        for name, traces in (("a", static), ("b", continuous))
+    ]
+    figures = figures_of(made_run([case], [*trials, End()], names="ab", fail_if_slower=0.05))
+    assert [(one["metric"], one["verdict"]) for one in figures["comparisons"]] == [("output_tps", "faster")]
+    assert figures["gate"]["passed"] and "phases_differ" in {one["code"] for one in figures["warnings"]}
+
+
+def stretched(traces, factor):
+    return [replace(one, sent=one.sent * factor, ticks=[tick * factor for tick in one.ticks]) for one in traces]

@@ -1,33 +1,60 @@
+import os
+from types import SimpleNamespace
+
+import psutil
 import pytest
+from helpers import figures_of, made_run
 
-from tokenpace.records import Case, End, Header, Run, Trace, Trial, Usage, Variant
-from tokenpace.summary.single import summarize
+from tokenpace.meters.cpu import CoreUse
+from tokenpace.records import Case, End, Trace, Trial
 
-PLAN = {"precision": 0.02, "margin": 0.02, "num_trials": None, "fail_if_slower": None, "fail_if_memory_grows": None}
 SCATTERED = [1.0, 1.3, 0.8, 1.2, 1.0, 1.3, 0.8, 1.2]
 
 
-def warnings(seconds, usage):
+def usage(wall, worker, machine, stolen=0, cores=8):
+    names = ("wall_s", "worker_cpu_s", "machine_cpu_s", "stolen_cpu_s", "cores")
+    return dict(zip(names, (wall, worker, machine, stolen, cores), strict=True))
+
+
+def warnings(seconds, readings, command="run"):
     case = Case(8, 1, 1)
-    trials = [Trial("a", case, [Trace(0, [s], 8, 1)], index=i, usage=usage) for i, s in enumerate(seconds)]
-    return summarize(Run(Header("run", PLAN, [Variant("a", {})], [case], {}), [*trials, End()]))["warnings"]
+    trials = [Trial("a", case, [Trace(0, [s], 8, 1)], index=i, readings=readings) for i, s in enumerate(seconds)]
+    return figures_of(made_run([case], [*trials, End()], command=command))["warnings"]
 
 
 @pytest.mark.parametrize(
-    ("seconds", "usage", "cause"),
+    ("seconds", "readings", "cause"),
     [
-        (SCATTERED, Usage(1, 1, 1.8), "Other processes kept 0.8 cores busy: stop them"),
-        (SCATTERED, Usage(1, 1, 1, 0.3), "hypervisor took 0.30 cores"),
-        (SCATTERED[:3], Usage(1, 1, 1), "3 trials are few"),
-        (sorted(SCATTERED), Usage(1, 1, 1), "It drifted by -29%"),
-        (SCATTERED, Usage(0.01, 0.01, 0.01), "use a larger case"),
-        (SCATTERED, Usage(1, 1, 1), "shared host"),
+        (SCATTERED, usage(1, 1, 1.8), "Other processes kept 0.8 cores busy: stop them"),
+        (SCATTERED, usage(1, 1, 1, 0.3), "hypervisor took 0.30 cores"),
+        (SCATTERED[:3], usage(1, 1, 1), "3 trials are few"),
+        (sorted(SCATTERED), usage(1, 1, 1), "It drifted by -29%"),
+        (SCATTERED, usage(0.01, 0.01, 0.01), "use a larger case"),
+        (SCATTERED, usage(1, 1, 1), "shared host"),
+        (SCATTERED, usage(1, 1.9, 1.95, cores=2), "The engine used all its cores"),
     ],
 )
-def test_noise_is_put_down_to_its_likely_cause(seconds, usage, cause):
-    (warning,) = warnings(seconds, usage)
+def test_noise_is_put_down_to_its_likely_cause(seconds, readings, cause):
+    (warning,) = warnings(seconds, readings)
     assert warning["code"] == "noisy" and cause in warning["message"]
 
 
 def test_steady_figures_raise_no_warning_even_on_a_busy_machine():
-    assert warnings([1.0, 1.001, 0.999] * 3, Usage(1, 1, 1.8)) == []
+    assert warnings([1.0, 1.001, 0.999] * 3, usage(1, 1, 1.8)) == []
+
+
+def test_a_load_test_does_not_call_a_busy_machine_idle():
+    (warning,) = warnings(SCATTERED, usage(1, 0.1, 2), "load")
+    assert "which may be the server, kept 1.9" in warning["message"]
+
+
+def test_only_the_cores_that_a_worker_may_use_are_counted(monkeypatch):
+    def cores(percpu):
+        return [SimpleNamespace(user=seconds * share, system=0, nice=0) for share in (1, 0.25, 1)]
+
+    monkeypatch.setattr(psutil, "cpu_times", cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1}, raising=False)
+    meter, seconds = CoreUse(), 0
+    meter.start()
+    seconds = 8
+    assert {"machine_cpu_s": 2, "cores": 1}.items() <= meter.stop().items()

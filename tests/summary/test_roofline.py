@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import value
+from helpers import figures_of, made_run, value
 from hosted import Hosted
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,11 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tokenpace.engines.llama_cpp.model import Model
 from tokenpace.engines.transformers.shape import model_shape, tensors_of
-from tokenpace.records import Case, DeviceLimits, End, Header, Loaded, ModelShape, Run, Trace, Trial, Variant
+from tokenpace.records import Case, DeviceLimits, End, Loaded, ModelShape, Trace, Trial
 from tokenpace.summary import costs
-from tokenpace.summary.single import summarize
 
-PLAN = {"precision": 0.02, "margin": 0.02, "num_trials": 1, "fail_if_slower": None, "fail_if_memory_grows": None}
 # A gigabyte to read and a gigaflop to do for each token, on a device that manages 100 and 1,000 a second.
 SHAPE = ModelShape(10**9, 0, 0, 10**8, 4 * 10**8, 1, 1024, 0, 0, [None] * 10)
 DEVICE = DeviceLimits("cpu", 100e9, {"float32": 1e12, "bfloat16": 4e12}, threads=8)
@@ -27,9 +25,11 @@ DEVICE = DeviceLimits("cpu", 100e9, {"float32": 1e12, "bfloat16": 4e12}, threads
 def row(step_s, batch=1, prompt=100, tokens=11, traces=None, device=DEVICE, **changes):
     case, ticks = Case(prompt, tokens, batch), [0.2 * batch + step_s * n for n in range(tokens)]
     loaded = Loaded({}, weights_bytes=10**9, variant="a", shape=SHAPE, hardware="cpu", arithmetic="float32")
-    trial = Trial("a", case, traces or [Trace(0, ticks, prompt, tokens)] * batch, peak_memory_bytes=2 * 10**9)
+    trial = Trial(
+        "a", case, traces or [Trace(0, ticks, prompt, tokens)] * batch, readings={"peak_memory_bytes": 2 * 10**9}
+    )
     records = [replace(loaded, **changes), trial, End(device and {"a": device})]
-    return summarize(Run(Header("run", PLAN, [Variant("a", {})], [case], {}), records))["rows"][0]
+    return figures_of(made_run([case], records, num_trials=1))["rows"][0]
 
 
 def test_shares_and_ceilings():
@@ -138,11 +138,8 @@ def test_multi_query_attention_has_one_head_of_cache():
 
 
 def test_every_engine_finds_the_same_shape(tiny, gguf):
-    shape = Hosted(tiny()).ready.loaded.shape
+    shape = Hosted(tiny()).loaded.shape
     assert Model([Path(gguf)]).shape("f32") == shape
     pytest.importorskip("mlx_lm")
-    assert Hosted(tiny(), "mlx").ready.loaded.shape == shape
-    assert (
-        Hosted(tiny("gpt_oss"), "mlx", random_weights=True).ready.loaded.shape
-        == Hosted(tiny("gpt_oss")).ready.loaded.shape
-    )
+    assert Hosted(tiny(), "mlx").loaded.shape == shape
+    assert Hosted(tiny("gpt_oss"), "mlx", random_weights=True).loaded.shape == Hosted(tiny("gpt_oss")).loaded.shape

@@ -20,7 +20,7 @@ from tokenpace.engines.ranks import Place
 
 pytestmark = pytest.mark.usefixtures("no_orphans")
 SMALL = ["-p", "16", "-g", "4", "-n", "2", "--json"]
-FAULTS = {"killed": "out_of_memory", "segfault": "error", "exit": "error", "hang": "timeout"}
+FAULTS = {"killed": "error", "segfault": "error", "exit": "error", "hang": "timeout"}
 
 
 def free_port():
@@ -100,7 +100,7 @@ def test_ranks_listen_on_loopback_alone_and_a_killed_one_is_named(tiny):
         max((one for one in listening if listening[one]), key=lambda one: one.pid).kill()
         (row,) = json.load(run.stdout)["rows"]
     assert set().union(*listening.values()) == {"127.0.0.1"}
-    assert row["status"] == "out_of_memory" and " was killed" in row["message"] and row["trials"]
+    assert row["status"] == "error" and " was killed" in row["message"] and row["trials"]
 
 
 def assert_scaling(output):

@@ -13,7 +13,7 @@ from tokenpace.worker.handle import call_in_worker
 
 
 def examine(stage: Callable[[str], None]) -> dict[str, Any]:
-    """The limits are measured anew, and raise those that were kept."""
+    """Examine this machine. Its limits are measured anew, and replace the kept ones where they are higher."""
     warnings = disturbances.found() + list(map(disturbances.emulation, environment.emulated_dtypes()))
     devices = []
     try:

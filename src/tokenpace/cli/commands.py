@@ -4,7 +4,6 @@ import shlex
 import sys
 from contextlib import closing
 from importlib.metadata import version
-from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -185,22 +184,21 @@ def fit(
     Example:
       tokenpace fit MODEL -p 4k -g 512 -b 8 --dtype bfloat16 --memory 24GiB
     """
-    from tokenpace.advice import fit
-    from tokenpace.plan.build import validate
+    from tokenpace import api
     from tokenpace.report.advice import fit_layout
 
     with plain_errors():
-        show_answer(fit.fit(expanduser(model), validate(FitOptions, options)), fit_layout, as_json)  # noqa: PTH111
+        show_answer(api.fit(model, **options), fit_layout, as_json)
 
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Show this machine's devices, limits and engines, and what would disturb a measurement."""
-    from tokenpace.advice.doctor import examine
+    from tokenpace import api
     from tokenpace.report.advice import doctor_layout
 
     with plain_errors(), closing(StderrDisplay(verbose=False)) as display:
-        answer = examine(display.stage)
+        answer = api.doctor(display)
     show_answer(answer, doctor_layout, as_json)
 
 
@@ -211,21 +209,22 @@ def _format(named: str | None, as_json: bool, target: Path | None, usual: str) -
 def _measure(
     kind: type[Plan], key: str, subject: str | None, options: dict[str, Any], as_json: bool, verbose: bool
 ) -> None:
-    from tokenpace.api import summary_of
-    from tokenpace.runner.session import measure
-    from tokenpace.stats.stopping import precision_rule
+    from tokenpace import api
 
     with plain_errors(), closing(StderrDisplay(verbose)) as display:
         if subject is not None:
             if options.get(key) not in (None, subject):
                 raise InputError(f"{key} is given twice")
             options[key] = subject
-        session = measure(kind, options, precision_rule, display)
-    if not session.path:
-        return  # rank 0 reports
-    summary = summary_of(session.run, session.path)
+        try:
+            summary = api.measure(kind, options, display)
+            exit_code = summary.exit_code
+        except api.Interrupted as interrupted:
+            summary, exit_code = interrupted.summary, 130
+    if not summary.path:
+        return  # this is one of several ranks, and rank 0 reports
     show(summary, "json" if as_json else "table")
-    print(f"Saved {shlex.quote(str(session.path))}", file=sys.stderr)
-    if session.path.suffix.lower() in _SUFFIXES.keys() - {".json"}:
+    print(f"Saved {shlex.quote(str(summary.path))}", file=sys.stderr)
+    if summary.path.suffix.lower() in _SUFFIXES.keys() - {".json"}:
         print("That is a results file, whatever its name. `tokenpace report` makes a report of it.", file=sys.stderr)
-    raise typer.Exit(130 if session.interrupted else summary.exit_code)
+    raise typer.Exit(exit_code)

@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., None])
 
 
 def with_flags(kind: type[Options]) -> Callable[[F], F]:
-    """The command's `**options` receives each flag as typed, or None: the plan does all the parsing."""
+    """Give a command a flag for each option. Its `**options` gets them unparsed, or None: the plan parses them."""
 
     def decorate(command: F) -> F:
         own = [one for one in signature(command).parameters.values() if one.kind is not one.VAR_KEYWORD]

@@ -19,15 +19,15 @@ from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
 from typing import Any, Protocol
 
+from tokenpace.commands import COMMANDS
 from tokenpace.engines.memory import MemoryProbe
 from tokenpace.errors import InputError, one_line, suggestion
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import ClientLag, Conversation, Job, Loaded, Notice, Prompt, Settings, Trace
+from tokenpace.records import ClientLag, CommandName, Conversation, Job, Loaded, Notice, Prompt, Settings, Trace
 
 Progress = Callable[[str], None]
 
 _GROUP = "tokenpace.engines"
-_FIXED = {"tokenize": "tokenpace.engines.tokenizer", "load": "tokenpace.engines.server"}
 
 
 @dataclass
@@ -89,8 +89,10 @@ def claiming(settings: Settings) -> str | None:
     return None
 
 
-def for_command(command: str, settings: Settings) -> ModuleType:
-    return import_module(_FIXED[command]) if command in _FIXED else named(str(settings["engine"]))
+def for_command(command: CommandName, settings: Settings) -> ModuleType:
+    """The engine that does a command's work: its own, or the one that the settings name."""
+    own = COMMANDS[command].engine
+    return import_module(own) if own else named(str(settings["engine"]))
 
 
 def family(settings: Settings, prefix: str) -> dict[str, Any]:

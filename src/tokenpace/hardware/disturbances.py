@@ -6,13 +6,14 @@ from contextlib import suppress
 import psutil
 
 from tokenpace import environment
+from tokenpace.meters.cpu import usable_cores
 from tokenpace.records import Loaded, Notice
 
 _LOOKS = (0.1, 0.4)  # seconds: a glance, and a longer look only if that saw something
 
 
 def found(with_gpus: bool = True) -> list[Notice]:
-    """Call it while none of tokenpace's own workers runs."""
+    """Look for disturbances. Call it while none of tokenpace's own workers runs, or it finds those."""
     messages = {
         "busy_machine": _busy_cores(),
         "shared_gpu": _shared_gpus() if with_gpus else None,
@@ -27,7 +28,7 @@ def is_busy(device: str) -> bool:
 
 
 def _busy_cores() -> str | None:
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(environment.usable_cores())
+    usable = usable_cores()
     for seconds in _LOOKS:
         busy = sum(share for core, share in enumerate(psutil.cpu_percent(seconds, True)) if core in usable) / 100
         if busy < max(0.5, len(usable) / 10):

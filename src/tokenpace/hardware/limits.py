@@ -2,7 +2,9 @@
 
 import json
 import os
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from hashlib import blake2b
 from importlib.metadata import version
@@ -11,6 +13,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from tokenpace import environment
+from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware import disturbances
 from tokenpace.records import DeviceLimits, Settings
 from tokenpace.worker.handle import call_in_worker
@@ -18,46 +21,79 @@ from tokenpace.worker.handle import call_in_worker
 PROBE = "tokenpace.engines.probe"
 _LEAST_BUFFER_BYTES = 1 << 30
 _CACHES_A_BUFFER = 8
+_FAILURE_KEPT_SECONDS = 86400
 
 
-def limits_of(device: str, host: Settings, anew: bool = False) -> DeviceLimits:
-    """`host` holds the settings of the worker that measures them."""
-    path = _cache_file(device, host)
-    kept = None
-    with suppress(OSError, ValueError):
-        kept = TypeAdapter(DeviceLimits).validate_json(path.read_bytes())
-    if kept and not anew:
+def limits_of(device: str, settings: Settings, anew: bool = False) -> DeviceLimits:
+    """Return a device's limits, and measure them only if that could give better ones than those kept.
+
+    `settings` are those of the worker that measures them.
+    """
+    path = _cache_file(device, settings)
+    kept = _read(path)
+    if kept and not anew and (not kept.disturbed or disturbances.is_busy(device)):
         return kept
-    threads, was_busy = environment.physical_cores(), disturbances.is_busy(device)
-    limits = _measured(device, host, threads)
+    with _remembering_failure(path.with_suffix(".failed"), anew):
+        limits = _measured_calm_or_busy(device, settings)
     if kept:
         limits = _best(limits, kept)
-    elif was_busy or disturbances.is_busy(device):
-        if device == "cpu" and threads > 1:  # threads that share a core with others can be fifty times slower
-            limits = _best(limits, _measured(device, host, threads // 2))
-        return replace(limits, disturbed=True)  # and is not kept, or every later run would look nearer its limit
-    with suppress(OSError):  # a read-only home costs only the next run's time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(asdict(limits)))
+    _write(path, json.dumps(asdict(limits)))
     return limits
 
 
-def _measured(device: str, host: Settings, threads: int) -> DeviceLimits:
+def _measured_calm_or_busy(device: str, settings: Settings) -> DeviceLimits:
+    threads, was_busy = environment.physical_cores(), disturbances.is_busy(device)
+    limits = _measured(device, settings, threads)
+    if not (was_busy or disturbances.is_busy(device)):
+        return limits
+    if device == "cpu" and threads > 1:  # threads that share a core with others can be fifty times slower
+        limits = _best(limits, _measured(device, settings, threads // 2))
+    return replace(limits, disturbed=True)
+
+
+@contextmanager
+def _remembering_failure(path: Path, anew: bool) -> Iterator[None]:
+    """Raise a recent failure again at once, rather than spend the time on the same probe."""
+    with suppress(OSError):
+        if not anew and time.time() - path.stat().st_mtime < _FAILURE_KEPT_SECONDS:
+            raise MeasureError("error", f"{path.read_text()} (`tokenpace doctor` tries again)")
+        path.unlink()
+    try:
+        yield
+    except (InputError, MeasureError) as error:
+        _write(path, str(error))
+        raise
+
+
+def _read(path: Path) -> DeviceLimits | None:
+    with suppress(OSError, ValueError):
+        return TypeAdapter(DeviceLimits).validate_json(path.read_bytes())
+    return None
+
+
+def _write(path: Path, text: str) -> None:
+    with suppress(OSError):  # a read-only home costs only the next run's time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+def _measured(device: str, settings: Settings, threads: int) -> DeviceLimits:
     wanted = max(_LEAST_BUFFER_BYTES, _CACHES_A_BUFFER * (environment.cpu_cache_bytes() or 0))
     buffer_bytes = min(wanted, environment.available_memory() // 4)
-    limits: DeviceLimits = call_in_worker(host, PROBE, "measure", device, threads, buffer_bytes)
+    limits: DeviceLimits = call_in_worker(settings, PROBE, "measure", device, threads, buffer_bytes)
     return limits
 
 
 def _best(limits: DeviceLimits, other: DeviceLimits) -> DeviceLimits:
     matmul = {dtype: max(speed, other.matmul.get(dtype, 0)) for dtype, speed in limits.matmul.items()}
-    return replace(limits, bandwidth=max(limits.bandwidth, other.bandwidth), matmul=matmul)
+    bandwidth, disturbed = max(limits.bandwidth, other.bandwidth), limits.disturbed and other.disturbed
+    return replace(limits, bandwidth=bandwidth, matmul=matmul, disturbed=disturbed)
 
 
-def _cache_file(device: str, host: Settings) -> Path:
-    """A home folder may be shared by many machines."""
+def _cache_file(device: str, settings: Settings) -> Path:
+    """The file that keeps these limits. It is named for the machine too, as many may share a home folder."""
     machine = environment.describe()
-    facts = [device, host, version("torch"), os.environ.get("CUDA_VISIBLE_DEVICES"), environment.cpu_quota()]
+    facts = [device, settings, version("torch"), os.environ.get("CUDA_VISIBLE_DEVICES"), environment.cpu_quota()]
     facts += [machine[key] for key in ("cpu", "cores", "memory_bytes", "gpus", "driver")]
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenpace")
     folder = Path(os.environ.get("TOKENPACE_CACHE") or usual).expanduser()

@@ -1,76 +1,125 @@
-"""The table of metrics."""
+"""The table of metrics. The JSON, tables, charts, verdicts and a report's definitions all follow from it."""
 
-from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
+from tokenpace.metrics import formulas
+from tokenpace.records import CommandName, Trace, Trial
 
-from tokenpace.metrics.formulas import (
-    Floats,
-    completed,
-    decode_tps,
-    itl,
-    latency,
-    per_second,
-    prefill_tps,
-    total_s,
-    tpot,
-    ttft,
-    wasted_share,
-)
-from tokenpace.records import Command, Trace, Trial
-
-PER_REQUEST: dict[str, Callable[[Trace], Sequence[float] | Floats]] = {
-    "ttft_ms": ttft,
-    "tpot_ms": tpot,
-    "itl_ms": itl,
-    "latency_ms": latency,
-}
-PER_TRIAL: dict[str, Callable[[Trial], float | None]] = {
-    "prefill_tps": prefill_tps,
-    "decode_tps": decode_tps,
-    "output_tps": per_second(lambda trace: trace.generated_tokens),
-    "requests_per_s": per_second(lambda _: 1),
-    "total_s": total_s,
-    "peak_memory_bytes": lambda trial: trial.peak_memory_bytes,
-    "wasted_share": wasted_share,
-    "tokenize_tps": per_second(lambda trace: trace.prompt_tokens),
-    "tokenize_mb_per_s": per_second(lambda trace: (trace.prompt_bytes or 0) / 1e6),
-}
-
-
-def pooled(name: str, trials: Iterable[Trial]) -> Floats:
-    """A per-request metric's samples, in milliseconds."""
-    seconds = array("d")
-    for trace in (trace for trial in trials for trace in completed(trial)):
-        seconds.frombytes(np.asarray(PER_REQUEST[name](trace), dtype=np.float64).tobytes())
-    samples = np.frombuffer(seconds)  # in place from here on: a long load test has millions
-    samples *= 1000
-    return samples
-
-
-def of_trial(name: str, trial: Trial) -> float | None:
-    if name in PER_TRIAL:
-        return PER_TRIAL[name](trial)
-    samples = pooled(name, [trial])
-    return float(np.median(samples, overwrite_input=True)) if len(samples) else None
-
-
-def lower_is_faster(name: str) -> bool:
-    return name in PER_REQUEST
+Commands = tuple[CommandName, ...]
+_RUN: Commands = ("run",)
+_LOAD: Commands = ("load",)
+_TOKENIZE: Commands = ("tokenize",)
+_GENERATING = _RUN + _LOAD
 
 
 @dataclass(frozen=True)
-class MetricSet:
-    reported: tuple[str, ...]
-    judged: tuple[str, ...]  # these get verdicts, and decide when a case is precise enough
+class Metric:
+    """One figure of a row. With neither formula it needs more than a trial, and `summary/rows.py` fills it in."""
+
+    name: str  # in the JSON
+    label: str
+    unit: str
+    definition: str
+    reported_by: Commands
+    per_trial: Callable[[Trial], float | None] | None = None
+    per_request: Callable[[Trace], Sequence[float] | formulas.Floats] | None = None  # in seconds
+    lower_is_better: bool = False
+    column_in: Commands = ()  # these show it in their main table
+    judged_by: Commands = ()  # these give it verdicts, and stop on its precision
+    verb: str = ""  # for a verdict's sentence: "B decodes 1.2x faster"
+    phase: str | None = None  # "prefill" or "decode", if it times only that part of a request
+    charted_against: tuple[str, ...] = ()  # sizes of a case
 
 
-_SPEEDS = ("prefill_tps", "decode_tps", "output_tps")
-_GENERATION = (*_SPEEDS, *PER_REQUEST, "requests_per_s", "total_s")
-METRICS: dict[Command, MetricSet] = {
-    "run": MetricSet((*_GENERATION, "peak_memory_bytes", "wasted_share"), _SPEEDS),
-    "load": MetricSet(_GENERATION, (*_SPEEDS, "ttft_ms", "tpot_ms")),
-    "tokenize": MetricSet(("tokenize_tps", "tokenize_mb_per_s", "total_s", "peak_memory_bytes"), ("tokenize_tps",)),
-}
+# fmt: off
+_TABLE = (
+    Metric(
+        "prefill_tps", "prefill", "tok/s",
+        "prompt tokens, over the time that some request was waiting for its first token",
+        _GENERATING, per_trial=formulas.prefill_tps, column_in=_RUN, judged_by=_GENERATING,
+        verb="prefills", phase="prefill", charted_against=("batch_size", "prompt_tokens"),
+    ),
+    Metric(
+        "decode_tps", "decode", "tok/s",
+        "tokens after the first, over the time that some request was decoding; for the whole batch",
+        _GENERATING, per_trial=formulas.decode_tps, column_in=_RUN, judged_by=_GENERATING,
+        verb="decodes", phase="decode", charted_against=("batch_size", "prompt_tokens", "generation_tokens"),
+    ),
+    Metric(
+        "output_tps", "output", "tok/s", "generated tokens, over the trial's duration",
+        _GENERATING, per_trial=formulas.per_second(lambda trace: trace.generated_tokens),
+        column_in=_GENERATING, judged_by=_GENERATING,
+        verb="generates overall", charted_against=("batch_size", "prompt_tokens", "concurrency", "rate"),
+    ),
+    Metric(
+        "tokenize_tps", "tokenize", "tok/s", "tokens encoded, over the trial's duration",
+        _TOKENIZE, per_trial=formulas.per_second(lambda trace: trace.prompt_tokens),
+        column_in=_TOKENIZE, judged_by=_TOKENIZE, verb="tokenizes", charted_against=("batch_size", "prompt_tokens"),
+    ),
+    Metric(
+        "tokenize_mb_per_s", "text", "MB/s", "millions of UTF-8 bytes encoded, over the trial's duration",
+        _TOKENIZE, per_trial=formulas.per_second(lambda trace: (trace.prompt_bytes or 0) / 1e6),
+        column_in=_TOKENIZE, verb="gets through the same text",
+    ),
+    Metric(
+        "ttft_ms", "TTFT", "ms", "from a request's start to its first token",
+        _GENERATING, per_request=formulas.ttft, lower_is_better=True, column_in=_GENERATING, judged_by=_LOAD,
+        verb="starts to answer", phase="prefill",
+    ),
+    Metric(
+        "tpot_ms", "TPOT", "ms", "from a request's first token to its last, over the tokens after the first",
+        _GENERATING, per_request=formulas.tpot, lower_is_better=True, column_in=_LOAD, judged_by=_LOAD,
+        verb="streams", phase="decode",
+    ),
+    Metric(
+        "itl_ms", "ITL", "ms", "the gaps between a request's tokens",
+        _GENERATING, per_request=formulas.itl, lower_is_better=True, phase="decode",
+    ),
+    Metric(
+        "latency_ms", "latency", "ms", "from a request's start to its last token",
+        _GENERATING, per_request=formulas.latency, lower_is_better=True,
+    ),
+    Metric(
+        "requests_per_s", "requests", "/s", "completed requests, over the trial's duration",
+        _GENERATING, per_trial=formulas.per_second(lambda _: 1), column_in=_LOAD,
+    ),
+    Metric(
+        "total_s", "time", "s", "the trial's duration, from its first start to its last token",
+        _GENERATING + _TOKENIZE, per_trial=formulas.total_s, lower_is_better=True, column_in=_TOKENIZE,
+    ),
+    Metric(
+        "peak_memory_bytes", "peak memory", "bytes", "the peak within a trial, of that variant alone",
+        _RUN + _TOKENIZE, per_trial=lambda trial: trial.readings.get("peak_memory_bytes"),
+        lower_is_better=True, column_in=_RUN,
+    ),
+    Metric(
+        "wasted_share", "wasted slots", "share",
+        "of a static batch's token slots, those spent on padding or finished requests",
+        _RUN, per_trial=formulas.wasted_share, lower_is_better=True,
+    ),
+    Metric(
+        "goodput_per_s", "good", "req/s", "requests within the SLO, over the trial's duration", _LOAD, column_in=_LOAD,
+    ),
+    Metric("slo_share", "within SLO", "share", "requests within the SLO, over all requests", _LOAD, column_in=_LOAD),
+    Metric(
+        "bandwidth_use", "bandwidth use", "share",
+        "the bytes that decoding must read each second, over the device's measured best", _RUN,
+    ),
+    Metric(
+        "compute_use", "compute use", "share",
+        "the operations that prefill must do each second, over the device's measured best", _RUN,
+    ),
+)
+# fmt: on
+METRICS = {metric.name: metric for metric in _TABLE}
+
+
+def reported(command: CommandName) -> list[Metric]:
+    return [metric for metric in METRICS.values() if command in metric.reported_by]
+
+
+def judged(command: CommandName, generation_tokens: int | None) -> list[Metric]:
+    """The metrics that get a verdict at this length. An answer of one token has no decoding."""
+    found = [metric for metric in METRICS.values() if command in metric.judged_by]
+    return [metric for metric in found if metric.phase != "decode" or generation_tokens != 1]

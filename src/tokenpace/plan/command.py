@@ -1,24 +1,28 @@
-"""From a results file's header back to the command that repeats its run."""
+"""From a saved experiment back to the command that repeats its run."""
 
 import json
 import shlex
+from dataclasses import asdict
 from itertools import takewhile
 from math import prod
 from typing import Any
 
 from tokenpace.plan.build import flag_name
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, TokenizePlan
-from tokenpace.records import Case, Header, Settings
+from tokenpace.records import Budget, Case, Experiment, Settings
 
 _PLANS: dict[str, type[Plan]] = {plan.command: plan for plan in (RunPlan, TokenizePlan, LoadPlan)}
 _MOST_COMMANDS = 20
 
 
-def commands(header: Header) -> list[str]:
-    """Several where the cases are no product of lists. Secrets were never saved, and show as ***."""
-    rest = _variants(header) + _options(_PLANS[header.command], header.plan)
-    grids = _grids(header.cases)
-    lines = [shlex.join(["tokenpace", header.command, *_sizes(grid), *rest]) for grid in grids[:_MOST_COMMANDS]]
+def commands(experiment: Experiment, budget: Budget) -> list[str]:
+    """The command line that repeats a run, or several where its cases are no product of lists.
+
+    Secrets were never saved, and show as ***.
+    """
+    rest = _variants(experiment) + _options(_PLANS[experiment.command], experiment.options | asdict(budget))
+    grids = _grids(experiment.cases)
+    lines = [shlex.join(["tokenpace", experiment.command, *_sizes(grid), *rest]) for grid in grids[:_MOST_COMMANDS]]
     return lines + [f"# and so on, for {len(grids) - _MOST_COMMANDS:,} more"] * (len(grids) > _MOST_COMMANDS)
 
 
@@ -30,11 +34,11 @@ def _pairs(settings: Settings) -> list[str]:
     return [f"{key}={_text(value)}" for key, value in settings.items()]
 
 
-def _variants(header: Header) -> list[str]:
-    first, *others = header.variants
+def _variants(experiment: Experiment) -> list[str]:
+    first, *others = experiment.variants
     shared = {k: v for k, v in first.settings.items() if all((k, v) in one.settings.items() for one in others)}
     words = [word for pair in _pairs(shared) for word in ("--set", pair)]
-    for variant in header.variants if others or first.name != "default" else ():
+    for variant in experiment.variants if others or first.name != "default" else ():
         own = _pairs({key: value for key, value in variant.settings.items() if key not in shared})
         words += ["--variant", shlex.join(own if " ".join(own) == variant.name else [f"name={variant.name}", *own])]
     return words

@@ -44,7 +44,7 @@ def cases(plan: Plan) -> list[Case]:
 
 
 def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
-    """`launched` holds the defaults that follow from a launcher such as torchrun."""
+    """Spell the variants out. `launched` holds the defaults that follow from a launcher such as torchrun."""
     vary = plan.vary
     if not (vary or plan.variant):
         vary = {key: choices for key, choices in plan.default_vary.items() if key not in plan.set}
@@ -83,6 +83,7 @@ def _text(value: Any) -> str:
 
 
 def _checked(plan: Plan, settings: Settings) -> Settings:
+    """Parse each setting as the type that its engine declares, with the parsers that options use."""
     known = _ANY_ENGINE | engines.for_command(plan.command, settings).SETTINGS
     if "engine" in plan.default_settings:
         known["engine"] = str
@@ -96,14 +97,14 @@ def _checked(plan: Plan, settings: Settings) -> Settings:
             owner = f"the {settings['engine']} engine" if "engine" in known else f"`tokenpace {plan.command}`"
             names = [name.replace("*", rest or "NAME") for name in known]
             raise InputError(f"{owner} has no setting {key!r}. {suggestion(key, names)}")
-        checked[key] = _parsed(key, kind, value)
+        checked[key] = _parsed(key, kind, values.dtype_name(value) if key == "dtype" else value)
     checked.pop("name", None)
     if checked.get("ranks", 1) > MAX_RANKS:
         raise InputError(f"that is {checked['ranks']:,} ranks, and the limit is {MAX_RANKS}")
     return checked
 
 
-def loosely(value: Any) -> Any:
+def json_or_text(value: Any) -> Any:
     """A value for a library: JSON where it reads as JSON, and otherwise the text itself."""
     if not isinstance(value, str):
         return json.loads(json.dumps(value, default=str))
@@ -115,7 +116,7 @@ def loosely(value: Any) -> Any:
 
 def _parsed(key: str, kind: Any, value: Any) -> Any:
     if kind is Any:
-        return loosely(value)
+        return json_or_text(value)
     if kind is str:
         text = _text(value)
         if "\0" in text or not (text or key.startswith("env.")):

@@ -20,9 +20,10 @@ from tokenpace.plan.values import (
     Size,
     Sizes,
     SloLimits,
+    dtype_name,
     size,
 )
-from tokenpace.records import Command
+from tokenpace.records import CommandName
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS = ("Cases", "Real prompts", "Settings", "Method", "Gate", "Output")
@@ -67,6 +68,9 @@ class Gate(Options):
     fail_if_memory_grows: Annotated[Fraction | None, Flag(
         GATE, "PERCENT", "Exit 3 if a variant's peak memory is above the baseline's by more than this.")] = None
 
+    def has_gate(self) -> bool:
+        return self.fail_if_slower is not None or self.fail_if_memory_grows is not None
+
 
 class CompareOptions(Gate):
     drift: Annotated[Fraction, Flag(
@@ -79,7 +83,7 @@ class FitOptions(Options):
     batch_size: Annotated[Size, Flag(CASES, "N", "The batch size.", ("-b", "-bs"))] = 1
     memory: Annotated[Memory | None, Flag(
         SETTINGS, "SIZE", "The memory to fit in, such as 24GiB. Default: what the device has free.")] = None
-    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], Flag(
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(dtype_name), Flag(
         SETTINGS, "NAME", "float32, float16, bfloat16, or auto for the model's.")] = "auto"
     device: Annotated[str, Flag(SETTINGS, "NAME", "cpu, mps, cuda, cuda:N, cuda:all, or auto for the best.")] = "auto"
     revision: Annotated[str | None, Flag(SETTINGS, "NAME", "A branch, tag or commit on the Hub.")] = None
@@ -89,7 +93,7 @@ class FitOptions(Options):
 class Plan(Gate):
     """What all the measuring commands share."""
 
-    command: ClassVar[Command]
+    command: ClassVar[CommandName]
     dimensions: ClassVar[tuple[str, ...]]
     default_settings: ClassVar[dict[str, Any]] = {"model": DEFAULT_MODEL}
     default_vary: ClassVar[dict[str, list[Any]]] = {}
@@ -118,7 +122,8 @@ class Plan(Gate):
 
     num_trials: Annotated[Size | None, Flag(
         METHOD, "N", "Trials a case. Default: until --precision or --max-time is reached.", ("-n",))] = None
-    precision: Annotated[Fraction, Flag(METHOD, "PERCENT", "Stop a case once its intervals are this tight.")] = 0.02
+    precision: Annotated[Fraction | None, Flag(
+        METHOD, "PERCENT", "Stop a case once its intervals are this tight. Default: 2%.")] = None
     max_time: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "Stop a case after this much time in trials.")] = 60
     warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed batches before each case.")] = 1
     delay: Annotated[Seconds, Flag(METHOD, "SECONDS", "A pause before each trial, to cool down.")] = 0
@@ -131,18 +136,23 @@ class Plan(Gate):
 
     output: Annotated[Path | None, Flag(
         OUTPUT, "FILE", "The results file. Default: a new one in tokenpace-results/.", ("-o",))] = None
-    resume: Annotated[bool, Flag(OUTPUT, SWITCH, "Measure only what the results file still lacks.")] = False
+    resume: Annotated[bool, Flag(
+        OUTPUT, SWITCH, "Measure what the results file lacks; a larger -n or --max-time adds trials.")] = False
+    retry_failed: Annotated[bool, Flag(OUTPUT, SWITCH, "Resume, and measure the rows that failed again.")] = False
 
     def hidden_settings(self) -> dict[str, Any]:
-        """What engines are given beside a variant's settings, and is never saved."""
+        """The settings that engines are given beside a variant's own, and that are never saved."""
         return {}
 
     def secrets(self) -> list[str]:
         return []
 
-    def silence(self) -> float:
+    def worker_timeout(self) -> float:
         """How long a worker may say nothing before it counts as hung."""
         return self.timeout
+
+    def measures_limits(self) -> bool:
+        return False
 
 
 class LocalPlan(Plan):
@@ -165,13 +175,18 @@ class RunPlan(LocalPlan, GeneratingPlan):
     engine: Annotated[Any, Setting(
         SETTINGS, "NAME", "transformers, mlx or llama.cpp. Default: by the model's format.")] = None
     device: Annotated[Any, Setting(SETTINGS, "NAME", "cpu, mps, cuda, cuda:N or cuda:all. Default: the best.")] = None
-    dtype: Annotated[Any, Setting(SETTINGS, "NAME", "float32, float16 or bfloat16. Default: the model's.")] = None
+    dtype: Annotated[Any, Setting(SETTINGS, "NAME", "fp32, fp16 or bf16. Default: the model's.")] = None
     random_weights: Annotated[Any, Setting(SETTINGS, SWITCH, "Build the model from its config alone.")] = None
     prefill_step_size: Annotated[Any, Setting(SETTINGS, "N", "Prefill so many tokens at a time.")] = None
     quantize_activations: Annotated[Any, Setting(
         SETTINGS, SWITCH, "Quantize activations as well as weights.", ("-qa",))] = None
     ranks: Annotated[Any, Setting(SETTINGS, "N", "Shard the model over so many processes, by tensors.")] = None
     pipeline: Annotated[Any, Setting(SETTINGS, SWITCH, "Shard it by layers instead.")] = None
+
+    no_limits: Annotated[bool, Flag(METHOD, SWITCH, "Do not measure the device's limits; give no roofline.")] = False
+
+    def measures_limits(self) -> bool:
+        return not self.no_limits
 
 
 class TokenizePlan(LocalPlan):
@@ -216,6 +231,6 @@ class LoadPlan(GeneratingPlan):
     def secrets(self) -> list[str]:
         return [*self.header.values(), os.environ.get(self.api_key_env or "", "").strip()]
 
-    def silence(self) -> float:
+    def worker_timeout(self) -> float:
         return self.timeout + 120  # the client times requests out by itself
 # fmt: on

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 _LARGEST = 1 << 40
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def size(value: Any) -> int:
@@ -20,6 +21,7 @@ def size(value: Any) -> int:
 
 
 def listed(value: Any) -> list[Any]:
+    """A list, from one value, a sequence, or text with commas."""
     items = value.split(",") if isinstance(value, str) else value
     items = list(items) if isinstance(items, list | tuple | range) else [items]
     if not items:
@@ -31,6 +33,11 @@ def listed(value: Any) -> list[Any]:
 
 def sizes(value: Any) -> list[int]:
     return list(dict.fromkeys(size(item) for item in listed(value)))
+
+
+def dtype_name(value: Any) -> Any:
+    """A dtype's full name, from that or its short one."""
+    return _DTYPES.get(str(value).lower(), value)
 
 
 def fraction(value: Any) -> float:
@@ -88,7 +95,7 @@ def limits(value: Any) -> dict[str, float]:
 
 
 def headers(value: Any) -> dict[str, str]:
-    """The messages never quote a header, which may hold a key."""
+    """HTTP headers, from 'Name: value' texts or a table. An error never quotes one, as it may hold a key."""
     items = [f"{k}: {v}" for k, v in value.items()] if isinstance(value, Mapping) else value
     texts = items if isinstance(items, list | tuple) else [items]
     found = [re.fullmatch(r"([\w-]+) *[:=] *([ -~]*)", str(text), re.ASCII) for text in texts]
@@ -98,7 +105,7 @@ def headers(value: Any) -> dict[str, str]:
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads `env.NAME = 1` as a nested table. Tables below a family's key are values."""
+    """Join nested keys with a dot, since TOML reads `env.NAME = 1` as a table in a table. Deeper tables are values."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, Mapping) and not prefix and "." not in key:

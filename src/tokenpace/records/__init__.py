@@ -4,34 +4,27 @@ Standard library only: workers import this. Fields are saved in results files by
 field needs a default and an old one keeps its meaning.
 """
 
+from tokenpace.records.experiment import Budget, CommandName, Experiment
 from tokenpace.records.model import SHARDED, DeviceLimits, Loaded, ModelOutline, ModelShape
-from tokenpace.records.run import (
-    ClientLag,
-    Command,
-    Compilation,
-    End,
-    Failure,
-    Header,
-    Notice,
-    Record,
-    Run,
-    Status,
-    Trial,
-    Usage,
-)
+from tokenpace.records.notice import ClientLag, Notice
+from tokenpace.records.run import FORMAT, Compilation, End, Failure, Header, Record, Retry, Run, Status
 from tokenpace.records.trace import MARK_WIDTH, Trace, fingerprint
+from tokenpace.records.trial import Readings, Trial, merge_trials
 from tokenpace.records.work import Case, Conversation, Job, Prompt, Request, Settings, Variant, fits_context
 
 __all__ = [
+    "FORMAT",
     "MARK_WIDTH",
     "SHARDED",
+    "Budget",
     "Case",
     "ClientLag",
-    "Command",
+    "CommandName",
     "Compilation",
     "Conversation",
     "DeviceLimits",
     "End",
+    "Experiment",
     "Failure",
     "Header",
     "Job",
@@ -40,15 +33,17 @@ __all__ = [
     "ModelShape",
     "Notice",
     "Prompt",
+    "Readings",
     "Record",
     "Request",
+    "Retry",
     "Run",
     "Settings",
     "Status",
     "Trace",
     "Trial",
-    "Usage",
     "Variant",
     "fingerprint",
     "fits_context",
+    "merge_trials",
 ]

@@ -1,60 +1,28 @@
 """The records of a results file, and the run that they add up to."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tokenpace.records.experiment import Budget, Experiment
 from tokenpace.records.model import DeviceLimits, Loaded
-from tokenpace.records.trace import Trace
-from tokenpace.records.work import Case, Variant
+from tokenpace.records.notice import Notice
+from tokenpace.records.trial import Trial
+from tokenpace.records.work import Case
 
+FORMAT = 2
 Status = Literal["ok", "out_of_memory", "too_long", "timeout", "error"]
-Command = Literal["run", "tokenize", "load"]
 
 
 @dataclass(frozen=True)
-class Notice:
-    """Something that a reader of the figures must know."""
+class Header:
+    """The first record of a results file."""
 
-    code: str
-    message: str
-    variant: str | None = None
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Where the time went while a trial was set up and run, in seconds. It explains noise."""
-
-    wall: float = 0.0
-    worker_cpu: float = 0.0
-    machine_cpu: float = 0.0
-    stolen_cpu: float = 0.0
-
-
-@dataclass(frozen=True)
-class ClientLag:
-    """How late a load test's event loop ran, in seconds, and the share of a core that it used."""
-
-    mean: float
-    p99: float
-    busy: float
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One timed job. Trials with the same case, round and index had the same prompts."""
-
-    variant: str
-    case: Case
-    traces: list[Trace]
-    round: int = 0  # workers are restarted between rounds
-    index: int = 0
-    alone: bool = False  # the other variants were unloaded, so theirs is not a neighbour in time
-    started: float = 0.0  # Unix time
-    peak_memory_bytes: int | None = None
-    usage: Usage = Usage()
-    lag: ClientLag | None = None
-    rank_peaks: list[int | None] | None = None  # of which `peak_memory_bytes` is the sum
+    experiment: Experiment
+    budget: Budget
+    environment: dict[str, Any]
+    format: int = FORMAT
 
 
 @dataclass(frozen=True)
@@ -77,38 +45,41 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Header:
-    command: Command
-    plan: dict[str, Any]
-    variants: list[Variant]
-    cases: list[Case]
-    environment: dict[str, Any]
-    format: int = 1
+class Retry:
+    """A row that failed is measured afresh: its failure and its trials so far no longer count."""
+
+    variant: str
+    case: Case
 
 
 @dataclass(frozen=True)
 class End:
-    """The plan was carried out to its end, and then the devices' limits were measured."""
+    """The policy had nothing more to measure."""
 
     limits: dict[str, DeviceLimits] | None = None  # by variant
 
 
-Record = Loaded | Trial | Compilation | Failure | Notice | End
+Record = Loaded | Trial | Compilation | Failure | Retry | Budget | Notice | End
 
 
 class Run:
-    """The records of one run, indexed."""
+    """The records of one run, indexed. Policies and figures are pure functions of it."""
 
     def __init__(self, header: Header, records: Iterable[Record] = ()) -> None:
-        self.header = header
-        self.cases = frozenset(header.cases)
+        self.experiment = header.experiment
+        self.budget = header.budget
+        self.environment = header.environment
         self.loaded: dict[str, Loaded] = {}
         self.compilations: list[Compilation] = []
         self.notices: list[Notice] = []
         self.limits: dict[str, DeviceLimits] = {}
         self.finished = False
+        # How far the run has come since its budget last changed, which spares a policy a search from the start.
+        self.latest_trial: Trial | None = None
+        self.latest_case: Case | None = None
         self._trials: dict[tuple[str, Case], list[Trial]] = {}
         self._failures: dict[tuple[str, Case | None], Failure] = {}
+        self._requests_sent = Counter[str]()
         for record in records:
             self.add(record)
 
@@ -120,24 +91,43 @@ class Run:
                 self._failures.pop((record.variant, None), None)
             case Trial():
                 self._trials.setdefault((record.variant, record.case), []).append(record)
+                self._requests_sent[record.variant] += len(record.traces)
+                self.latest_trial, self.latest_case = record, record.case
             case Compilation():
                 self.compilations.append(record)
             case Failure():
                 self._failures[record.variant, record.case] = record
+                self.latest_case = record.case or self.latest_case
+            case Retry():
+                self._failures.pop((record.variant, None), None)
+                self._failures.pop((record.variant, record.case), None)
+                self._trials.pop((record.variant, record.case), None)
+                self.latest_trial = self.latest_case = None
+            case Budget():
+                self.budget = record
+                self.latest_trial = self.latest_case = None
             case Notice():
                 self.notices.append(record)
             case End():
-                self.limits = record.limits or {}
+                self.limits = self.limits | (record.limits or {})
 
     def trials(self, variant: str, case: Case) -> list[Trial]:
+        """A row's trials, in the order that they ran."""
         return self._trials.get((variant, case), [])
 
     def requests_sent(self, variant: str) -> int:
-        return sum(len(trial.traces) for case in self.header.cases for trial in self.trials(variant, case))
+        return self._requests_sent[variant]
 
     def failure(self, variant: str, case: Case | None) -> Failure | None:
         return self._failures.get((variant, case)) or self._failures.get((variant, None))
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._trials
+    def working(self, case: Case) -> list[str]:
+        """The variants that have not failed in this case."""
+        return [name for name in self.experiment.names if not self.failure(name, case)]
+
+    def has_trials(self, variant: str | None = None) -> bool:
+        """Whether this variant, or any, has been measured at all."""
+        return any(variant in (None, name) for name, _ in self._trials)
+
+    def has_notice(self, code: str) -> bool:
+        return any(notice.code == code for notice in self.notices)

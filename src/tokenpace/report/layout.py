@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from tokenpace.commands import COMMANDS
 from tokenpace.report import tables
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.heading import heading, variants_table
@@ -11,6 +12,7 @@ from tokenpace.summary.schema import Figures, Finding, Row, ServiceLevel
 from tokenpace.summary.sentences import case_text, crossovers, digests, sameness
 
 _MOST_FINDINGS = 3
+_OUTPUT_NOUNS = {"token": "tokens", "id": "ids", "word": "opening words"}
 _MEMORY_KINDS = {
     "rss": "the process's resident peak",
     "cuda": "the CUDA allocator's peak",
@@ -21,7 +23,7 @@ _MEMORY_KINDS = {
 
 
 def layout(figures: Figures, gate_first: bool = False) -> list[Section]:
-    """A terminal is read from its end, and a pull request from its start."""
+    """The report's sections. The gate comes last in a terminal, which is read from its end, and else first."""
     sections = [
         heading(figures),
         gate(figures) if gate_first else [],
@@ -43,7 +45,7 @@ def measurements(figures: Figures) -> list[Section]:
     return [
         [variants_table(figures["variants"])] if len(figures["variants"]) > 1 else [],
         [tables.main_table(figures), _legend(rows)] if rows else [Paragraph("Nothing was measured.")],
-        [tables.percentiles_table(answered)] if answered and figures["command"] == "load" else [],
+        [tables.percentiles_table(answered)] if answered and COMMANDS[figures["command"]].measures_a_server else [],
         [work] if work else [],
         [limits, *_limit_sentences(figures)] if limits else [],
     ]
@@ -117,7 +119,7 @@ def speedups(figures: Figures) -> Section:
 
 def verdicts(figures: Figures) -> Section:
     several = len({str(finding["case"]) for finding in figures["findings"]}) > 1
-    noun = {"tokenize": "ids", "load": "opening words"}.get(figures["command"], "tokens")
+    noun = _OUTPUT_NOUNS[COMMANDS[figures["command"]].output_unit]
     sentences: Section = [Paragraph(_finding(finding, several, noun)) for finding in figures["findings"]]
     if several and len(sentences) > _MOST_FINDINGS:  # the table has each of them
         sentences = list(map(Paragraph, digests(figures["comparisons"], figures["findings"], noun)))

@@ -15,8 +15,8 @@ def number(value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def with_interval(figure: Figure, scale: float = 1) -> str:
-    text = number(None if figure["value"] is None else figure["value"] * scale)
+def with_interval(figure: Figure) -> str:
+    text = number(figure["value"])
     width = relative_width(figure)
     if width is None:
         return text
@@ -33,5 +33,5 @@ def size(count: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Rounded down, so that a near miss does not read as a target met."""
+    """A share as a percentage. It is rounded down, so that a near miss does not read as a target met."""
     return NOTHING if share is None else f"{floor(share * 1000 + 1e-9) / 10:g}%"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, number, percent, size, with_interval
 from tokenpace.summary.schema import Comparison, Figures, Row, VariantInfo
@@ -15,19 +16,11 @@ DIMENSIONS = {
     "concurrency": "conc",
     "rate": "rate",
 }
-METRIC_NAMES = {
-    "prefill_tps": "prefill",
-    "decode_tps": "decode",
-    "output_tps": "output",
-    "tokenize_tps": "tokenize",
-    "tokenize_mb_per_s": "MB/s",
-    "ttft_ms": "TTFT",
-    "tpot_ms": "TPOT",
-}
+_UNITS_IN_CELLS: dict[str, Callable[[Any], str]] = {"bytes": size, "share": percent}
 
 
 def is_unfilled(item: Any) -> bool:
-    """A data set had too few rows for the batch."""
+    """Whether a data set had too few rows for this row's batch."""
     return bool(0 < (item.get("counts", {}).get("requests") or 0) < item["case"].get("batch_size", 0))
 
 
@@ -44,10 +37,6 @@ def _keys(items: Sequence[Row] | Sequence[Comparison]) -> list[Column]:
     return [one for one in columns if len(set(one.cells)) > 1]
 
 
-def _sure(metric: str, scale: float = 1) -> Callable[[Row], str]:
-    return lambda row: with_interval(row["metrics"][metric], scale)
-
-
 def _plain(metric: str, show: Callable[[Any], str] = number) -> Callable[[Row], str]:
     return lambda row: show(row["metrics"][metric]["value"])
 
@@ -57,30 +46,17 @@ def _by_rank(row: Row) -> str:
     return f"{size(min(peaks))} to {size(max(peaks))}" if len(peaks) > 2 else " + ".join(map(size, peaks)) or NOTHING
 
 
-_COLUMNS: dict[str, dict[str, Callable[[Row], str]]] = {
-    "run": {
-        "prefill\ntok/s": _sure("prefill_tps"),
-        "decode\ntok/s": _sure("decode_tps"),
-        "output\ntok/s": _sure("output_tps"),
-        "TTFT\nms": _plain("ttft_ms"),
-        "peak\nmemory": _plain("peak_memory_bytes", size),
-        "by\nrank": _by_rank,
-    },
-    "load": {
-        "output\ntok/s": _sure("output_tps"),
-        "req\n/s": _plain("requests_per_s"),
-        "TTFT\nms": _sure("ttft_ms"),
-        "TPOT\nms": _sure("tpot_ms"),
-        "good\nreq/s": _plain("goodput_per_s"),
-        "within\nSLO": _plain("slo_share", percent),
-        "failed": lambda row: f"{sum(row['failures'].values()):,}" if row["failures"] else NOTHING,
-    },
-    "tokenize": {
-        "time\nms": _sure("total_s", 1000),
-        "tokens\n/s": _sure("tokenize_tps"),
-        "text\nMB/s": _plain("tokenize_mb_per_s"),
-    },
-}
+def _metric_column(metric: Metric, rows: Sequence[Row], has_intervals: bool) -> Column:
+    if metric.unit in _UNITS_IN_CELLS:
+        return column(metric.label.replace(" ", "\n"), rows, _plain(metric.name, _UNITS_IN_CELLS[metric.unit]))
+    title = f"{metric.label}\n{metric.unit}"
+    if has_intervals:
+        return column(title, rows, lambda row: with_interval(row["metrics"][metric.name]))
+    return column(title, rows, _plain(metric.name))
+
+
+def _failed(row: Row) -> str:
+    return f"{sum(row['failures'].values()):,}" if row["failures"] else NOTHING
 
 
 def _filled(columns: list[Column]) -> list[Column]:
@@ -88,8 +64,10 @@ def _filled(columns: list[Column]) -> list[Column]:
 
 
 def main_table(figures: Figures) -> Table:
-    rows = figures["rows"]
-    metrics = [column(title, rows, cell) for title, cell in _COLUMNS[figures["command"]].items()]
+    rows, command = figures["rows"], figures["command"]
+    shown = [metric for metric in METRICS.values() if command in metric.column_in]
+    metrics = [_metric_column(metric, rows, has_intervals=command in metric.judged_by) for metric in shown]
+    metrics += [column("by\nrank", rows, _by_rank), column("failed", rows, _failed)]
     if len({row["memory_kind"] for row in rows} - {None}) > 1:
         metrics.append(column("memory\nkind", rows, lambda row: row["memory_kind"] or NOTHING))
     last = column("trials", rows, lambda row: row["trials"] if row["status"] == "ok" else row["status"])
@@ -100,7 +78,7 @@ def percentiles_table(rows: Sequence[Row]) -> Table:
     def cell(metric: str, rank: str) -> Callable[[Any], str]:
         return lambda row: number(row["metrics"][metric][rank])
 
-    shown = {"ttft_ms": "TTFT", "itl_ms": "ITL", "latency_ms": "latency"}
+    shown = {name: METRICS[name].label for name in ("ttft_ms", "itl_ms", "latency_ms")}
     ranks = ("p50", "p90", "p99")
     columns = [column(f"{name}\n{rank} ms", rows, cell(key, rank)) for key, name in shown.items() for rank in ranks]
     return Table(_keys(rows) + _filled(columns))
@@ -189,7 +167,7 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
 
     return Table(
         [
-            column("metric", lines, lambda one: METRIC_NAMES[one["metric"]], is_text=True),
+            column("metric", lines, lambda one: METRICS[one["metric"]].label, is_text=True),
             *_keys(lines),
             column("speedup", lines, lambda one: ratios(one)[0] + "x"),
             column("95% interval", lines, lambda one: "-".join(ratios(one)[1:]) or NOTHING),

@@ -1,4 +1,4 @@
-"""What a record must hold, beyond its types, for the analysis to make sense of it. Each raises ValueError."""
+"""Checks that a saved record makes sense, beyond having the right types. Each raises ValueError."""
 
 from collections.abc import Iterable
 from dataclasses import astuple
@@ -7,22 +7,21 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenpace.records import End, Header, Loaded, ModelShape, Record, Run, Trial
+from tokenpace.records import Budget, End, Header, Loaded, ModelShape, Record, Run, Trial
 
 _LARGEST = 1e30
 _Amount = Annotated[float, Field(ge=0, lt=_LARGEST)]
 
 
 class _Criteria(BaseModel, strict=True, defer_build=True):
-    """The options of a saved plan that its analysis depends on."""
+    """The options of a saved experiment that its summary depends on."""
 
-    num_trials: int | None
-    precision: float = Field(ge=0)
     margin: float = Field(ge=0)
     slo: dict[Literal["ttft", "tpot", "latency"], float] = {}
     slo_target: float | None = Field(None, gt=0, le=1)
     max_error_rate: float = 0
     dataset_rows: int = 0
+    delay: _Amount = 0
     fail_if_slower: float | None = Field(ge=0)
     fail_if_memory_grows: float | None = Field(ge=0)
 
@@ -40,10 +39,12 @@ class _Machine(BaseModel, strict=True, defer_build=True):
 
 
 def check_header(header: Header) -> None:
-    criteria = _Criteria.model_validate(header.plan)
+    experiment = header.experiment
+    criteria = _Criteria.model_validate(experiment.options)
+    _check_amounts(astuple(header.budget))
     _Machine.model_validate(header.environment)
-    _check_amounts(size for case in header.cases for size in astuple(case))
-    if not (header.variants and header.cases) or (criteria.slo and not criteria.slo_target):
+    _check_amounts(size for case in experiment.cases for size in astuple(case))
+    if not (experiment.variants and experiment.cases) or (criteria.slo and not criteria.slo_target):
         raise ValueError("the plan is incomplete")
 
 
@@ -52,12 +53,14 @@ def check_record(record: Record, run: Run) -> None:
         case Trial():
             _check_trial(record, run)
         case Loaded():
-            if all(variant.name != record.variant for variant in run.header.variants):
+            if record.variant not in run.experiment.names:
                 raise ValueError(f"the header has no variant {record.variant!r}")
             _check_amounts([record.weights_bytes, record.load_s])
             if isinstance(shape := record.shape, ModelShape):
                 _check_amounts([*astuple(shape)[:-1], *shape.windows, 1 - shape.active_share])
                 _check_divisors([shape.dense_bytes, shape.head_parameters])
+        case Budget():
+            _check_amounts(astuple(record))
         case End():
             for limits in (record.limits or {}).values():
                 _check_divisors([limits.bandwidth, limits.matmul.get("float32", 0), *limits.matmul.values()])
@@ -68,9 +71,9 @@ def _check_trial(trial: Trial, run: Run) -> None:
         raise ValueError("a trial has no requests")
     if trial.variant not in run.loaded:
         raise ValueError(f"the variant {trial.variant!r} was never loaded")
-    if trial.case not in run.cases:
+    if trial.case not in run.experiment.case_numbers:
         raise ValueError("the header has no such case")
-    _check_amounts([trial.peak_memory_bytes, *(trial.rank_peaks or ())])
+    _check_amounts(value for part in (trial.readings, *(trial.part_readings or ())) for value in part.values())
     for trace in trial.traces:
         if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
             raise ValueError("a request's times are out of order")

@@ -2,18 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from tokenpace.errors import InputError
-from tokenpace.records import Compilation, End, Failure, Header, Loaded, Notice, Run, Trial
+from tokenpace.records import FORMAT, Header, Notice, Record, Run
 from tokenpace.results.checks import check_header, check_record
+from tokenpace.results.migration import migrated
 
-FORMAT = 1
 _MAX_HEADER_BYTES = 16 << 20
 _OPENING = b'{"type":"header",'
-_KINDS = {kind.__name__.lower(): kind for kind in (Header, Loaded, Trial, Compilation, Failure, Notice, End)}
+_KINDS = {kind.__name__.lower(): kind for kind in (Header, *get_args(Record))}
 _READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
 
 
@@ -27,6 +27,10 @@ def _decode(line: bytes) -> Any:
         raise ValueError("unknown record type")
     if data["type"] == "header" and isinstance(data.get("format"), int) and data["format"] > FORMAT:
         raise InputError(f"has format {data['format']}, and this tokenpace reads up to {FORMAT}: upgrade it")
+    try:
+        data = migrated(data)
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError("a field is missing, or of the wrong kind") from None
     return _READERS[data["type"]].validate_python(data)
 
 
@@ -45,7 +49,7 @@ def read_header(file: BinaryIO, path: Path) -> Header:
 
 
 def read_records(file: BinaryIO, path: Path) -> tuple[Run, int]:
-    """The run, and how many bytes of the file hold whole records."""
+    """Read the run, and count how many bytes of the file hold whole records."""
     run = Run(read_header(file, path))
     whole = file.tell()
     for number, line in enumerate(file, start=2):

@@ -23,7 +23,7 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if is_dataclass(value):
         # Fields at a default of None are left out, since traces are many.
-        pairs = ((field, getattr(value, field.name)) for field in fields(value))
+        pairs = ((field, getattr(value, field.name)) for field in fields(value) if field.init)
         return {field.name: item for field, item in pairs if item is not None or field.default is not None}
     raise TypeError(f"cannot save a {type(value).__name__}")
 
@@ -33,7 +33,7 @@ def _json(value: Any) -> bytes:
 
 
 def _encode(record: Header | Record) -> Iterator[bytes]:
-    """A line, in pieces, as a long trial's is many times the size of its records."""
+    """Encode a record as one line, in pieces, since a long trial's line is many times the size of its record."""
     line = {"type": type(record).__name__.lower(), **_plain(record)}
     traces = line.pop("traces", None)
     yield _json(line).removesuffix(b"}")
@@ -44,16 +44,18 @@ def _encode(record: Header | Record) -> Iterator[bytes]:
     yield b"}\n"
 
 
-def _differences(old: Header, new: Header) -> list[str]:
-    # Options that an older file does not know were at their defaults.
-    names = [name for name, value in old.plan.items() if new.plan.get(name) != value]
-    names += [name for name in ("command", "variants", "cases") if getattr(old, name) != getattr(new, name)]
-    machine = ("cpu", "cores", "gpus")
-    return names + [f"machine ({k})" for k in machine if old.environment.get(k) != new.environment.get(k)]
+def _differences(saved: Header | Run, new: Header) -> list[str]:
+    """What keeps the new header's run from going on where the saved one stopped."""
+    before, now = saved.experiment, new.experiment
+    # An option that an older file does not know is not compared.
+    names = [name for name, value in before.options.items() if now.options.get(name) != value]
+    names += [name for name in ("command", "variants", "cases") if getattr(before, name) != getattr(now, name)]
+    hardware = ("cpu", "cores", "gpus")
+    return names + [f"machine ({key})" for key in hardware if saved.environment.get(key) != new.environment.get(key)]
 
 
 def latest_like(header: Header) -> Path:
-    """The newest file in the default folder that was made by this plan."""
+    """Find the newest file in the default folder that holds this experiment."""
     for path in sorted(DEFAULT_FOLDER.glob("*.jsonl"), key=lambda p: p.stat().st_mtime, reverse=True):
         with path.open("rb") as file:
             try:
@@ -75,10 +77,11 @@ class ResultsFile:
         self.path = path
         self.run = run
         self._file = file
+        self._size_at_opening = file.tell()
 
     @classmethod
     def create(cls, path: Path | None, header: Header) -> "ResultsFile":
-        stem = f"{strftime('%Y%m%d-%H%M%S')}-{header.command}"
+        stem = f"{strftime('%Y%m%d-%H%M%S')}-{header.experiment.command}"
         for attempt in count(1):
             target = path or DEFAULT_FOLDER / (f"{stem}-{attempt}.jsonl" if attempt > 1 else f"{stem}.jsonl")
             try:
@@ -96,8 +99,8 @@ class ResultsFile:
         try:
             results._write(_encode(header))
         except SaveError:
+            results.undo()  # so that the same -o works once there is room
             results.close()
-            target.unlink()  # so that the same -o works once there is room
             raise
         return results
 
@@ -110,15 +113,16 @@ class ResultsFile:
         try:
             _lock(file, path)
             run, whole = read_records(file, path)
-            if changed := _differences(run.header, header):
+            if changed := _differences(run, header):
                 raise InputError(f"cannot resume {path}: it has a different plan ({', '.join(changed)})")
         except InputError:
             file.close()
             raise
         file.truncate(whole)
         file.seek(whole - 1)
+        ends_its_line = file.read() == b"\n"
         results = cls(path, file, run)
-        if file.read() != b"\n":
+        if not ends_its_line:
             results._write([b"\n"])
         return results
 
@@ -134,6 +138,13 @@ class ResultsFile:
             self._file.flush()
         except OSError as error:
             raise SaveError(f"cannot write {self.path}: {error.strerror}") from None
+
+    def undo(self) -> None:
+        """Put the file back as it was before it was opened, which for a new one means removing it."""
+        if self._size_at_opening:
+            self._file.truncate(self._size_at_opening)
+        else:
+            self.path.unlink()
 
     def close(self) -> None:
         with suppress(OSError):  # only the line that has already failed can be left to flush

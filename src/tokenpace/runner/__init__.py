@@ -1,1 +1,1 @@
-"""Carries a plan out: warm-up, the order of trials, when to stop, and recovery."""
+"""Carries a plan out: sets a run up, takes the steps that its policy names, and recovers from failures."""

@@ -2,7 +2,7 @@
 
 
 class Display:
-    """Shows nothing. The command line overrides these."""
+    """Receives a run's progress, and shows none of it. The command line has a subclass that does."""
 
     def stage(self, text: str) -> None:
         """A new stage has begun, such as a model's loading or a case."""

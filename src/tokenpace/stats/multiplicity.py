@@ -1,18 +1,21 @@
 """The error rate of each interval, when a run gives many."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from tokenpace.metrics.table import METRICS
-from tokenpace.records import Case, Run
+from tokenpace.metrics.table import judged
+from tokenpace.records import CommandName, Experiment
 from tokenpace.stats.intervals import ALPHA
 
 
-def shared_alpha(run: Run, cases: Sequence[Case], pairs: int) -> float:
-    """Bonferroni's share of 5%, so that all of a run's intervals hold together at 95%."""
-    judged = METRICS[run.header.command].judged
-    undefined = sum(case.generation_tokens == 1 for case in cases) * len({"decode_tps", "tpot_ms"} & {*judged})
-    return ALPHA / max(1, pairs * (len(cases) * len(judged) - undefined))
+def shared_alpha(command: CommandName, lengths: Mapping[int | None, int], pairs: int) -> float:
+    """Bonferroni's share of 5%, so that all the intervals of so many pairs of variants hold together at 95%.
+
+    `lengths` counts the cases by the tokens that they generate, which decide what is judged.
+    """
+    intervals = sum(cases * len(judged(command, length)) for length, cases in lengths.items())
+    return ALPHA / max(1, pairs * intervals)
 
 
-def paired_alpha(run: Run) -> float:
-    return shared_alpha(run, run.header.cases, len(run.header.variants) - 1)
+def paired_alpha(experiment: Experiment) -> float:
+    """The error rate of each interval in a run that compares every variant with the first."""
+    return shared_alpha(experiment.command, experiment.generation_lengths, len(experiment.variants) - 1)

@@ -1,16 +1,16 @@
 """Speedups and their verdicts: paired within a run, unpaired between two."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, hypot, log, sqrt
 from statistics import median as middle
 from typing import Literal
 
+from tokenpace.metrics.values import LogSpeeds
 from tokenpace.stats.intervals import Estimate, median, normal_reach, student, student_reach
 
 Verdict = Literal["faster", "slower", "same", "unclear"]
-LogSpeeds = Mapping[tuple[int, int], float]
 
 # The standard deviation of speed between identical processes, which pairing cannot cancel.
 # benchmarks/process_variation.py measures it. It stands in where a run has too few rounds to tell.
@@ -21,8 +21,10 @@ _MOST_ADVISED = 10_000
 
 @dataclass(frozen=True)
 class Speedup:
-    sampling: Estimate  # what more trials would narrow
-    overall: Estimate
+    """The log of how many times faster a variant is than its baseline."""
+
+    sampling: Estimate  # with only the error that more trials would narrow
+    overall: Estimate  # with the differences between processes or runs too
     trials: int
     alpha: float
 
@@ -35,7 +37,7 @@ class Speedup:
         return "faster" if low > 0 else "slower" if high < 0 else "unclear"
 
     def more_trials(self, margin: float) -> int | None:
-        """About how many more would give a verdict if the estimate held. None if none would."""
+        """About how many more trials would give a verdict if the estimate held, or None if no number would."""
         sampling, overall = self.sampling.half_width, self.overall.half_width
         if sampling is None or overall is None:
             return None

@@ -1,25 +1,29 @@
 """Several runs together: side by side, or the second judged against the first."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenpace.errors import InputError
-from tokenpace.records import Run
+from tokenpace.metrics.table import Metric
+from tokenpace.metrics.values import log_speeds
+from tokenpace.records import Case, Run
 from tokenpace.stats.multiplicity import shared_alpha
-from tokenpace.stats.samples import Samples
-from tokenpace.stats.speedups import LogSpeeds, Speedup, unpaired
+from tokenpace.stats.speedups import Speedup, unpaired
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.schema import Figures, Warning
 from tokenpace.summary.single import describe, summarize
 
-_PASSING = ("date", "load_average", "threads", "libraries", "cpu_cache_bytes")
+# Facts of the environment that change by themselves, or are compared as a variant's settings.
+_INCIDENTAL = ("date", "load_average", "threads", "libraries", "cpu_cache_bytes")
+# Options that change the work of a case.
 _WORK = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "requests", "duration", "arrivals")
 _LISTED = 6
 
 
 def overlay(runs: dict[str, Run]) -> Figures:
-    """Runs by their labels, each with its own comparisons."""
+    """Put runs side by side under their labels, each with its own comparisons."""
     _require_one_command(runs)
     figures = _merged({label: summarize(run) for label, run in runs.items()})
     (first_label, first), *others = runs.items()
@@ -28,35 +32,36 @@ def overlay(runs: dict[str, Run]) -> Figures:
     return figures
 
 
-def compare(runs: dict[str, Run], margin: float, drift: float, slower: float | None, memory: float | None) -> Figures:
+def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Figures:
+    """Judge the second of two runs against the first, with the options of `tokenpace compare`."""
     _require_one_command(runs)
-    samples = {label: Samples(run) for label, run in runs.items()}
-    figures = _merged({label: describe(one) for label, one in samples.items()})
+    figures = _merged({label: describe(run) for label, run in runs.items()})
     old, new = (
-        {v.name: VariantResults(one, v.name, label_of(label, v.name)) for v in one.run.header.variants}
-        for label, one in samples.items()
+        {name: VariantResults(run, name, label_of(label, name)) for name in run.experiment.names}
+        for label, run in runs.items()
     )
-    if len(old) == len(new) == 1:
+    if len(old) == len(new) == 1:  # two files of one variant each always match
         new = dict(zip(old, new.values(), strict=True))
-    matched = [(side, new[name]) for name, side in old.items() if name in new]
-    before, after = runs.values()
-    cases = list(filter(set(after.header.cases).__contains__, before.header.cases))
-    alpha = shared_alpha(before, cases, len(matched))
+    matched = [(results, new[name]) for name, results in old.items() if name in new]
+    before, after = (run.experiment for run in runs.values())
+    cases = [case for case in before.cases if case in after.case_numbers]
+    alpha = shared_alpha(before.command, Counter(case.generation_tokens for case in cases), len(matched))
 
-    def estimate(first: LogSpeeds, second: LogSpeeds, _: bool) -> Speedup | None:
-        return unpaired(list(first.values()), list(second.values()), alpha, drift)
+    def estimate(baseline: VariantResults, variant: VariantResults, case: Case, metric: Metric) -> Speedup | None:
+        first, second = (list(log_speeds(metric.name, one.trials(case)).values()) for one in (baseline, variant))
+        return unpaired(first, second, alpha, options["drift"])
 
     for baseline, variant in matched:
-        add_comparisons(figures, baseline, variant, cases, estimate, margin)
+        add_comparisons(figures, baseline, variant, cases, estimate, options["margin"])
         figures["warnings"] += _changes(f"{baseline.label} to {variant.label}", _setup(baseline), _setup(variant))
     figures["warnings"] += _unmatched(old, new) + _unmatched(new, old)
-    add_gate(figures, [(side, new.get(name)) for name, side in old.items()], slower, memory)
+    add_gate(figures, [(results, new.get(name)) for name, results in old.items()], options)
     return figures
 
 
 def _require_one_command(runs: dict[str, Run]) -> None:
-    if len({run.header.command for run in runs.values()}) > 1:
-        kinds = ", ".join(f"{label} is from `{run.header.command}`" for label, run in runs.items())
+    if len({run.experiment.command for run in runs.values()}) > 1:
+        kinds = ", ".join(f"{label} is from `{run.experiment.command}`" for label, run in runs.items())
         raise InputError(f"these files measure different things: {kinds}")
 
 
@@ -90,14 +95,14 @@ def _merged(parts: dict[str, Figures]) -> Figures:
 
 
 def _machine(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in run.header.environment.items() if key not in _PASSING}
+    return {key: value for key, value in run.environment.items() if key not in _INCIDENTAL}
 
 
 def _setup(side: VariantResults) -> dict[str, Any]:
-    run = side.samples.run
+    run = side.run
     loaded = run.loaded.get(side.variant)
     software = loaded.settings | {f"{k} version": v for k, v in loaded.libraries.items()} if loaded else {}
-    return _machine(run) | software | {key: run.header.plan.get(key) for key in _WORK}
+    return _machine(run) | software | {key: run.experiment.options.get(key) for key in _WORK}
 
 
 def _changes(between: str, before: dict[str, Any], after: dict[str, Any]) -> list[Warning]:
@@ -110,11 +115,11 @@ def _changes(between: str, before: dict[str, Any], after: dict[str, Any]) -> lis
 
 def _unmatched(ours: dict[str, VariantResults], theirs: dict[str, VariantResults]) -> list[Warning]:
     def has(side: VariantResults | None, case: Any) -> bool:
-        return bool(side and (side.trials(case) or side.samples.run.failure(side.variant, case)))
+        return bool(side and (side.trials(case) or side.run.failure(side.variant, case)))
 
     warnings = []
     for name, side in ours.items():
-        lone = [str(c) for c in side.samples.run.header.cases if has(side, c) and not has(theirs.get(name), c)]
+        lone = [str(c) for c in side.run.experiment.cases if has(side, c) and not has(theirs.get(name), c)]
         if lone:
             more = f"; and {len(lone) - _LISTED} more" if len(lone) > _LISTED else ""
             message = f"Only {side.label} has: {'; '.join(lone[:_LISTED])}{more}."

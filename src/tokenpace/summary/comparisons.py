@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from tokenpace.records import Case, Trial
-from tokenpace.stats.samples import Samples
-from tokenpace.stats.speedups import LogSpeeds, Speedup
-from tokenpace.summary import outputs, sentences, serving
+from tokenpace.commands import COMMANDS
+from tokenpace.metrics.comparable import comparable, phases_differ
+from tokenpace.metrics.failures import row_failure
+from tokenpace.metrics.table import Metric
+from tokenpace.metrics.values import values
+from tokenpace.records import Case, Loaded, Run, Trial
+from tokenpace.stats.speedups import Speedup
+from tokenpace.summary import outputs, sentences
 from tokenpace.summary.schema import Comparison, Figures, Finding, Warning
 
 
@@ -15,21 +19,23 @@ from tokenpace.summary.schema import Comparison, Figures, Finding, Warning
 class VariantResults:
     """One variant of one run, and its name in the summary."""
 
-    samples: Samples
+    run: Run
     variant: str
     label: str
 
+    @property
+    def loaded(self) -> Loaded:
+        return self.run.loaded.get(self.variant) or Loaded({})
+
     def trials(self, case: Case) -> list[Trial]:
-        return self.samples.run.trials(self.variant, case)
+        return self.run.trials(self.variant, case)
 
-    def is_fine(self, case: Case) -> bool:
-        run = self.samples.run
-        has_failed = run.failure(self.variant, case) or serving.excess_failures(run, self.variant, case)
-        return bool(self.trials(case)) and not has_failed
+    def was_measured(self, case: Case) -> bool:
+        return bool(self.trials(case)) and not row_failure(self.run, self.variant, case)
 
 
-# Given the baseline's speeds, the variant's, and whether they ran apart in time.
-Estimator = Callable[[LogSpeeds, LogSpeeds, bool], Speedup | None]
+# Gives a variant's speedup over the baseline in one case, by one metric.
+Estimator = Callable[[VariantResults, VariantResults, Case, Metric], Speedup | None]
 
 
 def add_comparisons(
@@ -40,28 +46,15 @@ def add_comparisons(
     estimate: Estimator,
     margin: float,
 ) -> None:
-    sides, all_marks = (baseline, variant), outputs.Fingerprints()
-    cases = [case for case in cases if all(side.is_fine(case) for side in sides)]
-    repeatable = bool(cases) and all(outputs.is_repeatable(s.samples.run.loaded[s.variant].settings) for s in sides)
-    vocabularies = {side.samples.run.loaded[side.variant].vocabulary for side in sides if cases} - {None}
+    """Add the comparisons, findings and warnings of one variant against its baseline."""
+    both, all_marks = (baseline, variant), outputs.Fingerprints()
+    cases = [case for case in cases if all(one.was_measured(case) for one in both)]
+    repeatable = all(outputs.is_repeatable(one.loaded.settings) for one in both)
+    one_vocabulary = not cases or len({one.loaded.vocabulary for one in both} - {None}) < 2
     for case in cases:
-        alone = any(trial.alone for trial in variant.trials(case))
-        found = []
-        for metric in _judged(baseline, variant, case):
-            before, after = (side.samples.log_speeds(side.variant, case, metric) for side in sides)
-            if speedup := estimate(before, after, alone):
-                verdict = speedup.verdict(margin)
-                found.append(
-                    Comparison(
-                        baseline=baseline.label,
-                        variant=variant.label,
-                        case=case.sizes(),
-                        metric=metric,
-                        speedup=speedup.overall.figure(),
-                        verdict=verdict,
-                        more_trials=speedup.more_trials(margin) if verdict == "unclear" else None,
-                    )
-                )
+        metrics = comparable(baseline.run.experiment.command, baseline.trials(case), variant.trials(case))
+        speedups = {metric.name: estimate(baseline, variant, case, metric) for metric in metrics}
+        found = [_comparison(baseline, variant, case, name, one, margin) for name, one in speedups.items() if one]
         if not found:
             continue
         marks = outputs.fingerprints(baseline.trials(case), variant.trials(case))
@@ -74,25 +67,39 @@ def add_comparisons(
                 variant=variant.label,
                 case=case.sizes(),
                 memory_ratio=memory,
-                outputs=outputs.agreement(marks) if repeatable and len(vocabularies) < 2 else None,
+                outputs=outputs.agreement(marks) if repeatable and one_vocabulary else None,
                 text=sentences.finding(found, memory),
             )
         )
-    figures["warnings"] += _output_warnings(baseline, variant, all_marks, repeatable, len(vocabularies) < 2)
+    figures["warnings"] += _output_warnings(baseline, variant, all_marks, repeatable, one_vocabulary)
+    if any(phases_differ(baseline.trials(case), variant.trials(case)) for case in cases):
+        message = (
+            f"{variant.label} against {baseline.label}: one prefills some requests while it decodes others, so their "
+            "prefill and decode speeds mean different things. Only their overall speed is compared."
+        )
+        figures["warnings"].append(Warning(code="phases_differ", message=message))
 
 
-def _judged(baseline: VariantResults, variant: VariantResults, case: Case) -> tuple[str, ...]:
-    """A tokenizer that cuts the same text into more tokens is not faster for it."""
-    judged = baseline.samples.metrics.judged
-    before, after = ([trace.prompt_tokens for trace in side.trials(case)[0].traces] for side in (baseline, variant))
-    return ("tokenize_mb_per_s",) if "tokenize_tps" in judged and before != after else judged
+def _comparison(
+    baseline: VariantResults, variant: VariantResults, case: Case, metric: str, speedup: Speedup, margin: float
+) -> Comparison:
+    verdict = speedup.verdict(margin)
+    return Comparison(
+        baseline=baseline.label,
+        variant=variant.label,
+        case=case.sizes(),
+        metric=metric,
+        speedup=speedup.overall.figure(),
+        verdict=verdict,
+        more_trials=speedup.more_trials(margin) if verdict == "unclear" else None,
+    )
 
 
 def _memory_ratio(baseline: VariantResults, variant: VariantResults, case: Case) -> float | None:
-    """None for two kinds of memory, such as a GPU allocator's and a process's."""
-    kinds = {side.samples.run.loaded[side.variant].memory_kind for side in (baseline, variant)}
-    before, after = (side.samples.values(side.variant, case, "peak_memory_bytes") for side in (baseline, variant))
-    return median(after) / median(before) if len(kinds) == 1 and after and before and median(before) else None
+    """The variant's peak memory over the baseline's, unless they are of two kinds, such as a GPU's and a process's."""
+    before, after = (values("peak_memory_bytes", one.trials(case)) for one in (baseline, variant))
+    is_one_kind = baseline.loaded.memory_kind == variant.loaded.memory_kind
+    return median(after) / median(before) if is_one_kind and after and before and median(before) else None
 
 
 def _output_warnings(
@@ -103,13 +110,13 @@ def _output_warnings(
     one_vocabulary: bool,
 ) -> list[Warning]:
     both = f"{variant.label} against {baseline.label}"
-    is_load = baseline.samples.run.header.command == "load"
+    command = COMMANDS[baseline.run.experiment.command]
     if not (one_vocabulary and outputs.same_prompts(marks)):
-        if is_load:  # there they differ on purpose, to defeat caches
+        if command.measures_a_server:  # there they differ on purpose, to defeat caches
             return []
         message = f"{both}: their prompts were not the same tokens, so the work differs and outputs are not compared."
         return [Warning(code="work_differs", message=message)]
-    difference = outputs.describe_difference(marks, "word" if is_load else "token") if repeatable else None
-    if difference and baseline.samples.run.header.command == "tokenize":
+    difference = outputs.describe_difference(marks, command.output_unit) if repeatable else None
+    if difference and command.output_unit == "id":
         difference = "the same text gave different ids. Where their number differs too, MB a second is compared."
     return [Warning(code="outputs_differ", message=f"{both}: {difference}")] if difference else []

@@ -9,7 +9,7 @@ from tokenpace.metrics.formulas import completed, decode_seconds, prefill_second
 from tokenpace.records import Case, DeviceLimits, Loaded, ModelShape, Run, Trial
 from tokenpace.stats.intervals import figure
 from tokenpace.summary import costs
-from tokenpace.summary.schema import Limit, Metric
+from tokenpace.summary.schema import Limit, MetricValue
 
 Bound = Literal["memory", "compute", "overhead"]
 
@@ -52,7 +52,7 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
         return shape or "the model's shape was not recorded"
     if not loaded.hardware:
         return "the model is not on one device whose limits can be measured"
-    if shape.is_cached(loaded.hardware, run.header.environment):
+    if shape.is_cached(loaded.hardware, run.environment):
         return "the model mostly fits in the CPU's cache, so memory's bandwidth does not bound it"
     if not limits:
         return "the device's limits were not measured (that is done as a run ends; see `tokenpace doctor`)"
@@ -91,13 +91,13 @@ def _unattributable(trials: list[Trial]) -> str | None:
     return None
 
 
-def _share(values: list[float]) -> Metric:
+def _share(values: list[float]) -> MetricValue:
     """Null past 1, where the limit is evidently wrong."""
     share = figure(values if values and median(values) <= 1 else [])
-    return cast(Metric, share | {"high": share["high"] and min(1.0, share["high"])})
+    return cast(MetricValue, share | {"high": share["high"] and min(1.0, share["high"])})
 
 
-def uses(found: Roofline | str) -> dict[str, Metric]:
+def uses(found: Roofline | str) -> dict[str, MetricValue]:
     prefills, decodes = ([], []) if isinstance(found, str) else (found.prefills, found.decodes)
     return {
         "bandwidth_use": _share([phase.reading_s / phase.seconds for phase in decodes]),

@@ -6,13 +6,14 @@ from typing import cast
 
 import numpy as np
 
+from tokenpace.metrics.failures import failed_requests, row_failure
 from tokenpace.metrics.formulas import completed
-from tokenpace.metrics.table import PER_REQUEST, pooled
-from tokenpace.records import Case, Failure, Loaded, Run, Trial, Variant
+from tokenpace.metrics.table import Metric, reported
+from tokenpace.metrics.values import pooled, values
+from tokenpace.records import Case, Loaded, Run, Trial, Variant
 from tokenpace.stats.intervals import figure
-from tokenpace.stats.samples import Samples
 from tokenpace.summary import footprint, roofline, serving
-from tokenpace.summary.schema import Metric, Row, VariantInfo
+from tokenpace.summary.schema import MetricValue, Row, VariantInfo
 
 
 def variant_info(run: Run, variant: Variant) -> VariantInfo:
@@ -28,17 +29,22 @@ def variant_info(run: Run, variant: Variant) -> VariantInfo:
     )
 
 
-def row(samples: Samples, variant: Variant, case: Case) -> Row | None:
-    """None if the run never reached it."""
-    run, name = samples.run, variant.name
-    trials, failure = run.trials(name, case), run.failure(name, case)
-    if not (trials or failure):
-        return None
-    if not failure and (excess := serving.excess_failures(run, name, case)):
-        failure = Failure(name, case, "error", excess)
-    metrics = {metric: _metric(samples, name, case, metric) for metric in samples.metrics.reported}
-    if run.header.command == "load":
-        metrics |= serving.service_metrics(trials, run.header.plan.get("slo", {}))
+def all_rows(run: Run) -> list[Row]:
+    """A row for each variant and case that the run reached."""
+    experiment = run.experiment
+    sweeps_batches = len({case.batch_size for case in experiment.cases}) > 1
+    return [
+        _row(run, variant, case, sweeps_batches)
+        for case in experiment.cases
+        for variant in experiment.variants
+        if run.trials(variant.name, case) or run.failure(variant.name, case)
+    ]
+
+
+def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
+    name = variant.name
+    trials, failure = run.trials(name, case), row_failure(run, name, case)
+    metrics = {metric.name: _metric_value(metric, trials) for metric in reported(run.experiment.command)}
     loaded = run.loaded.get(name, Loaded(variant.settings))
     # The trial with the most failures, so that the counts cannot hide any.
     shown = max(trials, key=lambda trial: len(trial.traces) - len(completed(trial)), default=None)
@@ -53,22 +59,25 @@ def row(samples: Samples, variant: Variant, case: Case) -> Row | None:
         memory_kind=loaded.memory_kind,
         rank_peak_bytes=_rank_peaks(trials),
         counts=_counts(shown),
-        failures=serving.failures(trials),
+        failures=failed_requests(trials),
         lengths={key: _spread(shown, key) for key in ("prompt_tokens", "generated_tokens")},
         compile_s=sum(compilations) / len({trial.round for trial in trials} or {0}) if compilations else None,
         metrics=metrics,
     )
-    if run.header.command == "run":
+    if "slo_share" in metrics:
+        metrics |= serving.service_metrics(trials, run.experiment.options.get("slo", {}))
+    if "bandwidth_use" in metrics:
         roof = roofline.roofline(run, name, case)
         metrics |= roofline.uses(roof)
-        found["limit"] = roofline.limit(roof, samples.sweeps_batches)
+        found["limit"] = roofline.limit(roof, sweeps_batches)
         found["memory"] = footprint.split(loaded, shown, metrics["peak_memory_bytes"]["value"])
     return found
 
 
 def _rank_peaks(trials: list[Trial]) -> list[float] | None:
-    ranks = zip(*(trial.rank_peaks for trial in trials if trial.rank_peaks and all(trial.rank_peaks)), strict=False)
-    return [median(peaks) for peaks in ranks] or None
+    """Each rank's median peak of memory."""
+    peaks = ([part.get("peak_memory_bytes", 0) for part in trial.part_readings or ()] for trial in trials)
+    return [median(rank) for rank in zip(*(one for one in peaks if one and all(one)), strict=False)] or None
 
 
 def _counts(trial: Trial | None) -> dict[str, int | None]:
@@ -88,15 +97,15 @@ def _spread(trial: Trial | None, key: str) -> dict[str, float] | None:
     return {"min": min(lengths), "median": median(lengths), "max": max(lengths)} if lengths else None
 
 
-def _metric(samples: Samples, variant: str, case: Case, name: str) -> Metric:
-    metric = cast(Metric, figure(samples.values(variant, case, name)))
-    if name in PER_REQUEST:
-        values = pooled(name, samples.run.trials(variant, case))
+def _metric_value(metric: Metric, trials: list[Trial]) -> MetricValue:
+    found = cast(MetricValue, figure(values(metric.name, trials)))
+    if metric.per_request:
+        samples = pooled(metric.name, trials)
 
         def percentile(rank: int, least: int) -> float | None:
-            return float(np.percentile(values, rank, overwrite_input=True)) if len(values) >= least else None
+            return float(np.percentile(samples, rank, overwrite_input=True)) if len(samples) >= least else None
 
         # The 99th percentile of fewer than 100 samples is only their maximum under another name.
-        metric["mean"] = float(np.mean(values)) if len(values) else None
-        metric["p50"], metric["p90"], metric["p99"] = percentile(50, 1), percentile(90, 10), percentile(99, 100)
-    return metric
+        found["mean"] = float(np.mean(samples)) if len(samples) else None
+        found["p50"], found["p90"], found["p99"] = percentile(50, 1), percentile(90, 10), percentile(99, 100)
+    return found

@@ -2,12 +2,12 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from tokenpace.records import Command, Settings, Status
+from tokenpace.records import CommandName, Settings, Status
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.speedups import Verdict
 
 
-class Metric(Figure, total=False):
+class MetricValue(Figure, total=False):
     mean: float | None
     p50: float | None
     p90: float | None
@@ -41,7 +41,7 @@ class Row(TypedDict):
     failures: dict[str, int]
     lengths: dict[str, dict[str, float] | None]
     compile_s: float | None
-    metrics: dict[str, Metric]
+    metrics: dict[str, MetricValue]
     limit: NotRequired[Limit]  # these two are of `run` alone
     memory: NotRequired[Memory]
 
@@ -105,7 +105,7 @@ class GateResult(TypedDict):
 
 class Figures(TypedDict):
     format: int
-    command: Command
+    command: CommandName
     environment: dict[str, Any]
     variants: list[VariantInfo]
     rows: list[Row]

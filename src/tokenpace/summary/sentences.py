@@ -3,18 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case
 from tokenpace.summary.schema import Comparison, Finding
-
-_VERBS = {
-    "prefill_tps": "prefills",
-    "decode_tps": "decodes",
-    "output_tps": "generates overall",
-    "tokenize_tps": "tokenizes",
-    "tokenize_mb_per_s": "gets through the same text",
-    "ttft_ms": "starts to answer",
-    "tpot_ms": "streams",
-}
 
 
 def case_text(sizes: dict[str, Any]) -> str:
@@ -35,7 +26,7 @@ def says_nothing(comparison: Comparison) -> bool:
 
 
 def clause(comparison: Comparison) -> str:
-    verb, verdict = _VERBS[comparison["metric"]], comparison["verdict"]
+    verb, verdict = METRICS[comparison["metric"]].verb, comparison["verdict"]
     value, low, high = (comparison["speedup"][key] for key in ("value", "low", "high"))
     assert value
     if low is None or high is None or says_nothing(comparison):
@@ -74,7 +65,7 @@ def digests(comparisons: Sequence[Comparison], findings: Sequence[Finding], noun
     sentences = []
     for (baseline, variant), metrics in groups.items():
         own = [one for one in findings if (one["baseline"], one["variant"]) == (baseline, variant)]
-        clauses = [f"{_VERBS[metric]} {_tally(found)}" for metric, found in metrics.items()]
+        clauses = [f"{METRICS[metric].verb} {_tally(found)}" for metric, found in metrics.items()]
         if memory := [one["memory_ratio"] for one in own if one["memory_ratio"]]:
             clauses.append(f"needs {_span(memory)} the memory")
         sentences.append(
@@ -117,7 +108,7 @@ def crossovers(comparisons: Sequence[Comparison]) -> list[str]:
             case_text(one["case"])
         )
     return [
-        f"Crossover: {variant} {_VERBS[metric]} slower at {'; '.join(cases['slower'])}, "
+        f"Crossover: {variant} {METRICS[metric].verb} slower at {'; '.join(cases['slower'])}, "
         f"but faster at {'; '.join(cases['faster'])}."
         for (variant, metric), cases in groups.items()
         if {"slower", "faster"} <= cases.keys()

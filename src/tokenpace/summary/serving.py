@@ -1,15 +1,17 @@
 """What only a load test has: failures by cause, service levels, and signs that a figure is not the server's."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
+from tokenpace.metrics.failures import listed
 from tokenpace.metrics.formulas import completed, total_s
-from tokenpace.metrics.table import PER_REQUEST, of_trial
-from tokenpace.records import Case, Run, Trace, Trial
+from tokenpace.metrics.table import METRICS
+from tokenpace.metrics.values import of_trial
+from tokenpace.records import Case, ClientLag, Run, Trace, Trial
 from tokenpace.stats.intervals import figure
-from tokenpace.summary.schema import Metric, Row, ServiceLevel, Warning
+from tokenpace.summary.schema import MetricValue, Row, ServiceLevel, Warning
 
 _MOST_BUSY = 0.9
 _REPEATED = (
@@ -18,43 +20,24 @@ _REPEATED = (
 )
 
 
-def failures(trials: Iterable[Trial]) -> dict[str, int]:
-    causes = Counter(trace.error.partition(":")[0] for trial in trials for trace in trial.traces if trace.error)
-    return dict(causes.most_common())
-
-
-def excess_failures(run: Run, variant: str, case: Case) -> str | None:
-    """A message, if too many requests failed for the row to stand."""
-    trials = run.trials(variant, case)
-    causes, sent = failures(trials), sum(len(trial.traces) for trial in trials)
-    failed = sum(causes.values())
-    if not failed or (failed < sent and failed <= run.header.plan.get("max_error_rate", 0) * sent):
-        return None
-    first = next(trace.error for trial in trials for trace in trial.traces if trace.error)
-    return f"{failed:,} of {sent:,} requests failed ({_listed(causes)}). The first was {first}"
-
-
-def _listed(causes: dict[str, int]) -> str:
-    return ", ".join(f"{cause}: {count:,}" for cause, count in causes.items())
-
-
 def _meets(trace: Trace, limits: dict[str, float]) -> bool:
-    return all(seconds <= limit for name, limit in limits.items() for seconds in PER_REQUEST[f"{name}_ms"](trace))
+    formulas = [(METRICS[f"{name}_ms"].per_request, limit) for name, limit in limits.items()]
+    return all(seconds <= limit for formula, limit in formulas if formula for seconds in formula(trace))
 
 
-def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[str, Metric]:
+def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[str, MetricValue]:
     """A failed request misses every limit."""
     good = [sum(_meets(trace, limits) for trace in completed(trial)) for trial in trials] if limits else []
     rates = [count / (total_s(trial) or 1) for count, trial in zip(good, trials, strict=False)]
     share = sum(good) / sum(len(trial.traces) for trial in trials) if good else None
     goodput: Any = figure(rates)
-    return {"goodput_per_s": goodput, "slo_share": Metric(value=share, low=None, high=None)}
+    return {"goodput_per_s": goodput, "slo_share": MetricValue(value=share, low=None, high=None)}
 
 
 def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
     """For each variant and size of request, the highest level of the sweep that met the limits."""
     found: dict[tuple[Any, ...], ServiceLevel] = {}
-    limits, target = run.header.plan["slo"], run.header.plan["slo_target"]
+    limits, target = run.experiment.options["slo"], run.experiment.options["slo_target"]
     for row in rows:
         kind = "rate" if "rate" in row["case"] else "concurrency"
         sizes = {key: value for key, value in row["case"].items() if key != kind}
@@ -71,34 +54,39 @@ def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
     return list(found.values())
 
 
+def _lag(trial: Trial) -> Any:
+    names = ("client_lag_mean_s", "client_lag_p99_s", "client_cores")
+    return ClientLag(*(trial.readings[name] for name in names)) if trial.readings.keys() >= set(names) else None
+
+
 def _is_saturated(trial: Trial) -> bool:
-    if not trial.lag or (ttft_ms := of_trial("ttft_ms", trial)) is None:
+    if not _lag(trial) or (ttft_ms := of_trial("ttft_ms", trial)) is None:
         return False
-    lag, ttft = trial.lag, ttft_ms / 1000
-    return lag.busy > _MOST_BUSY or lag.mean > max(0.001, 0.01 * ttft) or lag.p99 > max(0.005, 0.1 * ttft)
+    lag, ttft = _lag(trial), ttft_ms / 1000
+    return bool(lag.busy > _MOST_BUSY or lag.mean > max(0.001, 0.01 * ttft) or lag.p99 > max(0.005, 0.1 * ttft))
 
 
 def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
-    if run.header.command != "load":
+    if run.experiment.command != "load":
         return []
     warnings = []
-    for variant in run.header.variants:
-        trials = [trial for case in run.header.cases for trial in run.trials(variant.name, case)]
+    for variant in run.experiment.variants:
+        trials = [trial for case in run.experiment.cases for trial in run.trials(variant.name, case)]
         found = _stream_problems([trace for trial in trials for trace in completed(trial)]) | _saturation(trials)
-        if 0 < run.header.plan.get("dataset_rows", 0) < run.requests_sent(variant.name):
+        if 0 < run.experiment.options.get("dataset_rows", 0) < run.requests_sent(variant.name):
             found.setdefault("cached_prompt", _REPEATED)
         tolerated = Counter[str]()
         for row in rows:
             tolerated.update(row["failures"] if row["status"] == "ok" and row["variant"] == variant.name else {})
         if tolerated:
-            found["requests_failed"] = f"Some requests failed, and are in no figure ({_listed(dict(tolerated))})."
-        prefix = f"{variant.name}: " if len(run.header.variants) > 1 else ""
+            found["requests_failed"] = f"Some requests failed, and are in no figure ({listed(dict(tolerated))})."
+        prefix = f"{variant.name}: " if len(run.experiment.variants) > 1 else ""
         warnings += [Warning(code=code, message=prefix + message) for code, message in found.items()]
     return warnings
 
 
 def _saturation(trials: Sequence[Trial]) -> dict[str, str]:
-    late = [(trial.lag, trial.case) for trial in trials if trial.lag and _is_saturated(trial)]
+    late = [(_lag(trial), trial.case) for trial in trials if _lag(trial) and _is_saturated(trial)]
     if not late:
         return {}
     lag, case = max(late, key=lambda one: one[0].p99)

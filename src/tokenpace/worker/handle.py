@@ -1,15 +1,18 @@
 """The parent's handle on a variant: one process, or several ranks that are all asked the same."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from multiprocessing.connection import wait
 from typing import Any, Protocol
 
-from tokenpace.engines import Progress
-from tokenpace.errors import InputError, MeasureError
-from tokenpace.records import Conversation, Job, Prompt, Settings, Trace
-from tokenpace.worker.host import Measured, Ready
+from tokenpace.errors import MeasureError
+from tokenpace.prompts.synthetic import Alphabet
+from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, Trial, merge_trials
 from tokenpace.worker.process import Process
+from tokenpace.worker.protocol import Call, Encode, Failed, GetAlphabet, Invoke, Progress, Reply, Result, Traces
+
+Listener = Callable[[Progress | Notice], None]
 
 # Loading is silent for long stretches, so a short --timeout meant for trials must not cut it off.
 _LEAST_LOAD_TIMEOUT = 900.0
@@ -17,88 +20,76 @@ _WAIT_FOR_THE_CAUSE = 1.0
 
 
 class Rank(Protocol):
-    """A process, here or on another host."""
+    """A worker process, here or on another host."""
 
     def fileno(self) -> int: ...
 
-    def ask(self, method: str, *arguments: Any) -> None: ...
+    def ask(self, call: Call) -> None: ...
 
-    def receive(self) -> tuple[str, Any]: ...
+    def receive(self) -> Reply | None:
+        """Wait for the next reply. It is None if what came was meant for another worker."""
 
     def stop(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Share:
-    """A rank's part of what is added up over ranks. All else is rank 0's to say."""
-
-    memory_bytes: int | None  # its weights once loaded, and its peak after a job
-    cpu_s: float = 0.0
-
-
-def share_of(result: Ready | Measured | Share) -> Share:
-    if isinstance(result, Ready):
-        return Share(result.loaded.weights_bytes)
-    return Share(result.peak_memory_bytes, result.cpu_s) if isinstance(result, Measured) else result
-
-
-def _total(shares: Sequence[Share]) -> int | None:
-    known = [share.memory_bytes for share in shares if share.memory_bytes is not None]
-    return sum(known) if len(known) == len(shares) else None
-
-
 class Worker:
-    """Calls block, and raise `MeasureError` or `InputError`."""
+    """A variant's ranks as one. Calls block, and raise `MeasureError` or `InputError`."""
 
-    ready: Ready
+    loaded: Loaded
 
-    def __init__(self, ranks: Sequence[Rank], timeout: float, progress: Progress) -> None:
-        """The ranks have been asked to load."""
+    def __init__(self, variant: str, ranks: Sequence[Rank], timeout: float, listener: Listener) -> None:
+        """The ranks have already been asked to load, so that several workers can load at once."""
+        self.variant = variant
         self.is_loading = True
         self._ranks = ranks
         self._timeout = timeout
-        self._progress = progress
+        self._listener = listener
+        self._traces: list[Trace] = []
 
-    def finish_loading(self) -> Ready:
-        results = self._answers(self._ranks, max(self._timeout, _LEAST_LOAD_TIMEOUT))
-        loaded = replace(results[0].loaded, weights_bytes=_total(list(map(share_of, results))))
-        self.ready, self.is_loading = Ready(loaded, results[0].alphabet), False
-        return self.ready
+    def finish_loading(self) -> Loaded:
+        parts: list[Loaded] = self._results(self._ranks, max(self._timeout, _LEAST_LOAD_TIMEOUT))
+        weights = [part.weights_bytes for part in parts if part.weights_bytes is not None]
+        total = sum(weights) if len(weights) == len(parts) else None
+        self.loaded, self.is_loading = replace(parts[0], variant=self.variant, weights_bytes=total), False
+        return self.loaded
+
+    @cached_property
+    def alphabet(self) -> Alphabet:
+        alphabet: Alphabet = self.ask_first_rank(GetAlphabet())
+        return alphabet
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        self._ranks[0].ask("encode", prompts, template_args)
-        encoded: list[Prompt] = self._answers(self._ranks[:1], _LEAST_LOAD_TIMEOUT)[0]
+        encoded: list[Prompt] = self.ask_first_rank(Encode(prompts, template_args))
         return encoded
 
-    def run(self, job: Job) -> Measured:
-        self._traces: list[Trace] = []
+    def ask_first_rank(self, call: Call) -> Any:
+        self._ranks[0].ask(call)
+        return self._results(self._ranks[:1], _LEAST_LOAD_TIMEOUT)[0].value
+
+    def run(self, job: Job) -> Trial:
+        """Do a job. Every rank generates the same tokens, so the traces are the first rank's alone."""
+        self._traces = []
         for rank in self._ranks:
-            rank.ask("run", job)
-        results = self._answers(self._ranks, self._timeout)
-        measured: Measured = results[0]
-        measured.outcome.traces, shares = self._traces, list(map(share_of, results))
+            rank.ask(job)
         return replace(
-            measured,
-            peak_memory_bytes=_total(shares),
-            cpu_s=sum(share.cpu_s for share in shares),
-            rank_peaks=[share.memory_bytes for share in shares] if len(shares) > 1 else None,
+            merge_trials(self._results(self._ranks, self._timeout)), variant=self.variant, traces=self._traces
         )
 
-    def _answers(self, ranks: Sequence[Rank], timeout: float) -> list[Any]:
-        results: dict[Rank, Any] = {}
+    def _results(self, ranks: Sequence[Rank], timeout: float) -> list[Any]:
+        """Wait for each rank's result, and pass on what the first rank reports meanwhile."""
+        results: dict[Rank, Result] = {}
         while pending := [rank for rank in ranks if rank not in results]:
-            if not (ready := _readable(pending, timeout)):
+            if not (rank := _first_to_reply(pending, timeout)):
                 raise MeasureError("timeout", f"no answer within {timeout:g} s. If it is just slow, raise --timeout.")
-            try:
-                kind, value = ready[0].receive()
-            except (MeasureError, InputError) as error:
-                raise _cause(error, [rank for rank in pending if rank is not ready[0]]) from None
-            if kind == "result":
-                results[ready[0]] = value
-            elif ready[0] is ranks[0] and kind == "traces":
-                self._traces += value
-            elif ready[0] is ranks[0]:
-                self._progress(value)
+            reply = rank.receive()
+            if isinstance(reply, Failed):
+                raise _root_cause(reply, [other for other in pending if other is not rank]).error()
+            if isinstance(reply, Result):
+                results[rank] = reply
+            elif rank is ranks[0] and isinstance(reply, Traces):
+                self._traces += reply.traces
+            elif rank is ranks[0] and isinstance(reply, Progress | Notice):
+                self._listener(reply)
         return [results[rank] for rank in ranks]
 
     def stop(self) -> None:
@@ -107,32 +98,29 @@ class Worker:
 
 
 def call_in_worker(settings: Settings, module: str, function: str, *arguments: Any) -> Any:
-    """For work other than an engine's that needs a heavy library."""
-    process = Process(settings, lambda _: None)
+    """Call a function that needs a heavy library, in a process that lives for just that call."""
+    worker = Worker("", [Process(settings, lambda _: None)], _LEAST_LOAD_TIMEOUT, lambda _: None)
     try:
-        process.ask("call", module, function, *arguments)
-        if not _readable([process], _LEAST_LOAD_TIMEOUT):
-            raise MeasureError("timeout", f"no answer within {_LEAST_LOAD_TIMEOUT:g} s")
-        return process.receive()[1]
+        return worker.ask_first_rank(Invoke(module, function, arguments))
     finally:
-        process.stop()
+        worker.stop()
 
 
-def _readable(ranks: list[Any], timeout: float) -> list[Any]:
-    return wait(ranks, timeout)  # which takes anything with a fileno, though it is not typed so
+def _first_to_reply(ranks: list[Any], timeout: float) -> Rank | None:
+    ready: list[Any] = wait(ranks, timeout)  # it takes anything with a fileno, though it is not typed so
+    return ready[0] if ready else None
 
 
-def _cause(error: Exception, others: list[Rank]) -> Exception:
-    """A rank that fails takes the others with it, and they may be heard first."""
+def _root_cause(failure: Failed, others: list[Rank]) -> Failed:
+    """Find the failure that started it. A rank that fails takes the others with it, and they may be heard first."""
+    while others and not _is_a_cause(failure) and (rank := _first_to_reply(others, _WAIT_FOR_THE_CAUSE)):
+        reply = rank.receive()
+        if isinstance(reply, Failed | Result):
+            others.remove(rank)
+        if isinstance(reply, Failed) and _is_a_cause(reply):
+            failure = reply
+    return failure
 
-    def is_a_cause(error: Exception) -> bool:
-        return not isinstance(error, MeasureError) or error.is_death or error.status != "error"
 
-    while others and not is_a_cause(error) and (ready := _readable(others, _WAIT_FOR_THE_CAUSE)):
-        try:
-            if ready[0].receive()[0] == "result":
-                others.remove(ready[0])
-        except (MeasureError, InputError) as other:
-            others.remove(ready[0])
-            error = other if is_a_cause(other) else error
-    return error
+def _is_a_cause(failure: Failed) -> bool:
+    return failure.is_death or failure.status != "error"

@@ -18,6 +18,8 @@ _meetings = count()  # a script may call `run` again and again
 
 @dataclass(frozen=True)
 class Launcher:
+    """This process's place among those that a launcher started."""
+
     rank: int
     size: int
     local_rank: int
@@ -29,14 +31,14 @@ class Launcher:
 
     @property
     def address(self) -> str:
-        """Rank 0's."""
+        """The address at which rank 0 is reached."""
         return LOOPBACK if self.local_size == self.size else self.leader
 
     def place(self, ports: list[int]) -> Place:
         return Place(self.rank, self.size, self.local_rank, self.local_size, ports, self.address)
 
     def announce(self, port: int | None = None) -> int:
-        """Rank 0 gives the port that it listens on, and the others get it."""
+        """Exchange rank 0's port through torchrun's store: rank 0 passes it in, and every rank gets it back."""
         key = f"tokenpace/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}"
         script = "tokenpace.engines.transformers.store"
         words = [sys.executable, "-m", script, self.leader, self.port, JOIN_SECONDS, key, port or ""]

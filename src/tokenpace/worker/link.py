@@ -8,15 +8,34 @@ import json
 import socket
 import time
 from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cache
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import get_args
+
+from pydantic import TypeAdapter
 
 from tokenpace.engines.ranks import LOOPBACK
 from tokenpace.errors import InputError
+from tokenpace.records import Job, Loaded, Trial
 from tokenpace.worker.launchers import JOIN_SECONDS, Launcher
+from tokenpace.worker.protocol import Failed, Load
 
 _MAX_MESSAGE_BYTES = 1 << 30
 _GREETING_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Stop:
+    """End a worker. On this machine a signal does that."""
+
+
+Message = Load | Job | Stop | Loaded | Trial | Failed  # the part of the protocol that may cross a network
+
+
+@cache
+def _reader(kind: str) -> TypeAdapter[Message]:
+    return TypeAdapter({one.__name__: one for one in get_args(Message)}[kind])
 
 
 class Link:
@@ -29,16 +48,19 @@ class Link:
     def fileno(self) -> int:
         return self._channel.fileno()
 
-    def send(self, **message: Any) -> None:
+    def send(self, worker: int, message: Message) -> None:
+        """Send a message to or from the worker with this number. Several workers share one link."""
+        kind = type(message).__name__
         with suppress(OSError):  # receiving will tell that it is gone
-            self._channel.send_bytes(json.dumps(message).encode())
+            self._channel.send_bytes(json.dumps([worker, kind, asdict(message)]).encode())
 
-    def receive(self) -> dict[str, Any] | None:
-        """None once the other end is gone."""
+    def receive(self) -> tuple[int, Message] | None:
+        """Wait for a message and its worker's number. It is None once the other end is gone."""
         try:
-            return dict(json.loads(self._channel.recv_bytes(_MAX_MESSAGE_BYTES)))
+            worker, kind, fields = json.loads(self._channel.recv_bytes(_MAX_MESSAGE_BYTES))
         except (EOFError, OSError):
             return None
+        return worker, _reader(kind).validate_python(fields)
 
     def close(self) -> None:
         self._channel.close()
@@ -49,7 +71,10 @@ def _greeting(rank: int, size: int) -> bytes:
 
 
 def accept_followers(launcher: Launcher) -> list[Link]:
-    """In the order of their ranks. The port is free again afterwards, for the framework to use."""
+    """Wait for the other ranks to connect, and return their links in order.
+
+    The port is free again afterwards, for the framework to use.
+    """
     expected = {_greeting(rank, launcher.size): rank for rank in range(1, launcher.size)}
     links: dict[int, Link] = {}
     # A host's own name often resolves to loopback there, so across hosts it listens everywhere, as torch does.

@@ -7,15 +7,18 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import Pipe
 from pathlib import Path
 from threading import Thread
-from typing import IO, Any
+from typing import IO
 
+from tokenpace import environment
 from tokenpace.engines.ranks import Place
-from tokenpace.errors import ChildDied, InputError, MeasureError, tells_of_no_memory
+from tokenpace.errors import KILLED, ChildDied, InputError, tells_of_no_memory
 from tokenpace.records import Settings
 from tokenpace.worker import boot
+from tokenpace.worker.protocol import Call, Failed, Load, Reply, Result
 
 Log = Callable[[str], None]
 
@@ -25,10 +28,11 @@ _PARENT_KEYS = ("python", "env.")
 
 
 class Process:
-    """It leads a process group of its own."""
+    """A worker on this machine. It leads a process group, which holds whatever it starts."""
 
     def __init__(self, settings: Settings, log: Log, who: str = "the worker") -> None:
         self._who = who
+        self._oom_kills = environment.oom_kills()
         self._last_output: deque[str] = deque(maxlen=_LINES_KEPT)
         self._channel, theirs = Pipe()
         python = settings.get("python", sys.executable)
@@ -54,11 +58,11 @@ class Process:
         self._reader.start()
 
     @classmethod
-    def loading(cls, module: str, settings: Settings, log: Log, place: Place | None = None) -> "Process":
-        """One that has been asked to load an engine."""
-        process = cls(settings, log, f"rank {place.rank}" if place else "the worker")
-        own = {key: value for key, value in settings.items() if not key.startswith(_PARENT_KEYS)}
-        process.ask("load", module, own | {"place": place} if place else own)
+    def loading(cls, load: Load, log: Log, place: Place | None = None) -> "Process":
+        """Start a worker and ask it to load an engine."""
+        process = cls(load.settings, log, f"rank {place.rank}" if place else "the worker")
+        own = {key: value for key, value in load.settings.items() if not key.startswith(_PARENT_KEYS)}
+        process.ask(replace(load, settings=own | {"place": place} if place else own))
         return process
 
     def _drain(self, output: IO[bytes], log: Log) -> None:
@@ -71,33 +75,39 @@ class Process:
     def fileno(self) -> int:
         return self._channel.fileno()
 
-    def ask(self, method: str, *arguments: Any) -> None:
+    def ask(self, call: Call) -> None:
         with suppress(OSError):  # waiting for the answer will tell why it is gone
-            self._channel.send((method, arguments))
+            self._channel.send(call)
 
-    def receive(self) -> tuple[str, Any]:
-        """The next message's kind and value. An error is raised."""
+    def receive(self) -> Reply:
+        """Wait for the next reply. A worker that has died replies `Failed`."""
         try:
-            kind, value = self._channel.recv()
+            reply: Reply = self._channel.recv()
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(boot.GRACE_SECONDS)
-            raise self._with_last_output(ChildDied(self._who, self._process.returncode or 0)) from None
-        if kind == "error":
-            raise self._with_last_output(value) if isinstance(value, ChildDied) else value
-        return kind, value
+            reply = Failed.of(ChildDied(self._who, self._process.returncode or 0))
+        if isinstance(reply, Result):
+            self._oom_kills = environment.oom_kills()  # it has outlived any so far
+        return self._explained(reply) if isinstance(reply, Failed) and reply.is_death else reply
 
-    def _with_last_output(self, death: ChildDied) -> MeasureError:
+    def _explained(self, death: Failed) -> Failed:
+        """Add what the last output, or the system, says about why a process died."""
         self.stop()
         lines = list(self._last_output)
         if telling := list(filter(tells_of_no_memory, lines)):
-            death.status, death.message = "out_of_memory", f"{death}: {telling[0]}"
-        elif death.status == "error" and lines:
-            death.message += f". Its last output: {' | '.join(lines[-_LINES_SHOWN:])}"
-        return death
+            return replace(death, status="out_of_memory", message=f"{death.message}: {telling[0]}")
+        if not death.message.endswith(KILLED):
+            last_words = f". Its last output: {' | '.join(lines[-_LINES_SHOWN:])}" if lines else ""
+            return replace(death, message=death.message + last_words)
+        if self._oom_kills is None:
+            return replace(death, message=f"{death.message}, by another program or for lack of memory")
+        if environment.oom_kills() == self._oom_kills:
+            return replace(death, message=f"{death.message} by a person or another program, not by the kernel")
+        return replace(death, status="out_of_memory", message=f"{death.message} by the kernel, for lack of memory")
 
     def stop(self) -> None:
-        """Ends the worker and all that it started, and waits until its memory is free."""
+        """End the worker and all that it started, and wait until its memory is free."""
         if self._channel.closed:
             return
         self._channel.close()

@@ -5,26 +5,20 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import Any, Literal
 
+from tokenpace.commands import COMMANDS
+from tokenpace.metrics.table import METRICS
+from tokenpace.records import CommandName
 from tokenpace.report.html.details import Details
-from tokenpace.report.tables import DIMENSIONS, METRIC_NAMES, is_unfilled
+from tokenpace.report.tables import DIMENSIONS, is_unfilled
 from tokenpace.summary.schema import Comparison, Figures, Row
 
 _MOST_TRIALS_SHOWN = 1500
 _AXES = {
+    "batch_size": "batch size",
     "prompt_tokens": "prompt tokens",
     "generation_tokens": "generated tokens",
-    "batch_size": "batch size",
     "concurrency": "concurrency",
     "rate": "requests a second offered",
-}
-_SPEEDS: dict[str, dict[str, tuple[str, ...]]] = {
-    "run": {
-        "batch_size": ("output_tps", "decode_tps", "prefill_tps"),
-        "prompt_tokens": ("decode_tps", "prefill_tps"),
-        "generation_tokens": ("decode_tps",),
-    },
-    "tokenize": dict.fromkeys(("batch_size", "prompt_tokens"), ("tokenize_tps",)),
-    "load": dict.fromkeys(("concurrency", "rate", "prompt_tokens"), ("output_tps",)),
 }
 _LATENCIES = {"ttft_ms": "Time to first token", "itl_ms": "Gaps between tokens", "latency_ms": "Request latency"}
 
@@ -66,22 +60,22 @@ class Forest:
 
 
 def charts(figures: Figures, details: Details) -> list[Chart | Forest]:
-    """A failed row is in the tables, and in no chart."""
+    """The charts that have something to show. A failed row is in the tables, and in no chart."""
     rows, command = (
         [row for row in figures["rows"] if row["status"] == "ok" and not is_unfilled(row)],
         figures["command"],
     )
     found: list[Chart | Forest] = [*_speeds(rows, command), *_forests(figures["comparisons"])]
-    if command == "run":
+    if command in METRICS["peak_memory_bytes"].column_in:
         found += [*_memory(rows), _roofline(details)]
-    if command == "load":
+    if COMMANDS[command].measures_a_server:
         found += [*_latency_curves(rows), *_percentiles(rows)]
     found.append(_drift(details))
     return [one for one in found if isinstance(one, Forest) or one.series]
 
 
 def _names(items: Sequence[Row] | Sequence[Comparison], *left_out: str) -> list[str]:
-    """Each by its variant and sizes, as far as those differ."""
+    """Name each item by its variant and sizes, as far as those differ between them."""
     sizes = [key for key in DIMENSIONS if key not in left_out and len({one["case"].get(key) for one in items}) > 1]
     has_variants = len({one["variant"] for one in items}) > 1
     return [
@@ -117,12 +111,13 @@ def _size(key: str) -> Callable[[Row], Any]:
     return lambda row: row["case"][key]
 
 
-def _speeds(rows: Sequence[Row], command: str) -> Iterator[Chart]:
-    for along, metrics in _SPEEDS[command].items():
-        for metric in metrics:
-            title = f"{METRIC_NAMES[metric].capitalize()} speed against {_AXES[along]}"
-            series = _series(rows, along, _figure(metric, _size(along)))
-            yield Chart(title, "Medians with 95% intervals.", _AXES[along], "tokens a second", series, "sizes")
+def _speeds(rows: Sequence[Row], command: CommandName) -> Iterator[Chart]:
+    metrics = [metric for metric in reversed(METRICS.values()) if command in metric.column_in]
+    for along, axis in _AXES.items():
+        for metric in (metric for metric in metrics if along in metric.charted_against):
+            title = f"{metric.label.capitalize()} speed against {axis}"
+            series = _series(rows, along, _figure(metric.name, _size(along)))
+            yield Chart(title, "Medians with 95% intervals.", axis, metric.unit, series, "sizes")
 
 
 def _forests(comparisons: Sequence[Comparison]) -> Iterator[Forest]:
@@ -131,7 +126,7 @@ def _forests(comparisons: Sequence[Comparison]) -> Iterator[Forest]:
         names = [name or one["variant"] for name, one in zip(_names(lines), lines, strict=True)]
         subject = lines[0]["variant"] if len({one["variant"] for one in lines}) == 1 else "Each variant"
         caption = f"{subject} against {baseline}, with 95% intervals. Right of the line is faster."
-        yield Forest(f"Speedup in {METRIC_NAMES[metric]}", caption, list(zip(names, lines, strict=True)))
+        yield Forest(f"Speedup in {METRICS[metric].label}", caption, list(zip(names, lines, strict=True)))
 
 
 def _memory(rows: Sequence[Row]) -> Iterator[Chart]:

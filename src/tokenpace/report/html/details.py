@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median
 
-from tokenpace.records import Case, Run
-from tokenpace.stats.samples import Samples
+from tokenpace.commands import COMMANDS
+from tokenpace.metrics.values import of_trial
+from tokenpace.records import Run, Trial
 from tokenpace.summary.across import label_of
 from tokenpace.summary.roofline import Roofline, roofline
 
@@ -21,23 +22,22 @@ class Details:
 
 
 def details(runs: Mapping[str, Run]) -> Details:
-    """By the variants' names in the summary. A run on its own has the label ""."""
+    """Gather the details under the variants' names in the summary. A run on its own has an empty label."""
     found = Details()
     for label, run in runs.items():
-        samples = Samples(run)
-        rows = [(variant.name, case) for variant in run.header.variants for case in run.header.cases]
+        rows = [(name, case) for name in run.experiment.names for case in run.experiment.cases]
         start = min((trial.started for row in rows for trial in run.trials(*row)), default=0)
+        metric = COMMANDS[run.experiment.command].main_metric
         for variant, case in rows:
             name = label_of(label, variant) if label else variant
-            found.drift.setdefault(name, []).extend(_drift(samples, variant, case, start))
+            found.drift.setdefault(name, []).extend(_drift(run.trials(variant, case), metric, start))
             if isinstance(roof := roofline(run, variant, case), Roofline):
                 _add_roofline(found, name, roof)
     return found
 
 
-def _drift(samples: Samples, variant: str, case: Case, start: float) -> list[Point]:
-    metric = "tokenize_tps" if samples.run.header.command == "tokenize" else "output_tps"
-    speeds = samples.by_trial(variant, case, metric)
+def _drift(trials: list[Trial], metric: str, start: float) -> list[Point]:
+    speeds = [(trial, speed) for trial in trials if (speed := of_trial(metric, trial))]
     middle = median(speed for _, speed in speeds) if speeds else 0
     return [(trial.started - start, speed / middle) for trial, speed in speeds]
 

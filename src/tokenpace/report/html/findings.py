@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tokenpace.metrics.table import METRICS
 from tokenpace.report import layout
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import size, with_interval
@@ -10,17 +11,13 @@ from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import case_text
 
 _MOST_BOUNDS = 3
-_SPEEDS = {
-    "run": {"decode_tps": "Decoding", "prefill_tps": "Prefill", "output_tps": "Output overall"},
-    "tokenize": {"tokenize_tps": "Tokenizing"},
-    "load": {"output_tps": "Output"},
-}
 
 
 def findings(figures: Figures) -> Section:
     rows = [row for row in figures["rows"] if row["status"] == "ok" and not is_unfilled(row)]
-    speeds = [_range(rows, metric, subject) for metric, subject in _SPEEDS[figures["command"]].items()]
-    sentences = [*speeds, *_bounds(rows), _memory(rows) if figures["command"] == "run" else ""]
+    metrics = [metric for metric in METRICS.values() if figures["command"] in metric.column_in]
+    speeds = [_range(rows, metric.name, metric.label.capitalize()) for metric in metrics if metric.unit == "tok/s"]
+    sentences = [*speeds, *_bounds(rows), _memory([row for row in rows if "memory" in row])]
     return [
         *layout.gate(figures),
         *layout.service_levels(figures),
@@ -31,7 +28,7 @@ def findings(figures: Figures) -> Section:
 
 
 def _where(row: Row, rows: Sequence[Row]) -> str:
-    """By what sets it apart."""
+    """Name a row by what sets it apart from the others."""
     sizes = {key: value for key, value in row["case"].items() if any(one["case"].get(key) != value for one in rows)}
     variant = [row["variant"]] if any(one["variant"] != row["variant"] for one in rows) else []
     return ", ".join(filter(None, [*variant, case_text({"prompt_tokens": None} | sizes)]))
@@ -49,7 +46,7 @@ def _range(rows: Sequence[Row], metric: str, subject: str) -> str:
 
 
 def _bounds(rows: Sequence[Row]) -> list[str]:
-    """For each variant, of its fastest row."""
+    """What bounds each variant's fastest row."""
     best: dict[str, Row] = {}
     explained = (row for row in rows if "limit" in row and row["limit"]["advice"])
     for row in sorted(explained, key=lambda row: row["metrics"]["output_tps"]["value"] or 0):

@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from tokenpace.metrics.table import METRICS
 from tokenpace.records import Run
 from tokenpace.report import heading, layout
 from tokenpace.report.document import Column, Table, printable
@@ -16,28 +17,6 @@ from tokenpace.report.html.details import details
 from tokenpace.report.html.findings import findings
 from tokenpace.report.numbers import NOTHING, number, size
 from tokenpace.summary.schema import Figures
-
-_DEFINITIONS = {
-    "ttft_ms": ("TTFT", "from a request's start to its first token"),
-    "tpot_ms": ("TPOT", "from its first token to its last, over the tokens after the first"),
-    "itl_ms": ("ITL", "the gaps between a request's tokens"),
-    "latency_ms": ("latency", "from a request's start to its last token"),
-    "prefill_tps": ("prefill", "prompt tokens, over the time that some request was waiting for its first token"),
-    "decode_tps": (
-        "decode",
-        "tokens after the first, over the time that some request was decoding; for the whole batch",
-    ),
-    "output_tps": ("output", "generated tokens, over the trial's duration"),
-    "tokenize_tps": ("tokens/s", "tokens encoded, over the trial's duration"),
-    "goodput_per_s": ("good req/s", "requests within the SLO, over the trial's duration"),
-    "peak_memory_bytes": ("peak memory", "the peak within a trial, of that variant alone"),
-    "wasted_share": ("wasted slots", "of a static batch's token slots, those spent on padding or finished requests"),
-    "bandwidth_use": (
-        "bandwidth use",
-        "the bytes that decoding must read each second, over the device's measured best",
-    ),
-    "compute_use": ("compute use", "the operations that prefill must do each second, over the device's measured best"),
-}
 
 _templates = Environment(
     loader=PackageLoader(__package__ or "", "."),
@@ -70,7 +49,7 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
         tables=[*layout.measurements(figures), layout.speedups(figures)],
         problems=layout.row_notes(figures) + layout.warnings(figures),
         environment=[_environments(runs), _software(figures)],
-        definitions=[text for name, text in _DEFINITIONS.items() if name in known],
+        definitions=[(metric.label, metric.definition) for name, metric in METRICS.items() if name in known],
         commands=commands,
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
@@ -79,7 +58,7 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
 
 def _environments(runs: Mapping[str, Run]) -> Table:
     def facts(run: Run) -> dict[str, str]:
-        machine = run.header.environment
+        machine = run.environment
         found = {"hardware": heading.hardware_text(machine), "CPU cache": size(machine.get("cpu_cache_bytes"))}
         found |= {
             key.replace("_", " "): str(machine.get(key) or NOTHING)

@@ -1,21 +1,25 @@
-"""The workers of a run: one a variant, started when first needed."""
+"""The workers of a run: one for each variant, started when first needed."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from tokenpace import engines, environment
 from tokenpace.errors import InputError
 from tokenpace.hardware import disturbances
 from tokenpace.plan.options import Plan
-from tokenpace.records import Loaded, Variant
+from tokenpace.records import Loaded, Notice, Variant
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
 from tokenpace.worker.handle import Worker
 from tokenpace.worker.placement import Placement
+from tokenpace.worker.protocol import Load, Progress
+
+_MOST_MEMORY_FOR_WEIGHTS = 0.8  # of what was free as the run began
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
         plan: Plan,
@@ -25,9 +29,9 @@ class Crew:
         redactor: Redactor,
         display: Display,
     ) -> None:
-        self._placement = placement
         self._plan = plan
         self._settings = {variant.name: variant.settings for variant in variants}
+        self._placement = placement
         self._results = results
         self._redactor = redactor
         self._display = display
@@ -38,7 +42,7 @@ class Crew:
         return len(self._workers)
 
     def worker(self, name: str) -> Worker:
-        """Loaded and ready."""
+        """Return the variant's worker, loaded and ready."""
         if name not in self._workers:
             self._start(name)
         worker = self._workers[name]
@@ -46,26 +50,34 @@ class Crew:
             settings = self._settings[name]
             what = name if len(self._settings) > 1 else settings.get("model") or settings.get("url", "the server")
             self._display.stage(self._redactor.text(f"Loading {what}"))
-            loaded = worker.finish_loading().loaded
-            self._record(replace(loaded, variant=name, settings=self._redactor.value(settings | loaded.settings)))
+            loaded = worker.finish_loading()
+            self._record(replace(loaded, settings=self._redactor.value(settings | loaded.settings)))
         return worker
 
-    def start_at_once(self, names: Iterable[str]) -> None:
-        """Quicker than one by one, and fairer: a process that loads second can be the faster for it."""
-        for name in () if self._placement.launcher else names:  # whose ports can serve one group at a time
-            if name not in self._workers and name in self._results.run.loaded:
+    def restart(self, names: Iterable[str]) -> None:
+        """Stop every worker, and start these at the same time if they have loaded before.
+
+        A worker that loads after another runs about 1% faster, which would bias a comparison.
+        """
+        self.stop_all()
+        if not self._placement.launcher:  # a launcher's ports can serve only one group of ranks at a time
+            for name in filter(self._results.run.loaded.__contains__, names):
                 self._start(name)
 
     def _start(self, name: str) -> None:
-        settings = self._settings[name]
-        module = engines.for_command(self._plan.command, settings).__name__
-        ranks = self._placement.start(name, module, settings | self._plan.hidden_settings(), self._log)
-        self._workers[name] = Worker(ranks, self._plan.silence(), self._display.detail)
+        settings = self._settings[name] | self._plan.hidden_settings()
+        load = Load(name, engine=engines.for_command(self._plan.command, settings).__name__, settings=settings)
+        ranks = self._placement.start(load, lambda line: self._display.log(self._redactor.text(line)))
+        self._workers[name] = Worker(name, ranks, self._plan.worker_timeout(), partial(self._listen, name))
 
-    def _log(self, line: str) -> None:
-        self._display.log(self._redactor.text(line))
+    def _listen(self, name: str, news: Progress | Notice) -> None:
+        if isinstance(news, Progress):
+            self._display.detail(news.text)
+        else:
+            self._results.add(replace(news, message=self._redactor.text(news.message), variant=name))
 
     def _record(self, loaded: Loaded) -> None:
+        """Save how a variant loaded, unless that differs from how its earlier trials were made."""
         first = self._results.run.loaded.get(loaded.variant, loaded)
         before, now = first.settings | first.libraries, loaded.settings | loaded.libraries
         if changes := [f"{key} was {before[key]}, now {now.get(key)}" for key in before if before[key] != now.get(key)]:
@@ -75,14 +87,19 @@ class Crew:
             self._results.add(replace(notice, variant=loaded.variant))
 
     def overfills_memory(self) -> bool:
-        """Main memory gives no error when it is full: it swaps, or reads mapped weights from disk again."""
-        loaded = [self._results.run.loaded[name] for name in self._workers]
-        hosts = self._placement.launcher.size // self._placement.launcher.local_size if self._placement.launcher else 1
-        in_main_memory = (
-            one for one in loaded if one.memory_kind != "cuda" and not (one.hardware or "").startswith("cuda")
+        """Whether the weights of several workers fill main memory.
+
+        That gives no error: the system swaps, or reads mapped weights from disk again.
+        """
+        loaded = [worker.loaded for worker in self._workers.values() if not worker.is_loading]
+        launcher = self._placement.launcher
+        hosts = launcher.size // launcher.local_size if launcher else 1
+        weights = sum(
+            (one.weights_bytes or 0) / min(hosts, one.settings.get("ranks", 1))
+            for one in loaded
+            if one.memory_kind != "cuda" and not (one.hardware or "").startswith("cuda")
         )
-        weights = sum((one.weights_bytes or 0) / min(hosts, one.settings.get("ranks", 1)) for one in in_main_memory)
-        return len(loaded) > 1 and weights > 0.8 * self._free_memory
+        return len(loaded) > 1 and weights > _MOST_MEMORY_FOR_WEIGHTS * self._free_memory
 
     def stop(self, name: str) -> None:
         if name in self._workers:

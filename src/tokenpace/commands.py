@@ -1,0 +1,27 @@
+"""The measuring commands: each names here, once, what sets it apart.
+
+Its options are in `plan/options.py`, and `metrics/table.py` says which metrics it reports.
+"""
+
+from dataclasses import dataclass
+
+from tokenpace.records import CommandName
+
+
+@dataclass(frozen=True)
+class Command:
+    engine: str | None  # its module, or None where the setting `engine` chooses one
+    workload: str  # the module in `workloads/` whose `create` makes its jobs
+    main_metric: str  # the one speed that sums a trial up
+    output_unit: str  # what outputs are compared by
+    restarts_workers: bool = False  # between the rounds of a comparison, unless --rounds says otherwise
+    measures_a_server: bool = False  # the work is done by a process that is not ours, and that remembers prompts
+
+
+COMMANDS: dict[CommandName, Command] = {
+    "run": Command(None, "tokenpace.workloads.batches", "output_tps", "token", restarts_workers=True),
+    "tokenize": Command("tokenpace.engines.tokenizer", "tokenpace.workloads.batches", "tokenize_tps", "id"),
+    "load": Command(
+        "tokenpace.engines.server", "tokenpace.workloads.traffic", "output_tps", "word", measures_a_server=True
+    ),
+}

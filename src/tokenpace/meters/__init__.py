@@ -1,0 +1,13 @@
+"""Meters: what is read around each trial beside the times of its tokens. They run in the worker."""
+
+from typing import Protocol
+
+from tokenpace.records import Readings
+
+
+class Meter(Protocol):
+    def start(self) -> None:
+        """Called just before a job's first request."""
+
+    def stop(self) -> Readings:
+        """Return what was read since `start`. It is saved in the trial, by these names."""

@@ -1,0 +1,56 @@
+"""Which metrics mean the same thing for two variants, and so can be given a verdict."""
+
+from collections.abc import Sequence
+from math import ceil
+from statistics import median
+
+from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
+from tokenpace.metrics.table import METRICS, Metric, judged
+from tokenpace.records import CommandName, Trial
+
+_MOST_OVERLAP = 1.1  # of the two phases' times together, over the trial's duration
+
+
+def comparable(command: CommandName, first: Sequence[Trial], second: Sequence[Trial]) -> list[Metric]:
+    """The metrics by which two variants' trials of one case can be compared."""
+    metrics = judged(command, first[0].case.generation_tokens)
+    if phases_differ(first, second):
+        return [metric for metric in metrics if not metric.phase]
+    if METRICS["tokenize_tps"] in metrics and _prompt_lengths(first[0]) != _prompt_lengths(second[0]):
+        return [METRICS["tokenize_mb_per_s"]]  # cutting the same text into more tokens is not being faster
+    return metrics
+
+
+def phases_differ(first: Sequence[Trial], second: Sequence[Trial]) -> bool:
+    """Whether the variants batch in ways that give "prefill" and "decode" different meanings.
+
+    A static batch prefills all its requests and then decodes them. With continuous batching a request starts as
+    another ends, so its prefill shares the device with the others' decoding, and each phase's time holds some of the
+    other's.
+    """
+    if (first[0].case.batch_size or 1) == 1:
+        return False
+    return _mixes_phases(first) != _mixes_phases(second)
+
+
+def phases_overlap(trials: Sequence[Trial]) -> bool:
+    """Whether much of the time went on some requests prefilling while others decoded."""
+
+    def overlap(trial: Trial) -> float:
+        if "phase_overlap" not in trial.known:
+            traces = completed(trial)
+            trial.known["phase_overlap"] = (prefill_seconds(traces) + decode_seconds(traces)) / (total_s(trial) or 1)
+        return trial.known["phase_overlap"] or 0
+
+    return median(map(overlap, trials)) > _MOST_OVERLAP
+
+
+def _mixes_phases(trials: Sequence[Trial]) -> bool:
+    """Whether requests start one by one as others end, or prefill while others decode."""
+    traces, size = trials[0].traces, trials[0].case.batch_size or 1
+    is_continuous = len(traces) > size and len({trace.sent for trace in traces}) > ceil(len(traces) / size)
+    return is_continuous or phases_overlap(trials)
+
+
+def _prompt_lengths(trial: Trial) -> list[int]:
+    return [trace.prompt_tokens for trace in trial.traces]

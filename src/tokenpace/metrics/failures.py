@@ -1,0 +1,30 @@
+"""Failed requests, and when they make a row a failure."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from tokenpace.records import Case, Failure, Run, Trial
+
+
+def failed_requests(trials: Iterable[Trial]) -> dict[str, int]:
+    """Count the failed requests by cause, the commonest first."""
+    causes = Counter(trace.error.partition(":")[0] for trial in trials for trace in trial.traces if trace.error)
+    return dict(causes.most_common())
+
+
+def listed(causes: dict[str, int]) -> str:
+    return ", ".join(f"{cause}: {count:,}" for cause, count in causes.items())
+
+
+def row_failure(run: Run, variant: str, case: Case) -> Failure | None:
+    """Why a row does not stand: it could not be measured, or too many of its requests failed."""
+    if failure := run.failure(variant, case):
+        return failure
+    trials = run.trials(variant, case)
+    causes, sent = failed_requests(trials), sum(len(trial.traces) for trial in trials)
+    failed = sum(causes.values())
+    if not failed or (failed < sent and failed <= run.experiment.options.get("max_error_rate", 0) * sent):
+        return None
+    first = next(trace.error for trial in trials for trace in trial.traces if trace.error)
+    message = f"{failed:,} of {sent:,} requests failed ({listed(causes)}). The first was {first}"
+    return Failure(variant, case, "error", message)

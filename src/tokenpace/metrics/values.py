@@ -1,0 +1,47 @@
+"""A metric's values in trials."""
+
+from array import array
+from collections.abc import Iterable
+from math import log
+
+import numpy as np
+
+from tokenpace.metrics.formulas import Floats, completed
+from tokenpace.metrics.table import METRICS
+from tokenpace.records import Trial
+
+# By the round and index of each trial, on a scale where more is faster and a difference is a ratio.
+LogSpeeds = dict[tuple[int, int], float]
+
+
+def pooled(name: str, trials: Iterable[Trial]) -> Floats:
+    """All the samples of a per-request metric, in milliseconds."""
+    formula, seconds = METRICS[name].per_request, array("d")
+    assert formula
+    for trace in (trace for trial in trials for trace in completed(trial)):
+        seconds.frombytes(np.asarray(formula(trace), dtype=np.float64).tobytes())
+    samples = np.frombuffer(seconds)  # in place from here on, since a long load test has millions
+    samples *= 1000
+    return samples
+
+
+def of_trial(name: str, trial: Trial) -> float | None:
+    """A metric's value in one trial. That of a per-request metric is the median over its requests."""
+    if name not in trial.known:
+        metric = METRICS[name]
+        if metric.per_request and len(samples := pooled(name, [trial])):
+            trial.known[name] = float(np.median(samples, overwrite_input=True))
+        else:
+            trial.known[name] = metric.per_trial(trial) if metric.per_trial else None
+    return trial.known[name]
+
+
+def values(name: str, trials: Iterable[Trial]) -> list[float]:
+    """A metric's value in each trial that has one."""
+    return [value for trial in trials if (value := of_trial(name, trial)) is not None]
+
+
+def log_speeds(name: str, trials: Iterable[Trial]) -> LogSpeeds:
+    sign = -1 if METRICS[name].lower_is_better else 1
+    found = ((trial, of_trial(name, trial)) for trial in trials)
+    return {(trial.round, trial.index): sign * log(value) for trial, value in found if value and value > 0}

@@ -1,0 +1,18 @@
+"""What to measure next. A policy is a pure function from the run so far to its next step, or None at the end.
+
+A policy starts no process and reads no clock. So resuming is asking it again, and a simulation can drive the real one.
+"""
+
+from tokenpace.policies import alternating, together
+from tokenpace.policies.step import Step
+from tokenpace.records import Run
+
+__all__ = ["Step", "next_step"]
+
+
+def next_step(run: Run) -> Step | None:
+    """Ask the policy that suits this run."""
+    must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
+    if must_alternate and len(run.experiment.variants) > 1:
+        return alternating.next_step(run)
+    return together.next_step(run)

@@ -1,0 +1,38 @@
+"""The policy for variants that do not fit in memory together: each is loaded alone, in alternating rounds."""
+
+from tokenpace.policies import together
+from tokenpace.policies.budget import remaining, round_count, round_is_done
+from tokenpace.policies.step import Round, Step, step_for
+from tokenpace.records import Case, Run
+
+ALTERNATING_ROUNDS = 4
+# Past those of any round that ran with all variants loaded, before they were found not to fit.
+_FIRST_LABEL = 1000
+
+
+def next_step(run: Run) -> Step | None:
+    for round, case in remaining(run, _rounds(run)):
+        variants = [name for name in run.working(case) if name == round.alone]
+        if variants and not _was_done_together(run, case) and not round_is_done(run, variants, case, round):
+            return step_for(run, variants, case, round)
+    return None
+
+
+def _rounds(run: Run) -> list[Round]:
+    """A round for each variant in turn, in an order that is reversed each time.
+
+    The baseline goes first, as its vocabulary decides the prompts.
+    """
+    total, names = round_count(run, ALTERNATING_ROUNDS), run.experiment.names
+    return [
+        Round(number, total, _FIRST_LABEL + number, alone=name)
+        for number in range(total)
+        for name in (names[::-1] if number % 2 else names)
+    ]
+
+
+def _was_done_together(run: Run, case: Case) -> bool:
+    variants, (first, *later) = run.working(case), together.rounds(run)
+    if later or any(trial.alone for name in variants for trial in run.trials(name, case)):
+        return False
+    return round_is_done(run, variants, case, first)

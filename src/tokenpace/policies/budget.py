@@ -1,0 +1,56 @@
+"""How a case's budget is shared among rounds, and when a round has had its share."""
+
+from collections.abc import Iterator, Sequence
+from math import ceil
+
+from tokenpace.policies.step import Round
+from tokenpace.records import Case, Run, Trial
+from tokenpace.stats.stopping import pairs_are_precise, row_is_precise
+
+# A few trials can agree by luck, and stopping on that luck would make intervals too narrow.
+LEAST_TRIALS = 6
+LEAST_PAIRS = 10
+MOST_TRIALS = 1000
+
+
+def round_count(run: Run, default: int) -> int:
+    return min(run.budget.rounds or default, run.budget.num_trials or MOST_TRIALS)
+
+
+def remaining(run: Run, rounds: Sequence[Round]) -> Iterator[tuple[Round, Case]]:
+    """Each case in each round, from where the run stands."""
+    latest, cases = run.latest_trial, run.experiment.cases
+    first_round = next((number for number, round in enumerate(rounds) if latest and _holds(round, latest)), None)
+    is_known = first_round is not None or latest is None
+    first_case = run.experiment.case_numbers[run.latest_case] if run.latest_case and is_known else 0
+    for round in rounds[first_round:]:
+        yield from ((round, cases[number]) for number in range(first_case, len(cases)))
+        first_case = 0
+
+
+def _holds(round: Round, trial: Trial) -> bool:
+    return (round.label, round.alone) == (trial.round, trial.variant if trial.alone else None)
+
+
+def seconds_spent(run: Run, variants: Sequence[str], case: Case, round: Round | None = None) -> float:
+    """What these variants' trials have taken from --max-time, in one round or in all."""
+    delay: float = run.experiment.options["delay"]
+    trials = (trial for name in variants for trial in run.trials(name, case))
+    return sum(trial.cost_s + delay for trial in trials if not round or trial.round == round.label)
+
+
+def round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round) -> bool:
+    """Whether these variants have had this round's share of the case's trials."""
+    budget, rows = run.budget, [run.trials(name, case) for name in variants]
+    if budget.num_trials:
+        return min(map(len, rows)) >= ceil(budget.num_trials * (round.number + 1) / round.total)
+    if not round.alone and all(rows) and seconds_spent(run, variants, case) >= budget.max_time:
+        return True  # even in an early round, if trials are long
+    count = min(sum(trial.round == round.label for trial in row) for row in rows)
+    is_balanced = count > 0 and (bool(round.alone) or count % 2 == 0)
+    share = budget.max_time / round.total / (len(run.experiment.variants) if round.alone else 1)
+    if count >= MOST_TRIALS / round.total or (is_balanced and seconds_spent(run, variants, case, round) >= share):
+        return True
+    if len(variants) > 1:
+        return count >= LEAST_PAIRS and is_balanced and pairs_are_precise(run, variants, case)
+    return count >= LEAST_TRIALS and row_is_precise(run, variants[0], case)

@@ -1,0 +1,50 @@
+"""What a policy asks the executor to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from tokenpace.records import Case, Run
+
+
+@dataclass(frozen=True)
+class Round:
+    """One life of the workers. They are restarted whenever a step has another round than the last."""
+
+    number: int  # from 0
+    total: int
+    label: int  # as its trials are saved
+    alone: str | None = None  # the only variant that is loaded
+
+
+@dataclass(frozen=True)
+class Step:
+    """One trial of each of these variants, in this order and on the same prompts."""
+
+    variants: list[str]
+    case: Case
+    round: Round
+    index: int  # within the round
+    is_paired: bool = True  # False if the other variants had these prompts before an interruption
+
+    @property
+    def prompts_key(self) -> str:
+        """What the step's prompts are seeded with."""
+        return f"{self.round.label}/{self.index}"
+
+
+def step_for(run: Run, variants: Sequence[str], case: Case, round: Round) -> Step:
+    """The step that gives each of these variants its next trial of the round."""
+    trials = (trial for name in variants for trial in run.trials(name, case) if trial.round == round.label)
+    index = 1 + max((trial.index for trial in trials), default=-1)
+    return Step(balanced(variants, f"{run.experiment.options['seed']}/{case}/{round.label}", index), case, round, index)
+
+
+def balanced(names: Sequence[str], seed: str, index: int) -> list[str]:
+    """The order of variants in a step: a seeded shuffle, and in the next step its reverse (ABBA).
+
+    Steady drift then favours nobody. The shuffle changes every second step, so that nothing periodic can line up
+    with one variant.
+    """
+    order = Random(f"{seed}/{index // 2}").sample(names, len(names))
+    return order[::-1] if index % 2 else order

@@ -1,0 +1,45 @@
+"""What a run measures, and how much it may spend on that."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from tokenpace.records.work import Case, Variant
+
+CommandName = Literal["run", "tokenize", "load"]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What is measured. A results file can be resumed only by an equal experiment."""
+
+    command: CommandName
+    options: dict[str, Any]  # those of the plan that bear on the figures, by their names there
+    variants: list[Variant]
+    cases: list[Case]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The variants' names, the baseline's first."""
+        return [variant.name for variant in self.variants]
+
+    @cached_property
+    def case_numbers(self) -> dict[Case, int]:
+        """Each case's place in `cases`, from 0."""
+        return {case: number for number, case in enumerate(self.cases)}
+
+    @cached_property
+    def generation_lengths(self) -> Counter[int | None]:
+        """How many cases generate each number of tokens."""
+        return Counter(case.generation_tokens for case in self.cases)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How much each case is measured. A resumed run may have another."""
+
+    num_trials: int | None  # if given, it alone decides
+    precision: float | None  # None leaves it to the stopping rule
+    max_time: float
+    rounds: int | None

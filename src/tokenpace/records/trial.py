@@ -1,0 +1,46 @@
+"""One timed job, and how the parts of one from several processes add up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tokenpace.records.trace import Trace
+from tokenpace.records.work import Case
+
+# What meters read during a trial, by names that end in their unit.
+Readings = dict[str, float]
+
+# Each process has its own amount of these. Any other reading is of something that the processes share.
+_ADDED_UP = frozenset({"peak_memory_bytes", "worker_cpu_s"})
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One timed job. Trials with the same case, round and index had the same prompts.
+
+    A worker fills in what it saw, and the executor adds the variant's name and the trial's place in the run.
+    """
+
+    variant: str
+    case: Case
+    traces: list[Trace]
+    round: int = 0  # workers are restarted between rounds
+    index: int = 0
+    alone: bool = False  # the other variants were unloaded, so their trials are not its neighbours in time
+    started: float = 0.0  # Unix time
+    cost_s: float = 0.0  # what it took from the budget, with setting up and reading the answers
+    readings: Readings = field(default_factory=dict)
+    part_readings: list[Readings] | None = None  # each process's, if it was merged from several
+    # Metrics that were already worked out, since a policy asks for them again after every trial. It is not saved.
+    known: dict[str, float | None] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+
+def merge_trials(parts: Sequence[Trial]) -> Trial:
+    """Merge what several processes recorded of one job."""
+    if len(parts) == 1:
+        return parts[0]
+    readings = {}
+    for name in parts[0].readings:
+        values = [part.readings[name] for part in parts if name in part.readings]
+        readings[name] = sum(values) if name in _ADDED_UP else max(values)
+    traces = [trace for part in parts for trace in part.traces]
+    return replace(parts[0], traces=traces, readings=readings, part_readings=[part.readings for part in parts])

@@ -1,0 +1,38 @@
+"""The limits of the devices that a run used. They are measured once its workers are gone, so no trial is disturbed."""
+
+from functools import cache
+
+from tokenpace.errors import InputError, MeasureError
+from tokenpace.hardware.limits import limits_of
+from tokenpace.records import DeviceLimits, Loaded, ModelShape, Notice, Variant
+from tokenpace.results.writing import ResultsFile
+from tokenpace.runner.display import Display
+
+
+def find_limits(results: ResultsFile, variants: list[Variant], display: Display) -> dict[str, DeviceLimits]:
+    """Find the limits for each variant whose speed they can explain."""
+
+    @cache
+    def limits(device: str, *settings: tuple[str, str]) -> DeviceLimits | None:
+        display.stage(f"Finding the limits of {device}")
+        try:
+            return limits_of(device, dict(settings))
+        except (InputError, MeasureError) as error:  # the trials stand without them
+            results.add(Notice("no_limits", f"The limits of {device} could not be measured: {error}"))
+            return None
+
+    run, found = results.run, {}
+    for variant in variants:
+        loaded = run.loaded.get(variant.name)
+        if not (loaded and loaded.hardware and isinstance(loaded.shape, ModelShape) and run.has_trials(variant.name)):
+            continue
+        if not loaded.shape.is_cached(loaded.hardware, run.environment):
+            found[variant.name] = limits(loaded.hardware, *_device_settings(variant, loaded))
+    return {name: limits for name, limits in found.items() if limits}
+
+
+def _device_settings(variant: Variant, loaded: Loaded) -> list[tuple[str, str]]:
+    """The settings that decide which device and which torch a name such as cuda:0 stands for."""
+    has_torch = "torch" in loaded.libraries
+    pairs = variant.settings.items()
+    return [(key, value) for key, value in pairs if key.endswith("_VISIBLE_DEVICES") or (key == "python" and has_torch)]

@@ -1,0 +1,123 @@
+"""Sets a run up from its options, and sees it through to its last record."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tokenpace import policies
+from tokenpace.commands import COMMANDS
+from tokenpace.errors import InputError
+from tokenpace.hardware import disturbances
+from tokenpace.metrics.failures import row_failure
+from tokenpace.plan import grid
+from tokenpace.plan.build import build
+from tokenpace.plan.header import header_of
+from tokenpace.plan.options import Plan
+from tokenpace.prompts.dataset import Dataset, read_dataset
+from tokenpace.records import Case, End, Header, Notice, Retry, Run, Variant
+from tokenpace.redaction import Redactor
+from tokenpace.results.writing import ResultsFile, SaveError, latest_like
+from tokenpace.runner.display import Display
+from tokenpace.runner.executor import Executor
+from tokenpace.runner.limits import find_limits
+from tokenpace.runner.pool import WorkerPool
+from tokenpace.worker import launchers
+from tokenpace.worker.follower import Follower
+from tokenpace.worker.placement import Placement
+
+
+@dataclass(frozen=True)
+class Measurement:
+    run: Run
+    path: Path | None  # None on the ranks that a launcher started beside rank 0
+    interrupted: bool = False
+
+
+def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Measurement:
+    launcher = launchers.detect() if "ranks" in kind.model_fields else None
+    if launcher and launcher.rank:
+        Follower(launcher, lambda: grid.variants(build(kind, options), launcher.defaults), display.log).serve()
+        return Measurement(Run(header_of(kind(), [Variant("default", {})], [], None, Redactor({})), [End()]), None)
+    # The ranks meet first, so that none is left waiting when the plan turns out to be wrong.
+    with closing(Placement(launcher)) as placement:
+        plan = build(kind, options)
+        variants = grid.variants(plan, launcher.defaults if launcher else {})
+        redactor = Redactor([variant.settings for variant in variants], plan.secrets())
+        variants = [Variant(redactor.text(variant.name), variant.settings) for variant in variants]
+        try:
+            return _measure(plan, variants, placement, redactor, display)
+        except InputError as error:
+            raise InputError(redactor.text(str(error))) from None
+
+
+def _measure(
+    plan: Plan, variants: list[Variant], placement: Placement, redactor: Redactor, display: Display
+) -> Measurement:
+    cases = grid.cases(plan)
+    dataset = _read_dataset(plan, cases, display)
+    header = header_of(plan, variants, cases, dataset, redactor)
+    with closing(_open(plan, header)) as results:
+        run = results.run
+        pool = WorkerPool(plan, variants, placement, results, redactor, display)
+        workload = import_module(COMMANDS[plan.command].workload).create(plan, run, dataset, results.add)
+        executor = Executor(plan, pool, workload, results, redactor, display)
+        try:
+            _record_changes(plan, header, results)
+            if not run.finished:
+                for notice in [*(dataset.notices if dataset else ()), *_disturbances(plan, run, display)]:
+                    results.add(notice)
+                executor.follow(policies.next_step)
+                results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))
+        except KeyboardInterrupt:
+            return Measurement(run, results.path, interrupted=True)
+        except SaveError as error:
+            run.add(Notice("unsaved", f"{error}. Make room, then pass --resume."))
+        except InputError as error:
+            if not executor.trials_saved:
+                results.undo()  # so that the corrected command finds the same -o as this one did
+                raise
+            run.add(Notice("incomplete", redactor.text(f"A worker could not be restarted: {error}")))
+        finally:
+            pool.stop_all()
+    return Measurement(run, results.path)
+
+
+def _read_dataset(plan: Plan, cases: list[Case], display: Display) -> Dataset | None:
+    if not plan.dataset:
+        return None
+    display.stage(f"Reading {plan.dataset}")
+    largest_batch = max(case.batch_size or case.concurrency or 1 for case in cases)
+    limit = largest_batch if plan.samples == "batch" else plan.samples
+    return read_dataset(plan.dataset, plan.dataset_config, plan.split, plan.column, limit, plan.chat)
+
+
+def _open(plan: Plan, header: Header) -> ResultsFile:
+    path = plan.output and plan.output.expanduser()
+    if plan.resume or plan.retry_failed:
+        return ResultsFile.resume(path or latest_like(header), header)
+    return ResultsFile.create(path, header)
+
+
+def _record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
+    """Save a resumed run's new budget, and the rows that it is to try again. The policy does the rest."""
+    run = results.run
+    if header.budget != run.budget:
+        results.add(header.budget)
+    if plan.retry_failed:
+        rows = [(name, case) for case in run.experiment.cases for name in run.experiment.names]
+        for name, case in [row for row in rows if row_failure(run, *row)]:
+            results.add(Retry(name, case))
+
+
+def _disturbances(plan: Plan, run: Run, display: Display) -> list[Notice]:
+    """Show what would disturb this run, and return what its file does not yet say."""
+    if COMMANDS[plan.command].measures_a_server:  # the server may rightly be what keeps this machine busy
+        return []
+    variants = run.experiment.variants
+    may_use_gpus = "device" in plan.flags() and any(one.settings.get("device") != "cpu" for one in variants)
+    found = disturbances.found(may_use_gpus)
+    for notice in found:
+        display.warn(notice.message)
+    return [notice for notice in found if not run.has_notice(notice.code)]

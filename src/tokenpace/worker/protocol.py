@@ -1,0 +1,86 @@
+"""The calls that a worker answers, and its replies. Standard library only.
+
+The same messages go to a worker on this machine, as pickles, and to one on another host, as JSON.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenpace.errors import InputError, MeasureError
+from tokenpace.records import Conversation, Job, Loaded, Notice, Settings, Status, Trace, Trial
+
+
+@dataclass(frozen=True)
+class Load:
+    """Load a variant's engine. The reply is `Loaded`."""
+
+    variant: str
+    ports: list[int] = field(default_factory=list)  # where the ranks of a sharded variant meet
+    # Another host is sent neither of these: it takes them from its own command line.
+    engine: str = ""
+    settings: Settings = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Encode:
+    """Put real prompts in the form that the engine takes."""
+
+    prompts: Sequence[str | Conversation]
+    template_args: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class GetAlphabet:
+    """Return what the engine's synthetic prompts are made of."""
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """Call a function that needs a heavy library, which the parent must not import."""
+
+    module: str
+    function: str
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+
+
+@dataclass(frozen=True)
+class Traces:
+    """Some of a trial's requests. They come ahead of the trial, so that a worker need not hold them all."""
+
+    traces: list[Trace]
+
+
+@dataclass(frozen=True)
+class Value:
+    """What a call returned."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A call raised an error."""
+
+    status: Status | None  # None for bad input
+    message: str
+    is_death: bool = False
+
+    @classmethod
+    def of(cls, error: InputError | MeasureError) -> "Failed":
+        if isinstance(error, InputError):
+            return cls(None, str(error))
+        return cls(error.status, error.message, error.is_death)
+
+    def error(self) -> InputError | MeasureError:
+        return MeasureError(self.status, self.message, self.is_death) if self.status else InputError(self.message)
+
+
+Call = Load | Encode | GetAlphabet | Job | Invoke  # a `Job` is answered with its `Trial`
+Result = Loaded | Trial | Value
+Reply = Progress | Traces | Notice | Result | Failed  # any number of the first three, then one of the others

@@ -1,0 +1,75 @@
+"""Jobs from a data set's rows."""
+
+from dataclasses import replace
+
+from tokenpace.errors import MeasureError
+from tokenpace.plan.grid import json_or_text
+from tokenpace.plan.options import Plan
+from tokenpace.prompts.dataset import Dataset
+from tokenpace.prompts.rows import name_rows
+from tokenpace.prompts.synthetic import Cycle
+from tokenpace.records import Case, Job, Notice, Prompt, Request, fits_context
+from tokenpace.worker.handle import Worker
+from tokenpace.workloads import Notify, check_batch_tokens
+
+
+class DatasetWorkload:
+    """A trial is one pass over the rows, or with `--samples batch`, one batch of them."""
+
+    def __init__(self, plan: Plan, dataset: Dataset, notify: Notify) -> None:
+        self.template_args = {name: json_or_text(value) for name, value in plan.template_arg.items()}
+        self._plan = plan
+        self._samples = dataset.samples
+        self._notify = notify
+        self._encoded: dict[str, list[Prompt]] = {}
+
+    def warm_ups(self, worker: Worker, case: Case, key: str, count: int) -> list[Job]:
+        """One batch on a CPU, and a whole pass anywhere else.
+
+        A GPU's libraries pick or build a kernel for each new shape (cuDNN's plans, Metal's graphs), and every batch
+        of real prompts has a shape of its own.
+        """
+        whole = self.job(worker, case, key)
+        device = worker.loaded.settings.get("device", "cpu")
+        return [replace(whole, requests=whole.requests[: case.batch_size]) if device == "cpu" else whole] * count
+
+    def job(self, worker: Worker, case: Case, key: str) -> Job:
+        requests, size = self.requests(worker, case), case.batch_size or 1
+        lengths = [_known_length(request.prompt) for request in requests]
+        if self._plan.samples == "batch":
+            check_batch_tokens(size * min(lengths))
+            requests, lengths = list(Cycle(requests, 0, size)), lengths[:size]
+        elif len(requests) < size:
+            message = f"{len(requests):,} prompts cannot fill a batch of {size:,}. `--samples batch` repeats them."
+            self._notify(Notice("few_requests", message, worker.variant))
+        ignore_eos = getattr(self._plan, "ignore_eos", False)
+        return Job(case, requests, ignore_eos, longest_prompt=max(lengths), template_args=self.template_args)
+
+    def requests(self, worker: Worker, case: Case) -> list[Request]:
+        """The rows that this worker's model can take, in the form that its engine takes them."""
+        if worker.variant not in self._encoded:
+            prompts = [sample.prompt for sample in self._samples]
+            self._encoded[worker.variant] = worker.encode(prompts, self.template_args)
+        limit, context = case.generation_tokens or 0, worker.loaded.context_tokens
+        requests, too_long, empty = [], [], []
+        for sample, prompt in zip(self._samples, self._encoded[worker.variant], strict=True):
+            request = Request(prompt, min(sample.max_tokens or limit, limit))
+            if not prompt:
+                empty.append(sample.place)
+            elif fits_context(_known_length(prompt), request.max_tokens, context):
+                requests.append(request)
+            else:
+                too_long.append(sample.place)
+        if empty:
+            self._notify(Notice("rows_skipped", name_rows(empty, "with no tokens"), worker.variant))
+        if too_long:
+            why = f"too long for the context of {context:,} with up to {limit:,} new tokens"
+            self._notify(Notice("rows_skipped", name_rows(too_long, why), worker.variant))
+        if not requests:
+            raise MeasureError("too_long", "no row of the data set fits the model's context")
+        return requests
+
+
+def _known_length(prompt: Prompt) -> int:
+    """A prompt's tokens. One that a server or a tokenizer is still to encode has at least one."""
+    return len(prompt) if isinstance(prompt, list) else 1
