@@ -1,14 +1,15 @@
 """CSV and TSV as spreadsheets save them: any separator, and perhaps a title above the header."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from tokenpace.errors import InputError
+from tokenpace.prompts.columns import FALLBACK_PROMPT_NAMES, PROMPT_NAMES, plain_name
 from tokenpace.prompts.lines import MAX_ROW_BYTES, TOO_LARGE, lines, problem
-from tokenpace.prompts.rows import PROMPT_NAMES, plain_name
+from tokenpace.prompts.traces import trace_problem
 
 # A file of one column has no separator, and its commas are the prompts' own.
 _SEPARATORS = ("\x1f", ",", ";", "\t", "|")
@@ -34,17 +35,26 @@ def _width(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _naming(seen: list[tuple[int, str, list[str]]], names: Collection[str]) -> list[tuple[int, str, list[str]]]:
+    return sorted((one for one in seen if any(plain_name(cell) in names for cell in one[2])), key=lambda one: one[0])
+
+
 def _find_header(path: Path, column: str | None) -> tuple[str, int]:
     """The separator and the header's line: the first line that names a prompt column."""
-    wanted = {plain_name(column)} if column else set(PROMPT_NAMES)
     seen: list[tuple[int, str, list[str]]] = []
     for separator in _SEPARATORS:
         with suppress(InputError):  # the wrong separator, or a bad row that may never be wanted
             for line, cells in islice(_records(path, separator), _HEADER_WITHIN):
                 seen += [(line, separator, cells)] if _width(cells) else []
-    headers = sorted((one for one in seen if wanted & set(map(plain_name, one[2]))), key=lambda one: one[0])
+    if column:
+        headers = _naming(seen, [plain_name(column)])
+    else:
+        headers = _naming(seen, PROMPT_NAMES) or _naming(seen, FALLBACK_PROMPT_NAMES)
     if not headers:
         next(lines(path), None)  # raises if the cause is the encoding
+        for line, _, cells in seen:
+            if cause := trace_problem(cells, column):
+                raise problem(path, line, cause)
         top = min((line for line, _, _ in seen), default=0)
         names = max((cells for line, _, cells in seen if line == top), key=_width, default=[])
         columns = ", ".join(repr(name[:40]) for name in names[:30])
@@ -65,6 +75,7 @@ def delimited_rows(path: Path, column: str | None) -> Iterator[tuple[int, dict[s
     names = [name.strip() for name in header if name.strip()]
     if len(set(names)) < len(names):
         raise problem(path, header_line, f"two columns have the same name, among {', '.join(names)}")
+    keys = [name.strip() or f"column {number}" for number, name in enumerate(header, start=1)]
     for line, cells in records:
         if _width(cells[len(header) :]):
             raise problem(path, line, f"{len(cells)} cells under a header of {len(header)}: put the prompt in quotes")
@@ -72,4 +83,4 @@ def delimited_rows(path: Path, column: str | None) -> Iterator[tuple[int, dict[s
             yield line, None
         else:
             cells += [""] * (len(header) - len(cells))
-            yield line, {name.strip(): cell.strip() for name, cell in zip(header, cells, strict=False) if name.strip()}
+            yield line, {key: cell.strip() for key, cell in zip(keys, cells, strict=False)}

@@ -1,14 +1,49 @@
 """A text file's lines, read only as far as they are wanted."""
 
+import bz2
+import gzip
+import io
+import lzma
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tokenpace.errors import InputError
 
 MAX_ROW_BYTES = 16_000_000
 TOO_LARGE = f"the row is over {MAX_ROW_BYTES // 10**6} MB"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+
+def _open_zstandard(path: Path) -> Any:
+    try:
+        import pyarrow
+    except ImportError:
+        raise InputError(".zst files need pyarrow, which the `datasets` extra installs") from None
+    return pyarrow.input_stream(path, compression="zstd")
+
+
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstandard,
+}
+DECOMPRESSION_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
+
+
+def format_suffix(path: Path) -> str:
+    """Return the suffix that names a file's format, which is ".jsonl" for "a.jsonl.gz"."""
+    name = Path(path.stem) if path.suffix.lower() in DECOMPRESSORS else path
+    return name.suffix.lower()
+
+
+def open_bytes(path: Path) -> Any:
+    """Open a file for reading, decompressing it if its name says that it is compressed."""
+    decompressor = DECOMPRESSORS.get(path.suffix.lower())
+    return decompressor(path) if decompressor else path.open("rb")
 
 
 def problem(path: Path, line: int, cause: object) -> InputError:
@@ -19,7 +54,7 @@ def pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
     """Lines with their numbers. One of over `size` characters comes in several pieces."""
     number = 1
     # Bad bytes are let through to here, so that the error can name their line.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", errors="surrogateescape") as file:
         while piece := file.readline(size):
             if _NOT_TEXT.search(piece):
                 raise problem(path, number, 'this is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).')

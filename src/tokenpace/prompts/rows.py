@@ -1,128 +1,244 @@
-"""From one row of a data set, in any of the usual shapes, to a prompt."""
+"""Turn one row of a data set, in any of the usual shapes, into a prompt."""
 
-import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tokenpace.prompts.choices import take_options
+from tokenpace.prompts.columns import (
+    CONVERSATION_NAMES,
+    FALLBACK_PROMPT_NAMES,
+    PROMPT_NAMES,
+    Columns,
+    RowError,
+    decode_json,
+    plain_name,
+)
+from tokenpace.prompts.messages import Message, text_of, to_messages
+from tokenpace.prompts.tools import to_tools
+from tokenpace.prompts.traces import trace_problem
 from tokenpace.records import Conversation
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-PROMPT_NAMES = (
-    *_CONVERSATIONS,
-    *("prompt", "prompts", "question", "questions", "instruction", "text", "input", "inputs", "query", "problem"),
+_CONTEXT_NAMES = (
+    *("context", "contexts", "passage", "passages", "document", "documents"),
+    *("article", "paragraph", "story"),
 )
+_SYSTEM_NAMES = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
+_HISTORY_NAMES = ("history", "chat_history")
+_TOOL_NAMES = ("tools", "functions", "function", "available_tools")
 _LENGTH_NAMES = (
     *("max_completion_tokens", "max_tokens", "max_new_tokens"),
-    *("output_tokens", "output_tokens_count", "output_len", "output_length"),
+    *("output_tokens", "output_tokens_count", "output_len", "output_length", "max_output_tokens"),
 )
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _NAMED_ROWS = 10
-
-
-class RowError(ValueError):
-    """What is wrong with a row. The caller knows where it is."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    place: str  # such as "line 7"
+    """One request from a data set."""
+
+    place: str  # Where the row is, such as "line 7".
     prompt: str | Conversation
     max_tokens: int | None = None
 
 
 def name_rows(places: Sequence[str], why: str) -> str:
+    """Write the warning that names skipped rows."""
     more = f" and {len(places) - _NAMED_ROWS:,} more" if len(places) > _NAMED_ROWS else ""
     count = "1 row" if len(places) == 1 else f"{len(places):,} rows"
     return f"Skipped {count} {why}: {', '.join(places[:_NAMED_ROWS])}{more}."
 
 
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+class RowReader:
+    """Reads the rows of one data set, and keeps track of what in them it did not use."""
+
+    def __init__(self, column: str | None) -> None:
+        self._column = column
+        self.unused: dict[str, None] = {}  # Descriptions for the warning, as a set that keeps their order.
+        self.needs_chat = False  # Whether a text prompt came with a system prompt, a history or tools.
+
+    def read(self, place: str, row: Any) -> Sample | None:
+        """Return the row's sample, or None if it has no prompt."""
+        if not isinstance(row, Mapping):
+            prompt = self._prompt(row, "row")
+            return Sample(place, prompt) if prompt else None
+        columns = Columns(self._request_body(row))
+        if not columns.row:
+            return None
+        if problem := trace_problem(columns.row, self._column):
+            raise RowError(problem)
+        prompt, length = self._from_columns(columns), _own_length(columns)
+        if not prompt:
+            return None
+        self._leave_out(columns.unused())
+        return Sample(place, prompt, length)
+
+    def _leave_out(self, names: Sequence[str]) -> None:
+        self.unused |= dict.fromkeys(repr(name[:60]) for name in names)
+
+    def _request_body(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Unwrap a request from an OpenAI batch (`body`) or an Anthropic one (`params`)."""
+        key = "params" if "custom_id" in row and "body" not in row else "body"
+        body = row.get(key)
+        if not isinstance(body, Mapping):
+            return row
+        self._leave_out([name for name in Columns(row).unused() if name not in (key, "url")])
+        return body
+
+    def _from_columns(self, columns: Columns) -> str | Conversation | None:
+        if not self._column and _is_alpaca(columns):
+            parts = [self._prompt(columns.take(name), name) for name in ("instruction", "input")]
+            if any(isinstance(part, Conversation) for part in parts):
+                raise RowError("instruction and input must be text")
+            text = _paragraphs(*parts)
+            text = text and _paragraphs(text, _take_context(columns, text), take_options(columns))
+            return self._in_conversation(text, columns) if text else None
+        key = _prompt_column(columns, self._column)
+        prompt = self._prompt(columns.use(key), key)
+        if isinstance(prompt, Conversation):
+            return self._in_conversation(prompt, columns)
+        if self._column:  # A text column that was asked for by name is sent alone.
+            return prompt
+        if not prompt and plain_name(key) != "input":  # LongBench's summaries have a context and an empty input.
+            return None
+        text = _paragraphs(_take_context(columns, prompt or ""), prompt, take_options(columns))
+        return self._in_conversation(text, columns) if text else None
+
+    def _prompt(self, value: Any, key: str) -> str | Conversation | None:
+        """Read the value of the prompt's column."""
+        name = plain_name(key)
+        if name in (*CONVERSATION_NAMES, "turns") and isinstance(value, str) and value.strip():
+            value = decode_json(value)
+            if isinstance(value, str):
+                raise RowError(f"{key} is text, not a list of messages")
+        if _is_list_of_turns(value, name):
+            if len(value) > 1:
+                self.unused[f"every turn after the first in {key!r}"] = None
+            value = text_of(value[0]) if isinstance(value[0], Mapping) else value[0]
+        if value is None or isinstance(value, str):
+            return value if value and value.strip() else None
+        if not isinstance(value, list):
+            raise RowError(f"a prompt is text or a list of messages, not {type(value).__name__} {str(value)[:40]}")
+        messages, unused = to_messages(value)
+        self._leave_out([f"{key}.{field}" for field in unused])
+        return Conversation(messages) if any(message["content"].strip() for message in messages) else None
+
+    def _in_conversation(self, prompt: str | Conversation, columns: Columns) -> str | Conversation:
+        """Add the row's system prompt, history and tools. Text that has none of them stays text."""
+        if isinstance(prompt, Conversation):
+            messages = prompt.messages
+        else:
+            messages = self._after_history({"role": "user", "content": prompt}, columns)
+        messages = _with_system(messages, columns)
+        tools = _take_tools(columns, messages)
+        if isinstance(prompt, str):
+            if len(messages) == 1 and not tools:
+                return prompt
+            self.needs_chat = True
+        return Conversation(messages, tools or None)
+
+    def _after_history(self, last: Message, columns: Columns) -> list[Message]:
+        """Put the row's earlier turns, as messages or as pairs of question and answer, before a message."""
+        for key in columns.find(_HISTORY_NAMES):
+            history = decode_json(columns.row[key])
+            if not isinstance(history, list):
+                continue
+            if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+                roles = ("user", "assistant")
+                history = [
+                    {"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)
+                ]
+            if all(_has_role(item) for item in history):
+                columns.use(key)
+                messages, unused = to_messages([*history, last])
+                self._leave_out([f"{key}.{field}" for field in unused])
+                return messages
+        return [last]
 
 
-def to_sample(place: str, row: Any, column: str | None) -> Sample | None:
-    """None for a row with no prompt in it."""
-    if isinstance(row, Mapping) and isinstance(row.get("body"), Mapping):  # an OpenAI batch request
-        row = row["body"]
-    if not isinstance(row, Mapping):
-        prompt, length = _prompt(row), None
-    elif row:
-        prompt, length = _from_columns(row, column), _own_length(row)
-    else:
-        return None
-    return Sample(place, prompt, length) if prompt else None
+def _is_alpaca(columns: Columns) -> bool:
+    """Whether the prompt is an instruction and its input. Alpaca's `text` has the answer in it, so is not used."""
+    names = {plain_name(key) for key in columns.find(PROMPT_NAMES)}
+    return "instruction" in names and names <= {"instruction", "input", "text"}
 
 
-def _from_columns(row: Mapping[str, Any], column: str | None) -> str | Conversation | None:
-    named = {plain_name(key): key for key in row}
-    if not column and "instruction" in named and _prompt_columns(row) <= {"instruction", "input", "text"}:
-        # Alpaca. Its "text" has the answer in it.
-        parts = [_prompt(row[named[name]]) for name in ("instruction", "input") if name in named]
-        if any(isinstance(part, Conversation) for part in parts):
-            raise RowError("instruction and input must be text")
-        return "\n\n".join(str(part) for part in parts if part)
-    key = _choose(row, column)
-    value = row[key]
-    if plain_name(key) in _CONVERSATIONS and isinstance(value, str) and value.strip():
-        try:
-            value = json.loads(value)  # as a CSV cell holds one
-        except ValueError:
-            raise RowError(f"{key} is text, not a list of messages") from None
-    return _prompt(value)
-
-
-def _prompt_columns(names: Collection[str]) -> set[str]:
-    return {plain_name(name) for name in names} & set(PROMPT_NAMES)
-
-
-def _choose(row: Mapping[str, Any], column: str | None) -> str:
-    if column in row:
+def _prompt_column(columns: Columns, column: str | None) -> str:
+    if column in columns.row:
         return str(column)
-    wanted = [plain_name(column)] if column else PROMPT_NAMES
-    matches = [key for key in row if plain_name(key) in wanted]
+    if column:
+        matches = columns.find([plain_name(column)])
+    else:
+        matches = columns.find(PROMPT_NAMES) or columns.find(FALLBACK_PROMPT_NAMES)
     if len(matches) == 1:
         return matches[0]
-    columns = ", ".join(map(repr, list(row)[:30]))
+    names = ", ".join(map(repr, list(columns.row)[:30]))
     if column and not matches:
-        raise RowError(f"there is no column {column!r}. The columns are {columns}")
-    raise RowError(f"cannot tell which column holds the prompt: pass --column with one of {columns}")
+        raise RowError(f"there is no column {column!r}. The columns are {names}")
+    raise RowError(f"cannot tell which column holds the prompt: pass --column with one of {names}")
 
 
-def _prompt(value: Any) -> str | Conversation | None:
-    if value is None or isinstance(value, str):
-        return value if value and value.strip() else None
-    if not isinstance(value, list):
-        raise RowError(f"a prompt is text or a list of messages, not {type(value).__name__} {str(value)[:40]}")
-    messages = [_message(item) for item in value]
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    return Conversation(messages) if any(message["content"].strip() for message in messages) else None
+def _has_role(item: Any) -> bool:
+    return isinstance(item, Mapping) and bool(Columns(item).find(("role", "from")))
 
 
-def _message(item: Any) -> dict[str, Any]:
-    if not isinstance(item, Mapping):
-        raise RowError("a message needs a role and content")
-    fields = {key: value for key, value in item.items() if value is not None}  # Parquet fills gaps with nulls
-    role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise RowError("a message holds something other than text, such as an image")
-        content = "".join(part["text"] for part in content)
-    if content is None and "tool_calls" in fields:
-        content = ""
-    if not (isinstance(role, str) and isinstance(content, str)):
-        raise RowError("a message needs a role and text content (or ShareGPT's from and value)")
-    kept = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if key in fields}
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": content, **kept}
+def _is_list_of_turns(value: Any, name: str) -> bool:
+    """Whether a value lists a user's turns with no answers between them, as in MT-Bench and BFCL."""
+    if not (isinstance(value, list) and value):
+        return False
+    if all(isinstance(turn, list) for turn in value):
+        return True
+    return name == "turns" and not any(map(_has_role, value))
 
 
-def _own_length(row: Mapping[str, Any]) -> int | None:
-    named = {plain_name(key): value for key, value in row.items() if value is not None}
+def _paragraphs(*parts: object) -> str:
+    return "\n\n".join(str(part) for part in parts if part)
+
+
+def _take_context(columns: Columns, prompt: str) -> str:
+    """Use the row's passages, and return those that the prompt does not already quote."""
+    passages: list[str] = []
+    for key in columns.find(_CONTEXT_NAMES):
+        value = columns.row[key]
+        texts = value if isinstance(value, list) else [value]
+        if all(isinstance(text, str) for text in texts):
+            columns.use(key)
+            passages += [text for text in texts if text.strip() and text not in prompt]
+    return _paragraphs(*passages)
+
+
+def _with_system(messages: list[Message], columns: Columns) -> list[Message]:
+    """Put the row's system prompt first. Where the messages have another, theirs holds and the column is unused."""
+    for key in columns.find(_SYSTEM_NAMES):
+        value = columns.row[key]
+        is_parts = isinstance(value, list) and all(isinstance(part, Mapping) and "text" in part for part in value)
+        if not (isinstance(value, str) or is_parts) or not (text := text_of(value)).strip():
+            continue
+        if messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": text}, *messages]
+        if text in messages[0]["content"]:
+            columns.use(key)
+    return messages
+
+
+def _take_tools(columns: Columns, messages: list[Message]) -> list[dict[str, Any]]:
+    """Use the row's tools, and return those that the system prompt does not already define, as Hermes's does."""
+    tools = []
+    for key in columns.find(_TOOL_NAMES):
+        if found := to_tools(columns.row[key]):
+            columns.use(key)
+            tools += found
+    system = messages[0]["content"] if messages[0]["role"] == "system" else ""
+    defined = set(re.findall(r"""["']name["']: ?["']([^"']+)""", system)) if "<tools>" in system else set()
+    return [tool for tool in tools if tool.get("function", {}).get("name") not in defined]
+
+
+def _own_length(columns: Columns) -> int | None:
+    """Read the number of tokens that the row asks for."""
     for name in _LENGTH_NAMES:
-        if text := str(named.get(name, "")).strip():
-            # Not "1.000" or "1,000": in some countries that is one, in others a thousand.
+        value = columns.take(name)
+        if value is not None and (text := str(value).strip()):
+            # "1.000" and "1,000" are refused: each means one in some countries and a thousand in others.
             if not (whole := re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text)) or not int(whole[1]):
                 raise RowError(f"{name} is {text[:40]!r}: write it as a plain positive number, such as 1000")
             return int(whole[1])

@@ -1,19 +1,33 @@
 """Rows from files and data sets, streamed, each with the place that names it. A blank line is None."""
 
 import json
+import re
+import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import ijson
 
 from tokenpace.errors import InputError, one_line
+from tokenpace.prompts.columns import decode_json
 from tokenpace.prompts.delimited import delimited_rows
-from tokenpace.prompts.lines import MAX_ROW_BYTES, TOO_LARGE, lines, pieces, problem
+from tokenpace.prompts.lines import (
+    DECOMPRESSORS,
+    MAX_ROW_BYTES,
+    TOO_LARGE,
+    format_suffix,
+    lines,
+    open_bytes,
+    pieces,
+    problem,
+)
+from tokenpace.prompts.traces import trace_problem
 
 Rows = Iterator[tuple[str, Any]]
-_FORMATS = ".txt, .jsonl, .json, .csv, .tsv or .parquet"
+_FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
 def rows(source: str, config: str | None, split: str | None, column: str | None) -> Rows:
@@ -26,13 +40,13 @@ def rows(source: str, config: str | None, split: str | None, column: str | None)
         return _data_set_rows(str(path), config, split)
     if path.exists():
         raise InputError(f"{source} is not a regular file: save the prompts to one")
-    if path.suffix.lower() in _FORMATS.replace(",", "").split() or source.startswith((".", "/", "~")):
+    if path.suffix.lower() in (*_FORMATS, *DECOMPRESSORS) or source.startswith((".", "/", "~")):
         raise InputError(f"there is no file {source}")
     return _data_set_rows(source, config, split)
 
 
 def _file_rows(path: Path, column: str | None) -> Rows:
-    match path.suffix.lower():
+    match suffix := format_suffix(path):
         case ".jsonl" | ".ndjson":
             return _json_lines(path)
         case ".json":
@@ -42,8 +56,24 @@ def _file_rows(path: Path, column: str | None) -> Rows:
         case ".parquet":
             return _parquet_rows(path)
         case ".txt" | ".text" | ".md" | "":
-            return ((f"line {n}", line.strip() or None) for n, line in lines(path))
-    raise InputError(f"cannot read {path.suffix} files such as {path}: save the prompts as {_FORMATS}")
+            return _text_lines(path)
+    raise InputError(
+        f"cannot read {suffix} files such as {path}: save the prompts as one of {', '.join(_FORMATS)}, "
+        f"plain or compressed ({', '.join(DECOMPRESSORS)})"
+    )
+
+
+def _text_lines(path: Path) -> Rows:
+    """Yield a prompt for each line, unless the file is a trace that was saved without its suffix."""
+    is_first = True
+    for number, line in lines(path):
+        if is_first and line.strip():
+            is_first = False
+            record = decode_json(line)
+            names = record if isinstance(record, dict) else re.split(r'[,;\t|"]', line)
+            if cause := trace_problem(names, None):
+                raise problem(path, number, cause)
+        yield f"line {number}", line.strip() or None
 
 
 def _json_lines(path: Path) -> Rows:
@@ -79,14 +109,27 @@ def _json_values(path: Path) -> Rows:
             parser.close()
 
 
+@contextmanager
+def _seekable(path: Path) -> Iterator[Any]:
+    """Open a file for random access, which Parquet needs. A compressed one is first unpacked to a temporary file."""
+    with open_bytes(path) as file:
+        if path.suffix.lower() not in DECOMPRESSORS:
+            yield file
+            return
+        with TemporaryFile() as unpacked:
+            shutil.copyfileobj(file, unpacked)
+            yield unpacked
+
+
 def _parquet_rows(path: Path) -> Rows:
     try:
         from pyarrow import ArrowException, parquet
     except ImportError:
         raise InputError("Parquet files need pyarrow, which the `datasets` extra installs") from None
     try:
-        batches = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(batch_size=64)
-        yield from _numbered(row for batch in batches for row in batch.to_pylist())
+        with _seekable(path) as file:
+            batches = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(batch_size=64)
+            yield from _numbered(row for batch in batches for row in batch.to_pylist())
     except ArrowException as error:
         raise InputError(f"{path} is not a readable Parquet file: {one_line(error)}") from None
 
