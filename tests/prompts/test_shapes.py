@@ -233,6 +233,11 @@ def test_what_was_not_used_is_named_once(row, names):
     assert unused(read(row, row)) == names
 
 
+def test_a_cell_below_a_header_of_turns_is_not_taken_for_the_header():
+    Path("p.csv").write_text('kind,turns\nquestion,"[""q""]"\nstory,"[""r""]"\n')
+    assert [sample.prompt for sample in read_dataset("p.csv").samples] == ["q", "r"]
+
+
 def test_a_cell_under_no_heading_is_named():
     Path("p.csv").write_text(",prompt,\n0,one,two\n")
     assert unused(read_dataset("p.csv")) == "'column 3'"

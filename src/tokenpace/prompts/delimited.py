@@ -1,10 +1,11 @@
 """CSV and TSV as spreadsheets save them: any separator, and perhaps a title above the header."""
 
 import csv
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenpace.errors import InputError
 from tokenpace.prompts.columns import FALLBACK_PROMPT_NAMES, PROMPT_NAMES, plain_name
@@ -35,41 +36,54 @@ def _width(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _naming(seen: list[tuple[int, str, list[str]]], names: Collection[str]) -> list[tuple[int, str, list[str]]]:
-    return sorted((one for one in seen if any(plain_name(cell) in names for cell in one[2])), key=lambda one: one[0])
+class _Candidate(NamedTuple):
+    """A line that may be the header, as one separator splits it."""
+
+    line: int
+    separator: str
+    cells: list[str]
 
 
-def _find_header(path: Path, column: str | None) -> tuple[str, int]:
-    """The separator and the header's line: the first line that names a prompt column."""
-    seen: list[tuple[int, str, list[str]]] = []
+def _candidates(path: Path) -> list[_Candidate]:
+    """Split the file's first rows by each separator in turn, and return those that are not blank in line order."""
+    found = []
     for separator in _SEPARATORS:
-        with suppress(InputError):  # the wrong separator, or a bad row that may never be wanted
+        with suppress(InputError):  # The separator is wrong, or the row is bad but may never be wanted.
             for line, cells in islice(_records(path, separator), _HEADER_WITHIN):
-                seen += [(line, separator, cells)] if _width(cells) else []
-    if column:
-        headers = _naming(seen, [plain_name(column)])
-    else:
-        headers = _naming(seen, PROMPT_NAMES) or _naming(seen, FALLBACK_PROMPT_NAMES)
+                if _width(cells):
+                    found.append(_Candidate(line, separator, cells))
+    return sorted(found, key=lambda candidate: candidate.line)
+
+
+def _find_header(path: Path, column: str | None) -> _Candidate:
+    """Find the first line that names a prompt column."""
+    wanted = {plain_name(column)} if column else {*PROMPT_NAMES, *FALLBACK_PROMPT_NAMES}
+    candidates = _candidates(path)
+    headers = [one for one in candidates if wanted & set(map(plain_name, one.cells))]
     if not headers:
-        next(lines(path), None)  # raises if the cause is the encoding
-        for line, _, cells in seen:
-            if cause := trace_problem(cells, column):
-                raise problem(path, line, cause)
-        top = min((line for line, _, _ in seen), default=0)
-        names = max((cells for line, _, cells in seen if line == top), key=_width, default=[])
-        columns = ", ".join(repr(name[:40]) for name in names[:30])
-        missing = f"there is no column {column!r}" if column else "cannot tell which column holds the prompt"
-        raise InputError(f"{path}: {missing}. It needs a header row; pass --column with one of: {columns or 'none'}")
-    line, separator, cells = headers[0]
-    following = min((later for later, _, _ in seen if later > line), default=0)
-    for later, other, names in headers:
-        if _width(cells) == 1 and later == following and _width(names) > 1:  # the first was a title: "Prompts"
-            return other, later
-    return separator, line
+        raise _no_header(path, column, candidates)
+    first = headers[0]
+    if _width(first.cells) > 1:
+        return first
+    # A lone cell such as "Prompts" is a title if the next line is a wider header.
+    following = min((one.line for one in candidates if one.line > first.line), default=0)
+    return next((one for one in headers if one.line == following and _width(one.cells) > 1), first)
+
+
+def _no_header(path: Path, column: str | None, candidates: list[_Candidate]) -> InputError:
+    """Explain why no line names a prompt column."""
+    next(lines(path), None)  # This raises if the cause is the encoding.
+    for candidate in candidates:
+        if cause := trace_problem(candidate.cells, column):
+            return problem(path, candidate.line, cause)
+    names = max((one.cells for one in candidates if one.line == candidates[0].line), key=_width, default=[])
+    columns = ", ".join(repr(name[:40]) for name in names[:30])
+    missing = f"there is no column {column!r}" if column else "cannot tell which column holds the prompt"
+    return InputError(f"{path}: {missing}. It needs a header row; pass --column with one of: {columns or 'none'}")
 
 
 def delimited_rows(path: Path, column: str | None) -> Iterator[tuple[int, dict[str, str] | None]]:
-    separator, header_line = _find_header(path, column)
+    header_line, separator, _ = _find_header(path, column)
     records = (record for record in _records(path, separator) if record[0] >= header_line)
     header = next(records)[1]
     names = [name.strip() for name in header if name.strip()]
