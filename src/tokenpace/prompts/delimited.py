@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them: any separator, and perhaps a title above the header."""
+"""Read CSV and TSV as spreadsheets save them: with any separator, and perhaps a title above the header."""
 
 import csv
 from collections.abc import Iterator
@@ -12,12 +12,13 @@ from tokenpace.prompts.columns import FALLBACK_PROMPT_NAMES, PROMPT_NAMES, plain
 from tokenpace.prompts.lines import MAX_ROW_BYTES, TOO_LARGE, lines, problem
 from tokenpace.prompts.traces import trace_problem
 
-# A file of one column has no separator, and its commas are the prompts' own.
+# The first is a character that text never holds. It reads a file of one column, whose commas belong to the prompts.
 _SEPARATORS = ("\x1f", ",", ";", "\t", "|")
 _HEADER_WITHIN = 20
 
 
 def _records(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each record's cells with the line on which it starts."""
     csv.field_size_limit(MAX_ROW_BYTES)
     reader = csv.reader((line for _, line in lines(path)), delimiter=separator, skipinitialspace=True, strict=True)
     start = 1
@@ -33,6 +34,7 @@ def _records(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _width(cells: list[str]) -> int:
+    """Count the cells that are not blank."""
     return sum(bool(cell.strip()) for cell in cells)
 
 
@@ -83,6 +85,7 @@ def _no_header(path: Path, column: str | None, candidates: list[_Candidate]) -> 
 
 
 def delimited_rows(path: Path, column: str | None) -> Iterator[tuple[int, dict[str, str] | None]]:
+    """Yield each row's line and its cells by column name, or None in place of a blank row's cells."""
     header_line, separator, _ = _find_header(path, column)
     records = (record for record in _records(path, separator) if record[0] >= header_line)
     header = next(records)[1]
@@ -93,7 +96,7 @@ def delimited_rows(path: Path, column: str | None) -> Iterator[tuple[int, dict[s
     for line, cells in records:
         if _width(cells[len(header) :]):
             raise problem(path, line, f"{len(cells)} cells under a header of {len(header)}: put the prompt in quotes")
-        if not _width(cells) or cells == header:  # exports that were joined repeat their header
+        if not _width(cells) or cells == header:  # Exports that were joined repeat their header.
             yield line, None
         else:
             cells += [""] * (len(header) - len(cells))

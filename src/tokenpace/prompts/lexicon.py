@@ -1,7 +1,8 @@
-"""Random text that encodes to an exact number of tokens. Standard library only.
+"""Make random text that encodes to an exact number of tokens.
 
 Decoding random ids does not give that, since the text encodes differently. But tokenizers never
 join across a space, so words whose costs are known one by one add up.
+Workers import this, so it uses only the standard library.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +12,7 @@ from random import Random
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.prompts.synthetic import Alphabet
 
-# How many tokens each text has, special ones included.
+# A function that counts the tokens of each text, special ones included.
 Count = Callable[[list[str]], list[int]]
 
 _MOST_TOKENS_A_WORD = 4
@@ -21,13 +22,16 @@ _OPENERS = 10_000
 
 @dataclass(frozen=True)
 class Lexicon:
-    openers: Sequence[str]  # a text's first word, which has no space before it
-    least: int  # the tokens of a prompt that is only an opener
-    words: Sequence[tuple[str, int]]
-    universal: bool = False  # other tokenizers are to be given this same text
-    lenient: bool = False  # a length below the least gives the least
+    """An alphabet of words whose lengths in tokens are known."""
+
+    openers: Sequence[str]  # Words that can start a text, and so have no space before them.
+    least: int  # The length in tokens of the shortest prompt, which is one opener.
+    words: Sequence[tuple[str, int]]  # Each word, with its leading space, and the tokens that it adds.
+    universal: bool = False  # Whether engines with other tokenizers get this same text.
+    lenient: bool = False  # Whether too short a length gives the shortest prompt instead of an error.
 
     def draw(self, random: Random, tokens: int) -> str:
+        """Draw an opener, then add random words until the text has this many tokens."""
         if tokens < self.least and not self.lenient:
             raise MeasureError("error", f"the shortest prompt, with its special tokens, is {self.least} tokens")
         parts, left = [random.choice(self.openers)], max(0, tokens - self.least)
@@ -43,7 +47,7 @@ class Lexicon:
 
 
 def build_lexicon(vocabulary: Iterable[str], count: Count) -> Lexicon:
-    """From the decoded entries of a tokenizer's vocabulary."""
+    """Build a lexicon from the decoded entries of a tokenizer's vocabulary, and check that its lengths add up."""
     candidates = sorted({word for entry in vocabulary if (word := entry.strip()).isalpha()})
     if not candidates:
         raise InputError("this tokenizer has no words to make text from: use --dataset")
@@ -52,13 +56,14 @@ def build_lexicon(vocabulary: Iterable[str], count: Count) -> Lexicon:
     least = min(alone)
     openers = [word for word, tokens in zip(candidates, alone, strict=False) if tokens == least]
 
-    def priced(pieces: list[str]) -> list[tuple[str, int]]:
+    def with_costs(pieces: list[str]) -> list[tuple[str, int]]:
+        """Pair each piece with the tokens that it adds to a text, leaving out those that add none or too many."""
         costs = (tokens - least for tokens in count([openers[0] + piece for piece in pieces]))
         return [(piece, cost) for piece, cost in zip(pieces, costs, strict=True) if 0 < cost <= _MOST_TOKENS_A_WORD]
 
-    words = priced([" " + word for word in candidates])
-    if all(cost > 1 for _, cost in words):  # as where a space is always a token of its own
-        words += priced(["."])
+    words = with_costs([" " + word for word in candidates])
+    if all(cost > 1 for _, cost in words):  # Some tokenizers make every space a token of its own.
+        words += with_costs(["."])
     # A chat template may put a space before the opener, which must then cost no more.
     single = {word for word, cost in words if cost == 1}
     openers = [word for word in openers if f" {word}" in single] or openers

@@ -1,4 +1,4 @@
-"""A text file's lines, read only as far as they are wanted."""
+"""Read a text file line by line, plain or compressed, and only as far as it is wanted."""
 
 import bz2
 import gzip
@@ -47,11 +47,12 @@ def open_bytes(path: Path) -> Any:
 
 
 def problem(path: Path, line: int, cause: object) -> InputError:
+    """Make the error for a fault on one line of a file."""
     return InputError(f"{path}, line {line}: {cause}")
 
 
 def pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers. One of over `size` characters comes in several pieces."""
+    """Yield lines with their numbers. A line of over `size` characters comes in several pieces."""
     number = 1
     # Bad bytes are let through to here, so that the error can name their line.
     with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -59,11 +60,13 @@ def pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
             if _NOT_TEXT.search(piece):
                 raise problem(path, number, 'this is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).')
             yield number, piece
-            number += piece.endswith("\n")
+            if piece.endswith("\n"):
+                number += 1
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield whole lines with their numbers, and refuse one that is too large."""
     for number, line in pieces(path, MAX_ROW_BYTES + 1):
         if len(line.encode()) > MAX_ROW_BYTES:
             raise problem(path, number, TOO_LARGE)
-        yield number, line.removeprefix("\ufeff")  # files that were joined keep their byte-order marks
+        yield number, line.removeprefix("\ufeff")  # Files that were joined keep their byte-order marks.

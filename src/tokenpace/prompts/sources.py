@@ -1,4 +1,4 @@
-"""Rows from files and data sets, streamed, each with the place that names it. A blank line is None."""
+"""Stream the rows of files and data sets."""
 
 import json
 import re
@@ -26,11 +26,13 @@ from tokenpace.prompts.lines import (
 )
 from tokenpace.prompts.traces import trace_problem
 
+# Each row comes with its place, such as "line 7". A blank line's row is None.
 Rows = Iterator[tuple[str, Any]]
 _FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
 def rows(source: str, config: str | None, split: str | None, column: str | None) -> Rows:
+    """Stream the rows of a file, a data set's folder or a data set on the Hub."""
     path = Path(source).expanduser()
     if path.is_file():
         if config or split:
@@ -85,7 +87,7 @@ def _json_lines(path: Path) -> Rows:
 
 
 def _json_values(path: Path) -> Rows:
-    """The items of an array, or values one after another."""
+    """Yield the items of a JSON array, or the values of a file that has several one after another."""
     first = next((piece.lstrip() for _, piece in pieces(path, 1 << 16) if piece.strip()), "")
     found = ijson.sendable_list()
     parser = ijson.items_coro(found, "item" if first.startswith("[") else "", multiple_values=True, use_float=True)
@@ -105,7 +107,7 @@ def _json_values(path: Path) -> Rows:
     except ijson.JSONError as error:
         raise problem(path, number, f"not valid JSON ({str(error).splitlines()[0].strip()})") from None
     finally:
-        with suppress(ijson.JSONError):  # the rest of the file was not wanted
+        with suppress(ijson.JSONError):  # The parser objects to being closed before the end of the file.
             parser.close()
 
 
@@ -146,7 +148,7 @@ def _data_set_rows(name: str, config: str | None, split: str | None) -> Rows:
         if chosen not in splits:
             raise ValueError(f"pass --split with one of {', '.join(splits)}")
         yield from _numbered(splits[chosen])
-    except Exception as error:  # the library raises many kinds, from the network to Arrow
+    except Exception as error:  # The library raises many kinds, from the network's to Arrow's.
         hint = " (--dataset-config names one)" if "config" in str(error).lower() else ""
         raise InputError(f"cannot read the data set {name}: {one_line(error)}{hint}") from None
 

@@ -1,4 +1,4 @@
-"""Seeded prompts of an exact length. Standard library only: workers draw them."""
+"""Draw seeded prompts of an exact length. Workers import this, so it uses only the standard library."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from tokenpace.records import Prompt, Request
 class Alphabet(Protocol):
     """What an engine's synthetic prompts are made of."""
 
-    def draw(self, random: Random, tokens: int) -> Prompt: ...
+    def draw(self, random: Random, tokens: int) -> Prompt:
+        """Draw a random prompt of this many tokens."""
 
     def serves(self, other: "Alphabet") -> bool:
         """Whether an engine with the other alphabet should be given prompts from this one."""
@@ -20,7 +21,10 @@ class Alphabet(Protocol):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Token ids. Drawing on all of them keeps a mixture of experts from using only a few experts."""
+    """An alphabet of all the token ids that are not special.
+
+    Drawing on all of them keeps a mixture of experts from using only a few experts.
+    """
 
     size: int
     special: frozenset[int] = frozenset()
@@ -38,7 +42,10 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class SyntheticRequests(Sequence[Request]):
-    """Requests that are drawn where they are used, so that a huge case costs the parent nothing."""
+    """Random requests, each drawn from the seed when it is asked for.
+
+    The worker draws them, so a huge case costs the parent process no memory.
+    """
 
     alphabet: Alphabet
     seed: str
@@ -50,13 +57,14 @@ class SyntheticRequests(Sequence[Request]):
         return self.size
 
     def __getitem__(self, index: Any) -> Any:
-        random = Random(f"{self.seed}/{range(self.size)[index]}")
+        position = range(self.size)[index]  # This raises the IndexError that ends iteration.
+        random = Random(f"{self.seed}/{position}")
         return Request(self.alphabet.draw(random, self.prompt_tokens), self.max_tokens)
 
 
 @dataclass(frozen=True)
 class Cycle(Sequence[Request]):
-    """`size` requests, going round the rows from `offset`."""
+    """A sequence of `size` requests that starts at row `offset` and repeats the rows as needed."""
 
     rows: Sequence[Request]
     offset: int
@@ -66,4 +74,5 @@ class Cycle(Sequence[Request]):
         return self.size
 
     def __getitem__(self, index: Any) -> Any:
-        return self.rows[(self.offset + range(self.size)[index]) % len(self.rows)]
+        position = range(self.size)[index]  # This raises the IndexError that ends iteration.
+        return self.rows[(self.offset + position) % len(self.rows)]
