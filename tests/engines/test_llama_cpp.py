@@ -15,7 +15,7 @@ import tokenpace
 from tokenpace import InputError, engines
 from tokenpace.client.capture import Capture
 from tokenpace.client.events import StreamError
-from tokenpace.engines.llama_cpp import completion, files, header
+from tokenpace.engines.llama_cpp import completion, cores, files, header
 from tokenpace.engines.llama_cpp.command import _chosen
 from tokenpace.engines.llama_cpp.model import Model
 from tokenpace.records import Request, fingerprint
@@ -216,3 +216,40 @@ def test_tokens_that_the_server_holds_back_are_counted_when_they_arrive():
 def test_less_work_than_was_asked_for_is_a_failure(last, message):
     with pytest.raises(StreamError, match=message):
         stream((7, 1), **last)
+
+
+def test_inherited_variables_are_reported_or_else_withheld(gguf, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_FLASH_ATTN", "off")
+    monkeypatch.setenv("LLAMA_ARG_API_PREFIX", "/elsewhere")
+    summary = tokenpace.run(gguf, **SMALL)
+    (row,) = summary.rows
+    assert row["status"] == "ok" and row["settings"]["env.LLAMA_ARG_FLASH_ATTN"] == "off"
+    assert "env.LLAMA_ARG_API_PREFIX" not in row["settings"]
+    assert "LLAMA_ARG_API_PREFIX was ignored" in warning(summary, "no_effect")
+
+
+def test_a_smaller_logical_batch_is_the_real_prefill_step(gguf):
+    summary = tokenpace.run(gguf, set={"server_args": "-b 64"}, prefill_step_size=128, **SMALL)
+    assert summary.rows[0]["settings"]["prefill_step_size"] == 64
+    assert "prefill_step_size is 64" in warning(summary, "no_effect")
+
+
+@pytest.mark.parametrize(
+    ("siblings", "capacities", "intel_list", "allowed", "expected"),
+    [
+        (["0-1", "0-1", "2-3", "2-3", "4", "5", "6"], [], "0-3", range(7), 2),
+        (["0-1", "0-1", "2-3", "2-3", "4", "5", "6"], [], "0-1,2,3", [1, 4, 5], 1),
+        (["0-1", "0-1", "2", "3"], [], "0-1", [2, 3], 0),
+        (["0", "1", "2", "3", "4"], [400, 400, 800, 1024, 1024], None, range(5), 3),
+        (["0,2", "1,3", "0,2", "1,3"], [], None, range(4), 2),
+        ([], [], None, range(4), 0),
+    ],
+    ids=["intel", "affinity", "efficiency cores only", "arm", "not hybrid", "no sysfs"],
+)
+def test_only_performance_cores_are_counted(siblings, capacities, intel_list, allowed, expected, tmp_path):
+    entries = {f"system/cpu/cpu{n}/topology/thread_siblings_list": text for n, text in enumerate(siblings)}
+    entries |= {f"system/cpu/cpu{n}/cpu_capacity": capacity for n, capacity in enumerate(capacities)}
+    for name, text in (entries | ({"cpu_core/cpus": intel_list} if intel_list else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert cores.on_linux(tmp_path, set(allowed)) == expected

@@ -4,25 +4,42 @@ import os
 import re
 import shlex
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 from shutil import which
 
 from tokenpace.engines.llama_cpp import INSTALL, SERVER
+from tokenpace.engines.llama_cpp.cores import performance_cores
 from tokenpace.engines.ranks import LOOPBACK
-from tokenpace.environment import physical_cores
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 STEP_TOKENS = 512
-_NOT_YOURS = {
-    "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file": "use the setting model",
-    "--host --port --path --api-prefix --api-key --api-key-file --ssl-key-file": "the server is private, on loopback",
-    "-c --ctx-size -np --parallel -n --predict --n-predict": "each case sizes the slots, context and answers",
-    "-t --threads": "use the setting threads",
-    "-dev --device": "use the setting device",
-    "-ctk --cache-type-k -ctv --cache-type-v": "use the setting kv_cache",
-    "-ub --ubatch-size": "use the setting prefill_step_size",
-}
+# What tokenpace sets itself: the flags, their variables without the prefix LLAMA_ARG_, and what to do instead.
+_RESERVED = [
+    (
+        "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo",
+        "MODEL MODEL_URL HF_REPO HF_FILE DOCKER_REPO MODELS_DIR MODELS_PRESET",
+        "use the setting model",
+    ),
+    (
+        "--host --port --path --api-prefix --api-key --api-key-file --ssl-key-file",
+        "HOST PORT STATIC_PATH API_PREFIX API_KEY_FILE SSL_KEY_FILE SSL_CERT_FILE",
+        "the server is private, on loopback",
+    ),
+    (
+        "-c --ctx-size -np --parallel -n --predict --n-predict",
+        "CTX_SIZE N_PARALLEL N_PREDICT BATCH",
+        "each case sizes the slots, context and answers",
+    ),
+    ("-t --threads", "THREADS", "use the setting threads"),
+    ("-dev --device", "DEVICE", "use the setting device"),
+    ("-ctk --cache-type-k -ctv --cache-type-v", "CACHE_TYPE_K CACHE_TYPE_V", "use the setting kv_cache"),
+    ("-ub --ubatch-size", "UBATCH", "use the setting prefill_step_size"),
+]
+_RESERVED_FLAGS = {flag: reason for flags, _, reason in _RESERVED for flag in flags.split()}
+_RESERVED_VARIABLES = {f"LLAMA_ARG_{name}": reason for _, names, reason in _RESERVED for name in names.split()}
+_OPTION_VARIABLES = ("LLAMA_ARG_", "LLAMA_CHAT_TEMPLATE_KWARGS", "GGML_")
 # As variables, since a build that is too old for a flag refuses it. Caches would hold memory that no trial uses,
 # and fitting would move layers off a GPU without a word.
 _VARIABLES = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_CTX_CHECKPOINTS": "0", "LLAMA_ARG_FIT": "off"}
@@ -41,9 +58,18 @@ class Command:
         self._program = program
         self.extra = _extra_arguments(settings.get("server_args", ""))
         self.gpus = _chosen(settings.get("device", "auto"), _gpus(program))
-        self.threads: int = settings.get("threads") or physical_cores()
+        self.threads: int = settings.get("threads") or performance_cores()
         self.kv_type: str = settings.get("kv_cache", "f16").replace("quantized", "q8_0")
         self.step_tokens: int = settings.get("prefill_step_size", STEP_TOKENS)
+        if batch_tokens := _logical_batch(self.extra):
+            self.step_tokens = min(self.step_tokens, batch_tokens)
+        self.ignored_variables = {name: why for name, why in _RESERVED_VARIABLES.items() if name in os.environ}
+        withheld = {"LLAMA_API_KEY", *self.ignored_variables}
+        self._inherited = {name: value for name, value in os.environ.items() if name not in withheld}
+        # These change what the server does just as its flags do, so they are reported among the settings.
+        self.inherited_options = {
+            name: value for name, value in self._inherited.items() if name.startswith(_OPTION_VARIABLES)
+        }
 
     def words(self, model: Path, slots: int, slot_tokens: int) -> list[str]:
         options = {
@@ -62,14 +88,13 @@ class Command:
         return [self._program, *(str(word) for option in options.items() for word in option), *self.extra]
 
     def variables(self) -> dict[str, str]:
-        inherited = {name: value for name, value in os.environ.items() if name != "LLAMA_API_KEY"}
-        return _VARIABLES | (_ALL_LAYERS if self.gpus else {}) | inherited
+        return _VARIABLES | (_ALL_LAYERS if self.gpus else {}) | self._inherited
 
     def hardware(self) -> str | None:
         """torch's name for the one device that holds the whole model."""
         if not self.gpus:
             return "cpu"
-        options = [*self.extra, *(name for name in os.environ if name.startswith("LLAMA_ARG_"))]
+        options = [*self.extra, *self.inherited_options]
         if len(self.gpus) > 1 or any(map(_MOVES_WORK.search, options)):
             return None
         if cuda := re.fullmatch(r"(?:CUDA|ROCm)(\d+)", self.gpus[0]):
@@ -82,11 +107,17 @@ def _extra_arguments(text: str) -> list[str]:
         words = shlex.split(text)
     except ValueError as error:
         raise InputError(f"server_args: {error}") from None
-    given = {word.partition("=")[0].replace("_", "-") for word in words}
-    for flags, reason in _NOT_YOURS.items():
-        for flag in given & set(flags.split()):
-            raise InputError(f"server_args cannot hold {flag}: {reason}")
+    for word in words:
+        flag = word.partition("=")[0].replace("_", "-")
+        if flag in _RESERVED_FLAGS:
+            raise InputError(f"server_args cannot hold {flag}: {_RESERVED_FLAGS[flag]}")
     return words
+
+
+def _logical_batch(words: list[str]) -> int | None:
+    """Return the user's own `--batch-size`, which also caps the size of a prefill step."""
+    sizes = [value for flag, value in pairwise(words) if flag.replace("_", "-") in ("-b", "--batch-size")]
+    return int(sizes[-1]) if sizes and sizes[-1].isdigit() else None
 
 
 def _gpus(program: str) -> list[str]:

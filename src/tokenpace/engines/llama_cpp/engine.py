@@ -12,7 +12,7 @@ import uvloop
 from tokenpace.client.driver import Driver
 from tokenpace.client.events import StreamError
 from tokenpace.client.http import Client
-from tokenpace.engines import Outcome, Progress
+from tokenpace.engines import Outcome, Progress, page_cache
 from tokenpace.engines.launch import LaunchedServer, raise_file_limit
 from tokenpace.engines.llama_cpp import completion, files
 from tokenpace.engines.llama_cpp.command import STEP_TOKENS, Command
@@ -37,19 +37,23 @@ class LlamaCppEngine:
         self._model = model = Model(self._files)
         self.alphabet, digest = model.vocabulary()
         raise_file_limit()
+        page_cache.warm(self._files, progress)
         started = perf_counter()
         self._start((1, _CONTEXT_STEP))
         load_s = perf_counter() - started
         self._fields = self._accepted_fields()
         if command.kv_type in _RARE_CACHES and any(name.startswith("CUDA") for name in command.gpus):
             self._notices.add("slow_path", f"Most CUDA builds have no attention kernel for kv_cache={command.kv_type}.")
-        found = {
+        for name, reason in command.ignored_variables.items():
+            self._notices.add("no_effect", f"The variable {name} was ignored: {reason}.")
+        found: Settings = {f"env.{name}": value for name, value in command.inherited_options.items()} | {
             "device": ",".join(command.gpus) or "cpu",
             "threads": command.threads,
             "quantization": model.quantization(),
             "kv_cache": command.kv_type,
             "prefill_step_size": command.step_tokens,
         }
+        self._notices.check_in_effect(found, "prefill_step_size")
         self.loaded = Loaded(
             settings | found,
             {"llama.cpp": str(self._ask("/props").get("build_info", "unknown"))},
