@@ -11,7 +11,8 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 from tokenpace.engines import Progress
 from tokenpace.engines.tokens import token_trace
 from tokenpace.engines.transformers import devices
-from tokenpace.records import Job, Request, Trace
+from tokenpace.errors import MeasureError
+from tokenpace.records import Job, Request, Trace, fits_context
 
 
 class Stopwatch:
@@ -52,10 +53,12 @@ class StaticBatches:
 
     def _arguments(self, requests: Sequence[Request]) -> dict[str, Any]:
         width = max(len(request.ids) for request in requests)
-        pad = min(self._eos, default=0)
+        vocabulary = self._model.config.get_text_config().vocab_size
+        pad = min((token for token in self._eos if token < vocabulary), default=0)
         ids = [[pad] * (width - len(request.ids)) + list(request.ids) for request in requests]
         mask = [[0] * (width - len(request.ids)) + [1] * len(request.ids) for request in requests]
         limits = [request.max_tokens for request in requests]
+        self._check_context(width, max(limits))
         device = self._model.device
         arguments = {
             "input_ids": torch.tensor(ids, device=device),
@@ -68,6 +71,23 @@ class StaticBatches:
             lengths = torch.tensor(limits, device=device) + width
             arguments["stopping_criteria"] = StoppingCriteriaList([OwnLengths(lengths)])
         return self._options | arguments
+
+    def _check_context(self, width: int, steps: int) -> None:
+        """Refuse a batch that would run past the model's last position.
+
+        A row that has ended stays in the batch, so the longest prompt is fed for as many steps as the longest answer.
+        Rotary embeddings are computed for any position, but other models look theirs up in a table.
+        """
+        config = self._model.config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None)
+        is_rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
+        if context and not is_rotary and not fits_context(width, steps, context):
+            raise MeasureError(
+                "too_long",
+                f"a static batch runs its longest prompt ({width:,} tokens) for as long as its longest answer "
+                f"({steps:,}), which passes the context of {context:,}. "
+                f"Use -b 1, or -g {context - width + 1} or less.",
+            )
 
     def run(self, job: Job, progress: Progress) -> list[Trace]:
         timed = []
