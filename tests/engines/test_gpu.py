@@ -72,3 +72,14 @@ def test_two_ranks_on_nccl_give_the_unsharded_tokens(tiny, pipeline):
     summary = tokenpace.run(tiny(), variant=["ranks=1", {"ranks": 2, "pipeline": pipeline}], **SMALL)
     assert summary.to_dict()["findings"][0]["outputs"]["token_share"] > 0.5
     assert summary.rows[1]["memory_kind"] == "cuda" and len(summary.rows[1]["rank_peak_bytes"]) == 2
+
+
+@any_gpu
+def test_the_peak_holds_a_brief_spike():
+    from tokenpace.engines.transformers import devices
+
+    probe = devices.memory_probe([torch.device(KIND, 0)])[1]
+    torch.zeros(1, device=KIND)
+    probe.start()
+    torch.empty(1 << 28, dtype=torch.uint8, device=KIND)
+    assert probe.stop() >= 1 << 28

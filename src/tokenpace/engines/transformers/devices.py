@@ -63,9 +63,20 @@ class CudaPeak:
         return sum(torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus)
 
 
+class MpsPeak:
+    """The MPS allocator's peak for this process."""
+
+    def start(self) -> None:
+        torch.accelerator.reset_peak_memory_stats()
+
+    def stop(self) -> int | None:
+        return int(torch.accelerator.max_memory_allocated())
+
+
 def memory_probe(devices: list[Any]) -> tuple[str, MemoryProbe]:
     if gpus := [device for device in devices if device.type == "cuda"]:
         return "cuda", CudaPeak(gpus)
     if any(device.type == "mps" for device in devices):
-        return "mps", Sampled(torch.mps.current_allocated_memory)  # torch.mps keeps no peak
+        keeps_a_peak = torch.__version__ >= "2.13"
+        return "mps", MpsPeak() if keeps_a_peak else Sampled(torch.mps.current_allocated_memory)
     return "rss", resident_memory()
