@@ -68,9 +68,11 @@ def test_context_length_plan(tiny):
 def test_kernels_plan(tiny):
     small = ["-b", "4,12", "-g", "3", "-n", "2", "--device", "cpu"]
     summary = cli_json("run", tiny("mxfp4"), "--plan", EXAMPLES / "kernels.toml", *small)
-    assert [row["counts"]["generated_tokens"] for row in summary["rows"]] == [12, 12, 36, 36]
+    assert [row["counts"]["generated_tokens"] for row in summary["rows"]] == [12] * 3 + [36] * 3
+    experts = [variant["settings"]["load.experts_implementation"] for variant in summary["variants"]]
+    assert experts == ["eager", "grouped_mm", "grouped_mm"]
     (unused,) = (warning["message"] for warning in summary["warnings"] if warning["code"] == "no_effect")
-    assert unused.startswith("kernels=true: ")
+    assert unused.startswith("grouped+hub: kernels=true changed nothing")
 
 
 @pytest.mark.parametrize("source", ["gsm8k", "gsm8k/socratic/test.jsonl"])

@@ -146,3 +146,23 @@ def test_the_plan_with_every_flag_of_mlx_lm_s_benchmark(tiny):
     (row,) = cli_json("run", "--plan", ROOT / "examples/mlx.toml", *words, *switches)["rows"]
     assert row["counts"] == {"requests": 2, "failed": 0, "prompt_tokens": 32, "generated_tokens": 8}
     assert row["settings"]["quantize_activations"] and row["memory_kind"] == "mlx" and value(row, "decode_tps")
+
+
+def test_quantized_activations_in_a_checkpoints_config_can_be_switched_off(tiny):
+    plain = marks(mlx(folder := converted(tiny(), quantize=True, q_mode="nvfp4")))
+    edit_config(Path(folder), quantize_activations=True)
+    unsaid, off = mlx(folder), mlx(folder, quantize_activations=False)
+    assert (unsaid.settings["quantize_activations"], off.settings["quantize_activations"]) == (True, False)
+    assert marks(off) == plain != marks(unsaid)
+
+
+@pytest.mark.parametrize("step", [2048, 5])
+def test_a_row_that_has_ended_leaves_the_batch_before_the_last_position(step):
+    import transformers
+
+    transformers.set_seed(0)
+    sizes = {"n_positions": 32, "n_ctx": 32, "n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 64}
+    transformers.GPT2Model(transformers.GPT2Config(**sizes, initializer_range=0.5)).save_pretrained("model")
+    prompts, limits = [list(range(5, 34)), [6, 7], list(range(9, 37))], [4, 31, 5]
+    expected = [fingerprint(one, greedy("model", one, limit)) for one, limit in zip(prompts, limits, strict=True)]
+    assert marks(mlx("model", prefill_step_size=step), prompts=prompts, limits=limits) == expected

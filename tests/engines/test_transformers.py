@@ -11,6 +11,7 @@ from hosted import PROMPTS, Hosted
 from tiny_models import BOS, EOS, edit_config, greedy
 
 from tokenpace import InputError
+from tokenpace.errors import MeasureError
 from tokenpace.metrics.table import of_trial
 from tokenpace.records import Case, Conversation, Job, Request, Trial, fingerprint
 
@@ -162,7 +163,12 @@ def test_compiling_is_real_and_reported_apart(tiny):
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [({"kernels": True}, "kernels=true changed nothing"), ({"generate__temperature": 0.5}, "decoding is greedy")],
+    [
+        ({"kernels": True}, "kernels=true changed nothing"),
+        ({"generate__temperature": 0.5}, "decoding is greedy"),
+        ({"load__experts_implementation": "batched_mm"}, "has no experts"),
+        ({"generate__cache_config": {"nbits": 2}}, "needs kv_cache=quantized"),
+    ],
 )
 def test_a_setting_that_does_nothing_is_warned_of(tiny, settings, words):
     hosted = Hosted(tiny(), **settings)
@@ -177,6 +183,7 @@ def test_a_setting_that_does_nothing_is_warned_of(tiny, settings, words):
         ({"attention": "fastest"}, "fastest"),
         ({"generate__top_kk": 1}, "Did you mean 'top_k'"),
         ({"generate__max_new_tokens": 1}, "-g sets the length"),
+        ({"load__use_kernels": True, "kernels": False}, "give only one"),
         ({"load__nonsense": 1}, "nonsense"),
         ({"load__num_hidden_layers": 3}, "lacks 9 of the model's weights"),
         ({"quantization": "int4"}, "needs a CUDA GPU"),
@@ -212,3 +219,74 @@ def test_a_model_without_a_chat_template_says_so(tiny):
     Path(shutil.copytree(tiny(), "model"), "chat_template.jinja").unlink()
     with pytest.raises(InputError, match="no chat template"):
         Hosted("model").host.encode([Conversation([{"role": "user", "content": "x"}])], {})
+
+
+@pytest.mark.parametrize("random_weights", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"kernels": False}, {"kernels": True}], ids=str)
+def test_transformers_looks_for_hub_kernels_only_when_asked(tiny, settings, random_weights):
+    model = Hosted(tiny(), random_weights=random_weights, **settings).host._engine._model
+    assert model.use_kernels is settings.get("kernels", False)
+
+
+def test_a_variable_that_forbids_kernels_is_named(tiny, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+    hosted = Hosted(tiny(), kernels=True)
+    hosted.run()
+    assert "USE_HUB_KERNELS forbids them" in hosted.notices
+
+
+@pytest.mark.parametrize("random_weights", [False, True])
+@pytest.mark.parametrize(("asked", "grouped"), [("eager", False), ("grouped_mm", True)])
+def test_the_experts_run_as_reported(tiny, asked, grouped, random_weights, monkeypatch):
+    from transformers.integrations.moe import ExpertsInterface
+
+    calls, forward = [], ExpertsInterface._global_mapping["grouped_mm"]
+    monkeypatch.setitem(
+        ExpertsInterface._global_mapping, "grouped_mm", lambda *a, **k: calls.append(1) or forward(*a, **k)
+    )
+    hosted = Hosted(tiny("gpt_oss"), load__experts_implementation=asked, random_weights=random_weights)
+    hosted.run()
+    assert (hosted.settings["load.experts_implementation"], bool(calls), hosted.notices) == (asked, grouped, "")
+
+
+def test_only_a_mixture_of_experts_reports_their_implementation(tiny):
+    assert Hosted(tiny("gpt_oss")).settings["load.experts_implementation"] == "auto"
+    assert "load.experts_implementation" not in Hosted(tiny()).settings
+
+
+def test_a_checkpoints_config_cannot_add_work_or_switch_the_cache_off(tiny):
+    edit_config(Path(shutil.copytree(tiny(), "model")), output_hidden_states=True, use_cache=False)
+    hosted, steps = Hosted("model"), []
+
+    def record(_, __, inputs, outputs):
+        steps.append((inputs["input_ids"].shape[1], outputs.hidden_states))
+
+    hosted.host._engine._model.register_forward_hook(record, with_kwargs=True)
+    hosted.run(PROMPTS[:1], 3)
+    assert steps == [(8, None), (1, None), (1, None)]
+
+
+@pytest.mark.parametrize("batching", BATCHINGS)
+def test_both_kinds_of_batching_sample_from_the_same_top_k(tiny, batching):
+    hosted = Hosted(tiny(), batching=batching, generate__do_sample=True, generate__temperature=100.0)
+    first_tokens = {trace.fingerprint for trace in hosted.run(PROMPTS[:1] * 200, 1, batch=200)}
+    assert 25 < len(first_tokens) <= hosted.settings["generate.top_k"] == 50
+
+
+@pytest.mark.parametrize("kv_cache", ["dynamic", "static"])
+def test_a_static_batch_past_a_table_of_positions_is_too_long(kv_cache):
+    config = transformers.GPT2Config(n_positions=32, n_embd=16, n_layer=1, n_head=2, vocab_size=64)
+    transformers.GPT2LMHeadModel(config).save_pretrained("model")
+    hosted, prompts = Hosted("model", kv_cache=kv_cache), [[5] * 28, [6, 7]]
+    with pytest.raises(MeasureError, match=r"\(28 tokens\).*\(6\).*context of 32. Use -b 1, or -g 5") as caught:
+        hosted.run(prompts, [2, 6])
+    assert caught.value.status == "too_long"
+    assert [trace.generated_tokens for trace in hosted.run(prompts, [2, 5])] == [2, 5]
+    assert [trace.generated_tokens for trace in hosted.run(prompts, [5, 31], batch=1)] == [5, 31]
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_cache": "static"}, {"batching": "continuous"}], ids=str)
+def test_a_row_that_has_ended_may_pass_the_context_of_a_rotary_model(tiny, settings):
+    prompts, limits = [[5] * 510, [6, 7]], [2, 12]
+    expected = [fingerprint(one, greedy(tiny(), one, limit)) for one, limit in zip(prompts, limits, strict=True)]
+    assert [trace.fingerprint for trace in Hosted(tiny(), **settings).run(prompts, limits)] == expected

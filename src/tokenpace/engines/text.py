@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from tokenpace.engines import hub
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.tokens import id_set, vocabulary_digest
@@ -13,21 +11,36 @@ from tokenpace.errors import InputError, one_line
 from tokenpace.prompts.synthetic import Alphabet, Vocabulary
 from tokenpace.records import Conversation, Prompt, Settings
 
-_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+_VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+_OTHER_FILES = ("config.json", "*tokens*.json", "merges*", "*.codes", "chat_template*", "additional_chat_templates/*")
+_CUSTOM_CODE_FILES = ("*.py", "*.json", "*.txt", "*.tiktoken")
 
 
-def load_tokenizer(settings: Settings) -> Any:
-    """None for a folder that holds no tokenizer, as synthetic prompts need none."""
+def download_tokenizer(settings: Settings) -> Path | None:
+    """Return the folder with the tokenizer's files, or None if the model has none, as synthetic prompts need none."""
+    source = settings | {"model": settings["tokenizer"], "revision": None} if "tokenizer" in settings else settings
+    custom = _CUSTOM_CODE_FILES if settings.get("trust_remote_code") else ()
+    hub.download(source, None, *_VOCABULARY_FILES)  # Alone first, so that a slow Hub is waited for if these are needed.
+    folder = hub.download(source, None, *_VOCABULARY_FILES, *_OTHER_FILES, *custom)
+    if any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+        return folder
+    hub.check_reachable(source)
+    if "tokenizer" in settings:
+        raise InputError(f"{settings['tokenizer']} holds no tokenizer")
+    return None
+
+
+def load_tokenizer(settings: Settings, folder: Path) -> Any:
+    """Load the tokenizer whose files `download_tokenizer` put in this folder."""
+    from transformers import AutoTokenizer
+
     name = settings.get("tokenizer") or settings["model"]
-    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in _TOKENIZER_FILES):
-        if "tokenizer" in settings:
-            raise InputError(f"{name} holds no tokenizer")
-        return None
-    revision, token = None if "tokenizer" in settings else settings.get("revision"), settings.get("load.token")
-    hub.fetch(name, "tokenizer_config.json", revision, token)  # for its errors, which name the cause
     with hub.refusals(f"the tokenizer of {name}"):
-        trusted = settings.get("trust_remote_code", False)
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusted, token=token)
+        if settings.get("trust_remote_code"):  # Custom code may live in another repository, which must be fetched.
+            return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=True, token=settings.get("load.token"))
+        # transformers picks the class of some tokenizers by their Hub id, so it gets the id and the snapshot's commit.
+        commit = None if Path(name).is_dir() else folder.name
+        return AutoTokenizer.from_pretrained(name, revision=commit, local_files_only=True, trust_remote_code=False)
 
 
 def special_ids(tokenizer: Any) -> set[int]:
@@ -53,7 +66,8 @@ class Text:
     """What an engine needs of its tokenizer, which a model for synthetic prompts may lack."""
 
     def __init__(self, settings: Settings, notices: Notices) -> None:
-        self._tokenizer = tokenizer = load_tokenizer(settings)
+        folder = download_tokenizer(settings)
+        self._tokenizer = tokenizer = load_tokenizer(settings, folder) if folder else None
         self._notices = notices
         self.eos = id_set(getattr(tokenizer, "eos_token_id", None))
         self.digest = None if tokenizer is None else vocabulary_digest(tokenizer.get_vocab())

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
+from importlib import import_module
 from importlib.metadata import version
 from time import perf_counter
 from typing import Any, Literal
@@ -45,11 +46,13 @@ class TokenizerEngine:
         from tokenpace.engines import text
 
         self._text = text
+        folder = text.download_tokenizer(settings)
+        if not folder:
+            raise InputError(f"{settings['model']} holds no tokenizer")
+        import_module("transformers.models.auto.tokenization_auto")  # Imports are not part of `load_s`.
         self._batched = settings.get("mode") == "batch"
         started = perf_counter()
-        self._tokenizer = text.load_tokenizer(settings)
-        if self._tokenizer is None:
-            raise InputError(f"{settings['model']} holds no tokenizer")
+        self._tokenizer = text.load_tokenizer(settings, folder)
         found = {"mode": settings.get("mode", "sequential"), "threads": _threads() if self._tokenizer.is_fast else 1}
         libraries = {name: version(name) for name in ("transformers", "tokenizers")}
         self.loaded = Loaded(settings | found, libraries, perf_counter() - started, memory_kind="rss")

@@ -28,10 +28,15 @@ def find(settings: Settings, progress: Progress) -> list[Path]:
 def _download(settings: Settings, quant: str, progress: Progress) -> Path:
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in quant)
     patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
-    folder = hub.download(settings, progress, *patterns, leave_out="*mmproj*")
+    folder = hub.download(settings, progress, *(f"*{one}" for one in patterns), leave_out="*mmproj*")
     found = {_first_part(path) for one in patterns for path in folder.rglob(one) if "mmproj" not in path.name}
     if not found:
-        raise InputError(f"{settings['model']} has no GGUF file of the quantization {quant}")
+        missing = f"no GGUF file of the quantization {quant}"
+        try:
+            hub.check_reachable(settings)
+        except InputError as error:
+            raise InputError(f"the cache has {missing}: {error}") from None
+        raise InputError(f"{settings['model']} has {missing}")
     first, *others = sorted(found, key=lambda path: (len(path.name), path.name))  # Q4_0 before UD-Q4_0
     if others and len(others[0].name) == len(first.name):
         raise InputError(f"{quant} could mean {first.name} or {others[0].name}: give more of the name")

@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 
-from tokenpace.engines import Outcome, Progress, hub
+from tokenpace.engines import Outcome, Progress, hub, page_cache
 from tokenpace.engines.memory import MemoryProbe
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
@@ -23,6 +23,7 @@ from tokenpace.records import SHARDED, Conversation, Job, Loaded, Notice, Prompt
 _STEP_TOKENS = 2048
 _KV_BITS = {"quantized": 8, "int8": 8, "int4": 4}
 _KV_GROUP = 64
+_WEIGHTS = "model*.safetensors"
 
 
 class AllocatorPeak:
@@ -45,18 +46,23 @@ class MlxEngine:
             self._load(settings, progress)
 
     def _load(self, settings: Settings, progress: Progress) -> None:
-        folder = hub.download(settings, progress, "*.json", "*.py")
+        folder = hub.download(settings, progress, "*config.json", "*.index.json", "*.py")
         if "place" in settings:
             skeleton, config = loading.skeleton(folder, settings)
             sharding.check(settings, config, skeleton)
             self._group = sharding.join(settings["place"])
         self._text = Text(settings, self._notices)
         if not settings.get("random_weights"):
-            hub.download(settings, progress, "model*.safetensors")
+            folder = hub.download(settings, progress, _WEIGHTS)
+            if not (weights := sorted(folder.glob(_WEIGHTS))):
+                hub.check_reachable(settings)
+            page_cache.warm(weights, progress)
 
         progress("loading the weights")
         started = perf_counter()
         self._model, config = loading.build(folder, settings)
+        if settings.get("quantize_activations") is False:  # A checkpoint's config can switch it on.
+            quantization.unquantize_activations(self._model)
         if self._group:
             sharding.shard(self._model, self._group, settings.get("pipeline", False))
         if settings.get("quantize_activations"):

@@ -73,5 +73,20 @@ def quantize_activations(model: Any) -> None:
     model.update_modules(tree_map(replaced, model.leaf_modules(), is_leaf=nn.Module.is_module))
 
 
+def unquantize_activations(model: Any) -> None:
+    """Make the layers that mlx-lm built to quantize their input multiply by the same weights without doing so."""
+
+    def replaced(layer: Any) -> Any:
+        if not isinstance(layer, nn.QQLinear):
+            return layer
+        outputs, packed_inputs = layer.weight.shape
+        scheme = {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
+        plain = nn.QuantizedLinear(packed_inputs * 32 // layer.bits, outputs, bias=False, **scheme)
+        plain.weight, plain.scales = layer.weight, layer.scales
+        return plain
+
+    model.update_modules(tree_map(replaced, model.leaf_modules(), is_leaf=nn.Module.is_module))
+
+
 def has_quantized_activations(model: Any) -> bool:
     return any(isinstance(layer, ActivationsQuantized | nn.QQLinear) for layer in model.modules())

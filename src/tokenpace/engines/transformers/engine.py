@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from tokenpace.engines import Outcome, Progress, hub
+from tokenpace.engines import Outcome, Progress, hub, page_cache
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set
@@ -20,6 +20,8 @@ from tokenpace.engines.transformers.continuous import ContinuousBatches
 from tokenpace.engines.transformers.shape import model_shape, tensors_of
 from tokenpace.engines.transformers.static import StaticBatches
 from tokenpace.records import SHARDED, Case, Conversation, Job, Loaded, ModelShape, Notice, Prompt, Request, Settings
+
+_EXPERTS = "load.experts_implementation"
 
 
 class TransformersEngine:
@@ -35,20 +37,25 @@ class TransformersEngine:
         elif "place" in settings and "OMP_NUM_THREADS" not in os.environ:  # or ranks would fight over the cores
             torch.set_num_threads(max(1, torch.get_num_threads() // settings["place"].local_size))
         generate = options.generate_options(settings)
-        config, load_options = load_config(settings)
-        device = loading.place(settings, config)
+        loading.check_options(settings)
+        local = hub.localized(settings)
+        config, load_options = load_config(local)
+        device = loading.place(local, config)
         stored = quantization.checkpoint_method(config)
         quantize = quantization.config_for(settings, stored, device)
         if "place" in settings:
             sharding.join(settings["place"], device)
         self._text = Text(settings, self._notices)
         if not settings.get("random_weights"):
-            hub.download_weights(settings, progress)
+            weights = [] if loading.picks_its_own_files(settings) else hub.download_weights(settings, progress)
+            page_cache.warm(weights, progress)
+            # Weights under unusual names are left for transformers to find by the model's id.
+            local = hub.localized(settings) if weights else settings
 
         progress("loading the weights")
         import_architecture(config)
         started = perf_counter()
-        self._model = model = loading.load_model(settings, config, load_options, device, quantize)
+        self._model = model = loading.load_model(local, config, load_options, device, quantize)
         self._devices = devices.holding(model)
         devices.synchronize(self._devices)
         load_s = perf_counter() - started
@@ -70,7 +77,7 @@ class TransformersEngine:
             vocabulary=self._text.digest,
             shape=self._shape(found),
             hardware=str(self._devices[0]).replace("mps:0", "mps") if len(self._devices) == 1 else None,
-            arithmetic=None if settings.get("quantize_activations") else found["dtype"],
+            arithmetic=None if found.get("quantize_activations") else found["dtype"],
         )
 
     def _batcher(self, generate: dict[str, Any]) -> StaticBatches | ContinuousBatches:
@@ -104,28 +111,49 @@ class TransformersEngine:
             "device": ",".join(map(str, self._devices)).replace("meta", "offloaded"),
             "dtype": str(model.dtype).removeprefix("torch."),
             "threads": torch.get_num_threads(),
-            "attention": model.config._attn_implementation,
+            "attention": model.config.get_text_config()._attn_implementation,
             "quantization": quantization.in_effect(model, asked.get("quantization"), stored),
             "kv_cache": options.kv_cache(asked),
             "batching": asked.get("batching", "static"),
             "logits": "last" if keeps_last else "all",
-            "kernels": bool(asked.get("kernels")) and _has_kernels(model),
+            "kernels": _has_kernels(model),
             "compile": asked.get("compile", False),
         }
-        if asked.get("generate.use_cache") is False or not model._supports_default_dynamic_cache():
-            found |= {"kv_cache": "none" if "generate.use_cache" in asked else "the model's own", "compile": False}
+        if asked.get("generate.use_cache") is False:
+            found |= {"kv_cache": "none", "compile": False}
+        elif not model._supports_default_dynamic_cache():
+            found |= {"kv_cache": "the model's own", "compile": False}
+        if asked.get("quantize_activations"):
+            found["quantize_activations"] = found["quantization"] == "int8"
+        if experts := _experts_implementation(model):
+            found[_EXPERTS] = experts
+        if asked.get("generate.do_sample"):
+            found["generate.top_k"] = asked.get("generate.top_k", options.TOP_K)
+        # Some containers set TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which rounds the inputs of float32 products.
+        if found["dtype"] == "float32" and "cuda" in found["device"] and torch.backends.cuda.matmul.allow_tf32:
+            found["tf32"] = True
+        self._warn_of_unmet_settings(found)
+        return asked | found
+
+    def _warn_of_unmet_settings(self, found: Settings) -> None:
+        asked = self._settings
         self._notices.check_in_effect(found, "dtype", "threads", "attention", "quantization", "logits", "kv_cache")
+        if _EXPERTS in asked and _EXPERTS not in found:
+            self._notices.no_effect(_EXPERTS, "this model has no experts whose implementation can be chosen")
+        for key, cache in (("generate.cache_config", "quantized"), ("generate.max_cache_len", "static")):
+            if key in asked and found["kv_cache"] != cache:
+                self._notices.no_effect(key, f"it needs kv_cache={cache}")
         if found["batching"] == "continuous" and found["device"].startswith("mps") and torch.__version__ < "2.14":
             self._notices.add("slow_path", "On MPS, continuous batching is slow with a torch older than 2.14.")
         if asked.get("kernels") and not found["kernels"]:
-            self._notices.no_effect("kernels", f"no layer of this model has a Hub kernel for {found['device']}")
+            reason = f"no layer of this model has a Hub kernel for {found['device']}"
+            self._notices.no_effect("kernels", reason if self._model.use_kernels else "USE_HUB_KERNELS forbids them")
         if found["quantization"] == quantization.DEQUANTIZE and "quantization" not in asked:
             message = "The MXFP4 weights were dequantized, since Triton or its kernels are missing here."
             self._notices.add("no_effect", message)
         for key in (f"generate.{name}" for name in options.SAMPLING):
             if key in asked and not asked.get("generate.do_sample"):
                 self._notices.no_effect(key, "decoding is greedy without generate.do_sample=true")
-        return asked | found
 
     def _libraries(self) -> dict[str, str]:
         libraries = {"torch": str(torch.__version__), "transformers": transformers.__version__}
@@ -166,10 +194,21 @@ class TransformersEngine:
 
 
 def _has_kernels(model: Any) -> bool:
+    """Tell whether any layer was replaced by a Hub kernel. `use_kernels` alone says only that it was tried."""
+    if not model.use_kernels:
+        return False
+
     from kernels import get_kernelized_layers
 
     replaced = get_kernelized_layers(model)
     return bool(replaced.layers or replaced.funcs)
+
+
+def _experts_implementation(model: Any) -> str | None:
+    """Return how the model's experts are computed, or None if it has none or transformers offers no choice."""
+    if not hasattr(model, "_can_set_experts_implementation") or not model._can_set_experts_implementation():
+        return None
+    return str(model.config.get_text_config()._experts_implementation)
 
 
 def _compile_seconds() -> float:

@@ -9,6 +9,26 @@ from tokenpace.engines.transformers.config import dtype_of, from_config, model_c
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Settings
 
+# Each of these options of `from_pretrained` does the job of a setting, and one would silently override the other.
+_SETTING_OF_OPTION = {
+    "load.use_kernels": "kernels",
+    "load.attn_implementation": "attention",
+    "load.quantization_config": "quantization",
+}
+_FILE_OPTIONS = ("load.variant", "load.subfolder", "load.gguf_file", "load.use_safetensors", "load.cache_dir")
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def check_options(settings: Settings) -> None:
+    for option, key in _SETTING_OF_OPTION.items():
+        if option in settings and key in settings:
+            raise InputError(f"{option} and {key} set the same thing: give only one")
+
+
+def picks_its_own_files(settings: Settings) -> bool:
+    """Tell whether a `load.*` option changes which files `from_pretrained` reads."""
+    return any(option in settings for option in _FILE_OPTIONS)
+
 
 def _bytes_a_weight(settings: Settings, config: Any) -> float:
     """Roughly. A config that names no dtype is taken for a 16-bit one."""
@@ -32,6 +52,7 @@ def place(settings: Settings, config: Any) -> str:
 
 def load_model(settings: Settings, config: Any, options: dict[str, Any], device: str, quantize: Any) -> Any:
     options = dict(options)
+    _switch_off_extra_outputs(settings, config)
     if "attention" in settings:
         options["attn_implementation"] = settings["attention"]
     if device.startswith("cuda") and device != devices.ALL_GPUS:
@@ -54,12 +75,21 @@ def load_model(settings: Settings, config: Any, options: dict[str, Any], device:
     return model
 
 
+def _switch_off_extra_outputs(settings: Settings, config: Any) -> None:
+    """Undo what training may have left on in a checkpoint's config, which costs time and memory at every step."""
+    for part in (config, config.get_text_config()):
+        for name in _EXTRA_OUTPUTS:
+            if getattr(part, name, False) and f"load.{name}" not in settings:
+                setattr(part, name, False)
+
+
 def _pretrained_model(settings: Settings, config: Any, options: dict[str, Any], device: str, quantize: Any) -> Any:
-    defaults = {"device_map": "auto" if device == devices.ALL_GPUS else {"": device}}
+    defaults = {
+        "device_map": "auto" if device == devices.ALL_GPUS else {"": device},
+        "use_kernels": settings.get("kernels", False),  # transformers switches them on unless it is told not to.
+    }
     if quantize:
         options["quantization_config"] = quantize
-    if settings.get("kernels"):
-        options["use_kernels"] = True
     model, report = model_class(config).from_pretrained(
         settings["model"],
         config=config,

@@ -18,6 +18,7 @@ _NOT_YOURS = {
     **dict.fromkeys(("disable_compile", "compile_config"), "use the setting compile"),
 }
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+TOP_K = 50  # The default of `generate` when it samples. Continuous batching must be told it too.
 
 
 def kv_cache(settings: Settings) -> str:
@@ -46,6 +47,8 @@ def generate_options(settings: Settings) -> dict[str, Any]:
         if name not in known:
             raise InputError(f"generate takes no {name!r}. {suggestion(name, known)}")
     options: dict[str, Any] = {"do_sample": False, "use_cache": True}
+    if extra.get("do_sample"):
+        options["top_k"] = TOP_K
     if settings.get("batching") == "continuous":
         _check_continuous(settings)
         return options | extra
