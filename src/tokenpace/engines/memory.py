@@ -11,13 +11,17 @@ from typing import Protocol
 
 
 class MemoryProbe(Protocol):
+    """Measures peak memory between two calls."""
+
     def start(self) -> None: ...
 
     def stop(self) -> int | None:
-        """The peak in bytes since `start`."""
+        """Return the peak in bytes since `start`."""
 
 
 class Unmeasured:
+    """The probe of an engine whose memory cannot be seen, such as a remote server."""
+
     def start(self) -> None:
         pass
 
@@ -26,13 +30,13 @@ class Unmeasured:
 
 
 class HighWaterMark:
-    """Resident memory as Linux tracks it: exact, and at no cost while the trial runs."""
+    """Reads the peak of resident memory that Linux keeps. It is exact, and costs nothing while the trial runs."""
 
     def __init__(self, pid: int) -> None:
         self._process = Path("/proc", str(pid))
 
     def start(self) -> None:
-        (self._process / "clear_refs").write_text("5")
+        (self._process / "clear_refs").write_text("5")  # 5 resets the peak; see proc(5).
 
     def stop(self) -> int | None:
         found = re.search(r"VmHWM:\s*(\d+) kB", (self._process / "status").read_text())
@@ -40,7 +44,7 @@ class HighWaterMark:
 
 
 class Sampled:
-    """The highest of frequent readings, where nothing tracks a peak. A brief spike can be missed."""
+    """Takes the highest of frequent readings, for systems that keep no peak. It can miss a brief spike."""
 
     PERIOD = 0.01
 
@@ -64,10 +68,11 @@ class Sampled:
 
 
 def resident_memory(pid: int | None = None) -> MemoryProbe:
+    """Return the best available probe of a process's resident memory, by default this one's."""
     mark = HighWaterMark(pid or os.getpid())
     try:
         mark.start()
-    except OSError:  # macOS, and sandboxes with a partial /proc
+    except OSError:  # macOS has no /proc, and some sandboxes have only part of it.
         import psutil
 
         process = psutil.Process(pid)
@@ -76,7 +81,10 @@ def resident_memory(pid: int | None = None) -> MemoryProbe:
 
 
 def release_freed_memory() -> None:
-    """Allocators keep freed pages resident, where they would count towards the next case's peak."""
+    """Return freed memory to the system.
+
+    Allocators keep freed pages resident, where they would count towards the next case's peak.
+    """
     gc.collect()
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):

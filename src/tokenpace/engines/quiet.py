@@ -1,17 +1,21 @@
 """Waiting for an engine's threads to rest.
 
-OpenMP's spin for up to 200 ms after their last work, and would take the cores from the next variant's prefill.
+OpenMP's threads spin for up to 200 ms after their last work, and would take the cores from the next
+variant's prefill.
 """
 
 import time
 from collections.abc import Callable
 
-_MOST_SECONDS = 0.5  # some engines poll for ever
+_MOST_SECONDS = 0.5  # Some engines never stop polling.
 _RESTING_CORES = 0.3
 
 
 def wait_until_quiet(cpu_seconds: Callable[[], float], window: float) -> None:
-    """`window` must span a few steps of the CPU clock."""
+    """Wait until a process uses almost no CPU time for `window` seconds.
+
+    The window must span a few ticks of the clock behind `cpu_seconds`.
+    """
     deadline = time.monotonic() + _MOST_SECONDS
     while time.monotonic() < deadline:
         before = cpu_seconds()

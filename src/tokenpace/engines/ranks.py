@@ -9,17 +9,18 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Place:
-    """Given to a sharded engine as its setting `place`."""
+    """One rank's position in its process group. A sharded engine gets it as the setting `place`."""
 
     rank: int
     size: int
-    local_rank: int  # among those on this host
+    local_rank: int  # Its index among the ranks on this host.
     local_size: int
-    ports: list[int]  # free on rank 0's host, one for each rank
-    leader: str = LOOPBACK  # rank 0's address
+    ports: list[int]  # Free ports on rank 0's host, one for each rank.
+    leader: str = LOOPBACK  # The address of rank 0.
 
 
 def check_split(ranks: int, pipeline: bool, layers: int | None, heads: dict[str, int | None]) -> None:
+    """Refuse a model whose layers (in a pipeline) or heads (otherwise) cannot be split among the ranks."""
     if pipeline:
         if layers and layers < ranks:
             raise InputError(f"{layers} layers are too few for a pipeline of {ranks} ranks")

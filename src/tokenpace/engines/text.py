@@ -44,11 +44,13 @@ def load_tokenizer(settings: Settings, folder: Path) -> Any:
 
 
 def special_ids(tokenizer: Any) -> set[int]:
+    """Return the ids of the special and added tokens, which synthetic prompts avoid."""
     added = getattr(tokenizer, "added_tokens_decoder", {})
     return {*tokenizer.all_special_ids, *added}
 
 
 def render(tokenizer: Any, conversation: Conversation, template_args: dict[str, Any]) -> str:
+    """Apply the chat template to a conversation."""
     if not tokenizer.chat_template:
         raise InputError(
             f"{tokenizer.name_or_path} has no chat template, which conversations and --chat need. "
@@ -57,13 +59,13 @@ def render(tokenizer: Any, conversation: Conversation, template_args: dict[str, 
     try:
         options = {"add_generation_prompt": True, "tools": conversation.tools, **template_args, "tokenize": False}
         return str(tokenizer.apply_chat_template(conversation.messages, **options))
-    except Exception as error:  # a template can raise anything
+    except Exception as error:  # A template can raise anything.
         roles = ", ".join(message["role"] for message in conversation.messages)
         raise InputError(f"the chat template refused a conversation ({roles}): {one_line(error)}") from error
 
 
 class Text:
-    """What an engine needs of its tokenizer, which a model for synthetic prompts may lack."""
+    """An engine's view of its tokenizer. A model that only runs synthetic prompts may have none."""
 
     def __init__(self, settings: Settings, notices: Notices) -> None:
         folder = download_tokenizer(settings)
@@ -73,7 +75,10 @@ class Text:
         self.digest = None if tokenizer is None else vocabulary_digest(tokenizer.get_vocab())
 
     def vocabulary(self, rows: int, special: set[int]) -> Alphabet:
-        """`rows` is the size of the model's embedding, which is often padded past the vocabulary."""
+        """Return the ids that synthetic prompts may use.
+
+        `rows` is the size of the model's embedding, which is often padded past the tokenizer's vocabulary.
+        """
         self._rows = rows
         if self._tokenizer is None:
             return Vocabulary(rows, frozenset(special))

@@ -28,13 +28,14 @@ SETTINGS: dict[str, Any] = {
 
 
 def load(settings: Settings, progress: Progress) -> Engine:
-    if "threads" in settings:  # the pool reads these once, when it starts
+    if "threads" in settings:  # The tokenizer's thread pool reads these once, when it starts.
         os.environ["RAYON_NUM_THREADS"] = str(settings["threads"])
         os.environ["TOKENIZERS_PARALLELISM"] = str(settings["threads"] > 1).lower()
     return TokenizerEngine(settings)
 
 
 def _threads() -> int | None:
+    """Return how many threads a fast tokenizer will use, going by the variables that it reads."""
     if os.environ.get("TOKENIZERS_PARALLELISM", "true").lower() in ("", "0", "false", "f", "no", "n", "off"):
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -42,6 +43,8 @@ def _threads() -> int | None:
 
 
 class TokenizerEngine:
+    """Times a tokenizer on one text at a time, or on a batch in one call."""
+
     def __init__(self, settings: Settings) -> None:
         from tokenpace.engines import text
 
@@ -63,7 +66,8 @@ class TokenizerEngine:
             self._notices.add("no_effect", "threads changed nothing: only a fast tokenizer's mode=batch uses them.")
 
     def _lexicon(self) -> Alphabet:
-        copy = deepcopy(self._tokenizer)  # or the measured one would have every word in its cache
+        """Find the words from which to build texts of an exact length."""
+        copy = deepcopy(self._tokenizer)  # The measured tokenizer must not have every word in its cache.
         special = self._text.special_ids(copy)
         entries = copy.batch_decode([[token] for token in range(len(copy)) if token not in special])
         lexicon = build_lexicon(entries, lambda texts: [len(ids) for ids in copy(texts)["input_ids"]])
@@ -74,7 +78,8 @@ class TokenizerEngine:
 
     def prepare(self, job: Job) -> None:
         prompts: list[Any] = [request.prompt for request in job.requests]
-        self._adds_special = all(isinstance(one, str) for one in prompts)  # a template writes its own
+        # A chat template writes its own special tokens.
+        self._adds_special = all(isinstance(one, str) for one in prompts)
         texts = [p if isinstance(p, str) else self._text.render(self._tokenizer, p, job.template_args) for p in prompts]
         size = (job.case.batch_size or 1) if self._batched else 1
         self._calls = [texts[start : start + size] for start in range(0, len(texts), size)]
@@ -84,16 +89,15 @@ class TokenizerEngine:
         for texts in self._calls:
             sent = perf_counter()
             encoded = self._tokenizer(texts if self._batched else texts[0], add_special_tokens=self._adds_special)
-            timed.append((sent, perf_counter(), texts, encoded))  # kept, as freeing it takes time too
-        return Outcome(
-            [
-                Trace(sent, [done], len(ids), 0, fingerprint=fingerprint(text, [ids]), prompt_bytes=len(text.encode()))
-                for sent, done, texts, encoded in timed
-                for text, ids in zip(
-                    texts, encoded["input_ids"] if self._batched else [encoded["input_ids"]], strict=True
-                )
-            ]
-        )
+            # The result is kept, because freeing it would add to the next call's time.
+            timed.append((sent, perf_counter(), texts, encoded))
+        traces = []
+        for sent, done, texts, encoded in timed:
+            rows = encoded["input_ids"] if self._batched else [encoded["input_ids"]]
+            for text, ids in zip(texts, rows, strict=True):
+                mark = fingerprint(text, [ids])
+                traces.append(Trace(sent, [done], len(ids), 0, fingerprint=mark, prompt_bytes=len(text.encode())))
+        return Outcome(traces)
 
     def reset(self) -> None:
         self._calls = []

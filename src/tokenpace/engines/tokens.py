@@ -7,12 +7,17 @@ from tokenpace.records import Trace, fingerprint
 
 
 def id_set(value: int | Sequence[int] | None) -> set[int]:
-    """A config names one id, several or none."""
-    return set() if value is None else {value} if isinstance(value, int) else set(value)
+    """Turn a config's token id, list of ids or None into a set."""
+    if value is None:
+        return set()
+    return {value} if isinstance(value, int) else set(value)
 
 
 def vocabulary_digest(ids: Mapping[str, int]) -> str:
-    """Of the plain words alone, which every file format spells alike."""
+    """Hash a vocabulary, to tell whether two engines share one.
+
+    Only tokens made of ASCII letters count, because file formats spell the others differently.
+    """
     words = sorted((token, word) for word, token in ids.items() if word.isascii() and word.isalpha())
     return blake2b(repr(words).encode(), digest_size=8).hexdigest()
 
@@ -20,6 +25,7 @@ def vocabulary_digest(ids: Mapping[str, int]) -> str:
 def token_trace(
     sent: float, ticks: Sequence[float], prompt: list[int], output: list[int], eos: Set[int], ignore_eos: bool
 ) -> Trace:
+    """Build a request's trace from its token ids and the times at which they arrived."""
     first_eos = next((place for place, token in enumerate(output) if token in eos), None)
     return Trace(
         sent,

@@ -14,7 +14,7 @@ INSTALL = "run `brew install llama.cpp` or `conda install -c conda-forge llama.c
 SETTINGS: dict[str, Any] = {
     "model": str,
     "revision": str,
-    "trust_remote_code": bool,  # a GGUF file has no code
+    "trust_remote_code": bool,  # It is accepted and unused, as a GGUF file has no code.
     "server": str,
     "server_args": str,
     "device": str,
@@ -25,10 +25,12 @@ SETTINGS: dict[str, Any] = {
 
 
 def missing() -> str | None:
+    """Say how to install llama-server, if it is not on PATH."""
     return None if which(SERVER) else INSTALL
 
 
 def claims(settings: Settings) -> bool:
+    """Tell whether the model is a GGUF file, or a `repo:quant` on the Hub."""
     model: str = settings["model"]
     return model.lower().endswith(".gguf") or bool(HUB_NAME.fullmatch(model))
 

@@ -1,4 +1,4 @@
-"""From settings to llama-server's command line."""
+"""Turns settings into llama-server's command line and environment."""
 
 import os
 import re
@@ -40,9 +40,10 @@ _RESERVED = [
 _RESERVED_FLAGS = {flag: reason for flags, _, reason in _RESERVED for flag in flags.split()}
 _RESERVED_VARIABLES = {f"LLAMA_ARG_{name}": reason for _, names, reason in _RESERVED for name in names.split()}
 _OPTION_VARIABLES = ("LLAMA_ARG_", "LLAMA_CHAT_TEMPLATE_KWARGS", "GGML_")
-# As variables, since a build that is too old for a flag refuses it. Caches would hold memory that no trial uses,
-# and fitting would move layers off a GPU without a word.
+# The server's caches would hold memory that no trial uses, and its fitting would silently move layers off a GPU.
+# They are switched off by variables, because a build that is too old for a flag refuses to start.
 _VARIABLES = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_CTX_CHECKPOINTS": "0", "LLAMA_ARG_FIT": "off"}
+# The flags and variables that can put part of the model on another device.
 _MOVES_WORK = re.compile(
     r"^-(ngl|ot|nkvo|n?cmoe|ncffn)$|gpu.layers|override.tensor|cpu.(moe|ffn)|kv.offload|^--rpc", re.I
 )
@@ -50,6 +51,8 @@ _ALL_LAYERS = {"LLAMA_ARG_N_GPU_LAYERS": "999"}
 
 
 class Command:
+    """How to start llama-server with one variant's settings."""
+
     def __init__(self, settings: Settings) -> None:
         program = which(os.path.expanduser(settings.get("server", SERVER)))  # noqa: PTH111
         if not program:
@@ -72,6 +75,7 @@ class Command:
         }
 
     def words(self, model: Path, slots: int, slot_tokens: int) -> list[str]:
+        """Return the command line of a server with this many slots, each with this much context."""
         options = {
             "--model": model,
             "--host": LOOPBACK,
@@ -83,15 +87,17 @@ class Command:
             "--cache-type-k": self.kv_type,
             "--cache-type-v": self.kv_type,
             "--ubatch-size": self.step_tokens,
-            "--batch-size": max(self.step_tokens, slots * slot_tokens),  # or some would decode while others prefill
+            # With a smaller batch, some requests would decode while others still prefill.
+            "--batch-size": max(self.step_tokens, slots * slot_tokens),
         }
         return [self._program, *(str(word) for option in options.items() for word in option), *self.extra]
 
     def variables(self) -> dict[str, str]:
+        """Return the server's environment."""
         return _VARIABLES | (_ALL_LAYERS if self.gpus else {}) | self._inherited
 
     def hardware(self) -> str | None:
-        """torch's name for the one device that holds the whole model."""
+        """Return torch's name for the device that holds the whole model, or None if no single one does."""
         if not self.gpus:
             return "cpu"
         options = [*self.extra, *self.inherited_options]
@@ -103,6 +109,7 @@ class Command:
 
 
 def _extra_arguments(text: str) -> list[str]:
+    """Split `server_args` into words, and refuse the flags that tokenpace sets itself."""
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -121,6 +128,7 @@ def _logical_batch(words: list[str]) -> int | None:
 
 
 def _gpus(program: str) -> list[str]:
+    """List the GPUs that this build of llama-server sees."""
     try:
         listing = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=120, check=True)
     except (OSError, subprocess.SubprocessError) as error:
@@ -129,12 +137,15 @@ def _gpus(program: str) -> list[str]:
 
 
 def _chosen(asked: str, gpus: list[str]) -> list[str]:
-    """Takes llama.cpp's names for devices, and torch's."""
+    """Return the GPUs that the setting `device` names, by llama.cpp's names or by torch's."""
     cuda = [name for name in gpus if name.startswith(("CUDA", "ROCm"))]
     known = {name: [name] for name in gpus} | {f"cuda:{name[4:]}": [name] for name in cuda}
     known |= {"cuda": cuda[:1], "cuda:all": cuda, "mps": [name for name in gpus if name.startswith(("MTL", "Metal"))]}
-    if asked in ("auto", "cpu"):  # beyond CUDA's, a list may hold an integrated GPU, or one card twice
-        return (cuda or gpus[:1]) if asked == "auto" else []
+    if asked == "cpu":
+        return []
+    if asked == "auto":
+        # Other backends may list an integrated GPU, or one card twice, so only their first device is used.
+        return cuda or gpus[:1]
     if not all(known.get(name) for name in asked.split(",")):
         raise InputError(f"no device {asked!r} here: llama-server sees {', '.join(['cpu', *gpus])}")
     return [gpu for name in asked.split(",") for gpu in known[name]]

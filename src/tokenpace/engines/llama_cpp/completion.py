@@ -14,7 +14,7 @@ GREEDY: dict[str, Any] = {
     "return_tokens": True,
     "cache_prompt": False,
     "temperature": 0,
-    "samplers": ["temperature"],  # or a model's own defaults could add penalties
+    "samplers": ["temperature"],  # A model's own default samplers could add penalties.
 }
 # The server parses even a plain completion as a chat message, and cancels it at the first byte that is not UTF-8.
 # This parser accepts anything.
@@ -22,18 +22,22 @@ UNPARSED = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules"
 
 
 def groups(job: Job) -> list[Sequence[Request]]:
-    """A single batch goes as one request, since its first would otherwise start alone. Others follow each other."""
+    """Split a job's requests into the groups that are each sent as one HTTP request.
+
+    A job of a single batch is one group, because its first request would otherwise start alone.
+    """
     is_one_batch = len(job.requests) <= (job.case.batch_size or 1) and len({r.max_tokens for r in job.requests}) == 1
     return [job.requests] if is_one_batch else [[request] for request in job.requests]
 
 
 def as_request(group: Sequence[Request], fields: dict[str, Any]) -> Request:
-    """For the driver: its prompt is the whole body."""
+    """Wrap a group as one request for the HTTP driver, with the whole JSON body as its prompt."""
     body = fields | {"prompt": [request.ids for request in group], "n_predict": group[0].max_tokens}
     return Request(json.dumps(body), sum(request.max_tokens + len(request.ids) for request in group))
 
 
 def to_traces(capture: Capture, group: Sequence[Request]) -> list[Trace]:
+    """Split the captured answer to a group into one trace for each request."""
     if capture.error:
         raise StreamError(capture.error)
     streams: list[list[tuple[float, Any]]] = [[] for _ in group]
@@ -46,7 +50,10 @@ def to_traces(capture: Capture, group: Sequence[Request]) -> list[Trace]:
 
 
 def _trace(sent: float, stream: list[tuple[float, Any]], request: Request) -> Trace:
-    """A token that ends inside a character gets no event: it is counted with the next, and its id is never sent."""
+    """Build one request's trace from its events.
+
+    A token that ends inside a character gets no event. It is counted with the next, and its id is never sent.
+    """
     arrivals: dict[float, int] = {}
     known: list[int] = []
     event: dict[str, Any] = {}
@@ -73,6 +80,7 @@ def _trace(sent: float, stream: list[tuple[float, Any]], request: Request) -> Tr
 
 
 def _check_work(last: dict[str, Any], request: Request, count: int) -> None:
+    """Fail a request for which the server did other work than was asked for."""
     if (computed := last["timings"]["prompt_n"]) != len(request.ids):
         raise StreamError(f"the server computed {computed:,} tokens of a prompt of {len(request.ids):,}")
     if last["stop_type"] != "eos" and count != request.max_tokens:

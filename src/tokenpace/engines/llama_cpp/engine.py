@@ -22,13 +22,15 @@ from tokenpace.engines.notices import Notices
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings
 
-_CONTEXT_STEP = 256  # llama.cpp rounds a slot's context up to this
+_CONTEXT_STEP = 256  # llama.cpp rounds a slot's context up to a multiple of this.
 _RARE_CACHES = ("q5_1", "q5_0", "q4_1", "iq4_nl")
-_NO_TIMEOUT = 14 * 86400  # the parent's applies
-_WATCH_PERIOD = 1.0  # each waking takes a core from the server's threads
+_NO_TIMEOUT = 14 * 86400  # The parent's timeout applies instead.
+_WATCH_PERIOD = 1.0  # Each time the client wakes, it takes a core from the server's threads.
 
 
 class LlamaCppEngine:
+    """Runs jobs on a llama-server of its own, through the `/completion` endpoint."""
+
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._progress = progress
         self._notices = Notices(settings)
@@ -59,7 +61,7 @@ class LlamaCppEngine:
             {"llama.cpp": str(self._ask("/props").get("build_info", "unknown"))},
             load_s,
             model.weights_bytes,
-            model.context_tokens - 1,  # the server wants room for the last token too
+            model.context_tokens - 1,  # The server wants room for the last token too.
             "host_rss" if command.gpus else "rss",
             vocabulary=digest,
             shape=model.shape(command.kv_type),
@@ -68,6 +70,7 @@ class LlamaCppEngine:
         )
 
     def _start(self, sizes: tuple[int, int]) -> None:
+        """Start a server. `sizes` is its number of slots, and the context of each."""
         self._sizes = sizes
         words = self._command.words(self._files[0], *sizes)
         self._server = LaunchedServer(words, self._progress, self._command.variables())
@@ -76,6 +79,7 @@ class LlamaCppEngine:
         self._is_cold = True
 
     def _accepted_fields(self) -> dict[str, Any]:
+        """Return the request fields that this build accepts. Some builds refuse a custom parser."""
         for fields in (completion.GREEDY | completion.UNPARSED, completion.GREEDY):
             status, answer = uvloop.run(
                 self._client.fetch("/completion", fields | {"prompt": [0], "n_predict": 1, "stream": False})
@@ -104,7 +108,10 @@ class LlamaCppEngine:
         return str(self._ask("/apply-template", body | tools)["prompt"])
 
     def _sizes_for(self, job: Job) -> tuple[int, int]:
-        """The same for all of a case's jobs, so that the server which warms up is the one that is measured."""
+        """Return the number of slots that a job needs, and the context of each.
+
+        They are the same for all of a case's jobs, so that the server which warms up is the one that is measured.
+        """
         case, limit = job.case, self._model.context_tokens
         prompt = case.prompt_tokens or job.longest_prompt or limit
         needed = min(prompt + (case.generation_tokens or 0) + 1, limit)
@@ -126,7 +133,8 @@ class LlamaCppEngine:
         self._server.check()
         reported: set[str] = set()
 
-        def on_news(text: str) -> None:  # a heartbeat would keep a hung server from timing out
+        def on_news(text: str) -> None:
+            # Only new progress is passed on, because a heartbeat would keep a hung server from timing out.
             if text not in reported and len(self._groups) > 1:
                 reported.add(text)
                 progress(text)
@@ -142,7 +150,9 @@ class LlamaCppEngine:
         return Outcome(traces, child_cpu_s=self._server.cpu_seconds() - cpu_before)
 
     def reset(self) -> None:
-        if not self._is_cold:  # its buffers stay resident, and would count towards the next case's peak
+        # A used server's buffers stay resident, and would count towards the next case's peak.
+        # No job needs these sizes, so the next one starts a new server.
+        if not self._is_cold:
             self._sizes = (0, 0)
 
     def take_notices(self) -> list[Notice]:

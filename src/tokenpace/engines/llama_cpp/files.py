@@ -12,7 +12,7 @@ _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
 def find(settings: Settings, progress: Progress) -> list[Path]:
-    """One file, or the parts of a split one in order."""
+    """Return the model's file, or the parts of a split one in order."""
     model = settings["model"]
     if Path(model).is_file():
         if "revision" in settings:
@@ -26,6 +26,7 @@ def find(settings: Settings, progress: Progress) -> list[Path]:
 
 
 def _download(settings: Settings, quant: str, progress: Progress) -> Path:
+    """Download the files of one quantization, and return the first."""
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in quant)
     patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
     folder = hub.download(settings, progress, *(f"*{one}" for one in patterns), leave_out="*mmproj*")
@@ -37,7 +38,8 @@ def _download(settings: Settings, quant: str, progress: Progress) -> Path:
         except InputError as error:
             raise InputError(f"the cache has {missing}: {error}") from None
         raise InputError(f"{settings['model']} has {missing}")
-    first, *others = sorted(found, key=lambda path: (len(path.name), path.name))  # Q4_0 before UD-Q4_0
+    # The shortest name wins, so that Q4_0 does not mean UD-Q4_0.
+    first, *others = sorted(found, key=lambda path: (len(path.name), path.name))
     if others and len(others[0].name) == len(first.name):
         raise InputError(f"{quant} could mean {first.name} or {others[0].name}: give more of the name")
     return first

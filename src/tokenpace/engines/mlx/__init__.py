@@ -26,11 +26,16 @@ SETTINGS: dict[str, Any] = {
 
 
 def missing() -> str | None:
+    """Say how to install mlx-lm, if it is not installed."""
     return None if find_spec("mlx_lm") else "install the `mlx` extra, with `pip install '.[mlx]'` in tokenpace's folder"
 
 
 def claims(settings: Settings) -> bool:
-    """A checkpoint that MLX saved. transformers reads it too unless it is quantized, and keeps it if MLX cannot run."""
+    """Tell whether this engine should run the model when none is named.
+
+    Only MLX reads its quantized checkpoints. transformers can read the others, and keeps them if MLX is missing or
+    lacks one of the settings.
+    """
     kind = saved_by_mlx(settings["model"])
     return kind == "quantized" or (kind == "plain" and not missing() and settings.keys() <= SETTINGS.keys())
 
@@ -40,14 +45,14 @@ def load(settings: Settings, progress: Progress) -> Engine:
 
     if remedy := missing():
         raise InputError(f"the mlx engine needs mlx-lm: {remedy}")
-    model_config(settings)  # before the imports, so that a mistyped model fails in a second
+    model_config(settings)  # This comes before the imports, so that a mistyped model fails in a second.
 
     import mlx.core as mx
 
     if (device := settings.get("device", "auto")) != "auto":
         if not mx.is_available(getattr(mx, device)):
             raise InputError(f"no device {device!r} here: MLX sees only the CPU")
-        mx.set_default_device(getattr(mx, device))  # mlx-lm makes its stream as it is imported
+        mx.set_default_device(getattr(mx, device))  # mlx-lm makes its stream on this device when it is imported.
 
     from tokenpace.engines.mlx.engine import MlxEngine
 

@@ -1,4 +1,4 @@
-"""Telling a checkpoint that MLX saved. On the Hub only its name is looked at, so that planning needs no network."""
+"""Recognizes checkpoints that MLX saved. A Hub model is judged by its name, so that planning needs no network."""
 
 import json
 import re
@@ -12,10 +12,14 @@ _MAX_HEADER_BYTES = 1 << 24
 
 
 def saved_by_mlx(model: str) -> Literal["quantized", "plain"] | None:
+    """Return which kind of MLX checkpoint this is, or None if it is not one."""
     folder = Path(model)
     if not folder.is_dir():
-        return None if not _HUB_NAME.fullmatch(model) else "quantized" if _QUANTIZED_NAME.search(model) else "plain"
-    with suppress(OSError, ValueError, RecursionError, TypeError, KeyError):  # the engine that loads it will say
+        if not _HUB_NAME.fullmatch(model):
+            return None
+        return "quantized" if _QUANTIZED_NAME.search(model) else "plain"
+    # Files that cannot be read are passed over here. The engine that loads them will report the fault.
+    with suppress(OSError, ValueError, RecursionError, TypeError, KeyError):
         if "group_size" in json.loads((folder / "config.json").read_bytes())["quantization"]:
             return "quantized"
     with suppress(OSError, ValueError, TypeError, KeyError), min(folder.glob("model*.safetensors")).open("rb") as file:

@@ -27,6 +27,8 @@ _WEIGHTS = "model*.safetensors"
 
 
 class AllocatorPeak:
+    """The peak of MLX's allocator."""
+
     def start(self) -> None:
         mx.reset_peak_memory()
 
@@ -35,6 +37,8 @@ class AllocatorPeak:
 
 
 class MlxEngine:
+    """Loads a model with mlx-lm, and runs jobs through its generation loops."""
+
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
         self._notices = Notices(settings)
@@ -79,7 +83,10 @@ class MlxEngine:
         self.loaded = self._describe(sizes, load_s)
 
     def _quantize_the_cache(self, bits: int) -> None:
-        """mlx-lm passes over caches that it cannot quantize, so one step shows whether it did."""
+        """Switch on the quantized cache, and run one step to check it.
+
+        mlx-lm silently skips caches that it cannot quantize.
+        """
         self._options |= {"kv_bits": bits, "kv_group_size": _KV_GROUP, "quantized_kv_start": 0}
         caches = make_prompt_cache(self._model)
         try:
@@ -90,6 +97,7 @@ class MlxEngine:
             raise InputError("this model has no cache that mlx-lm can quantize")
 
     def _describe(self, config: dict[str, Any], load_s: float) -> Loaded:
+        """Describe the model as it really loaded."""
         model, dtype = self._model, loading.dtype_in_effect(self._model)
         is_on_gpu = mx.default_device().type == mx.gpu
         found: Settings = {
@@ -116,7 +124,8 @@ class MlxEngine:
         )
         if self._group:
             return replace(loaded, shape=SHARDED)
-        hardware = "cpu" if not is_on_gpu else "mps" if mx.metal.is_available() else "cuda:0"
+        gpu = "mps" if mx.metal.is_available() else "cuda:0"
+        hardware = gpu if is_on_gpu else "cpu"
         arithmetic = None if found["quantize_activations"] else found["dtype"]
         shape = model_shape(model, config, kv_element_bytes)
         return replace(loaded, shape=shape, hardware=hardware, arithmetic=arithmetic)

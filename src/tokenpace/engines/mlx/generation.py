@@ -1,4 +1,4 @@
-"""A job's requests through mlx-lm's own loops, which yield a token once it has reached the host."""
+"""Runs a job's requests through mlx-lm's own loops, which yield a token once it has reached the host."""
 
 from collections import deque
 from collections.abc import Set
@@ -16,12 +16,15 @@ from tokenpace.records import Job
 
 @dataclass
 class Stream:
+    """One request's tokens, and the times at which they arrived."""
+
     sent: float
     ticks: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
 
 
 def one_by_one(model: Any, job: Job, stops: Set[int], options: dict[str, Any], progress: Progress) -> list[Stream]:
+    """Run the requests one after another."""
     streams: list[Stream] = []
     with wired_limit(model, [generation_stream]):
         for request in job.requests:
@@ -35,19 +38,23 @@ def one_by_one(model: Any, job: Job, stops: Set[int], options: dict[str, Any], p
                     stream.tokens.append(token)
                     if token in stops:
                         break
-            mx.synchronize(generation_stream)  # one more step is always queued, and is not the next request's
+            # mlx-lm always queues one more step, which must not count towards the next request.
+            mx.synchronize(generation_stream)
     return streams
 
 
 def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], progress: Progress) -> list[Stream]:
-    """A request starts as another ends. The generator's own sizes would stagger and cap the batch."""
+    """Run a batch of requests at once, starting a request whenever another ends."""
     size, waiting = job.case.batch_size or 1, deque(job.requests)
+    # The generator's default sizes would stagger and cap the batch.
     sizes = {"completion_batch_size": size, "prefill_batch_size": size}
     streams: dict[int, Stream] = {}
     finished = 0
     with closing(BatchGenerator(model, stop_tokens=[[token] for token in stops], **sizes, **options)) as generator:
         while finished < len(job.requests):
-            if entering := [waiting.popleft() for _ in range(min(len(waiting), size - len(streams) + finished))]:
+            free_slots = size - (len(streams) - finished)
+            entering = [waiting.popleft() for _ in range(min(len(waiting), free_slots))]
+            if entering:
                 if finished:
                     progress(f"request {finished} of {len(job.requests)}")
                 sent = perf_counter()
@@ -57,6 +64,7 @@ def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], prog
             for response in responses:
                 streams[response.uid].ticks.append(now)
                 streams[response.uid].tokens.append(response.token)
-                finished += response.finish_reason is not None
+                if response.finish_reason is not None:
+                    finished += 1
     mx.synchronize(generation_stream)
     return list(streams.values())

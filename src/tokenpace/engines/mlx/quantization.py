@@ -19,6 +19,7 @@ def _name(mode: str, bits: int) -> str:
 
 
 def named_in(config: dict[str, Any]) -> str | None:
+    """Return the quantization that a checkpoint's config names, for random weights to imitate."""
     if stored := config.get("quantization"):
         return _name(stored.get("mode", "affine"), stored["bits"])
     if "quantization_config" in config:
@@ -27,7 +28,7 @@ def named_in(config: dict[str, Any]) -> str | None:
 
 
 def in_effect(model: Any) -> str:
-    """The scheme that most quantized layers have."""
+    """Return the scheme that most quantized layers have."""
     schemes = Counter(
         _name(layer.mode, layer.bits) for layer in model.modules() if "scales" in layer and hasattr(layer, "mode")
     )
@@ -35,6 +36,7 @@ def in_effect(model: Any) -> str:
 
 
 def quantize_weights(model: Any, scheme: str | None) -> None:
+    """Quantize the model in place, unless it has this scheme already."""
     stored = in_effect(model)
     if scheme is None or scheme == stored:
         return
@@ -65,7 +67,7 @@ class ActivationsQuantized(nn.Module):  # type: ignore[misc]
 
 
 def quantize_activations(model: Any) -> None:
-    """Call it after sharding, which would undo it."""
+    """Make every layer that can do so quantize its input. Call this after sharding, which would undo it."""
 
     def replaced(layer: Any) -> Any:
         return ActivationsQuantized(layer) if isinstance(layer, _LINEAR) and layer.mode in _FOR_ACTIVATIONS else layer

@@ -13,8 +13,10 @@ from tokenpace.records import Settings
 
 
 def check(settings: Settings, config: dict[str, Any], skeleton: Any) -> None:
+    """Refuse a model that mlx-lm cannot split among the ranks."""
     pipeline, sizes = settings.get("pipeline", False), config.get("text_config", config)
-    if not (hasattr(getattr(skeleton, "model", None), "pipeline") if pipeline else hasattr(skeleton, "shard")):
+    can_split = hasattr(getattr(skeleton, "model", None), "pipeline") if pipeline else hasattr(skeleton, "shard")
+    if not can_split:
         kind = "pipeline" if pipeline else "tensor"
         raise InputError(f"mlx-lm has no {kind} parallelism for {config['model_type']} models")
     if pipeline and "NCCL_HOST_IP" in os.environ:
@@ -24,7 +26,8 @@ def check(settings: Settings, config: dict[str, Any], skeleton: Any) -> None:
 
 
 def join(place: Place) -> Any:
-    if "MLX_RANK" in os.environ:  # mlx.launch has described the group
+    """Join the process group, and return it."""
+    if "MLX_RANK" in os.environ:  # mlx.launch has already described the group.
         return mx.distributed.init(strict=True)
     if place.leader != LOOPBACK:
         raise InputError("across hosts, start the mlx engine with mlx.launch")
@@ -43,4 +46,5 @@ def shard(model: Any, group: Any, pipeline: bool) -> None:
 
 
 def barrier(group: Any) -> None:
+    """Wait for every rank. MLX has no barrier, so a sum over the ranks stands in for one."""
     mx.eval(mx.distributed.all_sum(mx.array(1), group=group))

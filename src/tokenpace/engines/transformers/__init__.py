@@ -33,7 +33,7 @@ SETTINGS: dict[str, Any] = {
 def load(settings: Settings, progress: Progress) -> Engine:
     from tokenpace.engines.hub import model_config
 
-    model_config(settings)  # before torch is imported, so that a mistyped model fails in a second
+    model_config(settings)  # This comes before torch is imported, so that a mistyped model fails in a second.
 
     from tokenpace.engines.transformers.engine import TransformersEngine
 

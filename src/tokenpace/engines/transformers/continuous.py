@@ -15,6 +15,8 @@ _DEFAULT_STEP_TOKENS = 2048
 
 
 class ContinuousBatches:
+    """Runs a job's requests through one manager, starting a request whenever another ends."""
+
     def __init__(self, model: Any, options: dict[str, Any], eos: set[int], step_tokens: int | None) -> None:
         self._model = model
         self._generation = transformers.GenerationConfig(**options, eos_token_id=-1)
@@ -25,9 +27,10 @@ class ContinuousBatches:
         self._serial = 0
 
     def prepare(self, job: Job) -> None:
+        """Start a manager whose cache is large enough for this job, unless the current one is."""
         size = job.case.batch_size or 1
         pages = [ceil((len(request.ids) + request.max_tokens) / _PAGE_TOKENS) + 1 for request in job.requests]
-        # Room for the longest requests all at once, so that none is evicted. The library's default
+        # Make room for the longest requests all at once, so that none is evicted. The library's default
         # would take most of the device's memory, and report that as the peak.
         blocks = sum(sorted(pages)[-size:])
         if blocks <= self._blocks:
@@ -39,7 +42,7 @@ class ContinuousBatches:
             max_batch_tokens=max(self._step_tokens, size),
             max_requests_per_batch=size,
             safety_margin=0.0,
-            allow_block_sharing=False,  # a prefix cache would flatter every pass after the first
+            allow_block_sharing=False,  # A prefix cache would speed up every pass after the first.
             auto_switch_to_flash=False,
         )
         self._manager = self._model.init_continuous_batching(self._generation, config)
@@ -65,13 +68,15 @@ class ContinuousBatches:
                 eos_token_id=sorted(stops) or -1,
             )
 
-        with self._manager.pause():  # or the first request would start alone
+        with self._manager.pause():  # Without the pause, the first request would start alone.
             for _ in range(min(job.case.batch_size or 1, len(waiting))):
                 submit()
         while len(done) < len(job.requests):
             result = self._manager.get_result(timeout=1)
-            if (result and result.error) or not (result or self._manager.is_running()):
-                raise RuntimeError(result.error if result else self._manager.background_thread_status.fatal_error)
+            if result and result.error:
+                raise RuntimeError(result.error)
+            if not result and not self._manager.is_running():
+                raise RuntimeError(self._manager.background_thread_status.fatal_error)
             if result and result.is_finished():
                 done[result.request_id] = result
                 if waiting:

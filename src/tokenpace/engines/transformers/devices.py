@@ -11,13 +11,16 @@ ALL_GPUS = "cuda:all"
 
 
 def present() -> list[str]:
-    """The best first."""
+    """List the devices that torch sees, the preferred one first."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    return [*gpus, *[ALL_GPUS] * bool(gpus), *["mps"] * torch.backends.mps.is_available(), "cpu"]
+    found = [*gpus, ALL_GPUS] if gpus else []
+    if torch.backends.mps.is_available():
+        found.append("mps")
+    return [*found, "cpu"]
 
 
 def choose(asked: str) -> str:
-    """A device that exists, or `ALL_GPUS`."""
+    """Turn the setting `device` into the name of a device that exists, or `ALL_GPUS`."""
     if asked == "auto":
         return present()[0]
     device = {"cuda": "cuda:0", "mps:0": "mps"}.get(asked, asked)
@@ -27,12 +30,15 @@ def choose(asked: str) -> str:
 
 
 def needs_all_gpus(weights_bytes: int) -> bool:
-    # Against total memory, not free: a variant must not be placed differently for being loaded second.
+    """Tell whether the weights are too large for the first GPU, and there are others.
+
+    This goes by total memory and not free memory, so that a variant is placed the same way when it loads second.
+    """
     return bool(torch.cuda.device_count() > 1 and weights_bytes > 0.85 * torch.cuda.mem_get_info(0)[1])
 
 
 def holding(model: Any) -> list[Any]:
-    """The devices that really hold the model. "meta" stands for weights offloaded by accelerate."""
+    """List the devices that really hold the model. "meta" stands for weights offloaded by accelerate."""
     return sorted({parameter.device for parameter in model.parameters()}, key=str)
 
 
@@ -74,6 +80,7 @@ class MpsPeak:
 
 
 def memory_probe(devices: list[Any]) -> tuple[str, MemoryProbe]:
+    """Return the `memory_kind` of these devices, and the probe that measures it."""
     if gpus := [device for device in devices if device.type == "cuda"]:
         return "cuda", CudaPeak(gpus)
     if any(device.type == "mps" for device in devices):

@@ -25,6 +25,8 @@ _EXPERTS = "load.experts_implementation"
 
 
 class TransformersEngine:
+    """Loads a model with transformers, and runs jobs on it in static or continuous batches."""
+
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
         self._notices = Notices(settings)
@@ -34,7 +36,8 @@ class TransformersEngine:
     def _load(self, settings: Settings, progress: Progress) -> None:
         if "threads" in settings:
             torch.set_num_threads(settings["threads"])
-        elif "place" in settings and "OMP_NUM_THREADS" not in os.environ:  # or ranks would fight over the cores
+        elif "place" in settings and "OMP_NUM_THREADS" not in os.environ:
+            # The ranks on one host divide its cores among them.
             torch.set_num_threads(max(1, torch.get_num_threads() // settings["place"].local_size))
         generate = options.generate_options(settings)
         loading.check_options(settings)
@@ -60,7 +63,7 @@ class TransformersEngine:
         devices.synchronize(self._devices)
         load_s = perf_counter() - started
 
-        torch.manual_seed(0)  # so that ranks which sample all pick the same token
+        torch.manual_seed(0)  # Ranks that sample must all pick the same token.
         self._batches = self._batcher(generate)
         memory_kind, self.memory = devices.memory_probe(self._devices)
         sizes = config.get_text_config()
@@ -81,6 +84,7 @@ class TransformersEngine:
         )
 
     def _batcher(self, generate: dict[str, Any]) -> StaticBatches | ContinuousBatches:
+        """Build the object that runs jobs, with these options for `generate`."""
         model, settings = self._model, self._settings
         self._eos = id_set(model.generation_config.eos_token_id) or self._text.eos
         # The checkpoint's own config could switch on sampling or penalties.
@@ -90,7 +94,8 @@ class TransformersEngine:
         if settings.get("logits") == "all" and options.can_trim_logits(model):
             generate = generate | {"logits_to_keep": 0}
         if any(key == "kv_cache" or key.startswith("generate.") for key in settings):
-            # So that options which this model refuses are an input error, not a failure of every case.
+            # Generate two tokens now, so that options which the model refuses are one input error and not a
+            # failure of every case.
             trial = StaticBatches(model, generate | {"disable_compile": True, "compile_config": None}, set())
             job = Job(Case(2, 2, 1), [Request([0, 0], 2)])
             trial.prepare(job)
@@ -98,6 +103,7 @@ class TransformersEngine:
         return StaticBatches(model, generate, self._eos)
 
     def _shape(self, found: Settings) -> ModelShape | str:
+        """Return the model's shape for the roofline, or the reason why it is unknown."""
         if "place" in self._settings:
             return SHARDED
         if found["kv_cache"] not in ("dynamic", "static", "paged") or found["quantization"] == "mxfp4":
@@ -105,6 +111,7 @@ class TransformersEngine:
         return model_shape(self._model, tensors_of(self._model))
 
     def _in_effect(self, stored: str | None) -> Settings:
+        """Return the settings as the loaded model really has them. `stored` is the checkpoint's quantization."""
         model, asked = self._model, self._settings
         keeps_last = options.can_trim_logits(model) and asked.get("logits") != "all"
         found: Settings = {
@@ -212,5 +219,6 @@ def _experts_implementation(model: Any) -> str | None:
 
 
 def _compile_seconds() -> float:
+    """Return the time that torch has spent compiling in this process."""
     dynamo = sys.modules.get("torch._dynamo.utils")
     return float(dynamo.calculate_time_spent().get("total_wall_time", 0.0)) if dynamo else 0.0

@@ -1,4 +1,4 @@
-"""From settings to a model on its device."""
+"""Chooses a device for a model, and loads the model onto it."""
 
 from typing import Any
 
@@ -20,6 +20,7 @@ _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_lo
 
 
 def check_options(settings: Settings) -> None:
+    """Refuse a `load.*` option that is given together with the setting for the same thing."""
     for option, key in _SETTING_OF_OPTION.items():
         if option in settings and key in settings:
             raise InputError(f"{option} and {key} set the same thing: give only one")
@@ -30,33 +31,38 @@ def picks_its_own_files(settings: Settings) -> bool:
     return any(option in settings for option in _FILE_OPTIONS)
 
 
-def _bytes_a_weight(settings: Settings, config: Any) -> float:
-    """Roughly. A config that names no dtype is taken for a 16-bit one."""
+def _bytes_per_weight(settings: Settings, config: Any) -> float:
+    """Estimate the bytes that one parameter takes once loaded. A config that names no dtype counts as 16-bit."""
     asked = settings.get("quantization")
-    if stored := asked != quantization.DEQUANTIZE and quantization.checkpoint_method(config):
+    stored = quantization.checkpoint_method(config)
+    if stored and asked != quantization.DEQUANTIZE:
         return 1.1 if "8" in stored else 0.7
-    return {"int8": 1.1, "int4": 0.7}.get(asked or "") or getattr(dtype_of(settings, config), "itemsize", 2)
+    if asked in ("int8", "int4"):
+        return 1.1 if asked == "int8" else 0.7
+    return getattr(dtype_of(settings, config), "itemsize", 2)
 
 
 def place(settings: Settings, config: Any) -> str:
+    """Choose the device that the model goes on."""
     asked = settings.get("device", "auto")
     if "place" in settings:
         sharding.check(settings, config, skeleton(settings, config))
         return sharding.device_for(settings["place"], asked)
     device = devices.choose(asked)
     if asked == "auto" and torch.cuda.device_count() > 1:
-        size = int(skeleton(settings, config).num_parameters() * _bytes_a_weight(settings, config))
+        size = int(skeleton(settings, config).num_parameters() * _bytes_per_weight(settings, config))
         return devices.ALL_GPUS if devices.needs_all_gpus(size) else device
     return device
 
 
 def load_model(settings: Settings, config: Any, options: dict[str, Any], device: str, quantize: Any) -> Any:
+    """Build the model on its device, from its checkpoint or with random weights."""
     options = dict(options)
     _switch_off_extra_outputs(settings, config)
     if "attention" in settings:
         options["attn_implementation"] = settings["attention"]
     if device.startswith("cuda") and device != devices.ALL_GPUS:
-        torch.cuda.set_device(device)  # Triton kernels launch on the current device
+        torch.cuda.set_device(device)  # Triton kernels launch on the current device.
     if settings.get("random_weights"):
         model = _random_model(settings, config, options, device)
         quantization.apply_in_place(model, quantize)

@@ -12,7 +12,7 @@ DEQUANTIZE = "mxfp4-dequantize"
 
 
 def checkpoint_method(config: Any) -> str | None:
-    """How the checkpoint itself is quantized."""
+    """Return the method by which the checkpoint itself is quantized, if it is."""
     stored = getattr(config, "quantization_config", None)
     if not stored:
         return None
@@ -21,7 +21,7 @@ def checkpoint_method(config: Any) -> str | None:
 
 
 def config_for(settings: Settings, stored: str | None, device: str) -> Any:
-    """The `quantization_config` to load with, if any."""
+    """Return the `quantization_config` to load with, if any. `stored` is the checkpoint's own method."""
     asked = settings.get("quantization")
     activations = settings.get("quantize_activations", False)
     if activations and asked != "int8":
@@ -52,7 +52,7 @@ def config_for(settings: Settings, stored: str | None, device: str) -> Any:
 
 
 def apply_in_place(model: Any, config: Any) -> None:
-    """Quantizes a model that was not loaded from a checkpoint, sparing its head as loading does."""
+    """Quantize a model that was not loaded from a checkpoint. Its head is left alone, as it is when loading."""
     if isinstance(config, transformers.TorchAoConfig):
         from torchao.quantization import quantize_
 
@@ -61,23 +61,27 @@ def apply_in_place(model: Any, config: Any) -> None:
 
 
 def in_effect(model: Any, asked: str | None, stored: str | None) -> str:
+    """Return the quantization that the loaded weights really have."""
     if stored == "mxfp4":
         packed = any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules())
         return "mxfp4" if packed else DEQUANTIZE
     if asked and any(type(weight).__module__.startswith("torchao") for weight in model.parameters()):
         return asked
-    return checkpoint_method(model.config) or "none" if asked in (None, "none") else "none"
+    if asked not in (None, "none"):
+        return "none"  # It was asked for, but no weight took it.
+    return checkpoint_method(model.config) or "none"
 
 
 def weights_bytes(model: Any) -> int | None:
-    """The stored size of the weights. `get_memory_footprint` gives torchao's at their unquantized size."""
+    """Return the stored size of the weights. `get_memory_footprint` would give torchao's their unquantized size."""
     if any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules()):
-        return None  # its kernels keep the packed experts outside the parameters
+        return None  # The MXFP4 kernels keep the packed experts outside the parameters.
     return sum(stored_bytes(weight) for weight in model.parameters())
 
 
 def stored_bytes(tensor: Any) -> int:
-    tensor = getattr(tensor, "_local_tensor", tensor)  # this rank's shard
+    """Return the bytes that a tensor holds on this rank, with the scales of a quantized one."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
     if hasattr(tensor, "__tensor_flatten__"):
         return sum(stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     return int(tensor.numel() * tensor.element_size())

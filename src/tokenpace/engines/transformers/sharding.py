@@ -15,10 +15,11 @@ from tokenpace.engines.ranks import LOOPBACK, Place, check_split
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
-_PATIENCE = timedelta(days=1)  # the parent's timeout comes first, and its message is the clearer
+_TIMEOUT = timedelta(days=1)  # The parent's timeout comes first, and has a clearer message.
 
 
 def check(settings: Settings, config: Any, skeleton: Any) -> None:
+    """Refuse a model or settings that transformers cannot shard."""
     if not hasattr(transformers, "DistributedConfig"):
         raise InputError(f"ranks needs a newer transformers than {transformers.__version__}")
     if settings.get("random_weights"):
@@ -27,7 +28,8 @@ def check(settings: Settings, config: Any, skeleton: Any) -> None:
         raise InputError("batching=continuous cannot be used with ranks")
     config, pipeline = config.get_text_config(), settings.get("pipeline", False)
     is_a_stack = all(hasattr(skeleton.base_model, part) for part in ("embed_tokens", "layers", "norm"))
-    if not (config.base_model_pp_plan and is_a_stack if pipeline else config.base_model_tp_plan):
+    can_split = (config.base_model_pp_plan and is_a_stack) if pipeline else config.base_model_tp_plan
+    if not can_split:
         kind = "pipeline" if pipeline else "tensor"
         raise InputError(f"transformers has no {kind} parallelism for {config.model_type} models")
     heads = {
@@ -38,6 +40,7 @@ def check(settings: Settings, config: Any, skeleton: Any) -> None:
 
 
 def device_for(place: Place, asked: str) -> str:
+    """Choose this rank's device."""
     gpus = torch.cuda.device_count()
     if asked == "cpu" or (asked == "auto" and not gpus):
         return "cpu"
@@ -49,35 +52,38 @@ def device_for(place: Place, asked: str) -> str:
 
 
 def join(place: Place, device: str) -> None:
-    os.environ["LOCAL_RANK"] = str(place.local_rank)  # by which transformers picks the GPU
+    """Join the process group, listening only on loopback if all the ranks are on this host."""
+    os.environ["LOCAL_RANK"] = str(place.local_rank)  # transformers picks the GPU by this.
     is_local = place.leader == LOOPBACK
     if is_local:
         interface = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     listener = None
-    if is_local and not place.rank:  # left to itself, the store listens on every interface
+    if is_local and not place.rank:  # Left to itself, the store listens on every interface.
         listener = socket.create_server((LOOPBACK, place.ports[0])).detach()
     store = torch.distributed.TCPStore(
-        place.leader, place.ports[0], place.size, not place.rank, _PATIENCE, master_listen_fd=listener
+        place.leader, place.ports[0], place.size, not place.rank, _TIMEOUT, master_listen_fd=listener
     )
     options: dict[str, Any] = {"backend": "gloo"}
     if device != "cpu":
         torch.cuda.set_device(device)
         options = {"backend": "nccl", "device_id": torch.device(device)}
     torch.distributed.init_process_group(
-        store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE, **options
+        store=store, rank=place.rank, world_size=place.size, timeout=_TIMEOUT, **options
     )
 
 
 def load_options(settings: Settings) -> dict[str, Any]:
+    """Return the options that make `from_pretrained` shard the model."""
     size = {"pp_size" if settings.get("pipeline") else "tp_size": settings["ranks"]}
     return {"distributed_config": transformers.DistributedConfig(**size), "device_map": None}
 
 
 def fill_the_first_caches(model: Any) -> None:
-    """Masks are sized by the cache of the first layer of each kind, which a later stage of a pipeline never fills.
+    """Renumber a pipeline stage's layers so that they use the first caches.
 
-    Padding would then be attended to. So each stage's own layers take the first caches.
+    Attention masks are sized by the cache of the first layer of each kind. A later stage would never fill that cache,
+    and would then attend to padding.
     """
     layers = model.base_model.layers
     kinds = getattr(model.config, "layer_types", None) or [""] * len(layers)
@@ -88,5 +94,8 @@ def fill_the_first_caches(model: Any) -> None:
 
 
 def loading_onto(device: str) -> AbstractContextManager[Any]:
-    """transformers shards onto the accelerator that torch was built for, and has no option to say otherwise."""
+    """Make transformers shard onto this kind of device.
+
+    It uses the accelerator that torch was built for, and has no option to say otherwise.
+    """
     return patch.object(torch._C, "_get_accelerator", lambda *_: torch.device(torch.device(device).type))

@@ -16,7 +16,10 @@ from tokenpace.records import Job, Request, Trace, fits_context
 
 
 class Stopwatch:
-    """A streamer. `generate` calls it with tokens that have reached the host, so the device is done."""
+    """A streamer that notes when each step's tokens arrive.
+
+    `generate` calls it with tokens that have reached the host, so the device has finished the step.
+    """
 
     def __init__(self) -> None:
         self.puts: list[tuple[float, Any]] = []
@@ -39,6 +42,8 @@ class OwnLengths(StoppingCriteria):  # type: ignore[misc]
 
 
 class StaticBatches:
+    """Runs a job's requests in fixed batches, each until its last row ends."""
+
     def __init__(self, model: Any, options: dict[str, Any], eos: set[int]) -> None:
         self._model = model
         self._options = options
@@ -52,6 +57,7 @@ class StaticBatches:
         devices.synchronize(devices.holding(self._model))
 
     def _arguments(self, requests: Sequence[Request]) -> dict[str, Any]:
+        """Build the arguments of `generate` for one batch."""
         width = max(len(request.ids) for request in requests)
         vocabulary = self._model.config.get_text_config().vocab_size
         pad = min((token for token in self._eos if token < vocabulary), default=0)
@@ -97,16 +103,17 @@ class StaticBatches:
             stopwatch = Stopwatch()
             sent = perf_counter()
             self._model.generate(**arguments, streamer=stopwatch)
-            timed.append((requests, sent, stopwatch.puts[1:]))  # the first put is the prompt
+            timed.append((requests, sent, stopwatch.puts[1:]))  # The first put is the prompt.
         return [trace for batch in timed for trace in self._traces(*batch)]
 
     def _traces(self, requests: Sequence[Request], sent: float, puts: list[tuple[float, Any]]) -> list[Trace]:
+        """Split a batch's steps into one trace for each row."""
         # A put holds one token a sequence, or several with speculative decoding.
         steps = [(time, tokens.reshape(len(requests), -1).tolist()) for time, tokens in puts]
         slots = max(len(request.ids) for request in requests) + sum(len(rows[0]) for _, rows in steps)
         traces = []
         for row, request in enumerate(requests):
-            # Counted by position: padding after the end may be the very same id as EOS.
+            # Tokens are counted by position, because the padding after a row's end may have the same id as EOS.
             output: list[int] = []
             counts: dict[float, int] = {}
             for time, token in ((time, token) for time, rows in steps for token in rows[row]):
@@ -125,5 +132,5 @@ class StaticBatches:
         for name in ("_cache", "_previous_max_cache_length"):
             vars(self._model).pop(name, None)
         if "compile_config" in self._options:
-            # Else a later case gets slower code for dynamic shapes or, past torch's limit, none at all.
+            # Otherwise a later case gets slower code for dynamic shapes or, past torch's limit, none at all.
             torch.compiler.reset()

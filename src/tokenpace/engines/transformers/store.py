@@ -1,4 +1,7 @@
-"""A script that prints one value of torchrun's store, after setting it if given. It spares the parent torch."""
+"""A script that prints one value of torchrun's store, after setting it if a value is given.
+
+It runs in a process of its own so that the parent need not import torch.
+"""
 
 import sys
 from datetime import timedelta
