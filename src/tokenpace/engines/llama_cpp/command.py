@@ -1,31 +1,49 @@
-"""From settings to llama-server's command line."""
+"""Turns settings into llama-server's command line and environment."""
 
 import os
 import re
 import shlex
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 from shutil import which
 
 from tokenpace.engines.llama_cpp import INSTALL, SERVER
+from tokenpace.engines.llama_cpp.cores import performance_cores
 from tokenpace.engines.ranks import LOOPBACK
-from tokenpace.environment import physical_cores
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 STEP_TOKENS = 512
-_NOT_YOURS = {
-    "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file": "use the setting model",
-    "--host --port --path --api-prefix --api-key --api-key-file --ssl-key-file": "the server is private, on loopback",
-    "-c --ctx-size -np --parallel -n --predict --n-predict": "each case sizes the slots, context and answers",
-    "-t --threads": "use the setting threads",
-    "-dev --device": "use the setting device",
-    "-ctk --cache-type-k -ctv --cache-type-v": "use the setting kv_cache",
-    "-ub --ubatch-size": "use the setting prefill_step_size",
-}
-# As variables, since a build that is too old for a flag refuses it. Caches would hold memory that no trial uses,
-# and fitting would move layers off a GPU without a word.
+# What tokenpace sets itself: the flags, their variables without the prefix LLAMA_ARG_, and what to do instead.
+_RESERVED = [
+    (
+        "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo",
+        "MODEL MODEL_URL HF_REPO HF_FILE DOCKER_REPO MODELS_DIR MODELS_PRESET",
+        "use the setting model",
+    ),
+    (
+        "--host --port --path --api-prefix --api-key --api-key-file --ssl-key-file",
+        "HOST PORT STATIC_PATH API_PREFIX API_KEY_FILE SSL_KEY_FILE SSL_CERT_FILE",
+        "the server is private, on loopback",
+    ),
+    (
+        "-c --ctx-size -np --parallel -n --predict --n-predict",
+        "CTX_SIZE N_PARALLEL N_PREDICT BATCH",
+        "each case sizes the slots, context and answers",
+    ),
+    ("-t --threads", "THREADS", "use the setting threads"),
+    ("-dev --device", "DEVICE", "use the setting device"),
+    ("-ctk --cache-type-k -ctv --cache-type-v", "CACHE_TYPE_K CACHE_TYPE_V", "use the setting kv_cache"),
+    ("-ub --ubatch-size", "UBATCH", "use the setting prefill_step_size"),
+]
+_RESERVED_FLAGS = {flag: reason for flags, _, reason in _RESERVED for flag in flags.split()}
+_RESERVED_VARIABLES = {f"LLAMA_ARG_{name}": reason for _, names, reason in _RESERVED for name in names.split()}
+_OPTION_VARIABLES = ("LLAMA_ARG_", "LLAMA_CHAT_TEMPLATE_KWARGS", "GGML_")
+# The server's caches would hold memory that no trial uses, and its fitting would silently move layers off a GPU.
+# They are switched off by variables, because a build that is too old for a flag refuses to start.
 _VARIABLES = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_CTX_CHECKPOINTS": "0", "LLAMA_ARG_FIT": "off"}
+# The flags and variables that can put part of the model on another device.
 _MOVES_WORK = re.compile(
     r"^-(ngl|ot|nkvo|n?cmoe|ncffn)$|gpu.layers|override.tensor|cpu.(moe|ffn)|kv.offload|^--rpc", re.I
 )
@@ -33,6 +51,8 @@ _ALL_LAYERS = {"LLAMA_ARG_N_GPU_LAYERS": "999"}
 
 
 class Command:
+    """How to start llama-server with one variant's settings."""
+
     def __init__(self, settings: Settings) -> None:
         program = which(os.path.expanduser(settings.get("server", SERVER)))  # noqa: PTH111
         if not program:
@@ -41,11 +61,21 @@ class Command:
         self._program = program
         self.extra = _extra_arguments(settings.get("server_args", ""))
         self.gpus = _chosen(settings.get("device", "auto"), _gpus(program))
-        self.threads: int = settings.get("threads") or physical_cores()
+        self.threads: int = settings.get("threads") or performance_cores()
         self.kv_type: str = settings.get("kv_cache", "f16").replace("quantized", "q8_0")
         self.step_tokens: int = settings.get("prefill_step_size", STEP_TOKENS)
+        if batch_tokens := _logical_batch(self.extra):
+            self.step_tokens = min(self.step_tokens, batch_tokens)
+        self.ignored_variables = {name: why for name, why in _RESERVED_VARIABLES.items() if name in os.environ}
+        withheld = {"LLAMA_API_KEY", *self.ignored_variables}
+        self._inherited = {name: value for name, value in os.environ.items() if name not in withheld}
+        # These change what the server does just as its flags do, so they are reported among the settings.
+        self.inherited_options = {
+            name: value for name, value in self._inherited.items() if name.startswith(_OPTION_VARIABLES)
+        }
 
     def words(self, model: Path, slots: int, slot_tokens: int) -> list[str]:
+        """Return the command line of a server with this many slots, each with this much context."""
         options = {
             "--model": model,
             "--host": LOOPBACK,
@@ -57,19 +87,20 @@ class Command:
             "--cache-type-k": self.kv_type,
             "--cache-type-v": self.kv_type,
             "--ubatch-size": self.step_tokens,
-            "--batch-size": max(self.step_tokens, slots * slot_tokens),  # or some would decode while others prefill
+            # With a smaller batch, some requests would decode while others still prefill.
+            "--batch-size": max(self.step_tokens, slots * slot_tokens),
         }
         return [self._program, *(str(word) for option in options.items() for word in option), *self.extra]
 
     def variables(self) -> dict[str, str]:
-        inherited = {name: value for name, value in os.environ.items() if name != "LLAMA_API_KEY"}
-        return _VARIABLES | (_ALL_LAYERS if self.gpus else {}) | inherited
+        """Return the server's environment."""
+        return _VARIABLES | (_ALL_LAYERS if self.gpus else {}) | self._inherited
 
     def hardware(self) -> str | None:
-        """torch's name for the one device that holds the whole model."""
+        """Return torch's name for the device that holds the whole model, or None if no single one does."""
         if not self.gpus:
             return "cpu"
-        options = [*self.extra, *(name for name in os.environ if name.startswith("LLAMA_ARG_"))]
+        options = [*self.extra, *self.inherited_options]
         if len(self.gpus) > 1 or any(map(_MOVES_WORK.search, options)):
             return None
         if cuda := re.fullmatch(r"(?:CUDA|ROCm)(\d+)", self.gpus[0]):
@@ -78,18 +109,26 @@ class Command:
 
 
 def _extra_arguments(text: str) -> list[str]:
+    """Split `server_args` into words, and refuse the flags that tokenpace sets itself."""
     try:
         words = shlex.split(text)
     except ValueError as error:
         raise InputError(f"server_args: {error}") from None
-    given = {word.partition("=")[0].replace("_", "-") for word in words}
-    for flags, reason in _NOT_YOURS.items():
-        for flag in given & set(flags.split()):
-            raise InputError(f"server_args cannot hold {flag}: {reason}")
+    for word in words:
+        flag = word.partition("=")[0].replace("_", "-")
+        if flag in _RESERVED_FLAGS:
+            raise InputError(f"server_args cannot hold {flag}: {_RESERVED_FLAGS[flag]}")
     return words
 
 
+def _logical_batch(words: list[str]) -> int | None:
+    """Return the user's own `--batch-size`, which also caps the size of a prefill step."""
+    sizes = [value for flag, value in pairwise(words) if flag.replace("_", "-") in ("-b", "--batch-size")]
+    return int(sizes[-1]) if sizes and sizes[-1].isdigit() else None
+
+
 def _gpus(program: str) -> list[str]:
+    """List the GPUs that this build of llama-server sees."""
     try:
         listing = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=120, check=True)
     except (OSError, subprocess.SubprocessError) as error:
@@ -98,12 +137,15 @@ def _gpus(program: str) -> list[str]:
 
 
 def _chosen(asked: str, gpus: list[str]) -> list[str]:
-    """Takes llama.cpp's names for devices, and torch's."""
+    """Return the GPUs that the setting `device` names, by llama.cpp's names or by torch's."""
     cuda = [name for name in gpus if name.startswith(("CUDA", "ROCm"))]
     known = {name: [name] for name in gpus} | {f"cuda:{name[4:]}": [name] for name in cuda}
     known |= {"cuda": cuda[:1], "cuda:all": cuda, "mps": [name for name in gpus if name.startswith(("MTL", "Metal"))]}
-    if asked in ("auto", "cpu"):  # beyond CUDA's, a list may hold an integrated GPU, or one card twice
-        return (cuda or gpus[:1]) if asked == "auto" else []
+    if asked == "cpu":
+        return []
+    if asked == "auto":
+        # Other backends may list an integrated GPU, or one card twice, so only their first device is used.
+        return cuda or gpus[:1]
     if not all(known.get(name) for name in asked.split(",")):
         raise InputError(f"no device {asked!r} here: llama-server sees {', '.join(['cpu', *gpus])}")
     return [gpu for name in asked.split(",") for gpu in known[name]]

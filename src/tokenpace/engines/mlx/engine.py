@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 
-from tokenpace.engines import Outcome, Progress, hub
+from tokenpace.engines import Outcome, Progress, hub, page_cache
 from tokenpace.engines.memory import MemoryProbe
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
@@ -23,9 +23,12 @@ from tokenpace.records import SHARDED, Conversation, Job, Loaded, Notice, Prompt
 _STEP_TOKENS = 2048
 _KV_BITS = {"quantized": 8, "int8": 8, "int4": 4}
 _KV_GROUP = 64
+_WEIGHTS = "model*.safetensors"
 
 
 class AllocatorPeak:
+    """The peak of MLX's allocator."""
+
     def start(self) -> None:
         mx.reset_peak_memory()
 
@@ -34,6 +37,8 @@ class AllocatorPeak:
 
 
 class MlxEngine:
+    """Loads a model with mlx-lm, and runs jobs through its generation loops."""
+
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
         self._notices = Notices(settings)
@@ -45,18 +50,23 @@ class MlxEngine:
             self._load(settings, progress)
 
     def _load(self, settings: Settings, progress: Progress) -> None:
-        folder = hub.download(settings, progress, "*.json", "*.py")
+        folder = hub.download(settings, progress, "*config.json", "*.index.json", "*.py")
         if "place" in settings:
             skeleton, config = loading.skeleton(folder, settings)
             sharding.check(settings, config, skeleton)
             self._group = sharding.join(settings["place"])
         self._text = Text(settings, self._notices)
         if not settings.get("random_weights"):
-            hub.download(settings, progress, "model*.safetensors")
+            folder = hub.download(settings, progress, _WEIGHTS)
+            if not (weights := sorted(folder.glob(_WEIGHTS))):
+                hub.check_reachable(settings)
+            page_cache.warm(weights, progress)
 
         progress("loading the weights")
         started = perf_counter()
         self._model, config = loading.build(folder, settings)
+        if settings.get("quantize_activations") is False:  # A checkpoint's config can switch it on.
+            quantization.unquantize_activations(self._model)
         if self._group:
             sharding.shard(self._model, self._group, settings.get("pipeline", False))
         if settings.get("quantize_activations"):
@@ -73,7 +83,10 @@ class MlxEngine:
         self.loaded = self._describe(sizes, load_s)
 
     def _quantize_the_cache(self, bits: int) -> None:
-        """mlx-lm passes over caches that it cannot quantize, so one step shows whether it did."""
+        """Switch on the quantized cache, and run one step to check it.
+
+        mlx-lm silently skips caches that it cannot quantize.
+        """
         self._options |= {"kv_bits": bits, "kv_group_size": _KV_GROUP, "quantized_kv_start": 0}
         caches = make_prompt_cache(self._model)
         try:
@@ -84,6 +97,7 @@ class MlxEngine:
             raise InputError("this model has no cache that mlx-lm can quantize")
 
     def _describe(self, config: dict[str, Any], load_s: float) -> Loaded:
+        """Describe the model as it really loaded."""
         model, dtype = self._model, loading.dtype_in_effect(self._model)
         is_on_gpu = mx.default_device().type == mx.gpu
         found: Settings = {
@@ -110,7 +124,8 @@ class MlxEngine:
         )
         if self._group:
             return replace(loaded, shape=SHARDED)
-        hardware = "cpu" if not is_on_gpu else "mps" if mx.metal.is_available() else "cuda:0"
+        gpu = "mps" if mx.metal.is_available() else "cuda:0"
+        hardware = gpu if is_on_gpu else "cpu"
         arithmetic = None if found["quantize_activations"] else found["dtype"]
         shape = model_shape(model, config, kv_element_bytes)
         return replace(loaded, shape=shape, hardware=hardware, arithmetic=arithmetic)
