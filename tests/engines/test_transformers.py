@@ -12,7 +12,7 @@ from tiny_models import BOS, EOS, edit_config, greedy
 
 from tokenpace import InputError
 from tokenpace.errors import MeasureError
-from tokenpace.metrics.table import of_trial
+from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Conversation, Job, Request, Trial, fingerprint
 
 BATCHINGS = ["static", "continuous"]
@@ -218,13 +218,13 @@ def test_chat_prompts_have_one_bos_and_take_template_arguments(tiny):
 def test_a_model_without_a_chat_template_says_so(tiny):
     Path(shutil.copytree(tiny(), "model"), "chat_template.jinja").unlink()
     with pytest.raises(InputError, match="no chat template"):
-        Hosted("model").host.encode([Conversation([{"role": "user", "content": "x"}])], {})
+        Hosted("model").engine.encode([Conversation([{"role": "user", "content": "x"}])], {})
 
 
 @pytest.mark.parametrize("random_weights", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"kernels": False}, {"kernels": True}], ids=str)
 def test_transformers_looks_for_hub_kernels_only_when_asked(tiny, settings, random_weights):
-    model = Hosted(tiny(), random_weights=random_weights, **settings).host._engine._model
+    model = Hosted(tiny(), random_weights=random_weights, **settings).engine._model
     assert model.use_kernels is settings.get("kernels", False)
 
 
@@ -261,7 +261,7 @@ def test_a_checkpoints_config_cannot_add_work_or_switch_the_cache_off(tiny):
     def record(_, __, inputs, outputs):
         steps.append((inputs["input_ids"].shape[1], outputs.hidden_states))
 
-    hosted.host._engine._model.register_forward_hook(record, with_kwargs=True)
+    hosted.engine._model.register_forward_hook(record, with_kwargs=True)
     hosted.run(PROMPTS[:1], 3)
     assert steps == [(8, None), (1, None), (1, None)]
 
