@@ -2,11 +2,14 @@
 
 import json
 import pydoc_data.topics
+from copy import deepcopy
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from tokenpace.engines.transformers.config import model_class
 
 TEMPLATE = (
     "<s>{% if reasoning_effort %}effort {{ reasoning_effort }}\n{% endif %}"
@@ -26,6 +29,45 @@ SHAPE = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
     "initializer_range": 0.2,
+}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+# For each family, what its text model needs beyond SHAPE, and its vision tower if it is a wrapper.
+FAMILIES = {
+    "mistral3": ({"model_type": "mistral"}, _TOWER | {"model_type": "pixtral", "head_dim": 16}),
+    "qwen2_5_vl": (_MROPE, _QWEN_TOWER),
+    "qwen3_vl": (_MROPE, _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "glm4v": (_MROPE, _QWEN_TOWER),
+    "llava": ({"model_type": "llama"}, _TOWER | {"model_type": "clip_vision_model"}),
+    "qwen3_5": (_LINEAR, _QWEN_TOWER),
+    "qwen3_next": (_LINEAR | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}, None),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, None),
+    "mamba2": ({"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 64}, None),
+    "deepseek_v3": (
+        _EXPERTS
+        | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+        | {"kv_lora_rank": 24, "q_lora_rank": 24, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8},
+        None,
+    ),
+    "llama4": (
+        {"num_local_experts": 4, "intermediate_size_mlp": 64, "attention_chunk_size": 16, "no_rope_layers": [1, 0]},
+        _TOWER,
+    ),
+    "gemma4": (
+        {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 16}
+        | {"num_kv_shared_layers": 2, "global_head_dim": 32}
+        | {"vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 8},
+        _TOWER | {"num_key_value_heads": 2, "head_dim": 16},
+    ),
 }
 WAITING = """
 import functools, time
@@ -59,15 +101,29 @@ def tokenizer(family="bpe"):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **tokens)
 
 
+def config_of(architecture):
+    if architecture == "gpt_oss":
+        return transformers.AutoConfig.for_model(architecture, **SHAPE, num_local_experts=4, num_experts_per_tok=2)
+    text, tower = deepcopy(FAMILIES.get(architecture, ({}, None)))
+    options = {"text_config": SHAPE | text, "vision_config": tower} if tower else SHAPE | text
+    return transformers.AutoConfig.for_model(architecture, **options)
+
+
+def load(folder, **options):
+    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+
+
 def save(kind, folder):
     if kind in ("bpe", "wordpiece", "unigram"):
         tokenizer(kind).save_pretrained(folder)
         return
-    architecture = {"waiting": "llama", "mxfp4": "gpt_oss"}.get(kind, kind)
-    experts = {"num_local_experts": 4, "num_experts_per_tok": 2} if architecture == "gpt_oss" else {}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **SHAPE, **experts)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = config_of({"waiting": "llama", "mxfp4": "gpt_oss"}.get(kind, kind))
+    # A wrapper's checkpoint holds its vision tower too.
+    is_wrapper = config.get_text_config() is not config
+    model = (transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM).from_config(
+        config
+    )
     # As many real checkpoints have. It must not reach the measurement.
     model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
     model.save_pretrained(folder)
@@ -81,7 +137,7 @@ def save(kind, folder):
 
 def greedy(folder, prompt, tokens):
     """One request at a time, with no cache, padding or `generate`."""
-    model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), list(prompt)
+    model, ids = load(folder), list(prompt)
     for _ in range(tokens):
         ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
     return ids[len(prompt) :]

@@ -74,13 +74,56 @@ def test_a_quantized_checkpoint_has_the_size_that_it_would_be_loaded_at(fitted):
         fitted("llama", {"quantization_config": {"quant_method": "hqq"}})
 
 
-def test_of_an_unknown_architecture_only_the_weights_are_told(fitted):
-    answer = fitted("mamba")
-    assert (
-        answer["weights_bytes"] > 1e8
-        and answer["fits"] is answer["kv_bytes_per_token"] is answer["max_context"] is None
-    )
-    assert "not understood" in terminal.render(fit_layout(answer))
+@pytest.mark.parametrize(
+    ("weights", "bits"),
+    [
+        ({"num_bits": 4, "type": "int", "group_size": 128}, 4 + 16 / 128),
+        ({"num_bits": 4, "type": "float", "group_size": 16}, 4 + 8 / 16),
+        ({"num_bits": 8, "type": "float", "group_size": None}, 8),
+    ],
+)
+def test_compressed_tensors_are_sized_unpacked_and_noted_packed(fitted, weights, bits):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    stored = {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head", "re:.*down_proj$"]}
+    answer = fitted("llama", {"quantization_config": stored})
+    packed = 32 * 4096 * (4 * 4096 + 2 * 11008)
+    size = 2 * (6_738_415_616 - packed) + packed * bits / 8
+    assert (answer["weights_bytes"], answer["kv_bytes_per_token"]) == (2 * 6_738_415_616, 524_288)
+    assert f"they are about {size / 2**30:.1f} GiB" in answer["notes"][0]
+
+
+def test_gpt_oss_is_not_taken_for_float32(fitted):
+    answer = fitted("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}, dtype="auto")
+    assert (answer["dtype"], round(answer["weights_bytes"] / 2**30)) == ("bfloat16", 39)
+
+
+def test_a_hybrid_has_a_cache_in_its_attention_layers_and_a_state_in_the_rest(fitted):
+    sizes = {"num_hidden_layers": 64, "num_key_value_heads": 4, "head_dim": 256}  # 16 of the layers have attention
+    answer = fitted("qwen3_5_text", sizes, batch_size=3, prompt_tokens=100, max_new_tokens=11)
+    # In each of 48 layers: 32 heads of 128 x 128 in float32, and the last 4 inputs of a convolution 8,192 wide.
+    state = 48 * (32 * 128 * 128 * 4 + 4 * 8192 * 2)
+    assert (answer["kv_bytes_per_token"], answer["state_bytes_per_sequence"]) == (64 << 10, state)
+    assert answer["memory"]["kv_cache_bytes"] == 3 * (state + 110 * (64 << 10))
+    text = " ".join(terminal.render(fit_layout(answer)).split())
+    assert answer["decode_ceiling_tps"] is None and "linear_attention" in text and "of state a sequence" in text
+
+
+def test_latent_attention_keeps_only_its_latent(fitted):
+    answer = fitted("deepseek_v3", memory="2TB")
+    assert (answer["kv_bytes_per_token"], answer["state_bytes_per_sequence"]) == (61 * (512 + 64) * 2, 0)
+    assert answer["fits"] and answer["weights_bytes"] == pytest.approx(2 * 671e9, rel=0.01)
+
+
+def test_a_recurrent_models_batch_is_bounded_by_its_state(fitted):
+    answer = fitted("mamba2", {"num_hidden_layers": 4}, memory="8GiB", prompt_tokens=1)
+    assert answer["kv_bytes_per_token"] == 0 < answer["max_batch_size"] < (8 << 30) / answer["state_bytes_per_sequence"]
+
+
+def test_of_a_model_whose_cache_cannot_be_seen_only_the_weights_are_told(fitted):
+    answer = fitted("openai-gpt", prompt_tokens=64)
+    assert answer["weights_bytes"] > 1e8
+    assert answer["fits"] is answer["kv_bytes_per_token"] is answer["max_context"] is None
+    assert "Only the weights are known" in terminal.render(fit_layout(answer))
 
 
 @pytest.mark.parametrize("amount", ["24", "24G", "-1GB", "0GB", "lots"])

@@ -13,8 +13,21 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from tokenpace.engines.llama_cpp.model import Model
+from tokenpace.engines.tokens import token_trace
 from tokenpace.engines.transformers.shape import model_shape, tensors_of
-from tokenpace.records import Case, DeviceLimits, End, Header, Loaded, ModelShape, Run, Trace, Trial, Variant
+from tokenpace.records import (
+    Case,
+    DeviceLimits,
+    End,
+    Header,
+    Loaded,
+    ModelShape,
+    Run,
+    Trace,
+    Trial,
+    Variant,
+    fingerprint,
+)
 from tokenpace.summary import costs
 from tokenpace.summary.single import summarize
 
@@ -68,6 +81,14 @@ def test_what_binds_a_row(options, bound, words):
         ({"hardware": None}, "not on one device"),
         ({"device": None}, "limits were not measured"),
         ({"step_s": 0.005}, "outran the measured limit"),
+        ({"settings": {"generate.prompt_lookup_num_tokens": 3}}, "speculative decoding (generate.prompt_lookup"),
+        ({"settings": {"generate.assistant_early_exit": 1}}, "speculative"),
+        ({"settings": {"generate.use_mtp": True}}, "speculative"),
+        ({"settings": {"server_args": "-fa on -md 'a draft.gguf'"}}, "(-md in server_args)"),
+        ({"settings": {"server_args": "--model_draft d.gguf"}}, "speculative"),
+        ({"settings": {"server_args": "--spec-type ngram-mod"}}, "speculative"),
+        ({"settings": {"server_args": "--spec-type none,ngram-mod"}}, "speculative"),
+        ({"settings": {"env.LLAMA_ARG_SPEC_DRAFT_MODEL": "d.gguf"}}, "speculative"),
         ({"traces": [Trace(0, [1, 2], 100, 11, tick_tokens=[1, 10])]}, "several at a time"),
         ({"traces": [Trace(0, [1, 4], 100, 2), Trace(2, [3, 4], 100, 2)]}, "prefilled while others decoded"),
     ],
@@ -76,6 +97,58 @@ def test_a_share_that_cannot_be_trusted_is_null_with_the_reason(options, reason)
     found = row(**{"step_s": 0.02} | options)
     assert value(found, "bandwidth_use") is None is found["limit"]["decode_ceiling_tps"] is found["limit"]["bound"]
     assert reason in found["limit"]["text"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"server_args": "--spec-type none --special --lora my-md"},
+        {"generate.use_mtp": False},
+        {"env.LLAMA_ARG_SPEC_TYPE": "none"},
+    ],
+)
+def test_settings_that_draft_nothing_keep_the_roofline(settings):
+    assert value(row(0.0125, settings=settings), "bandwidth_use") == pytest.approx(0.8)
+
+
+def experts_read(requests, batch):
+    """The share of a gigabyte of experts that a step of decoding reads, if a token uses one in 32."""
+    shape = replace(SHAPE, expert_bytes=10**9, active_share=1 / 32)
+    starts = [100 * (index // batch) for index in range(len(requests))]
+    traces = [
+        token_trace(start, [start + 1, start + 2, start + 3], prompt, output, set(), True)
+        for start, (prompt, output) in zip(starts, requests, strict=True)
+    ]
+    return 100 * value(row(1, batch, 2, 3, traces, shape=shape), "bandwidth_use") - 1
+
+
+def test_copies_of_a_prompt_read_no_further_experts():
+    cycled = [([n % 8, 0], [1, 2, 3]) for n in range(256)]
+    assert experts_read(cycled, 256) == pytest.approx(1 - (31 / 32) ** 8, rel=1e-3)
+    assert experts_read(cycled, 4) == pytest.approx(1 - (31 / 32) ** 4, rel=1e-3)  # the copies are in other batches
+    sampled = [([n % 8, 0], [n, 2, 3]) for n in range(64)]
+    assert experts_read(sampled, 64) == pytest.approx(1 - (31 / 32) ** 64, rel=1e-3)
+
+
+def test_prompts_whose_marks_collide_are_still_two():
+    by_mark = {}
+    for n in range(2000):
+        by_mark.setdefault(fingerprint([n, 0], []), []).append(([n, 0], [1, 2, 3]))
+    pair = next(requests for requests in by_mark.values() if len(requests) == 2)
+    assert experts_read(pair, 2) == pytest.approx(1 - (31 / 32) ** 2, rel=1e-3)
+
+
+def test_prefill_reads_the_experts_of_distinct_prompts():
+    shape = replace(SHAPE, expert_bytes=10**10, active_share=1 / 32)
+    traces = [token_trace(0, [1], [n % 2, 0], [1], set(), True) for n in range(8)]
+    ceiling = row(0, 8, 2, 1, traces, shape=shape)["limit"]["prefill_ceiling_tps"]
+    assert ceiling == pytest.approx(16 * 100e9 / (1e9 + 1e10 * (1 - (31 / 32) ** 4)))
+
+
+def test_real_speculation_has_no_roofline(tiny):
+    hosted = Hosted(tiny(), generate__prompt_lookup_num_tokens=3)
+    found = row(0, traces=hosted.run([[5, 6, 7, 5, 6]], batch=1), settings=hosted.settings)
+    assert "speculative decoding" in found["limit"]["text"]
 
 
 def test_memory_is_split_unless_the_peak_cannot_hold_the_parts():

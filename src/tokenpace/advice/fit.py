@@ -8,13 +8,15 @@ from tokenpace import environment
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware.limits import limits_of
 from tokenpace.plan.options import FitOptions
-from tokenpace.records import Case, ModelOutline, ModelShape, fits_context
+from tokenpace.records import Case, ModelOutline, fits_context
+from tokenpace.records.model import SequenceMemory
 from tokenpace.summary import costs, footprint
 from tokenpace.worker.handle import call_in_worker
 
 _SEARCHED = 1 << 32
-_NEED_A_SHAPE = (
+_NEED_THE_CACHE = (
     "kv_bytes_per_token",
+    "state_bytes_per_sequence",
     "peak_memory_bytes",
     "memory",
     "max_batch_size",
@@ -40,27 +42,25 @@ def fit(model: str, options: FitOptions) -> dict[str, Any]:
         "context_tokens": outline.context_tokens,
         "weights_bytes": outline.weights_bytes,
     }
-    notes = [outline.note]
-    if isinstance(outline.shape, str):
-        cannot = outline.weights_bytes > room or _is_too_long(outline, options)
-        answer |= {"fits": False if cannot else None} | dict.fromkeys(_NEED_A_SHAPE)
-        notes.append(f"Only the weights are known, as {outline.shape}.")
+    if isinstance(outline.sequence, str):
+        cannot_fit = outline.weights_bytes > room or _is_too_long(outline, options)
+        answer |= {"fits": False if cannot_fit else None} | dict.fromkeys(_NEED_THE_CACHE)
+        note: str | None = f"Only the weights are known, as {outline.sequence}."
     else:
-        ceiling, doubt = _decode_ceiling(outline, outline.shape, options)
-        answer |= _memory(outline, outline.shape, options, room) | {"decode_ceiling_tps": ceiling}
-        notes.append(doubt)
-    return answer | {"notes": list(filter(None, notes))}
+        ceiling, note = _decode_ceiling(outline, options)
+        answer |= _memory(outline, outline.sequence, options, room) | {"decode_ceiling_tps": ceiling}
+    return answer | {"notes": [*outline.notes, note] if note else outline.notes}
 
 
 def _is_too_long(outline: ModelOutline, options: FitOptions) -> bool:
     return not fits_context(options.prompt_tokens, options.generation_tokens, outline.context_tokens or _SEARCHED)
 
 
-def _memory(outline: ModelOutline, shape: ModelShape, options: FitOptions, room: int) -> dict[str, Any]:
+def _memory(outline: ModelOutline, sequence: SequenceMemory, options: FitOptions, room: int) -> dict[str, Any]:
     prompt, generation, batch = options.prompt_tokens, options.generation_tokens, options.batch_size
 
     def peak(prompt: int, generation: int, batch: int) -> int:
-        return sum(cast(dict[str, int], footprint.expected(outline, shape, prompt, generation, batch)).values())
+        return sum(cast(dict[str, int], footprint.expected(outline, sequence, prompt, generation, batch)).values())
 
     def largest(limit: int, need: Callable[[int], int]) -> int:
         return bisect_right(range(1, limit + 1), room, key=need)
@@ -69,16 +69,20 @@ def _memory(outline: ModelOutline, shape: ModelShape, options: FitOptions, room:
     is_too_long = _is_too_long(outline, options)
     return {
         "fits": peak(prompt, generation, batch) <= room and not is_too_long,
-        "kv_bytes_per_token": round(costs.kv_cache_bytes(shape, 1)),
+        "kv_bytes_per_token": round(sequence.token_bytes),
+        "state_bytes_per_sequence": sequence.state_bytes,
         "peak_memory_bytes": peak(prompt, generation, batch),
-        "memory": footprint.expected(outline, shape, prompt, generation, batch),
+        "memory": footprint.expected(outline, sequence, prompt, generation, batch),
         "max_batch_size": 0 if is_too_long else largest(_SEARCHED, lambda size: peak(prompt, generation, size)),
         "max_context": largest(context, lambda tokens: peak(tokens, 1, batch)),
     }
 
 
-def _decode_ceiling(outline: ModelOutline, shape: ModelShape, options: FitOptions) -> tuple[float | None, str | None]:
-    """And what a reader must know of it."""
+def _decode_ceiling(outline: ModelOutline, options: FitOptions) -> tuple[float | None, str | None]:
+    """The fastest that this device could decode, and a note on why that is missing or in doubt."""
+    shape = outline.shape
+    if isinstance(shape, str):
+        return None, f"The cache is as transformers builds it, and the rest is rough. No ceiling is given, as {shape}."
     if shape.is_cached(outline.device, {"cpu_cache_bytes": environment.cpu_cache_bytes()}):
         return None, "No ceiling is given: the model mostly fits in the CPU's cache."
     try:

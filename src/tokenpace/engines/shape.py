@@ -10,7 +10,7 @@ from tokenpace.records import ModelShape
 
 # The first that matches a tensor's name, in any engine's spelling.
 _PARTS = {
-    "unread": r"vision|visual|audio|multi_modal|wpe|embed_positions|position_embd",
+    "unread": r"vision|visual|audio|multi_modal|projector|connector|wpe|embed_positions|position_embd",
     "embedding": r"(embed_tokens|wte|token_embd|embed_in|word_embeddings|tok_embeddings)\.",
     "head": r"lm_head|^output\.|embed_out",
     "experts": r"\.experts\.|switch_mlp|_exps",

@@ -31,15 +31,42 @@ class ModelShape:
 
 
 @dataclass(frozen=True)
+class CacheLayer:
+    """One layer's part of the cache that grows with a sequence."""
+
+    token_bytes: float
+    window: int | None  # the most tokens that it keeps
+
+
+@dataclass(frozen=True)
+class SequenceMemory:
+    """The memory that one sequence takes, beyond the weights."""
+
+    layers: list[CacheLayer]
+    state_bytes: int  # the recurrent state, which is the same at any length
+    working_bytes: float  # prefill's activations, for each token of the prompt
+    score_bytes: float  # for each pair of prompt tokens, where attention builds its whole matrix
+    vocabulary: int  # the number of logits
+
+    @property
+    def token_bytes(self) -> float:
+        """What a token adds to the cache until a window is full."""
+        return sum(layer.token_bytes for layer in self.layers)
+
+    def cache_bytes(self, tokens: int) -> float:
+        """The size of the cache, with the recurrent state, once it has taken in this many tokens."""
+        return self.state_bytes + sum(layer.token_bytes * min(tokens, layer.window or tokens) for layer in self.layers)
+
+
+@dataclass(frozen=True)
 class ModelOutline:
     """A model as its config describes it, and the device that it would go on."""
 
     weights_bytes: int
-    note: str | None
-    shape: ModelShape | str
+    notes: list[str]
+    shape: ModelShape | str  # or why it is unknown
+    sequence: SequenceMemory | str  # or why it is unknown
     dtype: str
-    element_bytes: int
-    eager_heads: int  # 0 unless attention builds its whole matrix
     context_tokens: int | None
     device: str
     free_bytes: int | None  # on a GPU

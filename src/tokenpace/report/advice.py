@@ -13,13 +13,18 @@ def fit_layout(answer: dict[str, Any]) -> list[Section]:
     parts, context, ceiling = answer["memory"] or {}, answer["context_tokens"], answer["decode_ceiling_tps"]
     lines = {"weights": size(answer["weights_bytes"])}
     if parts:
-        is_models = answer["max_context"] == context
+        cache = f"KV cache, at {answer['kv_bytes_per_token']:,} bytes a token"
+        if state := answer["state_bytes_per_sequence"]:
+            cache += f" and {size(state)} of state a sequence"
+        longest = "longest context at this batch"
+        if answer["max_context"] == context:
+            longest += " (the model's limit)"
         lines |= {
-            f"KV cache, at {answer['kv_bytes_per_token']:,} bytes a token": size(parts["kv_cache_bytes"]),
+            cache: size(parts["kv_cache_bytes"]),
             "the rest": size(parts["other_bytes"]),
             "expected peak": size(answer["peak_memory_bytes"]),
             "largest batch at these lengths": f"{answer['max_batch_size']:,}",
-            "longest context at this batch" + " (the model's limit)" * is_models: f"{answer['max_context']:,}",
+            longest: f"{answer['max_context']:,}",
             f"decode ceiling on this {answer['device']}, tok/s": number(ceiling),
         }
     heading = f"{case_text(answer['case'])}; {answer['dtype']} on {answer['device']}, with transformers"

@@ -42,15 +42,23 @@ def _operations(shape: ModelShape, tokens: int, logits: int, positions: int) -> 
     return 2 * (body * tokens + shape.head_parameters * logits) + 4 * shape.query_width * positions
 
 
-def prefill(shape: ModelShape, prompts: Sequence[int], batches: int, all_logits: bool = False) -> Cost:
+def prefill(
+    shape: ModelShape, prompts: Sequence[int], batches: int, all_logits: bool = False, distinct_share: float = 1
+) -> Cost:
+    """The cost of prefilling prompts of these lengths. Only the distinct share of the tokens picks further experts."""
     tokens, positions = sum(prompts), sum(attended(shape, prompt) for prompt in prompts)
-    read = batches * weights_read(shape, tokens / batches)
+    read = batches * weights_read(shape, distinct_share * tokens / batches)
     return Cost(tokens, read, _operations(shape, tokens, tokens if all_logits else len(prompts), positions))
 
 
-def decode(shape: ModelShape, spans: Sequence[tuple[int, int]], width: float) -> Cost:
-    """A span is how many tokens a request had cached before and after. `width` requests share each step."""
+def decode(shape: ModelShape, spans: Sequence[tuple[int, int]], width: float, distinct_share: float = 1) -> Cost:
+    """The cost of decoding, where `width` requests share each step.
+
+    A span is how many tokens a request had cached before and after. Only the distinct share of a step's tokens picks
+    further experts.
+    """
     tokens = sum(after - before for before, after in spans)
     positions = sum(attended(shape, after) - attended(shape, before) for before, after in spans)
-    weights, cache = tokens / width * weights_read(shape, width), shape.kv_bytes * positions
+    weights = tokens / width * weights_read(shape, max(1, distinct_share * width))
+    cache = shape.kv_bytes * positions
     return Cost(tokens, weights + cache, _operations(shape, tokens, tokens, positions), cache)

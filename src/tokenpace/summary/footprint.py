@@ -2,13 +2,10 @@
 
 from tokenpace.metrics.formulas import completed
 from tokenpace.records import Loaded, ModelOutline, ModelShape, Trial
+from tokenpace.records.model import SequenceMemory
 from tokenpace.summary.costs import kv_cache_bytes
 from tokenpace.summary.schema import Memory
 
-# What transformers holds at once during prefill, for each token, in widths of the model and of its feed-forward layer.
-_HIDDEN_COPIES = 6
-_FEED_FORWARD_COPIES = 3
-_SCORE_COPIES = 3  # of eager attention's matrix
 _LOGIT_COPIES = 3
 _KEPT_BY_MALLOC = 2  # freed activations stay resident between the caches that outlive them
 
@@ -25,17 +22,15 @@ def split(loaded: Loaded, trial: Trial | None, peak: float | None) -> Memory:
     return Memory(weights_bytes=weights, kv_cache_bytes=cache, other_bytes=rest) if rest >= 0 else unknown
 
 
-def expected(outline: ModelOutline, shape: ModelShape, prompt: int, generation: int, batch: int) -> Memory:
-    """For transformers with its default settings. The peak is at the end of prefill or of decoding."""
-    layers, element = len(shape.windows), outline.element_bytes
-    feed_forward = shape.feed_forward_parameters / (3 * shape.hidden * layers)
-    widths = _HIDDEN_COPIES * shape.hidden + _FEED_FORWARD_COPIES * feed_forward
+def expected(outline: ModelOutline, sequence: SequenceMemory, prompt: int, generation: int, batch: int) -> Memory:
+    """Estimate the peak with transformers' default settings. It comes at the end of prefill or of decoding."""
     kept = _KEPT_BY_MALLOC if outline.device == "cpu" else 1
-    working = prompt * (kept * widths + _SCORE_COPIES * outline.eager_heads * prompt) * element
+    working = prompt * (kept * sequence.working_bytes + sequence.score_bytes * prompt)
     # A sliding layer's cache is a view of the whole prompt's until the first step of decoding.
-    after_prefill = shape.kv_bytes * layers * prompt + working
-    cache = kv_cache_bytes(shape, prompt + generation - 1)
-    logits = _LOGIT_COPIES * 4 * shape.head_parameters / shape.hidden
-    growing = cache / layers  # a layer's cache is copied at each step
-    other = outline.process_bytes + batch * (max(after_prefill - cache, growing) + logits)
+    after_prefill = sequence.state_bytes + sequence.token_bytes * prompt + working
+    cache = sequence.cache_bytes(prompt + generation - 1)
+    logits = _LOGIT_COPIES * 4 * sequence.vocabulary
+    # Each step of decoding copies one layer's cache at a time.
+    copied = (cache - sequence.state_bytes) / max(1, len(sequence.layers))
+    other = outline.process_bytes + batch * (max(after_prefill - cache, copied) + logits)
     return Memory(weights_bytes=outline.weights_bytes, kv_cache_bytes=round(batch * cache), other_bytes=round(other))

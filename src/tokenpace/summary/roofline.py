@@ -6,10 +6,11 @@ from statistics import median
 from typing import Literal, cast
 
 from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
-from tokenpace.records import Case, DeviceLimits, Loaded, ModelShape, Run, Trial
+from tokenpace.records import Case, DeviceLimits, Loaded, ModelShape, Run, Trace, Trial
 from tokenpace.stats.intervals import figure
-from tokenpace.summary import costs
+from tokenpace.summary import costs, repeats
 from tokenpace.summary.schema import Limit, Metric
+from tokenpace.summary.speculation import speculative_setting
 
 Bound = Literal["memory", "compute", "overhead"]
 
@@ -50,6 +51,8 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
     shape, limits = loaded.shape, run.limits.get(variant)
     if not isinstance(shape, ModelShape):
         return shape or "the model's shape was not recorded"
+    if setting := speculative_setting(loaded.settings):
+        return f"with speculative decoding ({setting}), the work spent on drafts is unknown"
     if not loaded.hardware:
         return "the model is not on one device whose limits can be measured"
     if shape.is_cached(loaded.hardware, run.header.environment):
@@ -63,19 +66,29 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
         return Phase(cost, seconds, *cost.least_seconds(limits, loaded.arithmetic))
 
     prefills, decodes = [], []
+    batch_size, all_logits = case.batch_size or 1, loaded.settings.get("logits") == "all"
     for traces in map(completed, trials):
-        prompts, batches = [trace.prompt_tokens for trace in traces], ceil(len(traces) / (case.batch_size or 1))
-        cost = costs.prefill(shape, prompts, batches, loaded.settings.get("logits") == "all")
         if seconds := prefill_seconds(traces):
-            prefills.append(phase(cost, seconds))
+            prefills.append(phase(_prefill_cost(shape, traces, batch_size, all_logits), seconds))
         seconds = decode_seconds(traces)
         if seconds and sum(trace.decoded_tokens for trace in traces) > 0:
-            ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
-            spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
-            width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds
-            decodes.append(phase(costs.decode(shape, spans, width), seconds))
+            decodes.append(phase(_decode_cost(shape, traces, batch_size, seconds), seconds))
     had_all_cores = not any(notice.code in ("busy_machine", "cpu_quota") for notice in run.notices)
     return Roofline(loaded, limits, prefills, decodes, had_all_cores) if prefills else "nothing was measured"
+
+
+def _prefill_cost(shape: ModelShape, traces: list[Trace], batch_size: int, all_logits: bool) -> costs.Cost:
+    prompts, batches = [trace.prompt_tokens for trace in traces], ceil(len(traces) / batch_size)
+    return costs.prefill(shape, prompts, batches, all_logits, repeats.distinct_prompt_share(traces, batch_size))
+
+
+def _decode_cost(shape: ModelShape, traces: list[Trace], batch_size: int, seconds: float) -> costs.Cost:
+    ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
+    spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
+    width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds
+    # This count visits every token, and only a mixture of experts needs it.
+    distinct_share = repeats.distinct_step_share(traces, batch_size) if shape.expert_bytes else 1
+    return costs.decode(shape, spans, width, distinct_share)
 
 
 def _unattributable(trials: list[Trial]) -> str | None:

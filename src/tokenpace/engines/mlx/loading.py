@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.utils import load_config, load_model
 
+from tokenpace.engines.dtypes import assumed_dtype
 from tokenpace.engines.mlx import quantization
 from tokenpace.records import Settings
 
@@ -30,7 +31,7 @@ def build(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
     dtype, scheme = settings.get("dtype", "auto"), settings.get("quantization")
     if settings.get("random_weights"):
         model, config = skeleton(folder, settings)
-        dtype = dtype if dtype != "auto" else config.get("dtype") or config.get("torch_dtype") or "float32"
+        dtype = dtype if dtype != "auto" else assumed_dtype(config)
         scheme = scheme or quantization.named_in(config)
     else:
         trusted, rope = settings.get("trust_remote_code", False), _rope_settings(load_config(folder))

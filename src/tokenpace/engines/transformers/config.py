@@ -4,59 +4,89 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from tokenpace.engines import family
+from tokenpace.engines.dtypes import assumed_dtype, named_dtype
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 
 def source_options(settings: Settings) -> dict[str, Any]:
+    """The options that every `from_pretrained` call needs to find the same files."""
     return {"revision": settings.get("revision"), "trust_remote_code": settings.get("trust_remote_code", False)}
 
 
 def load_config(settings: Settings) -> tuple[Any, dict[str, Any]]:
-    """The config with `load.*` applied, and the `load.*` options that are not the config's."""
+    """Load the config and apply `load.*` to it. Also return the `load.*` options that are not the config's."""
     name, options = settings["model"], family(settings, "load.")
     for key in options.keys() & {"dtype", "torch_dtype", "revision", "trust_remote_code"}:
         raise InputError(f"use the setting {key.removeprefix('torch_')} in place of load.{key}")
     config = AutoConfig.from_pretrained(name, token=options.get("token"), **source_options(settings))
-    for key in [key for key in options if key != "quantization_config" and hasattr(config, key)]:
-        setattr(config, key, options.pop(key))
-    if config.is_encoder_decoder:
-        raise InputError(f"{name} is an encoder-decoder model; tokenpace measures decoder-only models")
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if is_encoder or (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map")):
-        raise InputError(f"{name} ({config.model_type}) is not a model that generates text")
+    for key in [key for key in options if key != "quantization_config"]:
+        # A wrapper keeps sizes such as num_hidden_layers in the config of its text model.
+        if owners := [part for part in (config, config.get_text_config()) if hasattr(part, key)]:
+            value = options.pop(key)
+            for owner in owners:
+                setattr(owner, key, value)
+    _check_generates_text(name, config)
     return config, options
 
 
+def _check_generates_text(name: str, config: Any) -> None:
+    if config.is_encoder_decoder or config.get_text_config().is_encoder_decoder:
+        raise InputError(f"{name} is an encoder-decoder model; tokenpace measures decoder-only models")
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _is_vision_wrapper(config) or hasattr(config, "auto_map")
+    if is_encoder or not has_class:
+        raise InputError(f"{name} ({config.model_type}) is not a model that generates text")
+
+
+def model_class(config: Any) -> Any:
+    """The auto class that builds this model for generating text."""
+    return AutoModelForImageTextToText if _is_vision_wrapper(config) else AutoModelForCausalLM
+
+
+def _is_vision_wrapper(config: Any) -> bool:
+    """Whether the text model can only be built together with its vision tower."""
+    own_classes = getattr(config, "auto_map", None) or {}
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes:
+        return False
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in own_classes
+
+
+def import_architecture(config: Any) -> None:
+    """Import the model's code now. transformers does it on first use, which would be timed as loading the weights."""
+    model_class(config)._model_mapping.get(type(config), None)
+
+
 def dtype_of(settings: Settings, config: Any) -> Any:
+    """The dtype that the settings or the config name, or None if the weights must tell."""
     asked = settings.get("dtype", "auto")
     if asked == "auto" and settings.get("quantization") == "int4":
-        return torch.bfloat16  # the only one that its kernel takes
-    return getattr(config, "dtype", None) if asked == "auto" else getattr(torch, asked)
+        return torch.bfloat16  # The int4 kernel takes no other.
+    name = named_dtype(config.to_dict()) if asked == "auto" else asked
+    return getattr(torch, name) if name else None
 
 
 def skeleton(settings: Settings, config: Any) -> Any:
+    """Build the model on the meta device, where tensors have shapes but take no memory."""
     with torch.device("meta"):
         return from_config(settings, deepcopy(config), {})
 
 
 def from_config(settings: Settings, config: Any, options: dict[str, Any]) -> Any:
+    """Build the model with random weights."""
     return model_class(config).from_config(
         config,
-        dtype=dtype_of(settings, config) or torch.float32,
+        dtype=dtype_of(settings, config) or getattr(torch, assumed_dtype(config.to_dict())),
         trust_remote_code=settings.get("trust_remote_code", False),
         **options,
     )
-
-
-def import_architecture(config: Any) -> None:
-    """transformers imports a model's code on first use, which would be timed as loading its weights."""
-    MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-
-
-def model_class(config: Any) -> Any:
-    """The auto class that builds this model for generating text."""
-    return AutoModelForCausalLM

@@ -1,88 +1,67 @@
-"""What a model's config says of its size. It runs in a worker, and reads no weights."""
+"""What a model's config says of its size. This runs in a worker, and reads no weights."""
 
-import re
-from dataclasses import replace
 from typing import Any
 
 import psutil
 import torch
 
 from tokenpace.engines import hub
-from tokenpace.engines.shape import Tensor
-from tokenpace.engines.transformers import devices, quantization
-from tokenpace.engines.transformers.config import load_config, skeleton
+from tokenpace.engines.transformers import devices, dry_run, packing
+from tokenpace.engines.transformers.config import dtype_of, load_config, skeleton
 from tokenpace.engines.transformers.shape import model_shape, tensors_of
-from tokenpace.errors import InputError
-from tokenpace.records import ModelOutline, Settings
+from tokenpace.records import ModelOutline, ModelShape, Settings
+from tokenpace.records.model import CacheLayer, SequenceMemory
 
-_STILL_TO_COME = 60 << 20  # in a worker that runs the model: a tokenizer, and the kernels' code
-_UNPACKED_WITHOUT_KERNELS = ("mxfp4", "fp8")
-_LAYERS = r"attn|attention|mlp|feed_forward|moe"
+_STILL_TO_LOAD_BYTES = 60 << 20  # A worker that runs the model also holds a tokenizer and the kernels' code.
+# What transformers holds at once during prefill, for each token, in widths of the model and of its feed-forward layer.
+_HIDDEN_COPIES = 6
+_FEED_FORWARD_COPIES = 3
+_SCORE_COPIES = 3  # of eager attention's matrix
 
 
 def outline(settings: Settings) -> ModelOutline:
+    """Size a model's weights and its memory for each sequence, and find the room on its device."""
     hub.model_config(settings)
     with hub.refusals(settings["model"]):
         config = load_config(settings)[0]
         model = skeleton(settings, config)
     device = devices.choose(settings.get("device", "auto")).replace(devices.ALL_GPUS, "cuda:0")
-    tensors, note = _as_loaded(tensors_of(model), config, device)
-    sizes = config.get_text_config()
+    process_bytes = psutil.Process().memory_info().rss + _STILL_TO_LOAD_BYTES if device == "cpu" else 0
+    tensors, packing_note = packing.as_loaded(tensors_of(model), config, device)
+    shape, dtype = model_shape(model, tensors), str(model.dtype).removeprefix("torch.")
+    notes = [packing_note] if packing_note else []
+    if not dtype_of(settings, config):
+        notes.append(f"The config names no dtype, so {dtype} is assumed. If the weights differ, pass --dtype.")
     return ModelOutline(
         weights_bytes=sum(tensor.stored_bytes for tensor in tensors),
-        note=note,
-        shape=model_shape(model, tensors),
-        dtype=str(model.dtype).removeprefix("torch."),
-        element_bytes=model.dtype.itemsize,
-        eager_heads=getattr(sizes, "num_attention_heads", 0) if model.config._attn_implementation == "eager" else 0,
-        context_tokens=getattr(sizes, "max_position_embeddings", None),
+        notes=notes,
+        shape=shape,
+        sequence=_from_shape(model, shape) if isinstance(shape, ModelShape) else dry_run.sequence_memory(model, device),
+        dtype=dtype,
+        context_tokens=getattr(config.get_text_config(), "max_position_embeddings", None),
         device=device,
         free_bytes=_free_bytes(device, every_gpu=settings.get("device") == devices.ALL_GPUS),
-        process_bytes=psutil.Process().memory_info().rss + _STILL_TO_COME if device == "cpu" else 0,
+        process_bytes=process_bytes,
+    )
+
+
+def _from_shape(model: Any, shape: ModelShape) -> SequenceMemory:
+    """A sequence's memory in an ordinary transformer, which follows from its sizes."""
+    sizes, element_bytes = model.config.get_text_config(), model.dtype.itemsize
+    feed_forward_width = shape.feed_forward_parameters / (3 * shape.hidden * len(shape.windows))
+    eager_heads = getattr(sizes, "num_attention_heads", 0) if sizes._attn_implementation == "eager" else 0
+    return SequenceMemory(
+        layers=[CacheLayer(shape.kv_bytes, window) for window in shape.windows],
+        state_bytes=0,
+        working_bytes=(_HIDDEN_COPIES * shape.hidden + _FEED_FORWARD_COPIES * feed_forward_width) * element_bytes,
+        score_bytes=_SCORE_COPIES * eager_heads * element_bytes,
+        vocabulary=shape.head_parameters // shape.hidden,
     )
 
 
 def _free_bytes(device: str, every_gpu: bool) -> int | None:
+    """The free memory on the GPU or GPUs, or None on a CPU."""
     if device.startswith("cuda"):
-        return sum(
-            torch.cuda.mem_get_info(gpu)[0] for gpu in (range(torch.cuda.device_count()) if every_gpu else [device])
-        )
+        gpus = range(torch.cuda.device_count()) if every_gpu else [device]
+        return sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
     return int(torch.mps.recommended_max_memory()) if device == "mps" else None
-
-
-def _as_loaded(tensors: list[Tensor], config: Any, device: str) -> tuple[list[Tensor], str | None]:
-    if not (packing := _packing(config)):
-        return tensors, None
-    packed, method = [_packed(tensor, *packing) for tensor in tensors], quantization.checkpoint_method(config)
-    small, large = (f"{sum(tensor.stored_bytes for tensor in some) / 2**30:.1f} GiB" for some in (packed, tensors))
-    if method in _UNPACKED_WITHOUT_KERNELS and not device.startswith("cuda"):
-        return tensors, f"On {device}, transformers unpacks these {method} weights. Kept packed, they are {small}."
-    note = "The checkpoint is quantized, so the size of its weights is an estimate."
-    if method in _UNPACKED_WITHOUT_KERNELS:
-        return packed, f"{note} Without Triton's kernels or a recent GPU, transformers unpacks them to {large}."
-    return packed, note + " It is for MLX, whose working memory may differ." * hasattr(config, "quantization")
-
-
-def _packing(config: Any) -> tuple[str, float] | None:
-    """Which matrices a quantized checkpoint packs, and into how many bits a weight with its scales."""
-    if mlx := getattr(config, "quantization", None):
-        return "", mlx["bits"] + (32 if mlx.get("mode", "affine") == "affine" else 8) / mlx["group_size"]
-    method, stored = quantization.checkpoint_method(config), getattr(config, "quantization_config", {})
-    match method:
-        case None:
-            return None
-        case "mxfp4":
-            return r"\.experts\.", 4.25
-        case "fp8":
-            return _LAYERS, 8
-        case "bitsandbytes":
-            return _LAYERS, 4.5 if stored.get("load_in_4bit") else 8
-        case "awq" | "gptq":
-            group = stored.get("group_size", 128)
-            return _LAYERS, stored["bits"] + ((16 + stored["bits"]) / group if group > 0 else 0)
-    raise InputError(f"the size of {method} weights cannot be told from a config: name the unquantized model")
-
-
-def _packed(tensor: Tensor, pattern: str, bits: float) -> Tensor:
-    is_packed = tensor.parameters and re.search(pattern, tensor.name)
-    return replace(tensor, stored_bytes=round(tensor.parameters * bits / 8)) if is_packed else tensor
