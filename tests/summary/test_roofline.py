@@ -201,7 +201,7 @@ def test_common_architectures_are_understood(kind):
     assert isinstance(shape_of(kind), ModelShape)
 
 
-@pytest.mark.parametrize("kind", ["mamba", "deepseek_v3", "qwen3_next", "jamba"])
+@pytest.mark.parametrize("kind", ["mamba", "deepseek_v3", "qwen3_next", "jamba", "mllama"])
 def test_others_are_not_guessed_at(kind):
     assert "not understood" in shape_of(kind)
 

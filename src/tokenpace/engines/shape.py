@@ -69,7 +69,8 @@ def shape_of(sizes: Dimensions | str, tensors: Iterable[Tensor], kv_element_byte
     parameters, stored = Counter[str](), Counter[str]()
     for tensor in tensors:
         part = next(part for part, pattern in _PARTS.items() if re.search(pattern, tensor.name))
-        if part == "other" and tensor.parameters:
+        # Cross-attention has the usual sizes, but its layers are skipped when there is no image.
+        if (part == "other" and tensor.parameters) or ".cross_attn." in tensor.name:
             return f"the architecture is not understood: it has {tensor.name}"
         parameters[part] += tensor.parameters
         stored[part] += tensor.stored_bytes

@@ -84,9 +84,10 @@ def skeleton(settings: Settings, config: Any) -> Any:
 
 def from_config(settings: Settings, config: Any, options: dict[str, Any]) -> Any:
     """Build the model with random weights."""
-    return model_class(config).from_config(
-        config,
-        dtype=dtype_of(settings, config) or getattr(torch, assumed_dtype(config.to_dict())),
-        trust_remote_code=settings.get("trust_remote_code", False),
-        **options,
-    )
+    dtype = dtype_of(settings, config) or getattr(torch, assumed_dtype(config.to_dict()))
+    auto_class, text_config = model_class(config), config.get_text_config()
+    # Some wrappers, such as llama4, build only their text model, and transformers 4 would hand it the wrong config.
+    if getattr(auto_class._model_mapping.get(type(config), None), "config_class", None) is type(text_config):
+        config = text_config
+    trusted = settings.get("trust_remote_code", False)
+    return auto_class.from_config(config, dtype=dtype, trust_remote_code=trusted, **options)

@@ -5,9 +5,11 @@ This sees the cache that transformers really builds, so it needs no formula for 
 
 import weakref
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from inspect import signature
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,7 +22,6 @@ from tokenpace.records.model import CacheLayer, SequenceMemory
 # Both are whole numbers of the chunks that recurrent layers pad to, and of the groups that compressed caches keep.
 _SHORT, _LONG = 256, 512
 _UNFUSED_SCORE_BYTES = 9  # for each head: scores and their softmax in float32, and a mask
-_MODEL_PARTS = (torch.nn.Module, type)
 
 
 @dataclass(frozen=True)
@@ -41,23 +42,26 @@ def sequence_memory(skeleton: Any, device: str) -> SequenceMemory | str:
         return f"the model does not run without its weights ({one_line(error)})"
     if not (long.layers or long.other_cache_bytes):
         return "the model returns no cache"
-    growth = (long.other_cache_bytes - short.other_cache_bytes) / (_LONG - _SHORT)
+    sizes, layers = skeleton.config.get_text_config(), long.layers
+    # Some caches grow outside their keys and values, as with the index of sparse attention.
+    if growth := (long.other_cache_bytes - short.other_cache_bytes) / (_LONG - _SHORT):
+        depth = getattr(sizes, "num_hidden_layers", 1)
+        layers = layers + [CacheLayer(growth / depth, None)] * depth
     return SequenceMemory(
-        layers=long.layers + [CacheLayer(growth / _depth(skeleton), None)] * (_depth(skeleton) if growth else 0),
+        layers=layers,
         state_bytes=round(short.other_cache_bytes - growth * _SHORT),
         working_bytes=max(0, long.working_bytes - short.working_bytes) / (_LONG - _SHORT),
         score_bytes=_UNFUSED_SCORE_BYTES * long.unfused_heads if device == "cpu" else 0,
-        vocabulary=skeleton.config.get_text_config().vocab_size,
+        vocabulary=sizes.vocab_size,
     )
 
 
-def _depth(skeleton: Any) -> int:
-    return int(getattr(skeleton.config.get_text_config(), "num_hidden_layers", 1))
-
-
 def _prefill(skeleton: Any, tokens: int) -> _Prefill:
+    """Run one prompt of this length, and weigh its cache and its activations."""
     options = {"logits_to_keep": 1} if "logits_to_keep" in signature(skeleton.forward).parameters else {}
-    with torch.no_grad(), torch.device("meta"), _FusedKernels() as kernels, _Allocations() as allocations:
+    # Older models switch autocast off for their tensors' device, which torch refuses for the meta device.
+    no_autocast = patch("torch.autocast", lambda *_, **__: nullcontext())
+    with no_autocast, torch.no_grad(), torch.device("meta"), _FusedKernels() as kernels, _Allocations() as allocations:
         output = skeleton.eval()(input_ids=torch.zeros(1, tokens, dtype=torch.long), use_cache=True, **options)
     # The cache's name differs between architectures and between releases.
     cache = [value for name, value in output.items() if name in ("cache", "past_key_values", "cache_params", "state")]
@@ -75,7 +79,7 @@ def _prefill(skeleton: Any, tokens: int) -> _Prefill:
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[Any]:
     """Every tensor that an object holds, once each. Scalars are left out: they are counters."""
-    if id(value) in seen or isinstance(value, _MODEL_PARTS):
+    if id(value) in seen or isinstance(value, torch.nn.Module | type):
         return
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
@@ -111,15 +115,29 @@ class _FusedKernels(TorchFunctionMode):
 class _Allocations(TorchDispatchMode):
     """Tracks the most bytes that new tensors held at once."""
 
-    live = peak = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        # torch works out a meta tensor's shape in slow Python, and layers and scans repeat the same few operations.
+        self._known_layouts: dict[str, tuple[Any, Any, Any]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        inputs = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
-            if key not in inputs:  # Views and in-place operations allocate nothing.
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
+        if func.is_view:
+            return func(*args, **kwargs or {})
+        inputs = tree_leaves((args, kwargs))
+        call = repr((func, [_layout(value) if isinstance(value, torch.Tensor) else value for value in inputs]))
+        if known := self._known_layouts.get(call):
+            size, stride, dtype = known
+            result = torch.empty_strided(size, stride, dtype=dtype, device="meta")
+        else:
+            result = func(*args, **kwargs or {})
+        given = _storages(inputs)  # An in-place operation returns one of these, and allocates nothing.
+        new = [storage for key, storage in _storages(tree_leaves(result)).items() if key not in given]
+        for storage in new:
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        if new and isinstance(result, torch.Tensor) and result.is_meta:
+            self._known_layouts[call] = _layout(result)
         return result
 
     def _add(self, size: int) -> None:
@@ -127,6 +145,10 @@ class _Allocations(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
-def _storages(values: Any) -> dict[int, Any]:
-    storages = [value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+def _layout(tensor: Any) -> tuple[Any, Any, Any]:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _storages(values: list[Any]) -> dict[int, Any]:
+    storages = [value.untyped_storage() for value in values if isinstance(value, torch.Tensor)]
     return {id(storage): storage for storage in storages}
