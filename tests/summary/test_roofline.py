@@ -210,6 +210,12 @@ def test_multi_query_attention_has_one_head_of_cache():
     assert shape_of("falcon").kv_bytes == 2 * 64 * 4
 
 
+def test_an_embedding_kept_in_float32_does_not_widen_the_cache(tiny):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny(), dtype="bfloat16")
+    model.get_input_embeddings().float()
+    assert model_shape(model, tensors_of(model)).kv_bytes == 2 * 2 * 16 * 2
+
+
 def test_every_engine_finds_the_same_shape(tiny, gguf):
     shape = Hosted(tiny()).ready.loaded.shape
     assert Model([Path(gguf)]).shape("f32") == shape

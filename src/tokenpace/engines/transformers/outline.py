@@ -8,7 +8,7 @@ import torch
 from tokenpace.engines import hub
 from tokenpace.engines.transformers import devices, dry_run, packing
 from tokenpace.engines.transformers.config import dtype_of, load_config, skeleton
-from tokenpace.engines.transformers.shape import model_shape, tensors_of
+from tokenpace.engines.transformers.shape import main_dtype, model_shape, tensors_of
 from tokenpace.records import ModelOutline, ModelShape, Settings
 from tokenpace.records.model import CacheLayer, SequenceMemory
 
@@ -28,7 +28,7 @@ def outline(settings: Settings) -> ModelOutline:
     device = devices.choose(settings.get("device", "auto")).replace(devices.ALL_GPUS, "cuda:0")
     process_bytes = psutil.Process().memory_info().rss + _STILL_TO_LOAD_BYTES if device == "cpu" else 0
     tensors, packing_note = packing.as_loaded(tensors_of(model), config, device)
-    shape, dtype = model_shape(model, tensors), str(model.dtype).removeprefix("torch.")
+    shape, dtype = model_shape(model, tensors), str(main_dtype(model)).removeprefix("torch.")
     notes = [packing_note] if packing_note else []
     if not dtype_of(settings, config):
         notes.append(f"The config names no dtype, so {dtype} is assumed. If the weights differ, pass --dtype.")
@@ -47,7 +47,7 @@ def outline(settings: Settings) -> ModelOutline:
 
 def _from_shape(model: Any, shape: ModelShape) -> SequenceMemory:
     """A sequence's memory in an ordinary transformer, which follows from its sizes."""
-    sizes, element_bytes = model.config.get_text_config(), model.dtype.itemsize
+    sizes, element_bytes = model.config.get_text_config(), main_dtype(model).itemsize
     feed_forward_width = shape.feed_forward_parameters / (3 * shape.hidden * len(shape.windows))
     eager_heads = getattr(sizes, "num_attention_heads", 0) if sizes._attn_implementation == "eager" else 0
     return SequenceMemory(

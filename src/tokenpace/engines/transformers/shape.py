@@ -1,5 +1,6 @@
 """A transformers model's shape, whether it is loaded or only a skeleton."""
 
+from collections import Counter
 from typing import Any
 
 from tokenpace.engines.shape import Tensor, dimensions, shape_of
@@ -15,8 +16,17 @@ def tensors_of(model: Any) -> list[Tensor]:
     ]
 
 
+def main_dtype(model: Any) -> Any:
+    """The dtype of most of the unpacked weights. `model.dtype` is the first weight's, which may be kept in float32."""
+    counts = Counter[Any]()
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.dtype.itemsize > 1:
+            counts[weight.dtype] += weight.numel()
+    return counts.most_common(1)[0][0]
+
+
 def model_shape(model: Any, tensors: list[Tensor]) -> ModelShape | str:
     """The shape of the text model with these tensors, or why it is unknown."""
     if getattr(model, "is_quantized", False) and checkpoint_method(model.config) == COMPRESSED_TENSORS:
         return f"{COMPRESSED_TENSORS} weights are unpacked at the first step, so what is read is unknown"
-    return shape_of(dimensions(model.config.get_text_config().to_dict()), tensors, model.dtype.itemsize)
+    return shape_of(dimensions(model.config.get_text_config().to_dict()), tensors, main_dtype(model).itemsize)
