@@ -13,7 +13,7 @@ from tokenpace.records.model import SequenceMemory
 from tokenpace.summary import costs, footprint
 from tokenpace.worker.handle import call_in_worker
 
-_SEARCHED = 1 << 32
+_SEARCHED = 1 << 32  # the largest batch or context that is tried
 _NEED_THE_CACHE = (
     "kv_bytes_per_token",
     "state_bytes_per_sequence",
@@ -26,6 +26,7 @@ _NEED_THE_CACHE = (
 
 
 def fit(model: str, options: FitOptions) -> dict[str, Any]:
+    """Say whether a model fits in memory at these sizes, in the form that `--json` prints."""
     settings = {"model": model} | options.model_dump(include={"dtype", "device", "revision", "trust_remote_code"})
     try:
         outline: ModelOutline = call_in_worker({}, "tokenpace.engines.transformers.outline", "outline", settings)
@@ -57,6 +58,7 @@ def _is_too_long(outline: ModelOutline, options: FitOptions) -> bool:
 
 
 def _memory(outline: ModelOutline, sequence: SequenceMemory, options: FitOptions, room: int) -> dict[str, Any]:
+    """The expected peak and its parts, and the largest batch and context that fit in `room` bytes."""
     prompt, generation, batch = options.prompt_tokens, options.generation_tokens, options.batch_size
 
     def peak(prompt: int, generation: int, batch: int) -> int:

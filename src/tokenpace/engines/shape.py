@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenpace.records import ModelShape
 
-# The first that matches a tensor's name, in any engine's spelling.
+# A tensor belongs to the first part whose pattern matches its name. The patterns cover every engine's spelling.
 _PARTS = {
     "unread": r"vision|visual|audio|multi_modal|projector|connector|wpe|embed_positions|position_embd",
     "embedding": r"(embed_tokens|wte|token_embd|embed_in|word_embeddings|tok_embeddings)\.",
@@ -22,24 +22,28 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Tensor:
+    """One weight of a model, as any engine can describe it."""
+
     name: str
-    parameters: int  # that are multiplied by a token: none for norms, biases and quantization scales
+    parameters: int  # how many multiply a token, so 0 for norms, biases and quantization scales
     stored_bytes: int
 
 
 @dataclass(frozen=True)
 class Dimensions:
+    """The sizes of a transformer, as its config or file states them."""
+
     hidden: int
     heads: int
     kv_heads: int
     head_width: int
-    windows: list[int | None]
+    windows: list[int | None]  # for each layer, its sliding window
     experts: int = 0
     active_experts: int = 0
 
 
 def dimensions(config: Mapping[str, Any]) -> Dimensions | str:
-    """From a Hugging Face config, or why it is not understood."""
+    """Read the dimensions from a Hugging Face config, or say why it is not understood."""
 
     def number(*names: str) -> int:
         return next((config[name] for name in names if type(config.get(name)) is int), 0)
@@ -49,8 +53,8 @@ def dimensions(config: Mapping[str, Any]) -> Dimensions | str:
     if not (hidden and heads and layers):
         return "its config names no attention heads"
     kinds = (config.get("layer_types") or ["sliding_attention" if window else "full_attention"] * layers)[:layers]
-    if odd := set(kinds) - {"full_attention", "sliding_attention"}:
-        return f"it has {min(odd)} layers"
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(unknown)} layers"
     return Dimensions(
         hidden,
         heads,
@@ -63,7 +67,11 @@ def dimensions(config: Mapping[str, Any]) -> Dimensions | str:
 
 
 def shape_of(sizes: Dimensions | str, tensors: Iterable[Tensor], kv_element_bytes: float) -> ModelShape | str:
-    """Or why there is none. The tensors must bear the dimensions out, which rules out what they cannot describe."""
+    """Work out a model's shape from its tensors, or say why it has none.
+
+    The tensors must add up to what the dimensions predict. That rules out architectures which the dimensions cannot
+    describe, without a list of them.
+    """
     if isinstance(sizes, str):
         return f"the architecture is not understood: {sizes}"
     parameters, stored = Counter[str](), Counter[str]()
@@ -79,7 +87,8 @@ def shape_of(sizes: Dimensions | str, tensors: Iterable[Tensor], kv_element_byte
         return "the architecture is not understood: its attention is not the usual or grouped-query kind"
     if not parameters["embedding"] or (parameters["experts"] and not 0 < sizes.active_experts <= sizes.experts):
         return "the architecture is not understood: its embedding or its experts are not where they usually are"
-    head = "head" if parameters["head"] else "embedding"  # a tied one is read whole; otherwise only a row is
+    # An embedding that is also the head is read whole at each step. Otherwise only one row of it is read.
+    head = "head" if parameters["head"] else "embedding"
     active = sizes.active_experts / sizes.experts if parameters["experts"] else 0
     return ModelShape(
         dense_bytes=stored["attention"] + stored["feed-forward"] + stored["other"] + stored[head],

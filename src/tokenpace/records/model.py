@@ -11,7 +11,10 @@ SHARDED = "the model is sharded over ranks"
 
 @dataclass(frozen=True)
 class ModelShape:
-    """What a model reads and computes. Parameters are those that multiply one token, so of active experts only."""
+    """What a model reads and computes.
+
+    The parameter counts are of those that multiply one token, so they include only the active experts.
+    """
 
     dense_bytes: int  # the stored weights that every step reads
     expert_bytes: int
@@ -25,7 +28,7 @@ class ModelShape:
     windows: list[int | None]  # for each layer, how many tokens it attends to at most
 
     def is_cached(self, device: str, environment: dict[str, Any]) -> bool:
-        """Whether so much of it stays in a CPU's cache that the bandwidth of memory says nothing of its speed."""
+        """Whether the model mostly fits in a CPU's cache, so that memory bandwidth does not limit its speed."""
         cache: int = environment.get("cpu_cache_bytes") or _USUAL_CACHE_BYTES
         return device == "cpu" and self.dense_bytes + self.expert_bytes <= 2 * cache
 
@@ -75,7 +78,7 @@ class ModelOutline:
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    """The best that a device was seen to do."""
+    """The highest bandwidth and matrix throughput that were measured on a device."""
 
     device: str
     bandwidth: float  # bytes a second
@@ -84,17 +87,21 @@ class DeviceLimits:
     disturbed: bool = False  # something else was running
 
     def dtype_for(self, arithmetic: str | None) -> str:
-        """Kernels that pick their own dtype are held to the fastest that they might."""
+        """The dtype whose throughput is the limit for this arithmetic.
+
+        Kernels that pick their own dtype are held to the fastest that they might pick.
+        """
         candidates = self.matmul.keys() - ({"int8"} if arithmetic else set())
         return arithmetic if arithmetic in self.matmul else max(sorted(candidates), key=self.matmul.__getitem__)
 
     def operations(self, arithmetic: str | None) -> float:
+        """The most operations a second in this arithmetic."""
         return self.matmul[self.dtype_for(arithmetic)]
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A variant as it really loaded."""
+    """A variant as it really loaded: the settings in effect, and what is known of its model."""
 
     settings: Settings
     libraries: dict[str, str] = field(default_factory=dict)

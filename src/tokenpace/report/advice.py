@@ -1,4 +1,4 @@
-"""What `fit` and `doctor` say."""
+"""Lay out the answers of `fit` and `doctor` as paragraphs and tables."""
 
 from typing import Any
 
@@ -36,13 +36,14 @@ def fit_layout(answer: dict[str, Any]) -> list[Section]:
 
 
 def _verdict(answer: dict[str, Any]) -> Paragraph:
+    """Say in one sentence whether the model fits."""
     room, case, context = size(answer["memory_bytes"]), answer["case"], answer["context_tokens"]
     if context and not fits_context(case["prompt_tokens"], case["generation_tokens"], context):
         return Paragraph(f"It does not fit the model's context of {context:,} tokens.", "bad")
     if answer["fits"] is None:
         return Paragraph(f"Its weights fit in {room}.")
     is_close = 0.85 < (answer["peak_memory_bytes"] or 0) / answer["memory_bytes"] < 1.15
-    doubt = ", but the estimate is too close to be sure" * is_close
+    doubt = ", but the estimate is too close to be sure" if is_close else ""
     if answer["fits"]:
         return Paragraph(f"It fits in {room}{doubt}.", "good")
     return Paragraph(f"It does not fit in {room}{doubt}.", "bad")
@@ -64,13 +65,12 @@ def doctor_layout(answer: dict[str, Any]) -> list[Section]:
     ]
     warnings: Section = [Paragraph(f"{one['code']}: {one['message']}", "warning") for one in answer["warnings"]]
     system = f"tokenpace {machine['tokenpace']} on {machine['os']}"
-    disturbed = any(one["disturbed"] for one in devices)
+    measured: Section = [Table(limits)]
+    if any(one["disturbed"] for one in devices):
+        measured.append(Paragraph("The machine was busy, so these may be low and were not kept.", "warning"))
     return [
         [Paragraph(hardware_text(machine), "title"), Paragraph(system, "quiet")],
-        [
-            Table(limits),
-            *[Paragraph("The machine was busy, so these may be low and were not kept.", "warning")] * disturbed,
-        ],
+        measured,
         [Table(engines)],
         warnings or [Paragraph("Nothing was found that would disturb a measurement.", "good")],
     ]

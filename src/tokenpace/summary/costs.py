@@ -9,17 +9,20 @@ from tokenpace.records import DeviceLimits, ModelShape
 
 @dataclass(frozen=True)
 class Cost:
+    """The least that must be read and computed to process some tokens."""
+
     tokens: int
     bytes: float
     operations: float
     cache_bytes: float = 0  # the part of `bytes` that is not weights
 
     def least_seconds(self, limits: DeviceLimits, dtype: str | None) -> tuple[float, float]:
-        """For the reading, and for the arithmetic."""
+        """The seconds that the reading and the arithmetic would each take at the device's limits."""
         return self.bytes / limits.bandwidth, self.operations / limits.operations(dtype)
 
 
 def kv_cache_bytes(shape: ModelShape, tokens: int) -> float:
+    """The size of one sequence's cache at this length."""
     return shape.kv_bytes * sum(min(tokens, window or tokens) * n for window, n in Counter(shape.windows).items())
 
 
@@ -33,7 +36,7 @@ def attended(shape: ModelShape, tokens: int) -> int:
 
 
 def weights_read(shape: ModelShape, tokens: float) -> float:
-    """By one step over so many tokens, if each picks its experts evenly and by itself."""
+    """The bytes of weights that one step reads for this many tokens, if each picks its experts at random."""
     return shape.dense_bytes + shape.expert_bytes * float(1 - (1 - shape.active_share) ** tokens)
 
 

@@ -1,4 +1,4 @@
-"""What a row's peak memory is made of, and what a model's would come to."""
+"""Split a measured peak of memory into its parts, and estimate the peak of a model that has not run."""
 
 from tokenpace.metrics.formulas import completed
 from tokenpace.records import Loaded, ModelOutline, ModelShape, Trial
@@ -6,12 +6,15 @@ from tokenpace.records.model import SequenceMemory
 from tokenpace.summary.costs import kv_cache_bytes
 from tokenpace.summary.schema import Memory
 
-_LOGIT_COPIES = 3
+_LOGIT_COPIES = 3  # each in float32
 _KEPT_BY_MALLOC = 2  # freed activations stay resident between the caches that outlive them
 
 
 def split(loaded: Loaded, trial: Trial | None, peak: float | None) -> Memory:
-    """Null where the parts are not all in the peak, as with weights on a GPU or mapped and never read."""
+    """Split a trial's peak memory into weights, cache and the rest.
+
+    The parts are null where the peak does not hold them all, as when weights are on a GPU, or mapped and never read.
+    """
     unknown = Memory(weights_bytes=None, kv_cache_bytes=None, other_bytes=None)
     weights, shape = loaded.weights_bytes, loaded.shape
     if not (trial and peak and weights and isinstance(shape, ModelShape)) or loaded.memory_kind == "host_rss":

@@ -15,27 +15,30 @@ from tokenpace.summary.speculation import speculative_setting
 Bound = Literal["memory", "compute", "overhead"]
 
 _NEAR = 0.5  # of a limit; below it, most of the time goes on something else
-_MOST_OVERLAP = 1.1
+_MOST_OVERLAP = 1.1  # the time in prefill plus the time in decoding, over the whole trial's
 _MOST_TOKENS_A_TICK = 1.25
 _BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "overhead": "overhead"}
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A trial's prefill or decoding."""
+    """A trial's prefill or decoding: how long it took, and how long it would take at the device's limits."""
 
     cost: costs.Cost
     seconds: float
-    reading_s: float  # at the limit
+    reading_s: float
     computing_s: float
 
     @property
     def ceiling(self) -> float:
+        """The tokens a second at which the first limit is reached."""
         return self.cost.tokens / max(self.reading_s, self.computing_s)
 
 
 @dataclass(frozen=True)
 class Roofline:
+    """The phases of a row's trials, set against its device's limits."""
+
     loaded: Loaded
     limits: DeviceLimits
     prefills: list[Phase]
@@ -44,7 +47,7 @@ class Roofline:
 
 
 def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
-    """Or why there is none."""
+    """Set a row's trials against its device's limits, or say why that would mislead."""
     loaded, trials = run.loaded.get(variant), [trial for trial in run.trials(variant, case) if completed(trial)]
     if not (loaded and trials):
         return "nothing was measured"
@@ -92,6 +95,8 @@ def _decode_cost(shape: ModelShape, traces: list[Trace], batch_size: int, second
 
 
 def _unattributable(trials: list[Trial]) -> str | None:
+    """Why these trials' time cannot be divided into a prefill and steps of decoding, if it cannot."""
+
     def overlap(trial: Trial) -> float:
         traces = completed(trial)
         return (prefill_seconds(traces) + decode_seconds(traces)) / (total_s(trial) or 1)
@@ -105,12 +110,13 @@ def _unattributable(trials: list[Trial]) -> str | None:
 
 
 def _share(values: list[float]) -> Metric:
-    """Null past 1, where the limit is evidently wrong."""
+    """Summarize shares of a limit. The result is null above 1, where the limit is evidently wrong."""
     share = figure(values if values and median(values) <= 1 else [])
     return cast(Metric, share | {"high": share["high"] and min(1.0, share["high"])})
 
 
 def uses(found: Roofline | str) -> dict[str, Metric]:
+    """The share of the bandwidth that decoding used, and of the compute that prefill used."""
     prefills, decodes = ([], []) if isinstance(found, str) else (found.prefills, found.decodes)
     return {
         "bandwidth_use": _share([phase.reading_s / phase.seconds for phase in decodes]),
@@ -119,7 +125,7 @@ def uses(found: Roofline | str) -> dict[str, Metric]:
 
 
 def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
-    """Of decoding, or where there is none, of prefill."""
+    """Say what limits a row's decoding, or its prefill if it decoded nothing."""
     if isinstance(found, str):
         return _no_limit(found)
     name, phases = ("Decoding", found.decodes) if found.decodes else ("Prefill", found.prefills)
@@ -128,7 +134,9 @@ def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
             f"{name.lower()} outran the measured limit, which is therefore too low (`tokenpace doctor` renews it)"
         )
     reading, computing = _shares(phases)
-    bound: Bound = "overhead" if max(reading, computing) < _NEAR else "memory" if reading > computing else "compute"
+    bound: Bound = "memory" if reading > computing else "compute"
+    if max(reading, computing) < _NEAR:
+        bound = "overhead"
     dtype, rounded = found.limits.dtype_for(found.loaded.arithmetic), float(f"{ceiling:.3g}")
     text = (
         f"{name} is bound by {_BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
@@ -149,15 +157,20 @@ def _no_limit(reason: str) -> Limit:
 
 
 def _shares(phases: list[Phase]) -> tuple[float, float]:
+    """The median shares of the bandwidth and of the compute."""
     return median(p.reading_s / p.seconds for p in phases), median(p.computing_s / p.seconds for p in phases)
 
 
 def _ceiling(phases: list[Phase]) -> float | None:
+    """The median ceiling, or None if the phases outran a limit."""
     return median(phase.ceiling for phase in phases) if phases and max(_shares(phases)) <= 1 else None
 
 
 def _advice(bound: Bound, found: Roofline, phase: Phase, or_batch: str) -> str:
-    """A run that swept batch sizes shows what a larger one does, and is not told to try it."""
+    """Suggest what to try next.
+
+    `or_batch` is empty for a run that swept batch sizes, since it already shows what a larger one does.
+    """
     limits, dtype, threads = found.limits, found.loaded.arithmetic, found.loaded.settings.get("threads")
     if bound == "overhead" and limits.threads and not found.had_all_cores:
         return "This run did not have all the cores, which may be the whole cause: see the warnings."

@@ -16,6 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGUFValueType
 from tokenpace.engines.shape import Tensor
 from tokenpace.errors import InputError
 
+# The struct format of each of GGUF's scalar types.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MOST_ENTRIES = 1 << 22
 
@@ -27,6 +28,8 @@ class Header:
 
 
 class _Reader:
+    """Reads GGUF's values in order. A length that the file cannot hold raises ValueError."""
+
     def __init__(self, data: mmap) -> None:
         self._data = data
 
@@ -54,6 +57,7 @@ class _Reader:
         return self.numbers(f"{count}{_SCALARS[inner]}") if inner in _SCALARS else [self.text() for _ in range(count)]
 
     def tensor(self) -> Tensor | None:
+        """Read one tensor's description, or return None if its type is too new to size."""
         name, (axes,) = self.text(), self.numbers("I")
         *sizes, kind, _ = self.numbers(f"{axes}QIQ")
         if kind not in GGML_QUANT_SIZES:
@@ -64,6 +68,7 @@ class _Reader:
 
 
 def read(path: Path) -> Header:
+    """Read a file's metadata and list of tensors, and check that the file is long enough to hold them."""
     try:
         with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
             reader = _Reader(data)

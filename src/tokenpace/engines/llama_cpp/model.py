@@ -18,6 +18,8 @@ _FULL_LAYER_EVERY = {"gemma2": 2, "gpt-oss": 2, "cohere2": 4, "gemma3": 6}
 
 
 class Model:
+    """A GGUF model, in one file or split over several."""
+
     def __init__(self, files: Sequence[Path]) -> None:
         headers = [header.read(file) for file in files]
         self._metadata = headers[0].metadata
@@ -31,22 +33,25 @@ class Model:
         self.weights_bytes = sum(tensor.stored_bytes for tensor in self._tensors) if is_sized else None
 
     def _own(self, key: str) -> Any:
+        """A metadata value under this model's architecture, such as `llama.block_count`."""
         return self._metadata.get(f"{self._architecture}.{key}")
 
     def quantization(self) -> str:
+        """The file's type as llama.cpp names it, such as Q4_K_M."""
         names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
         return names.get(self._metadata.get("general.file_type", -1)) or "unknown"
 
     def vocabulary(self) -> tuple[Alphabet, str]:
-        """And its digest."""
+        """The tokens that synthetic prompts may draw on, and a digest of the vocabulary."""
         tokens = self._metadata["tokenizer.ggml.tokens"]
         kinds = self._metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
-        size = max(token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED) + 1  # the rest is padding
+        size = max(token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED) + 1  # The rest is padding.
         special = {token for token in range(size) if kinds[token] not in (TokenType.NORMAL, TokenType.BYTE)}
         special |= {token for key, token in self._metadata.items() if key.endswith("_token_id")}
         return Vocabulary(size, frozenset(special)), vocabulary_digest({word: n for n, word in enumerate(tokens)})
 
     def shape(self, kv_type: str) -> ModelShape | str:
+        """The model's shape with a cache of this type, or why it is unknown."""
         if self.weights_bytes is None:
             return "the size of its tensors' type is unknown: upgrade the gguf package"
         block_elements, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]]

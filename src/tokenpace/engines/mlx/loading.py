@@ -16,7 +16,7 @@ from tokenpace.records import Settings
 
 
 def skeleton(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
-    """The model with random weights, and its config."""
+    """Build the model with random, unquantized weights, and return it with its config."""
     config = load_config(folder)
     with TemporaryDirectory() as bare:
         for code in folder.glob("*.py"):
@@ -28,6 +28,7 @@ def skeleton(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
 
 
 def build(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
+    """Load the model, cast and quantized as the settings ask, and return it with its config."""
     dtype, scheme = settings.get("dtype", "auto"), settings.get("quantization")
     if settings.get("random_weights"):
         model, config = skeleton(folder, settings)
@@ -43,7 +44,10 @@ def build(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 saves these in one table, which most of mlx-lm's models pass over in favour of a default."""
+    """Translate `rope_parameters` into the keys that mlx-lm reads.
+
+    transformers 5 saves them in that one table, which most of mlx-lm's models ignore in favour of a default.
+    """
     rope = config.get("rope_parameters") or {}
     if "rope_theta" in config or "rope_theta" not in rope:
         return {}
@@ -52,7 +56,7 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cast(model: Any, dtype: Any) -> None:
-    may_cast = getattr(model, "cast_predicate", lambda _: True)  # some routers must stay in float32
+    may_cast = getattr(model, "cast_predicate", lambda _: True)  # Some routers must stay in float32.
 
     def cast(name: str, weight: Any) -> Any:
         return weight.astype(dtype) if may_cast(name) and mx.issubdtype(weight.dtype, mx.floating) else weight
@@ -61,6 +65,7 @@ def _cast(model: Any, dtype: Any) -> None:
 
 
 def dtype_in_effect(model: Any) -> Any:
+    """The most common dtype among the floating-point weights."""
     weights = (weight for _, weight in tree_flatten(model.parameters()))
     return Counter(weight.dtype for weight in weights if mx.issubdtype(weight.dtype, mx.floating)).most_common(1)[0][0]
 

@@ -12,6 +12,7 @@ from tokenpace.records import ModelShape
 
 
 def model_shape(model: Any, config: dict[str, Any], kv_element_bytes: float) -> ModelShape | str:
+    """The shape of a loaded model, or why it is unknown."""
     layers = dict(model.named_modules())
 
     def parameters(name: str, weight: Any) -> int:
@@ -26,8 +27,11 @@ def model_shape(model: Any, config: dict[str, Any], kv_element_bytes: float) -> 
 
 
 def _dimensions(model: Any, config: dict[str, Any]) -> Dimensions | str:
-    """The windows are the caches' own, since not every model here heeds its config's."""
+    """Read the dimensions from the config, and the windows from the caches.
+
+    Some of mlx-lm's models ignore the window in their config.
+    """
     sizes, caches = dimensions(config.get("text_config", config)), make_prompt_cache(model)
-    if odd := [type(cache).__name__ for cache in caches if type(cache) not in (KVCache, RotatingKVCache)]:
-        return f"it keeps a cache of the kind {odd[0]}"
+    if unknown := [type(cache).__name__ for cache in caches if type(cache) not in (KVCache, RotatingKVCache)]:
+        return f"it keeps a cache of the kind {unknown[0]}"
     return sizes if isinstance(sizes, str) else replace(sizes, windows=[getattr(c, "max_size", None) for c in caches])

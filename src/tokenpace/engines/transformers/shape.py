@@ -10,6 +10,7 @@ from tokenpace.records import ModelShape
 
 
 def tensors_of(model: Any) -> list[Tensor]:
+    """List the model's weights. Only matrices count as parameters that multiply a token."""
     return [
         Tensor(name, weight.numel() if weight.ndim > 1 and not name.endswith("bias") else 0, stored_bytes(weight))
         for name, weight in model.named_parameters()
