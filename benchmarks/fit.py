@@ -30,10 +30,10 @@ MODELS = [
     (("mistral", (4096, 14336, 8, 32, 8, 128), {"sliding_window": 512}), "float32", [(768, 2, 2)]),
     (("gpt_oss", (1024, 1024, 8, 32, 8, 64), EXPERTS), "bfloat16", [(1024, 2, 3)]),
     # These have no formula: `fit` runs their skeletons.
-    (("qwen3_5_text", (512, 1536, 8, 4, 2, 128), SMALL), "float32", [(1024, 2, 2)]),
-    (("lfm2", (512, 3072, 6, 8, 4, 64), SMALL | {"full_attn_idxs": [2, 5]}), "float32", [(2048, 2, 4)]),
-    (("mamba2", (512, 0, 4, 0, 0, 64), SMALL | {"num_heads": 16, "n_groups": 1}), "float32", [(1024, 2, 4)]),
-    (("deepseek_v3", (512, 1536, 4, 8, 8, 64), SMALL | LATENT), "float32", [(2048, 2, 2)]),
+    (("qwen3_5_text", (512, 1536, 8, 4, 2, 128), SMALL), "float32", [(768, 2, 4)]),
+    (("lfm2", (512, 3072, 6, 8, 4, 64), SMALL | {"full_attn_idxs": [2, 5]}), "float32", [(1536, 2, 3)]),
+    (("mamba2", (512, 0, 4, 0, 0, 64), SMALL | {"num_heads": 16, "n_groups": 1}), "float32", [(1536, 2, 2)]),
+    (("deepseek_v3", (512, 1536, 4, 8, 8, 64), SMALL | LATENT), "float32", [(1536, 2, 3)]),
     (
         ("gemma4_text", (512, 2048, 6, 4, 2, 128), SMALL | {"vocab_size_per_layer_input": 8192}),
         "float32",

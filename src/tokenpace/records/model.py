@@ -47,7 +47,7 @@ class SequenceMemory:
 
     layers: list[CacheLayer]
     state_bytes: int  # the recurrent state, which is the same at any length
-    working_bytes: float  # prefill's activations, for each token of the prompt
+    working_bytes: float  # prefill's activations, for each token of the prompt, with what the allocator keeps
     score_bytes: float  # for each pair of prompt tokens, where attention builds its whole matrix
     vocabulary: int  # the number of logits
 

@@ -7,7 +7,6 @@ from tokenpace.summary.costs import kv_cache_bytes
 from tokenpace.summary.schema import Memory
 
 _LOGIT_COPIES = 3  # each in float32
-_KEPT_BY_MALLOC = 2  # freed activations stay resident between the caches that outlive them
 
 
 def split(loaded: Loaded, trial: Trial | None, peak: float | None) -> Memory:
@@ -27,8 +26,7 @@ def split(loaded: Loaded, trial: Trial | None, peak: float | None) -> Memory:
 
 def expected(outline: ModelOutline, sequence: SequenceMemory, prompt: int, generation: int, batch: int) -> Memory:
     """Estimate the peak with transformers' default settings. It comes at the end of prefill or of decoding."""
-    kept = _KEPT_BY_MALLOC if outline.device == "cpu" else 1
-    working = prompt * (kept * sequence.working_bytes + sequence.score_bytes * prompt)
+    working = prompt * (sequence.working_bytes + sequence.score_bytes * prompt)
     # A sliding layer's cache is a view of the whole prompt's until the first step of decoding.
     after_prefill = sequence.state_bytes + sequence.token_bytes * prompt + working
     cache = sequence.cache_bytes(prompt + generation - 1)

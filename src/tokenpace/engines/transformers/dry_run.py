@@ -22,6 +22,7 @@ from tokenpace.records.model import CacheLayer, SequenceMemory
 # Both are whole numbers of the chunks that recurrent layers pad to, and of the groups that compressed caches keep.
 _SHORT, _LONG = 256, 512
 _UNFUSED_SCORE_BYTES = 9  # for each head: scores and their softmax in float32, and a mask
+_KEPT_BY_MALLOC = 1.3  # On a CPU, some freed activations stay resident. benchmarks/fit.py checks this allowance.
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ def sequence_memory(skeleton: Any, device: str) -> SequenceMemory | str:
     if growth := (long.other_cache_bytes - short.other_cache_bytes) / (_LONG - _SHORT):
         depth = getattr(sizes, "num_hidden_layers", 1)
         layers = layers + [CacheLayer(growth / depth, None)] * depth
+    working = max(0, long.working_bytes - short.working_bytes) / (_LONG - _SHORT)
     return SequenceMemory(
         layers=layers,
         state_bytes=round(short.other_cache_bytes - growth * _SHORT),
-        working_bytes=max(0, long.working_bytes - short.working_bytes) / (_LONG - _SHORT),
+        working_bytes=working * (_KEPT_BY_MALLOC if device == "cpu" else 1),
         score_bytes=_UNFUSED_SCORE_BYTES * long.unfused_heads if device == "cpu" else 0,
         vocabulary=sizes.vocab_size,
     )
@@ -66,7 +68,7 @@ def _prefill(skeleton: Any, tokens: int) -> _Prefill:
     # The cache's name differs between architectures and between releases.
     cache = [value for name, value in output.items() if name in ("cache", "past_key_values", "cache_params", "state")]
     held = list(_tensors_in(cache, set()))
-    layers, keys_and_values = [], set()
+    layers, keys_and_values = [], set[int]()
     for layer in (layer for one in cache for layer in getattr(one, "layers", ())):
         if getattr(layer, "keys", None) is not None and layer.keys.numel():
             pair = {id(tensor): tensor.nbytes for tensor in (layer.keys, layer.values)}
@@ -93,7 +95,7 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[Any]:
             yield from _tensors_in(item, seen)
 
 
-class _FusedKernels(TorchFunctionMode):
+class _FusedKernels(TorchFunctionMode):  # type: ignore[misc]
     """Stands in for kernels that the meta device would refuse, or would break into steps that take more memory."""
 
     unfused_heads = 0  # of attention that a CPU has no fused kernel for
@@ -112,7 +114,7 @@ class _FusedKernels(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _Allocations(TorchDispatchMode):
+class _Allocations(TorchDispatchMode):  # type: ignore[misc]
     """Tracks the most bytes that new tensors held at once."""
 
     def __init__(self) -> None:

@@ -17,6 +17,7 @@ _STILL_TO_LOAD_BYTES = 60 << 20  # A worker that runs the model also holds a tok
 _HIDDEN_COPIES = 6
 _FEED_FORWARD_COPIES = 3
 _SCORE_COPIES = 3  # of eager attention's matrix
+_KEPT_BY_MALLOC = 2  # On a CPU, freed activations stay resident between the caches that outlive them.
 
 
 def outline(settings: Settings) -> ModelOutline:
@@ -32,11 +33,12 @@ def outline(settings: Settings) -> ModelOutline:
     notes = [packing_note] if packing_note else []
     if not dtype_of(settings, config):
         notes.append(f"The config names no dtype, so {dtype} is assumed. If the weights differ, pass --dtype.")
+    sequence = dry_run.sequence_memory(model, device) if isinstance(shape, str) else _from_shape(model, shape, device)
     return ModelOutline(
         weights_bytes=sum(tensor.stored_bytes for tensor in tensors),
         notes=notes,
         shape=shape,
-        sequence=_from_shape(model, shape) if isinstance(shape, ModelShape) else dry_run.sequence_memory(model, device),
+        sequence=sequence,
         dtype=dtype,
         context_tokens=getattr(config.get_text_config(), "max_position_embeddings", None),
         device=device,
@@ -45,15 +47,16 @@ def outline(settings: Settings) -> ModelOutline:
     )
 
 
-def _from_shape(model: Any, shape: ModelShape) -> SequenceMemory:
+def _from_shape(model: Any, shape: ModelShape, device: str) -> SequenceMemory:
     """A sequence's memory in an ordinary transformer, which follows from its sizes."""
     sizes, element_bytes = model.config.get_text_config(), main_dtype(model).itemsize
     feed_forward_width = shape.feed_forward_parameters / (3 * shape.hidden * len(shape.windows))
+    widths = _HIDDEN_COPIES * shape.hidden + _FEED_FORWARD_COPIES * feed_forward_width
     eager_heads = getattr(sizes, "num_attention_heads", 0) if sizes._attn_implementation == "eager" else 0
     return SequenceMemory(
         layers=[CacheLayer(shape.kv_bytes, window) for window in shape.windows],
         state_bytes=0,
-        working_bytes=(_HIDDEN_COPIES * shape.hidden + _FEED_FORWARD_COPIES * feed_forward_width) * element_bytes,
+        working_bytes=widths * element_bytes * (_KEPT_BY_MALLOC if device == "cpu" else 1),
         score_bytes=_SCORE_COPIES * eager_heads * element_bytes,
         vocabulary=shape.head_parameters // shape.hidden,
     )
