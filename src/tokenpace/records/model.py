@@ -11,7 +11,10 @@ SHARDED = "the model is sharded over ranks"
 
 @dataclass(frozen=True)
 class ModelShape:
-    """What a model reads and computes. Parameters are those that multiply one token, so of active experts only."""
+    """What a model reads and computes.
+
+    The parameter counts are of those that multiply one token, so they include only the active experts.
+    """
 
     dense_bytes: int  # the stored weights that every step reads
     expert_bytes: int
@@ -25,9 +28,37 @@ class ModelShape:
     windows: list[int | None]  # for each layer, how many tokens it attends to at most
 
     def is_cached(self, device: str, environment: dict[str, Any]) -> bool:
-        """Whether so much of it stays in a CPU's cache that the bandwidth of memory says nothing of its speed."""
+        """Whether the model mostly fits in a CPU's cache, so that memory bandwidth does not limit its speed."""
         cache: int = environment.get("cpu_cache_bytes") or _USUAL_CACHE_BYTES
         return device == "cpu" and self.dense_bytes + self.expert_bytes <= 2 * cache
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    """One layer's part of the cache that grows with a sequence."""
+
+    token_bytes: float
+    window: int | None  # the most tokens that it keeps
+
+
+@dataclass(frozen=True)
+class SequenceMemory:
+    """The memory that one sequence takes, beyond the weights."""
+
+    layers: list[CacheLayer]
+    state_bytes: int  # the recurrent state, which is the same at any length
+    working_bytes: float  # prefill's activations, for each token of the prompt, with what the allocator keeps
+    score_bytes: float  # for each pair of prompt tokens, where attention builds its whole matrix
+    vocabulary: int  # the number of logits
+
+    @property
+    def token_bytes(self) -> float:
+        """What a token adds to the cache until a window is full."""
+        return sum(layer.token_bytes for layer in self.layers)
+
+    def cache_bytes(self, tokens: int) -> float:
+        """The size of the cache, with the recurrent state, once it has taken in this many tokens."""
+        return self.state_bytes + sum(layer.token_bytes * min(tokens, layer.window or tokens) for layer in self.layers)
 
 
 @dataclass(frozen=True)
@@ -35,11 +66,10 @@ class ModelOutline:
     """A model as its config describes it, and the device that it would go on."""
 
     weights_bytes: int
-    note: str | None
-    shape: ModelShape | str
+    notes: list[str]
+    shape: ModelShape | str  # or why it is unknown
+    sequence: SequenceMemory | str  # or why it is unknown
     dtype: str
-    element_bytes: int
-    eager_heads: int  # 0 unless attention builds its whole matrix
     context_tokens: int | None
     device: str
     free_bytes: int | None  # on a GPU
@@ -48,7 +78,7 @@ class ModelOutline:
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    """The best that a device was seen to do."""
+    """The highest bandwidth and matrix throughput that were measured on a device."""
 
     device: str
     bandwidth: float  # bytes a second
@@ -57,17 +87,21 @@ class DeviceLimits:
     disturbed: bool = False  # something else was running
 
     def dtype_for(self, arithmetic: str | None) -> str:
-        """Kernels that pick their own dtype are held to the fastest that they might."""
+        """The dtype whose throughput is the limit for this arithmetic.
+
+        Kernels that pick their own dtype are held to the fastest that they might pick.
+        """
         candidates = self.matmul.keys() - ({"int8"} if arithmetic else set())
         return arithmetic if arithmetic in self.matmul else max(sorted(candidates), key=self.matmul.__getitem__)
 
     def operations(self, arithmetic: str | None) -> float:
+        """The most operations a second in this arithmetic."""
         return self.matmul[self.dtype_for(arithmetic)]
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A variant as it really loaded."""
+    """A variant as it really loaded: the settings in effect, and what is known of its model."""
 
     settings: Settings
     libraries: dict[str, str] = field(default_factory=dict)

@@ -9,17 +9,20 @@ from tokenpace.records import DeviceLimits, ModelShape
 
 @dataclass(frozen=True)
 class Cost:
+    """The least that must be read and computed to process some tokens."""
+
     tokens: int
     bytes: float
     operations: float
     cache_bytes: float = 0  # the part of `bytes` that is not weights
 
     def least_seconds(self, limits: DeviceLimits, dtype: str | None) -> tuple[float, float]:
-        """For the reading, and for the arithmetic."""
+        """The seconds that the reading and the arithmetic would each take at the device's limits."""
         return self.bytes / limits.bandwidth, self.operations / limits.operations(dtype)
 
 
 def kv_cache_bytes(shape: ModelShape, tokens: int) -> float:
+    """The size of one sequence's cache at this length."""
     return shape.kv_bytes * sum(min(tokens, window or tokens) * n for window, n in Counter(shape.windows).items())
 
 
@@ -33,7 +36,7 @@ def attended(shape: ModelShape, tokens: int) -> int:
 
 
 def weights_read(shape: ModelShape, tokens: float) -> float:
-    """By one step over so many tokens, if each picks its experts evenly and by itself."""
+    """The bytes of weights that one step reads for this many tokens, if each picks its experts at random."""
     return shape.dense_bytes + shape.expert_bytes * float(1 - (1 - shape.active_share) ** tokens)
 
 
@@ -42,15 +45,23 @@ def _operations(shape: ModelShape, tokens: int, logits: int, positions: int) -> 
     return 2 * (body * tokens + shape.head_parameters * logits) + 4 * shape.query_width * positions
 
 
-def prefill(shape: ModelShape, prompts: Sequence[int], batches: int, all_logits: bool = False) -> Cost:
+def prefill(
+    shape: ModelShape, prompts: Sequence[int], batches: int, all_logits: bool = False, distinct_share: float = 1
+) -> Cost:
+    """The cost of prefilling prompts of these lengths. Only the distinct share of the tokens picks further experts."""
     tokens, positions = sum(prompts), sum(attended(shape, prompt) for prompt in prompts)
-    read = batches * weights_read(shape, tokens / batches)
+    read = batches * weights_read(shape, distinct_share * tokens / batches)
     return Cost(tokens, read, _operations(shape, tokens, tokens if all_logits else len(prompts), positions))
 
 
-def decode(shape: ModelShape, spans: Sequence[tuple[int, int]], width: float) -> Cost:
-    """A span is how many tokens a request had cached before and after. `width` requests share each step."""
+def decode(shape: ModelShape, spans: Sequence[tuple[int, int]], width: float, distinct_share: float = 1) -> Cost:
+    """The cost of decoding, where `width` requests share each step.
+
+    A span is how many tokens a request had cached before and after. Only the distinct share of a step's tokens picks
+    further experts.
+    """
     tokens = sum(after - before for before, after in spans)
     positions = sum(attended(shape, after) - attended(shape, before) for before, after in spans)
-    weights, cache = tokens / width * weights_read(shape, width), shape.kv_bytes * positions
+    weights = tokens / width * weights_read(shape, max(1, distinct_share * width))
+    cache = shape.kv_bytes * positions
     return Cost(tokens, weights + cache, _operations(shape, tokens, tokens, positions), cache)

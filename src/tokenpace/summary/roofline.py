@@ -6,35 +6,39 @@ from statistics import median
 from typing import Literal, cast
 
 from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
-from tokenpace.records import Case, DeviceLimits, Loaded, ModelShape, Run, Trial
+from tokenpace.records import Case, DeviceLimits, Loaded, ModelShape, Run, Trace, Trial
 from tokenpace.stats.intervals import figure
-from tokenpace.summary import costs
-from tokenpace.summary.schema import Limit, MetricValue
+from tokenpace.summary import costs, repeats
+from tokenpace.summary.schema import Limit, Metric
+from tokenpace.summary.speculation import speculative_setting
 
 Bound = Literal["memory", "compute", "overhead"]
 
 _NEAR = 0.5  # of a limit; below it, most of the time goes on something else
-_MOST_OVERLAP = 1.1
+_MOST_OVERLAP = 1.1  # the time in prefill plus the time in decoding, over the whole trial's
 _MOST_TOKENS_A_TICK = 1.25
 _BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "overhead": "overhead"}
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A trial's prefill or decoding."""
+    """A trial's prefill or decoding: how long it took, and how long it would take at the device's limits."""
 
     cost: costs.Cost
     seconds: float
-    reading_s: float  # at the limit
+    reading_s: float
     computing_s: float
 
     @property
     def ceiling(self) -> float:
+        """The tokens a second at which the first limit is reached."""
         return self.cost.tokens / max(self.reading_s, self.computing_s)
 
 
 @dataclass(frozen=True)
 class Roofline:
+    """The phases of a row's trials, set against its device's limits."""
+
     loaded: Loaded
     limits: DeviceLimits
     prefills: list[Phase]
@@ -43,13 +47,15 @@ class Roofline:
 
 
 def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
-    """Or why there is none."""
+    """Set a row's trials against its device's limits, or say why that would mislead."""
     loaded, trials = run.loaded.get(variant), [trial for trial in run.trials(variant, case) if completed(trial)]
     if not (loaded and trials):
         return "nothing was measured"
     shape, limits = loaded.shape, run.limits.get(variant)
     if not isinstance(shape, ModelShape):
         return shape or "the model's shape was not recorded"
+    if setting := speculative_setting(loaded.settings):
+        return f"with speculative decoding ({setting}), the work spent on drafts is unknown"
     if not loaded.hardware:
         return "the model is not on one device whose limits can be measured"
     if shape.is_cached(loaded.hardware, run.environment):
@@ -63,22 +69,34 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
         return Phase(cost, seconds, *cost.least_seconds(limits, loaded.arithmetic))
 
     prefills, decodes = [], []
+    batch_size, all_logits = case.batch_size or 1, loaded.settings.get("logits") == "all"
     for traces in map(completed, trials):
-        prompts, batches = [trace.prompt_tokens for trace in traces], ceil(len(traces) / (case.batch_size or 1))
-        cost = costs.prefill(shape, prompts, batches, loaded.settings.get("logits") == "all")
         if seconds := prefill_seconds(traces):
-            prefills.append(phase(cost, seconds))
+            prefills.append(phase(_prefill_cost(shape, traces, batch_size, all_logits), seconds))
         seconds = decode_seconds(traces)
         if seconds and sum(trace.decoded_tokens for trace in traces) > 0:
-            ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
-            spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
-            width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds
-            decodes.append(phase(costs.decode(shape, spans, width), seconds))
+            decodes.append(phase(_decode_cost(shape, traces, batch_size, seconds), seconds))
     had_all_cores = not any(notice.code in ("busy_machine", "cpu_quota") for notice in run.notices)
     return Roofline(loaded, limits, prefills, decodes, had_all_cores) if prefills else "nothing was measured"
 
 
+def _prefill_cost(shape: ModelShape, traces: list[Trace], batch_size: int, all_logits: bool) -> costs.Cost:
+    prompts, batches = [trace.prompt_tokens for trace in traces], ceil(len(traces) / batch_size)
+    return costs.prefill(shape, prompts, batches, all_logits, repeats.distinct_prompt_share(traces, batch_size))
+
+
+def _decode_cost(shape: ModelShape, traces: list[Trace], batch_size: int, seconds: float) -> costs.Cost:
+    ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
+    spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
+    width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds
+    # This count visits every token, and only a mixture of experts needs it.
+    distinct_share = repeats.distinct_step_share(traces, batch_size) if shape.expert_bytes else 1
+    return costs.decode(shape, spans, width, distinct_share)
+
+
 def _unattributable(trials: list[Trial]) -> str | None:
+    """Why these trials' time cannot be divided into a prefill and steps of decoding, if it cannot."""
+
     def overlap(trial: Trial) -> float:
         traces = completed(trial)
         return (prefill_seconds(traces) + decode_seconds(traces)) / (total_s(trial) or 1)
@@ -91,13 +109,14 @@ def _unattributable(trials: list[Trial]) -> str | None:
     return None
 
 
-def _share(values: list[float]) -> MetricValue:
-    """Null past 1, where the limit is evidently wrong."""
+def _share(values: list[float]) -> Metric:
+    """Summarize shares of a limit. The result is null above 1, where the limit is evidently wrong."""
     share = figure(values if values and median(values) <= 1 else [])
     return cast(MetricValue, share | {"high": share["high"] and min(1.0, share["high"])})
 
 
-def uses(found: Roofline | str) -> dict[str, MetricValue]:
+def uses(found: Roofline | str) -> dict[str, Metric]:
+    """The share of the bandwidth that decoding used, and of the compute that prefill used."""
     prefills, decodes = ([], []) if isinstance(found, str) else (found.prefills, found.decodes)
     return {
         "bandwidth_use": _share([phase.reading_s / phase.seconds for phase in decodes]),
@@ -106,7 +125,7 @@ def uses(found: Roofline | str) -> dict[str, MetricValue]:
 
 
 def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
-    """Of decoding, or where there is none, of prefill."""
+    """Say what limits a row's decoding, or its prefill if it decoded nothing."""
     if isinstance(found, str):
         return _no_limit(found)
     name, phases = ("Decoding", found.decodes) if found.decodes else ("Prefill", found.prefills)
@@ -115,7 +134,9 @@ def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
             f"{name.lower()} outran the measured limit, which is therefore too low (`tokenpace doctor` renews it)"
         )
     reading, computing = _shares(phases)
-    bound: Bound = "overhead" if max(reading, computing) < _NEAR else "memory" if reading > computing else "compute"
+    bound: Bound = "memory" if reading > computing else "compute"
+    if max(reading, computing) < _NEAR:
+        bound = "overhead"
     dtype, rounded = found.limits.dtype_for(found.loaded.arithmetic), float(f"{ceiling:.3g}")
     text = (
         f"{name} is bound by {_BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
@@ -136,15 +157,20 @@ def _no_limit(reason: str) -> Limit:
 
 
 def _shares(phases: list[Phase]) -> tuple[float, float]:
+    """The median shares of the bandwidth and of the compute."""
     return median(p.reading_s / p.seconds for p in phases), median(p.computing_s / p.seconds for p in phases)
 
 
 def _ceiling(phases: list[Phase]) -> float | None:
+    """The median ceiling, or None if the phases outran a limit."""
     return median(phase.ceiling for phase in phases) if phases and max(_shares(phases)) <= 1 else None
 
 
 def _advice(bound: Bound, found: Roofline, phase: Phase, or_batch: str) -> str:
-    """A run that swept batch sizes shows what a larger one does, and is not told to try it."""
+    """Suggest what to try next.
+
+    `or_batch` is empty for a run that swept batch sizes, since it already shows what a larger one does.
+    """
     limits, dtype, threads = found.limits, found.loaded.arithmetic, found.loaded.settings.get("threads")
     if bound == "overhead" and limits.threads and not found.had_all_cores:
         return "This run did not have all the cores, which may be the whole cause: see the warnings."

@@ -1,18 +1,33 @@
 """A transformers model's shape, whether it is loaded or only a skeleton."""
 
+from collections import Counter
 from typing import Any
 
 from tokenpace.engines.shape import Tensor, dimensions, shape_of
-from tokenpace.engines.transformers.quantization import stored_bytes
+from tokenpace.engines.transformers.packing import COMPRESSED_TENSORS
+from tokenpace.engines.transformers.quantization import checkpoint_method, stored_bytes
 from tokenpace.records import ModelShape
 
 
 def tensors_of(model: Any) -> list[Tensor]:
+    """List the model's weights. Only matrices count as parameters that multiply a token."""
     return [
         Tensor(name, weight.numel() if weight.ndim > 1 and not name.endswith("bias") else 0, stored_bytes(weight))
         for name, weight in model.named_parameters()
     ]
 
 
+def main_dtype(model: Any) -> Any:
+    """The dtype of most of the unpacked weights. `model.dtype` is the first weight's, which may be kept in float32."""
+    counts = Counter[Any]()
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.dtype.itemsize > 1:
+            counts[weight.dtype] += weight.numel()
+    return counts.most_common(1)[0][0]
+
+
 def model_shape(model: Any, tensors: list[Tensor]) -> ModelShape | str:
-    return shape_of(dimensions(model.config.get_text_config().to_dict()), tensors, model.dtype.itemsize)
+    """The shape of the text model with these tensors, or why it is unknown."""
+    if getattr(model, "is_quantized", False) and checkpoint_method(model.config) == COMPRESSED_TENSORS:
+        return f"{COMPRESSED_TENSORS} weights are unpacked at the first step, so what is read is unknown"
+    return shape_of(dimensions(model.config.get_text_config().to_dict()), tensors, main_dtype(model).itemsize)
