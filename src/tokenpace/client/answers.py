@@ -1,4 +1,4 @@
-"""What a stream of completion chunks said, and when."""
+"""Parses a stream of completion chunks into what it said, and when."""
 
 import json
 from collections.abc import Iterable
@@ -7,30 +7,57 @@ from typing import Any
 
 from tokenpace.client.events import StreamError, events
 
+_REASONING_PARTS = ("thinking", "reasoning")
+
 
 @dataclass
 class Answer:
-    times: list[float] = field(default_factory=list)  # of each event with output in it
+    """One streamed response. A chunk is an event that holds a choice."""
+
+    times: list[float] = field(default_factory=list)  # when each chunk with text arrived
     texts: list[str] = field(default_factory=list)
-    blanks: list[float] = field(default_factory=list)  # of events whose output was empty
+    blanks: list[float] = field(default_factory=list)  # when each chunk with empty text arrived
+    running_counts: list[tuple[float, int]] = field(default_factory=list)  # tokens so far, where a chunk says
     finish: str | None = None
-    finished_at: float | None = None  # if the finish came in an event of its own
+    finished_at: float | None = None  # set only if the finish reason came in a chunk with no text
+    ended_at: float = 0.0  # when the last event arrived
     prompt_tokens: int | None = None
-    generated_tokens: int | None = None
+    generated_tokens: int | None = None  # reasoning included
     cached_tokens: int | None = None
-    unseen_tokens: int = 0  # reasoning that was counted and never streamed
+    hidden_tokens: int = 0  # reasoning that was counted and never streamed
+
+    @property
+    def text(self) -> str:
+        """All of the output, with any lone surrogate replaced, since a tokenizer refuses those."""
+        return "".join(self.texts).encode(errors="replace").decode()
 
 
 def error_text(payload: Any) -> str:
-    """The message inside any server's way of wrapping an error."""
-    if isinstance(payload, dict):
-        return next((error_text(payload[k]) for k in ("error", "message", "detail") if payload.get(k)), str(payload))
-    return " ".join(str(payload).split())
+    """Return the message of an error, however the server wrapped it."""
+    if not isinstance(payload, dict):
+        return " ".join(str(payload).split())
+    for key in ("error", "message", "detail"):
+        if payload.get(key):
+            return error_text(payload[key])
+    return str(payload)
+
+
+def content_text(content: Any) -> str:
+    """Return the text of a message's content, which is a string or a list of typed parts."""
+    if isinstance(content, list):
+        return "".join(map(content_text, content))
+    if isinstance(content, dict):
+        return "".join(content_text(content.get(key)) for key in ("text", "refusal", *_REASONING_PARTS))
+    if content is None or isinstance(content, str):
+        return content or ""
+    raise TypeError(f"a message's content is {content!r}, which is neither text nor a list of parts")
 
 
 def read_answer(chunks: Iterable[tuple[float, bytes]]) -> Answer:
-    answer, usage, done, reasoned = Answer(), None, False, False
+    """Parse a response's bytes. Raise StreamError if it holds an error, is malformed or was cut short."""
+    answer, usage, done, streamed_reasoning = Answer(), None, False, False
     for time, name, data in events(chunks):
+        answer.ended_at = time
         if data == b"[DONE]":
             done = True
             break
@@ -40,9 +67,12 @@ def read_answer(chunks: Iterable[tuple[float, bytes]]) -> Answer:
             event = json.loads(data.decode(errors="replace"))
             if name == b"error" or event.get("error") or event.get("object") == "error":
                 raise StreamError(f"error event: {error_text(event)}")
-            usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
-                reasoned |= _add(answer, time, choice)
+                streamed_reasoning |= _add_choice(answer, time, choice)
+            if event.get("usage"):
+                usage = event["usage"]
+                if event.get("choices") and (so_far := _output_counts(usage)[0]):
+                    answer.running_counts.append((time, so_far))
         except (ValueError, AttributeError, TypeError, RecursionError):
             cause = "error event" if name == b"error" else "bad stream: an event is not a completion chunk"
             raise StreamError(f"{cause}: {data[:4096].decode(errors='replace')}") from None
@@ -50,33 +80,52 @@ def read_answer(chunks: Iterable[tuple[float, bytes]]) -> Answer:
         raise StreamError(f"error event: the finish reason is {answer.finish}")
     if not (done or answer.finish):
         raise StreamError("cut stream: it ended with no finish reason")
-    answer.prompt_tokens = _count(usage, "prompt_tokens")
-    answer.generated_tokens = _count(usage, "completion_tokens")
-    answer.cached_tokens = _count(usage, "prompt_tokens_details", "cached_tokens")
-    answer.unseen_tokens = 0 if reasoned else _count(usage, "completion_tokens_details", "reasoning_tokens") or 0
+    generated, reasoning = _output_counts(usage)
+    # Some servers report zero where they have not counted.
+    answer.prompt_tokens = _count(usage, "prompt_tokens") or None
+    answer.generated_tokens = generated or None
+    answer.cached_tokens = _count(usage, "prompt_tokens_details", "cached_tokens") or None
+    answer.hidden_tokens = 0 if streamed_reasoning else reasoning
     return answer
 
 
-def _add(answer: Answer, time: float, choice: Any) -> bool:
-    """Returns whether the choice held reasoning."""
+def _add_choice(answer: Answer, time: float, choice: Any) -> bool:
+    """Add one chunk's choice to the answer, and return whether it held reasoning."""
     delta = choice.get("delta") or {}
-    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""  # some servers send both
-    text = reasoning + (delta.get("content") or choice.get("text") or delta.get("refusal") or "")
+    content, finish = delta.get("content"), choice.get("finish_reason")
+    reasoning = content_text(delta.get("reasoning_content") or delta.get("reasoning"))  # some servers send both
+    text = reasoning + content_text(content or choice.get("text") or delta.get("refusal"))
     for call in delta.get("tool_calls") or ():
         function = call.get("function") or {}
         text += (function.get("name") or "") + (function.get("arguments") or "")
     if text:
         answer.times.append(time)
         answer.texts.append(text)
-    elif "" in (delta.get("content"), choice.get("text")) and not (delta.get("role") or choice.get("finish_reason")):
+    elif (content is not None or choice.get("text") is not None) and not (delta.get("role") or finish):
         answer.blanks.append(time)
-    if choice.get("finish_reason") and not answer.finish:
-        answer.finish, answer.finished_at = str(choice["finish_reason"]), None if text else time
-    return bool(reasoning)
+    if finish and not answer.finish:
+        answer.finish = str(finish)
+        answer.finished_at = None if text else time
+    parts = content if isinstance(content, list) else ()
+    return bool(reasoning) or any(part.get("type") in _REASONING_PARTS and content_text(part) for part in parts)
 
 
-def _count(usage: Any, *path: str) -> int | None:
-    """None for zero too, which is what some servers put where they have not counted."""
+def _output_counts(usage: Any) -> tuple[int, int]:
+    """Return how many tokens were generated in all, and how many of those were reasoning.
+
+    Most servers count reasoning inside `completion_tokens`. Some count it beside, which `total_tokens` shows.
+    """
+    completion, prompt = _count(usage, "completion_tokens"), _count(usage, "prompt_tokens")
+    reasoning = _count(usage, "completion_tokens_details", "reasoning_tokens") or _count(usage, "reasoning_tokens")
+    unexplained = _count(usage, "total_tokens") - prompt - completion
+    if not reasoning and prompt and unexplained > 0 and "cache" not in str(usage):
+        reasoning = unexplained  # It is in the total alone. Cached prompt tokens can be too, hence the test.
+    is_beside = unexplained == reasoning or reasoning > completion
+    return completion + reasoning if is_beside else completion, reasoning
+
+
+def _count(usage: Any, *path: str) -> int:
+    """Return the count at this path of keys, or 0 if there is none."""
     for key in path:
         usage = usage.get(key) if isinstance(usage, dict) else None
-    return usage if type(usage) is int and usage > 0 else None
+    return usage if type(usage) is int and usage > 0 else 0

@@ -1,6 +1,7 @@
 """Finds out, before the clock starts, what a server is called, accepts and adds to a prompt."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -13,14 +14,15 @@ import uvloop
 from tokenpace.client.answers import Answer, read_answer
 from tokenpace.client.capture import Capture
 from tokenpace.client.events import StreamError
-from tokenpace.client.http import Client
+from tokenpace.client.http import Client, azure_deployment
 from tokenpace.errors import InputError
-from tokenpace.records import Conversation, Request
+from tokenpace.records import Conversation, Prompt, Request
 
 OPTIONAL: dict[str, Any] = {"ignore_eos": True, "stream_options": {"include_usage": True}, "temperature": 0}
 _KEY_HINT = "Set OPENAI_API_KEY, name another variable with --api-key-env, or pass --header."
 _LISTING_SECONDS = 15
 _PROBE_PAUSES = (0, 1, 2)
+_API_MINIMUM = 16  # Some APIs refuse to generate fewer tokens.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Dialect:
     extra: dict[str, Any] = field(default_factory=dict)
     refused: tuple[str, ...] = ()
     length_field: str = "max_tokens"
+    probe_tokens: int = 1  # the fewest that the server will generate
+    running_counts: bool = False  # whether to ask for a token count in every chunk
 
     @property
     def path(self) -> str:
@@ -44,10 +48,15 @@ class Dialect:
             body |= {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
         left_out = (*self.refused, None if ignore_eos else "ignore_eos")
         body |= {name: value for name, value in OPTIONAL.items() if name not in left_out}
+        if self.running_counts:
+            body["stream_options"] = OPTIONAL["stream_options"] | {"continuous_usage_stats": True}
         return json.dumps(body | {self.length_field: request.max_tokens} | self.extra).encode()
 
 
 def served_model(client: Client) -> str:
+    """Return the name of the server's only model."""
+    if deployment := azure_deployment(client.root):  # It has no list of models.
+        return deployment
     url = client.url("/models").with_query(None)
     try:
         status, listing = uvloop.run(replace(client, timeout=_LISTING_SECONDS).fetch("/models"))
@@ -65,18 +74,19 @@ def served_model(client: Client) -> str:
     return names[0]
 
 
-def ask(client: Client, dialect: Dialect, prompt: str) -> tuple[Capture, Answer | None]:
-    """One untimed request for one token."""
+def ask(client: Client, dialect: Dialect, prompt: Prompt) -> tuple[Capture, Answer | None]:
+    """Send one untimed request for as few tokens as the server allows. The answer is None if it failed."""
+    body = dialect.body(Request(prompt, dialect.probe_tokens))
 
     async def send(capture: Capture) -> None:
         async with client.session() as session:
-            await client.stream(session, client.url(dialect.path), dialect.body(Request(prompt, 1)), capture)
+            await client.stream(session, client.url(dialect.path), body, capture)
             if not capture.error:
                 await client.check_reuse(session)
 
     for pause in _PROBE_PAUSES:
         time.sleep(pause)
-        uvloop.run(send(capture := Capture(1)))
+        uvloop.run(send(capture := Capture(dialect.probe_tokens)))
         if capture.status not in (429, 502, 503):  # else it is busy or starting, which says nothing of its dialect
             break
     try:
@@ -96,9 +106,12 @@ def _plainer(dialect: Dialect) -> Iterator[Dialect]:
 def negotiate(client: Client, wanted: Dialect, prompt: str) -> tuple[Dialect, Answer | None]:
     """A failure that load could cause too, such as a 429 or a 500, is left for the trials to count."""
     url, error = client.url(wanted.path).with_query(None), ""
+    may_need_more = wanted.probe_tokens < _API_MINIMUM
     for dialect in _plainer(wanted):
         capture, answer = ask(client, dialect, prompt)
         error, status = capture.error or "", capture.status
+        if may_need_more and re.search(rf"(tokens|minimum|least).*\b{_API_MINIMUM}\b", error, re.IGNORECASE):
+            break
         if status in (400, 422):
             if "max_completion_tokens" in error and wanted.length_field == "max_tokens":
                 return negotiate(client, replace(wanted, length_field="max_completion_tokens"), prompt)
@@ -111,4 +124,15 @@ def negotiate(client: Client, wanted: Dialect, prompt: str) -> tuple[Dialect, An
         if is_wrong_place or error.startswith(("HTTP 200", "not a stream")):
             raise InputError(f"{url} answered {error}. Check the URL, --endpoint and --model.")
         return dialect, answer
+    if may_need_more:
+        return negotiate(client, replace(wanted, probe_tokens=_API_MINIMUM), prompt)
     raise InputError(f"{url} refuses even a plain request: {error}")
+
+
+def try_running_counts(client: Client, dialect: Dialect, prompt: str) -> tuple[Dialect, Answer | None]:
+    """Ask for a token count in every chunk, and keep asking only if the server then sends one."""
+    if "stream_options" not in (*dialect.refused, *dialect.extra):
+        counting = replace(dialect, running_counts=True)
+        if answer := ask(client, counting, prompt)[1]:
+            return counting if answer.running_counts else dialect, answer
+    return dialect, ask(client, dialect, prompt)[1]

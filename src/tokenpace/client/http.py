@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,26 +22,36 @@ from tokenpace.errors import InputError
 
 Hold = Callable[[], Awaitable[None]]
 
-_ENDPOINTS = ("/chat/completions", "/completions", "/models")
+_COMPLETIONS = ("/chat/completions", "/completions")
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 2  # below servers' usual 5, so that no request meets a connection as it closes
 _MAX_DOCUMENT_BYTES = 16 << 20
 
 
 def api_root(url: str) -> URL:
-    """The URL that ends in /v1, however much of it was given."""
+    """Return the URL under which the API's endpoints lie, given a host, that URL or an endpoint's."""
     try:
         parsed = URL(url if "://" in url else f"http://{url}")
         if parsed.scheme not in ("http", "https") or not parsed.host or not parsed.port:
             raise ValueError
     except ValueError:
         raise InputError(f"{url} is not an http or https URL") from None
-    given = parsed.path.rstrip("/")
-    path = next((given.removesuffix(end) for end in _ENDPOINTS if given.endswith(end)), None)
-    if path is None:
-        is_versioned = any(part[:1] == "v" and part[1:2].isdigit() for part in given.split("/"))
-        path = given if is_versioned else f"{given}/v1"
+    path = parsed.path.rstrip("/")
+    has_version = re.search(r"/v\d", path)
+    # Azure puts the version in the query, and one of its roots is /models.
+    is_azure_root = azure_deployment(parsed) or (path and "api-version" in parsed.query and not has_version)
+    endpoints = _COMPLETIONS if is_azure_root else (*_COMPLETIONS, "/models")
+    if endpoint := next(filter(path.endswith, endpoints), None):
+        path = path.removesuffix(endpoint)
+    elif not (has_version or is_azure_root):
+        path += "/v1"
     return parsed.with_path(path).with_query(parsed.query)
+
+
+def azure_deployment(url: URL) -> str | None:
+    """Return the name of the Azure deployment that a URL points to, if it points to one."""
+    match = re.search(r"/openai/deployments/([^/]+)", url.path)
+    return match[1] if match else None
 
 
 @dataclass

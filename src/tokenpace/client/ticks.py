@@ -1,55 +1,130 @@
-"""From an answer's events to ticks. The server says how many tokens came in all, and not how many when."""
+"""Works out how many of an answer's tokens arrived at each moment.
+
+A tick is a moment at which output arrived. Most servers report only the total number of tokens, so the
+share of each tick is estimated. Only the first tick's share bears on any figure.
+"""
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
+from statistics import median
 
 from tokenpace.client.answers import Answer
-from tokenpace.client.events import StreamError
 
-# Up to this many tokens an event, the surplus is tokens with no text (EOS, or part of a character).
+TokenCounter = Callable[[str], int]
+
+# With up to this many tokens a chunk, the surplus is tokens that have no text: EOS, or part of a character.
 _ONE_EACH = 1.25
+# Chunks that average more bytes than this are not taken for single tokens.
+_MOST_BYTES_A_TOKEN = 8
+# How far one step's time may be from the typical step's.
+_STEP_TOLERANCE = 2
 
 
-def ticks(answer: Answer, total: int, count: Callable[[str], int] | None) -> dict[float, int]:
-    """Tokens by arrival time, adding up to `total`. Only the first tick's share bears on any figure."""
+def ticks(answer: Answer, total: int, sent: float, count: TokenCounter | None) -> dict[float, int]:
+    """Return the tokens by arrival time. They add up to `total`."""
+    return _reported(answer, total) or _estimated(answer, total, sent, count)
+
+
+def _reported(answer: Answer, total: int) -> dict[float, int] | None:
+    """Return ticks from the server's running count, if it sent one that rises through the answer."""
+    times, running = answer.times or answer.blanks, answer.running_counts
+    counts = [0, *(so_far for _, so_far in running)]
+    if not (times and running and running[0][0] <= times[0] and counts[-1] == total):
+        return None
+    if counts != sorted(counts) or 2 * len(set(counts[1:])) <= len(times):
+        return None
+    arrivals: dict[float, int] = {}
+    for (time, _), (before, after) in zip(running, pairwise(counts), strict=True):
+        if after > before:
+            tick = max(time, times[0])  # Tokens that came before any text belong to the first tick.
+            arrivals[tick] = arrivals.get(tick, 0) + after - before
+    return arrivals
+
+
+def _estimated(answer: Answer, total: int, sent: float, count: TokenCounter | None) -> dict[float, int]:
+    """Return ticks from the chunks' times and texts."""
     times = answer.times or answer.blanks
-    unseen = min(answer.unseen_tokens, max(0, total - len(times)))  # made before any text was sent
-    if answer.times and total - unseen - len(times) >= max(2, len(answer.blanks)):
-        # Only a surplus of tokens shows that empty chunks were tokens, and not filler.
-        unseen += sum(time < times[0] for time in answer.blanks)
+    if not times:
+        return {answer.finished_at or answer.ended_at: total}
+    earlier = min(answer.hidden_tokens, max(0, total - len(times)))  # tokens made before any text was sent
+    if answer.times and total - earlier - len(times) >= max(2, len(answer.blanks)):
+        # Only a surplus of tokens shows that the empty chunks were tokens, and not filler.
+        earlier += sum(time < times[0] for time in answer.blanks)
         times = sorted([*times, *(time for time in answer.blanks if time >= times[0])])
-    visible = total - unseen
+    earlier += _swallowed(answer, times, total - earlier, sent, count)
+    visible = total - earlier
+
     one_each = len(times) <= visible <= _ONE_EACH * len(times) + 1
     by_text = not one_each and len(times) == len(answer.texts)
     weights = [float(len(text)) for text in answer.texts] if by_text else [1.0] * len(times)
     if answer.finished_at is not None and visible > len(times) and (steps := _steps_to_finish(answer, times, one_each)):
-        times, weights = (
-            [*times, answer.finished_at],
-            [*weights, steps * (sum(weights) / len(weights) if weights else 1)],
-        )
-    if not (times and total):
-        raise StreamError("empty answer: the server generated nothing")
+        times = [*times, answer.finished_at]
+        weights.append(steps * sum(weights) / len(weights))
     if len(times) == 1:
         return {times[0]: total}
 
-    first = count(answer.texts[0]) if count and by_text else round(visible * weights[0] / sum(weights))
-    first = 1 if one_each else max(1, min(first, visible - 1))
-    whole, left = sum(weights[1:]), visible - first
-    shares = [round(left * reached / whole) for reached in accumulate(weights[1:], initial=0)]
-    merged = {times[0]: first + unseen}
-    for time, (before, after) in zip(times[1:], pairwise(shares), strict=True):
-        merged[time] = merged.get(time, 0) + after - before  # events that were read together are one tick
-    return merged
+    first = 1
+    if not one_each:
+        first = count(answer.texts[0]) if count and by_text else round(visible * weights[0] / sum(weights))
+        first = max(1, min(first, visible - 1))
+    arrivals = {times[0]: earlier + first}
+    for time, tokens in zip(times[1:], _shares(visible - first, weights[1:]), strict=True):
+        arrivals[time] = arrivals.get(time, 0) + tokens  # Chunks that were read together are one tick.
+    return arrivals
+
+
+def _shares(tokens: int, weights: list[float]) -> list[int]:
+    """Split a number of tokens in proportion to the weights."""
+    whole = sum(weights)
+    reached = (round(tokens * weight / whole) for weight in accumulate(weights, initial=0))
+    return [after - before for before, after in pairwise(reached)]
+
+
+def _swallowed(answer: Answer, times: list[float], tokens: int, sent: float, count: TokenCounter | None) -> int:
+    """Estimate how many tokens the server made before its first chunk and never sent.
+
+    A chat parser swallows the control tokens that open an answer, and counting them as decoded would inflate
+    the speed. A token that is not sent later in the stream leaves a gap in time, so the tokens that neither
+    the text nor a gap accounts for came first.
+    """
+    surplus = tokens - len(times)
+    if surplus <= 0 or len(answer.times) < 2 or not (count or _are_single_tokens(answer.texts)):
+        return 0
+    gaps = [after - before for before, after in pairwise(times)]
+    step = median(gaps)
+    if not step:
+        return 0
+
+    def steps_within_surplus(seconds: float) -> int:
+        steps = max(0, round(seconds / step))
+        return steps if steps <= _STEP_TOLERANCE * surplus else 0  # A longer gap is a stall.
+
+    streamed = len(times) + sum(steps_within_surplus(gap - step) for gap in gaps)
+    if count:
+        streamed = max(streamed, count(answer.text))
+    closing = 0
+    if answer.finished_at is not None:
+        closing = max(steps_within_surplus(answer.finished_at - times[-1]), 0 if answer.finish == "length" else 1)
+    swallowed = max(0, tokens - streamed - closing)
+    seconds_needed = swallowed * step * len(times) / streamed
+    return swallowed if seconds_needed <= _STEP_TOLERANCE * (times[0] - sent) else 0
+
+
+def _are_single_tokens(texts: list[str]) -> bool:
+    """Guess, with no tokenizer, whether each chunk's text is one token."""
+    size = sum(len(text.encode(errors="replace")) for text in texts)
+    return size <= _MOST_BYTES_A_TOKEN * len(texts) and all(len(text.split()) <= 1 for text in texts)
 
 
 def _steps_to_finish(answer: Answer, times: list[float], one_each: bool) -> float:
-    """How many events' worth of tokens came after the last text, by the time of the finish.
+    """Estimate how many chunks' worth of tokens came between the last text and the finish reason.
 
-    Tokens with no text take a step each. Counting them with no time would inflate the speed.
+    Tokens with no text take a step each, and counting them without their time would inflate the speed.
     """
     assert answer.finished_at is not None
     gap = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 0
     steps = (answer.finished_at - times[-1]) / gap if gap else 0
     if steps > 0.5:
         return steps
-    return not times or (one_each and answer.finish != "length")  # EOS
+    ends_with_eos = one_each and answer.finish != "length"
+    return 1 if ends_with_eos else 0

@@ -1,30 +1,31 @@
-"""From a capture to a trace."""
+"""Turns a captured response into a trace."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from tokenpace.client.answers import read_answer
+from tokenpace.client.answers import Answer, read_answer
 from tokenpace.client.capture import Capture
+from tokenpace.client.delivery import delivery
 from tokenpace.client.events import StreamError
-from tokenpace.client.ticks import ticks
+from tokenpace.client.ticks import TokenCounter, ticks
 from tokenpace.records import Trace
 
 
-def to_trace(capture: Capture, count: Callable[[str], int] | None) -> tuple[Trace, str]:
-    """The trace, with the server's own counts where it gave them, and the answer's text."""
+def to_trace(capture: Capture, count: TokenCounter | None) -> tuple[Trace, str]:
+    """Return the trace, with the server's own counts where it gave them, and the answer's text."""
     failed = Trace(capture.sent, [], 0, 0, "failed", due=capture.due)
     if capture.error:
         return replace(failed, error=capture.error), ""
     try:
         answer = read_answer(capture.chunks())
-        text = "".join(answer.texts)
-        # The whole text at once: its pieces, one by one, would come to more tokens.
-        total = answer.generated_tokens or (
-            count(text.encode(errors="replace").decode()) if count else len(answer.times)
-        )
-        arrivals = ticks(answer, total, count)
     except StreamError as error:
         return replace(failed, error=str(error)), ""
+    total = answer.generated_tokens or _estimated_tokens(answer, capture.max_tokens, count)
+    if not total:
+        return replace(failed, error="empty answer: the server generated nothing"), ""
+    arrivals = ticks(answer, total, capture.sent, count)
+    held_back = delivery(answer, arrivals, capture.sent)
+    if held_back == "hidden":
+        arrivals = {answer.finished_at or answer.ended_at: total}
     trace = Trace(
         capture.sent,
         list(arrivals),
@@ -35,5 +36,15 @@ def to_trace(capture: Capture, count: Callable[[str], int] | None) -> tuple[Trac
         due=capture.due,
         cached_tokens=answer.cached_tokens,
         estimated=None if answer.generated_tokens and answer.prompt_tokens else True,
+        delivery=held_back,
     )
-    return trace, text
+    return trace, answer.text
+
+
+def _estimated_tokens(answer: Answer, max_tokens: int, count: TokenCounter | None) -> int:
+    """Estimate the length of an answer that came with no usage."""
+    if not answer.times:
+        return max_tokens if answer.finish == "length" else 0
+    if count:
+        return count(answer.text)  # Its chunks, counted one by one, would come to more tokens.
+    return max(len(answer.times), len(answer.text.split()))

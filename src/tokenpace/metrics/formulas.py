@@ -16,6 +16,11 @@ def completed(trial: Trial) -> list[Trace]:
     return [trace for trace in trial.traces if trace.end != "failed" and trace.ticks]
 
 
+def _streamed(trial: Trial) -> list[Trace]:
+    """Return the completed requests whose ticks show where prefill ended and how decoding went."""
+    return [trace for trace in completed(trial) if not trace.delivery]
+
+
 def covered(spans: Iterable[tuple[float, float]]) -> float:
     """The time during which at least one span was open."""
     total, reached = 0.0, -inf
@@ -38,13 +43,13 @@ def _rate(amount: float, seconds: float | None) -> float | None:
 
 
 def prefill_tps(trial: Trial) -> float | None:
-    traces = completed(trial)
+    traces = _streamed(trial)
     return _rate(sum(t.prompt_tokens for t in traces), prefill_seconds(traces))
 
 
 def decode_tps(trial: Trial) -> float | None:
     """The first tick belongs to prefill."""
-    traces = completed(trial)
+    traces = _streamed(trial)
     return _rate(sum(t.decoded_tokens for t in traces), decode_seconds(traces))
 
 
@@ -71,16 +76,16 @@ def wasted_share(trial: Trial) -> float | None:
 
 
 def ttft(trace: Trace) -> Sequence[float]:
-    return [trace.ticks[0] - trace.start]
+    return [] if trace.delivery == "hidden" else [trace.ticks[0] - trace.start]
 
 
 def tpot(trace: Trace) -> Sequence[float]:
     seconds = trace.ticks[-1] - trace.ticks[0]
-    return [seconds / trace.decoded_tokens] if seconds and trace.decoded_tokens else []
+    return [seconds / trace.decoded_tokens] if seconds and trace.decoded_tokens and not trace.delivery else []
 
 
 def itl(trace: Trace) -> Floats:
-    return np.diff(trace.ticks)
+    return np.empty(0) if trace.delivery else np.diff(trace.ticks)
 
 
 def latency(trace: Trace) -> Sequence[float]:

@@ -8,6 +8,10 @@ from typing import Literal
 
 MARK_WIDTH = 4
 
+# How a server held an answer back. "buffered": it came in one chunk or one burst. "hidden": no text came at
+# all, and the only tick is the answer's end.
+Delivery = Literal["buffered", "hidden"]
+
 
 @dataclass
 class Trace:
@@ -30,6 +34,7 @@ class Trace:
     estimated: bool | None = None  # the counts are not the server's own
     ignored_eos_at: int | None = None  # how many tokens came before the first EOS, where that ended nothing
     known_tokens: int | None = None  # how many the fingerprint covers, if the engine hides ids or forbids EOS
+    delivery: Delivery | None = None  # None: the ticks show when the tokens were generated
 
     def __post_init__(self) -> None:
         self.ticks = array("d", self.ticks)  # a quarter of a list's memory

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from tokenpace.metrics.formulas import completed, total_s
-from tokenpace.metrics.table import PER_REQUEST, of_trial
+from tokenpace.metrics.table import PER_REQUEST
 from tokenpace.records import Case, Run, Trace, Trial
 from tokenpace.stats.intervals import figure
 from tokenpace.summary.schema import Metric, Row, ServiceLevel, Warning
@@ -39,7 +39,12 @@ def _listed(causes: dict[str, int]) -> str:
 
 
 def _meets(trace: Trace, limits: dict[str, float]) -> bool:
-    return all(seconds <= limit for name, limit in limits.items() for seconds in PER_REQUEST[f"{name}_ms"](trace))
+    """Return whether a request met every limit. A limit that its delivery made unmeasurable is missed."""
+    for name, limit in limits.items():
+        samples = PER_REQUEST[f"{name}_ms"](trace)
+        if any(seconds > limit for seconds in samples) or (trace.delivery and not len(samples)):
+            return False
+    return True
 
 
 def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[str, Metric]:
@@ -72,9 +77,9 @@ def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
 
 
 def _is_saturated(trial: Trial) -> bool:
-    if not trial.lag or (ttft_ms := of_trial("ttft_ms", trial)) is None:
+    if not trial.lag or not (traces := completed(trial)):
         return False
-    lag, ttft = trial.lag, ttft_ms / 1000
+    lag, ttft = trial.lag, median(trace.ticks[0] - trace.start for trace in traces)
     return lag.busy > _MOST_BUSY or lag.mean > max(0.001, 0.01 * ttft) or lag.p99 > max(0.005, 0.1 * ttft)
 
 
@@ -84,7 +89,8 @@ def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
     warnings = []
     for variant in run.header.variants:
         trials = [trial for case in run.header.cases for trial in run.trials(variant.name, case)]
-        found = _stream_problems([trace for trial in trials for trace in completed(trial)]) | _saturation(trials)
+        traces = [trace for trial in trials for trace in completed(trial)]
+        found = _delivery_problems(traces) | _count_problems(traces) | _saturation(trials)
         if 0 < run.header.plan.get("dataset_rows", 0) < run.requests_sent(variant.name):
             found.setdefault("cached_prompt", _REPEATED)
         tolerated = Counter[str]()
@@ -110,7 +116,26 @@ def _saturation(trials: Sequence[Trial]) -> dict[str, str]:
     return {"client_saturated": message}
 
 
-def _stream_problems(traces: Sequence[Trace]) -> dict[str, str]:
+def _delivery_problems(traces: Sequence[Trace]) -> dict[str, str]:
+    """Return warnings, by code, of answers that were not streamed as they were generated."""
+    found = {}
+    deliveries = Counter(trace.delivery for trace in traces)
+    if buffered := deliveries["buffered"]:
+        found["buffered_stream"] = (
+            f"{buffered:,} of {len(traces):,} answers came in one chunk or one burst. Their TTFT is the wait for the "
+            "whole answer, not the model's. They have no TPOT, prefill or decode speed, and miss any TPOT limit. "
+            "Switch off buffering in the server or its proxy (nginx: proxy_buffering off)."
+        )
+    if hidden := deliveries["hidden"]:
+        found["hidden_output"] = (
+            f"{hidden:,} of {len(traces):,} answers had tokens but no text, as when all go on hidden reasoning. They "
+            "count in latency and throughput, but have no TTFT or TPOT, and miss any limit on those. Raise -g."
+        )
+    return found
+
+
+def _count_problems(traces: Sequence[Trace]) -> dict[str, str]:
+    """Return warnings, by code, of token counts that are estimated or show less work than was asked for."""
     found = {}
     if estimated := sum(bool(trace.estimated) for trace in traces):
         found["estimated_tokens"] = (

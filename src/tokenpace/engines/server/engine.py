@@ -11,16 +11,19 @@ from random import Random
 from time import perf_counter
 from typing import Any
 
+from yarl import URL
+
 from tokenpace.client import dialect
+from tokenpace.client.answers import content_text
 from tokenpace.client.capture import Capture
 from tokenpace.client.driver import Driver
-from tokenpace.client.http import Client, api_root
+from tokenpace.client.http import Client, api_root, azure_deployment
 from tokenpace.client.traces import to_trace
 from tokenpace.engines import Outcome, Progress, family
 from tokenpace.engines.launch import LaunchedServer, raise_file_limit
 from tokenpace.engines.memory import MemoryProbe, Unmeasured
 from tokenpace.engines.notices import Notices
-from tokenpace.engines.server import vocabulary
+from tokenpace.engines.server import template, vocabulary
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, fingerprint
@@ -34,6 +37,14 @@ _REFUSALS = {
     "stream_options": "so it may not report its token counts",
     "temperature": "so decoding may not be greedy",
 }
+_ARGUMENT_IGNORED = (
+    "The template argument {name} changed nothing: a test prompt had the same token count with it, without it and "
+    "with another value. The server ignores chat_template_kwargs, as Ollama does, or its template does not use this one."
+)
+_TOOLS_IGNORED = (
+    "The conversations' tools changed nothing: a test prompt had the same token count with a tool and without. "
+    "The server ignores tools, or its template does not use them."
+)
 
 
 class ServerEngine:
@@ -42,13 +53,17 @@ class ServerEngine:
         access = settings.pop("client")
         for name in family(settings, "body.").keys() & _OURS:
             raise InputError(f"body.{name} cannot be set: tokenpace sets it, or counts on its default")
+        self._own_template_args = settings.get(f"body.{template.FIELD}") or {}
+        if not isinstance(self._own_template_args, dict):
+            raise InputError(f"body.{template.FIELD} must be a JSON object")
+        self._checked_template_args: dict[str, Any] = {}
         self._file_limit = raise_file_limit()
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would linger on the client's core
         started = perf_counter()
         self._server = _launched(settings, progress)
         load_s = perf_counter() - started if self._server else None
         root = self._server.root if self._server else api_root(settings["url"])
-        headers = _headers(access, has_login=bool(root.user))
+        headers = _headers(access, root)
         self._client = Client(root, headers, access["timeout"])
         self._redactor = Redactor(settings, headers.values())
 
@@ -66,7 +81,9 @@ class ServerEngine:
         lexicon = self._count.lexicon() if self._count else vocabulary.GUESS
         short, long = (lexicon.draw(Random(), tokens) for tokens in _PROBE_TOKENS)
         self._dialect, first = dialect.negotiate(self._client, wanted, short)
-        second = dialect.ask(self._client, self._dialect, long)[1] if first else None
+        second = None
+        if first:
+            self._dialect, second = dialect.try_running_counts(self._client, self._dialect, long)
         if self._server:
             self._server.check(0 if second else 1)
         # What the template and special tokens add, believed only if two lengths agree on it.
@@ -79,12 +96,13 @@ class ServerEngine:
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         if not self._dialect.chat and not all(isinstance(prompt, str) for prompt in prompts):
             raise InputError("conversations need endpoint=chat, where the server applies its template")
+        has_tools = any(isinstance(prompt, Conversation) and prompt.tools for prompt in prompts)
+        if has_tools and template.ignores_tools(self._client, self._dialect):
+            self._notices.add("no_effect", _TOOLS_IGNORED)
         return list(prompts)
 
     def prepare(self, job: Job) -> None:
-        if job.template_args and "chat_template_kwargs" not in self._dialect.extra:
-            wanted = replace(self._dialect, extra={"chat_template_kwargs": job.template_args} | self._dialect.extra)
-            self._dialect = dialect.negotiate(self._client, wanted, "Hello")[0]
+        self._use_template_args(job.template_args)
         if (job.case.concurrency or 0) + _SPARE_FILES > self._file_limit:
             message = f"the limit on open files is {self._file_limit:,}, too few for this case: raise `ulimit -n`"
             raise MeasureError("error", message)
@@ -99,6 +117,17 @@ class ServerEngine:
             self._notices.add("longer_prompt", message)
         body = partial(self._dialect.body, ignore_eos=job.ignore_eos)
         self._driver = Driver(self._client, self._client.url(self._dialect.path), job, body)
+
+    def _use_template_args(self, template_args: dict[str, Any]) -> None:
+        """Send these with every request from now on, and warn of any that the server ignores."""
+        arguments = template_args | self._own_template_args
+        if not arguments or arguments == self._checked_template_args:
+            return
+        self._checked_template_args = arguments
+        wanted = template.with_arguments(self._dialect, arguments)
+        self._dialect = dialect.negotiate(self._client, wanted, template.PROBE)[0]
+        for name in template.ignored_arguments(self._client, self._dialect, arguments):
+            self._notices.add("no_effect", _ARGUMENT_IGNORED.format(name=name))
 
     def run(self, job: Job, progress: Progress) -> Outcome:
         captures, lag = self._driver.run(progress)
@@ -116,12 +145,13 @@ class ServerEngine:
         prompt = prompt.messages if isinstance(prompt, Conversation) else prompt
         expected = job.case.prompt_tokens if self._count else None
         if not expected:
-            words = prompt if isinstance(prompt, str) else " ".join(str(one["content"]) for one in prompt)
+            words = prompt if isinstance(prompt, str) else " ".join(content_text(one.get("content")) for one in prompt)
             expected = self._count(words) if self._count else len(words.split())  # a word is at least a token
         trace.least_prompt_tokens = expected
         trace.prompt_tokens = trace.prompt_tokens or expected
         trace.asked_tokens = capture.max_tokens if job.ignore_eos else None
-        if "temperature" not in (*self._dialect.refused, *self._dialect.extra):
+        is_greedy = "temperature" not in (*self._dialect.refused, *self._dialect.extra)
+        if is_greedy and trace.delivery != "hidden":
             trace.fingerprint = fingerprint(prompt, text.split()[:64])
         return trace
 
@@ -146,13 +176,17 @@ def _launched(settings: Settings, progress: Progress) -> LaunchedServer | None:
     return LaunchedServer([os.path.expanduser(word) for word in command], progress)  # noqa: PTH111
 
 
-def _headers(access: dict[str, Any], has_login: bool) -> dict[str, str]:
+def _headers(access: dict[str, Any], root: URL) -> dict[str, str]:
     headers, variable = dict(access["headers"]), access["api_key_env"]
     key = os.environ.get(variable or "OPENAI_API_KEY", "").strip()
     if variable and not key:  # not named, in case the key itself was typed there
         raise InputError("the variable that --api-key-env names is not set")
     if not key.isprintable():
         raise InputError("the API key has a line break or a control character in it")
-    if key and not has_login and "authorization" not in map(str.lower, headers):
-        headers["Authorization"] = f"Bearer {key}"
+    if key and not root.user and "authorization" not in map(str.lower, headers):
+        is_azure = azure_deployment(root) or "api-version" in root.query
+        if not is_azure:
+            headers["Authorization"] = f"Bearer {key}"
+        elif "api-key" not in map(str.lower, headers):
+            headers |= {"Authorization": f"Bearer {key}", "api-key": key}
     return headers
