@@ -46,13 +46,13 @@ def ordinary(body, ttft=0.0, template=0):
 class Server:
     """`script(body)` gives a script or a whole response. Requests for one token are the client's probes."""
 
-    def __init__(self, script=ordinary, models=("scripted",), port=0, tls=None):
+    def __init__(self, script=ordinary, models=("scripted",), port=0, tls=None, root="/v1"):
         self.script, self.models = script, models
-        self.bodies, self.headers, self.peers = [], [], set()
+        self.bodies, self.headers, self.peers, self.queries = [], [], set(), []
         self.open = self.most_open = self.closes_after = 0
         self.loop = asyncio.new_event_loop()
         app = web.Application(client_max_size=1 << 24)
-        app.add_routes([web.get("/v1/models", self.list), web.post("/v1/{endpoint:(chat/)?completions}", self.answer)])
+        app.add_routes([web.get("/v1/models", self.list), web.post(root + "/{_:(chat/)?completions}", self.answer)])
         self.runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         self.loop.run_until_complete(self.runner.setup())
         self.loop.run_until_complete(web.TCPSite(self.runner, "127.0.0.1", port, backlog=1024, ssl_context=tls).start())
@@ -78,6 +78,7 @@ class Server:
         body = await request.json()
         self.bodies.append(body)
         self.headers.append(request.headers)
+        self.queries.append(dict(request.query))
         self.peers.add(request.transport.get_extra_info("peername"))
         script = self.script(body)
         if isinstance(script, web.Response):

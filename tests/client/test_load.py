@@ -17,11 +17,12 @@ import psutil
 import pytest
 from aiohttp import web
 from helpers import COMMAND, ROOT, SMOL, cli, is_gone, value, wait_until, warning
-from scripted_server import DONE, Server, delta, ordinary, usage, words
+from scripted_server import DONE, Server, delta, event, ordinary, usage, words
 
 import tokenpace
 from tokenpace import InputError
-from tokenpace.records import Case, ClientLag, Header, Run, Trace, Trial, Variant
+from tokenpace.engines.server.engine import ServerEngine
+from tokenpace.records import Case, ClientLag, Conversation, Header, Job, Request, Run, Trace, Trial, Variant
 from tokenpace.results.reading import read_run
 from tokenpace.runner.traffic import arrivals
 from tokenpace.summary.single import summarize
@@ -240,6 +241,7 @@ def test_nothing_listening():
         ({"header": "X: a\r\nInjected: b"}, "one line"),
         ({"api_key_env": "NO_SUCH_VARIABLE"}, "is not set"),
         ({"set": "body.stream=false"}, "cannot be set"),
+        ({"set": "body.chat_template_kwargs=think"}, "a JSON object"),
         ({"set": "dtype=float32"}, "no setting 'dtype'"),
         ({}, "lists 2 models"),
     ],
@@ -295,7 +297,7 @@ def test_a_low_limit_on_open_files_is_raised_or_named(serve, hard, code):
 
 def test_goodput_and_the_highest_level_within_the_slo(serve):
     server = serve(lambda body: [0.1, lambda: asyncio.sleep(1.5 if server.open > 2 else 0), *ordinary(body)])
-    summary = load(server, concurrency="1,2,4", slo="ttft=1.4s,tpot=1s")
+    summary = load(server, concurrency="1,2,4", generation_tokens=64, slo="ttft=1.4s,tpot=1s")
     assert [value(row, "slo_share") for row in summary.rows[:2]] == [1, 1] and value(summary.rows[2], "slo_share") < 1
     assert value(summary.rows[0], "goodput_per_s") == value(summary.rows[0], "requests_per_s")
     assert "The highest concurrency with 99% of requests within the SLO: 2." in summary.render()
@@ -311,6 +313,120 @@ def test_real_prompts_go_as_they_are_and_may_end_early(serve):
     assert "ignore_eos" not in first and first["chat_template_kwargs"] == {"think": False}
     assert not warning(summary, "cached_prompt")
     assert "more than once" in warning(load(server, dataset="p.jsonl", prompt_tokens=None), "cached_prompt")
+
+
+def test_template_arguments_are_sent_in_every_round(serve):
+    Path("p.txt").write_text("one\ntwo\n")
+    server = serve()
+    options = ["--dataset", "p.txt", "--chat", "--template-arg", "think=false", "--rounds", 2, "-n", 2, "--warmup", 0]
+    assert cli("load", server.url, *options, "-g", 4, "-o", "run.jsonl").returncode == 0
+    run = read_run(Path("run.jsonl"))
+    assert {trial.round for trial in run.trials("default", run.header.cases[0])} == {0, 1}
+    assert [body["chat_template_kwargs"] for body in server.measured] == [{"think": False}] * 4
+
+
+def test_only_template_arguments_that_do_nothing_are_warned_of(serve):
+    def script(body):
+        sent = {"think": True, "effort": "medium"} | body.get("chat_template_kwargs", {})
+        return ordinary(body, template=sent["think"] + len(sent["effort"].split()))
+
+    Path("p.txt").write_text("one\n")
+    server = serve(script)
+    own = {"body.chat_template_kwargs": {"effort": "low"}}
+    summary = load(server, dataset="p.txt", prompt_tokens=None, template_arg=["think=true", "colour=red"], set=own)
+    (message,) = (one["message"] for one in summary.warnings if one["code"] == "no_effect")
+    assert message.startswith("The template argument colour changed nothing")
+    assert server.measured[0]["chat_template_kwargs"] == {"think": True, "colour": "red", "effort": "low"}
+
+
+@pytest.mark.parametrize("tokens_a_tool", [0, 30])
+def test_a_conversations_tools_reach_the_server(serve, tokens_a_tool):
+    server = serve(lambda body: ordinary(body, template=50 + tokens_a_tool * len(body.get("tools", ()))))
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Add these."}]},
+        {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": {"name": "add"}}]},
+        {"role": "tool", "tool_call_id": "1", "content": "3"},
+    ]
+    engine = ServerEngine({"url": server.url, "client": {"headers": {}, "api_key_env": None, "timeout": 20}}, print)
+    (prompt,) = engine.encode([Conversation(messages, tools)], {})
+    job = Job(Case(None, 4, concurrency=1), [Request(prompt, 4)])
+    engine.prepare(job)
+    (trace,) = engine.run(job, print).traces
+    assert (server.measured[0]["tools"], server.measured[0]["messages"]) == (tools, messages)
+    assert (trace.generated_tokens, trace.least_prompt_tokens) == (4, 3)
+    assert [notice.code for notice in engine.take_notices()] == ([] if tokens_a_tool else ["no_effect"])
+
+
+def test_a_buffered_stream_is_warned_of_and_misses_a_tpot_limit(serve):
+    server = serve(lambda body: [0.1, b"".join(step for step in ordinary(body) if isinstance(step, bytes))])
+    summary = load(server, generation_tokens=32, slo="tpot=10s")
+    assert "4 of 4 answers" in warning(summary, "buffered_stream")
+    assert [value(summary.rows[0], name) for name in ("slo_share", "tpot_ms", "prefill_tps")] == [0, None, None]
+    assert tokenpace.read(summary.path).to_dict() == summary.to_dict()
+    assert value(load(server, generation_tokens=32, slo="ttft=60s,latency=60s").rows[0], "slo_share") == 1
+
+
+def test_one_token_has_no_tpot_to_miss(serve):
+    summary = load(serve(), generation_tokens=1, slo="tpot=1ms")
+    assert value(summary.rows[0], "slo_share") == 1 and not warning(summary, "buffered_stream")
+
+
+@pytest.mark.parametrize(("slo", "share"), [("ttft=60s", 0), ("latency=60s", 1)])
+def test_hidden_reasoning_is_no_failure(serve, slo, share):
+    def script(body):
+        details = {"reasoning_tokens": body["max_tokens"]}
+        return [0.02, delta("length"), usage(words(body), body["max_tokens"], completion_tokens_details=details), DONE]
+
+    summary = load(serve(script), slo=slo, num_trials=2)
+    (row,) = summary.rows
+    assert row["counts"] == {"requests": 4, "failed": 0, "prompt_tokens": 80, "generated_tokens": 16}
+    assert (summary.exit_code, value(row, "ttft_ms"), value(row, "slo_share")) == (0, None, share)
+    assert value(row, "latency_ms") >= 20 and "8 of 8" in warning(summary, "hidden_output") in summary.render("json")
+
+
+@pytest.mark.parametrize("message", ["Invalid 'max_output_tokens': Expected a value >= 16, but got 1.", "bad request"])
+def test_an_api_with_a_minimum_of_16_tokens(serve, message):
+    def script(body):
+        is_refused = body["max_tokens"] < 16 or "temperature" in body
+        return web.json_response({"error": {"message": message}}, status=400) if is_refused else ordinary(body, 0, 5)
+
+    server = serve(script)
+    summary = load(server, generation_tokens=20, warmup=1)
+    assert summary.rows[0]["counts"] == {"requests": 4, "failed": 0, "prompt_tokens": 80, "generated_tokens": 80}
+    assert [body["max_tokens"] for body in server.bodies].count(20) == 1 + 4
+    assert warning(summary, "field_refused") == "The server refuses temperature, so decoding may not be greedy."
+    assert message in load(server, generation_tokens=4).rows[0]["message"]
+
+
+def test_a_running_count_is_used_where_the_server_gives_one(serve):
+    def script(body):
+        assert body["stream_options"]["continuous_usage_stats"]
+        chunks = [
+            event({"choices": [{"delta": {"content": " a b"}}], "usage": {"prompt_tokens": 20, "completion_tokens": n}})
+            for n in (7, 8, 9)
+        ]
+        return [chunks[0], 0.3, chunks[1], chunks[2], DONE]
+
+    server = serve(lambda body: script(body) if len(body["stream_options"]) > 1 else ordinary(body))
+    assert [trace.tick_tokens[0] for trace in traces(load(server, generation_tokens=9, requests=2))] == [7, 7]
+
+
+def test_a_server_that_refuses_a_running_count_still_reports_usage(serve):
+    server = serve(lambda body: web.Response(status=400) if len(body["stream_options"]) > 1 else ordinary(body, 0, 5))
+    summary = load(server)
+    assert (summary.rows[0]["counts"]["prompt_tokens"], warning(summary, "field_refused")) == (80, "")
+
+
+@pytest.mark.parametrize(("key", "header"), [("first1", "first1"), ("an.entra.token", None)])
+def test_an_azure_deployment(serve, monkeypatch, key, header):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    filtered = event({"choices": [], "prompt_filter_results": []})
+    server = serve(lambda body: [filtered, *ordinary(body)], models=(), root="/openai/deployments/mine")
+    summary = load(url=f"{server.url}/openai/deployments/mine?api-version=2024-10-21")
+    assert (summary.rows[0]["counts"]["generated_tokens"], summary.rows[0]["settings"]["model"]) == (16, "mine")
+    assert (server.queries[-1], server.headers[-1].get("api-key")) == ({"api-version": "2024-10-21"}, header)
+    assert key not in Path(summary.path).read_text()
 
 
 def test_timed_trials_go_on_through_the_rows(serve):

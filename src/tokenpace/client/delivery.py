@@ -22,6 +22,7 @@ def delivery(answer: Answer, arrivals: dict[float, int], sent: float) -> Deliver
     eos = 0 if answer.finish == "length" else 1
     text_tokens = max(total - answer.hidden_tokens - eos, len(answer.text.split()))
     after_the_text = sum(tokens for time, tokens in arrivals.items() if time > answer.times[-1])
+    after_the_text = min(after_the_text, total - len(answer.times))  # Each chunk of text held a token.
     if text_tokens < 2 or after_the_text > max(eos, (1 - _BURST_SHARE) * text_tokens):
         return None
     return "buffered" if _is_one_burst(answer.times, sent) else None

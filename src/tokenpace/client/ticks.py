@@ -14,8 +14,9 @@ TokenCounter = Callable[[str], int]
 
 # With up to this many tokens a chunk, the surplus is tokens that have no text: EOS, or part of a character.
 _ONE_EACH = 1.25
-# Chunks that average more bytes than this are not taken for single tokens.
-_MOST_BYTES_A_TOKEN = 8
+# With no tokenizer, chunks are taken for single tokens only within these limits.
+_MOST_CHARACTERS_A_TOKEN = 8  # on average
+_LEAST_ASCII_SHARE = 0.75
 # How far one step's time may be from the typical step's.
 _STEP_TOLERANCE = 2
 
@@ -111,9 +112,12 @@ def _swallowed(answer: Answer, times: list[float], tokens: int, sent: float, cou
 
 
 def _are_single_tokens(texts: list[str]) -> bool:
-    """Guess, with no tokenizer, whether each chunk's text is one token."""
-    size = sum(len(text.encode(errors="replace")) for text in texts)
-    return size <= _MOST_BYTES_A_TOKEN * len(texts) and all(len(text.split()) <= 1 for text in texts)
+    """Guess, with no tokenizer, whether most chunks are one token. A character beyond ASCII may take several."""
+    return (
+        all(len(text.split()) <= 1 for text in texts)
+        and sum(map(len, texts)) <= _MOST_CHARACTERS_A_TOKEN * len(texts)
+        and sum(map(str.isascii, texts)) >= _LEAST_ASCII_SHARE * len(texts)
+    )
 
 
 def _steps_to_finish(answer: Answer, times: list[float], one_each: bool) -> float:

@@ -124,7 +124,8 @@ def _delivery_problems(traces: Sequence[Trace]) -> dict[str, str]:
         found["buffered_stream"] = (
             f"{buffered:,} of {len(traces):,} answers came in one chunk or one burst. Their TTFT is the wait for the "
             "whole answer, not the model's. They have no TPOT, prefill or decode speed, and miss any TPOT limit. "
-            "Switch off buffering in the server or its proxy (nginx: proxy_buffering off)."
+            "Switch off buffering in the server or its proxy (nginx: proxy_buffering off). If only a few are affected, "
+            "the server or the client may have stalled."
         )
     if hidden := deliveries["hidden"]:
         found["hidden_output"] = (

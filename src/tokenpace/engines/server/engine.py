@@ -183,10 +183,13 @@ def _headers(access: dict[str, Any], root: URL) -> dict[str, str]:
         raise InputError("the variable that --api-key-env names is not set")
     if not key.isprintable():
         raise InputError("the API key has a line break or a control character in it")
-    if key and not root.user and "authorization" not in map(str.lower, headers):
-        is_azure = azure_deployment(root) or "api-version" in root.query
-        if not is_azure:
-            headers["Authorization"] = f"Bearer {key}"
-        elif "api-key" not in map(str.lower, headers):
-            headers |= {"Authorization": f"Bearer {key}", "api-key": key}
-    return headers
+    given = {name.lower() for name in headers}
+    if not key or root.user or "authorization" in given:
+        return headers
+    is_azure = azure_deployment(root) or "api-version" in root.query
+    if is_azure and "api-key" in given:
+        return headers
+    # Azure takes a key in a header of its own, and only an Entra token, which is a JWT, as a bearer.
+    if is_azure and key.count(".") != 2:
+        headers["api-key"] = key
+    return headers | {"Authorization": f"Bearer {key}"}

@@ -23,7 +23,11 @@ _HISTORY = Conversation(
 )
 _TOOL = {
     "type": "function",
-    "function": {"name": "get_time", "description": "Tell the time.", "parameters": {"type": "object", "properties": {}}},
+    "function": {
+        "name": "get_time",
+        "description": "Tell the time.",
+        "parameters": {"type": "object", "properties": {}},
+    },
 }
 
 
