@@ -11,25 +11,27 @@ from tokenpace.client.events import MAX_EVENT_BYTES
 
 _DONE = (b"data: [DONE]\n\n", b"data: [DONE]\r\n\r\n")
 _BLOCK_BYTES = 1 << 17
-_BYTES_A_TOKEN = 4096  # room for log-probabilities
+_BYTES_A_TOKEN = 4096  # This leaves room for log-probabilities.
 
 
 class Capture:
+    """Collects one response's bytes cheaply, and moves them to a spool file as they pile up."""
+
     def __init__(self, max_tokens: int, due: float | None = None, spool: IO[bytes] | None = None) -> None:
         self.max_tokens = max_tokens
         self.due = due
-        self.sent = perf_counter()  # set again when the request is written
+        self.sent = perf_counter()  # It is set again when the request is written.
         self.status: int | None = None
         self.error: str | None = None
         self._spool = spool or BytesIO()
-        self._blocks: list[tuple[int, int]] = []  # where in the spool, and how long
+        self._blocks: list[tuple[int, int]] = []  # each block's offset in the spool, and its length
         self._times: list[float] = []
         self._chunks: list[bytes] = []
         self._size = 0
         self._allowed = 2 * MAX_EVENT_BYTES + _BYTES_A_TOKEN * max_tokens
 
     def add(self, time: float, chunk: bytes) -> bool:
-        """The hot path. Returns whether more is wanted."""
+        """Record one read, and return whether more is wanted. This runs for every token, so keep it quick."""
         self._times.append(time)
         self._chunks.append(chunk)
         self._size += len(chunk)
@@ -41,13 +43,14 @@ class Capture:
         return not chunk.endswith(_DONE)
 
     def pack(self) -> None:
-        """Moves what has come to the spool. It is nearly all boilerplate, and shrinks tenfold."""
+        """Compress what has arrived into the spool. It is nearly all boilerplate, and shrinks tenfold."""
         block = zlib.compress(marshal.dumps((self._times, self._chunks)), 1)
         self._blocks.append((self._spool.seek(0, SEEK_END), self._spool.write(block)))
         self._times, self._chunks = [], []
         self._allowed, self._size = self._allowed - self._size, 0
 
     def chunks(self) -> Iterator[tuple[float, bytes]]:
+        """Yield each read's time and bytes, in order."""
         for offset, length in self._blocks:
             self._spool.seek(offset)
             yield from zip(*marshal.loads(zlib.decompress(self._spool.read(length))), strict=True)

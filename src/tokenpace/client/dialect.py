@@ -1,4 +1,4 @@
-"""Finds out, before the clock starts, what a server is called, accepts and adds to a prompt."""
+"""Probes a server, before the clock starts, for its model's name and the request fields that it accepts."""
 
 import json
 import re
@@ -27,10 +27,12 @@ _API_MINIMUM = 16  # Some APIs refuse to generate fewer tokens.
 
 @dataclass(frozen=True)
 class Dialect:
+    """How to write a request that one server accepts."""
+
     model: str
     chat: bool
-    extra: dict[str, Any] = field(default_factory=dict)
-    refused: tuple[str, ...] = ()
+    extra: dict[str, Any] = field(default_factory=dict)  # the user's own fields, which override ours
+    refused: tuple[str, ...] = ()  # the optional fields that are left out
     length_field: str = "max_tokens"
     probe_tokens: int = 1  # the fewest that the server will generate
     running_counts: bool = False  # whether to ask for a token count in every chunk
@@ -40,13 +42,18 @@ class Dialect:
         return "/chat/completions" if self.chat else "/completions"
 
     def body(self, request: Request, ignore_eos: bool = True) -> bytes:
+        """Return the JSON body of a streaming request."""
         prompt = request.prompt
         body: dict[str, Any] = {"model": self.model, "stream": True}
         if isinstance(prompt, Conversation):
-            body |= {"messages": prompt.messages} | ({"tools": prompt.tools} if prompt.tools else {})
+            body["messages"] = prompt.messages
+            if prompt.tools:
+                body["tools"] = prompt.tools
+        elif self.chat:
+            body["messages"] = [{"role": "user", "content": prompt}]
         else:
-            body |= {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
-        left_out = (*self.refused, None if ignore_eos else "ignore_eos")
+            body["prompt"] = prompt
+        left_out = self.refused if ignore_eos else (*self.refused, "ignore_eos")
         body |= {name: value for name, value in OPTIONAL.items() if name not in left_out}
         if self.running_counts:
             body["stream_options"] = OPTIONAL["stream_options"] | {"continuous_usage_stats": True}
@@ -66,9 +73,9 @@ def served_model(client: Client) -> str:
         hint = _KEY_HINT if status in (401, 403) else "Check the URL, or name the model with --model."
         raise InputError(f"{url} lists no models ({listing[:200]}). {hint}")
     entries = listing.get("data") if isinstance(listing, dict) else listing
-    names = (
-        [str(one["id"]) for one in entries if isinstance(one, dict) and "id" in one] if type(entries) is list else []
-    )
+    if not isinstance(entries, list):
+        entries = []
+    names = [str(entry["id"]) for entry in entries if isinstance(entry, dict) and "id" in entry]
     if len(names) != 1:
         raise InputError(f"{url} lists {len(names)} models: name one with --model. {', '.join(names[:10])}".strip())
     return names[0]
@@ -86,8 +93,9 @@ def ask(client: Client, dialect: Dialect, prompt: Prompt) -> tuple[Capture, Answ
 
     for pause in _PROBE_PAUSES:
         time.sleep(pause)
-        uvloop.run(send(capture := Capture(dialect.probe_tokens)))
-        if capture.status not in (429, 502, 503):  # else it is busy or starting, which says nothing of its dialect
+        capture = Capture(dialect.probe_tokens)
+        uvloop.run(send(capture))
+        if capture.status not in (429, 502, 503):  # A busy or starting server says nothing of its dialect.
             break
     try:
         return capture, None if capture.error else read_answer(capture.chunks())
@@ -97,14 +105,18 @@ def ask(client: Client, dialect: Dialect, prompt: Prompt) -> tuple[Capture, Answ
 
 
 def _plainer(dialect: Dialect) -> Iterator[Dialect]:
-    """With ever more optional fields left out, so that the first to work loses the least."""
+    """Yield the dialect with ever more optional fields left out, so that the first to work loses the least."""
     names = [name for name in OPTIONAL if name not in dialect.extra]
     for count in range(len(names) + 1):
         yield from (replace(dialect, refused=refused) for refused in combinations(names, count))
 
 
 def negotiate(client: Client, wanted: Dialect, prompt: str) -> tuple[Dialect, Answer | None]:
-    """A failure that load could cause too, such as a 429 or a 500, is left for the trials to count."""
+    """Return the fullest dialect that the server accepts, and its answer to the prompt.
+
+    A failure that load could cause too, such as a 429 or a 500, is left for the trials to count. The answer is
+    then None.
+    """
     url, error = client.url(wanted.path).with_query(None), ""
     may_need_more = wanted.probe_tokens < _API_MINIMUM
     for dialect in _plainer(wanted):

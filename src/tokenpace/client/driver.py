@@ -20,17 +20,17 @@ from tokenpace.client.http import Client, Hold
 from tokenpace.records import ClientLag, Job, Request
 
 _CONNECT_AHEAD = 0.25  # seconds before a request is due
-_FIRST_WAVE_WAIT = 3.0  # for its slowest connection; the others would be closed as idle
-_TIMER_STEP = 0.001  # libuv's
+_FIRST_WAVE_WAIT = 3.0  # Waiting longer for the slowest connection would get the others closed as idle.
+_TIMER_STEP = 0.001  # the resolution of libuv's timers
 _WATCH_PERIOD = 0.004
 _ADMISSION_PERIOD = 0.001
-_PACKING_SHARE = 100
+_PACKING_SHARE = 100  # One in this many finished captures is packed at a time.
 _PREBUILT_BYTES = 64 << 20
 _PREBUILT_WAVES = 8
 
 
 class StartThrottle:
-    """Lets few through in each turn of the event loop, which reads its sockets between turns.
+    """Lets only a few requests start in each turn of the event loop, which reads its sockets between turns.
 
     Starting a request costs as much as reading dozens of tokens. When many streams end together,
     starting all their successors at once would stamp everyone else's tokens late.
@@ -48,7 +48,7 @@ class StartThrottle:
         await turn
 
     def _admit(self) -> None:
-        # More after a long turn, or a busy loop would never catch up.
+        # A long turn admits more, or a busy loop would never catch up.
         elapsed, self._last = perf_counter() - self._last, perf_counter()
         for _ in range(min(len(self._waiting), ceil(elapsed / _ADMISSION_PERIOD))):
             if not (turn := self._waiting.popleft()).done():
@@ -58,7 +58,10 @@ class StartThrottle:
 
 
 class Driver:
-    """Making one builds the bodies, off the clock, as far as is known and fits."""
+    """Sends one job's requests and captures the responses.
+
+    The constructor builds as many request bodies as it can, so that this work is outside the clock.
+    """
 
     def __init__(
         self, client: Client, url: URL, job: Job, body: Callable[[Request], bytes], watch_period: float = _WATCH_PERIOD
@@ -83,8 +86,9 @@ class Driver:
         return self._body(request), request.max_tokens
 
     def run(self, progress: Callable[[str], None]) -> tuple[list[Capture], ClientLag]:
+        """Run the job. Return a capture for each request, and how far the client fell behind."""
         uvloop.run(self._run(progress))
-        for capture in self._captures:  # one that never connected must not date from before the trial
+        for capture in self._captures:  # A request that never connected must not date from before the trial.
             capture.sent = max(capture.sent, self._start)
         lags = sorted(self._lags) or [0.0]
         return self._captures, ClientLag(fmean(lags), lags[int(0.99 * len(lags))], self._busy)
@@ -114,11 +118,12 @@ class Driver:
         return len(self._captures) < len(self._job.requests) and not is_late
 
     async def _closed_loop(self, session: aiohttp.ClientSession) -> None:
+        """Keep a fixed number of requests under way, replacing each as it ends."""
         connected: set[int] = set()
         throttle = StartThrottle()
 
         async def join_first_wave(number: int) -> None:
-            """Opening connections is slow work, which must not delay the reading of first tokens."""
+            """Wait until all streams have connected, since connecting would delay the reading of first tokens."""
             connected.add(number)
             if len(connected) == self._width:
                 self._begin()
@@ -127,7 +132,7 @@ class Driver:
 
         async def user(number: int) -> None:
             await self._send(session, partial(join_first_wave, number))
-            await join_first_wave(number)  # in case it never connected
+            await join_first_wave(number)  # The others must not wait for one that failed to connect.
             while self._has_more():
                 await self._send(session)
                 await throttle.wait()
@@ -136,6 +141,7 @@ class Driver:
         await asyncio.gather(*map(user, range(self._width)))
 
     async def _open_loop(self, session: aiohttp.ClientSession) -> None:
+        """Start each request when it is due, however many are still under way."""
         self._begin()
         async with asyncio.TaskGroup() as tasks:
             for offset in self._job.due or ():
@@ -144,7 +150,10 @@ class Driver:
                 tasks.create_task(self._send(session, partial(_until, due), due))
 
     async def _watch(self, progress: Callable[[str], None]) -> None:
-        """A timer fires late by as much as a token that arrives then would be stamped late."""
+        """Measure the event loop's lag, pack finished captures and report progress.
+
+        A timer fires late by as much as a token that arrived at that moment would be stamped late.
+        """
         await self._go.wait()
         reported = perf_counter()
         with suppress(asyncio.CancelledError):
@@ -153,7 +162,7 @@ class Driver:
                 await asyncio.sleep(self._watch_period)
                 now = perf_counter()
                 self._lags.append(max(0.0, now - expected))
-                for _ in range(ceil(len(self._finished) / _PACKING_SHARE)):  # a little at a time
+                for _ in range(ceil(len(self._finished) / _PACKING_SHARE)):
                     self._finished.popleft().pack()
                 if now - reported >= 1:
                     reported = now
@@ -161,5 +170,6 @@ class Driver:
 
 
 async def _until(moment: float) -> None:
+    """Sleep until this reading of `perf_counter`, more exactly than a timer can."""
     while (left := moment - perf_counter()) > 0:
-        await asyncio.sleep(max(0.0, left - _TIMER_STEP))  # the last step is too short for a timer
+        await asyncio.sleep(max(0.0, left - _TIMER_STEP))  # The last step is too short for a timer.

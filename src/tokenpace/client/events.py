@@ -1,4 +1,4 @@
-"""Server-sent events, from bytes that may have been split anywhere."""
+"""Parses server-sent events from bytes that may have been split anywhere."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,13 +10,15 @@ class StreamError(Exception):
 
 
 def _lines(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:
+    """Yield each line, with the time at which its end arrived."""
     begun: list[bytes] = []
     time, after_return = 0.0, False
     for time, chunk in chunks:
         if not chunk:
             continue
-        skip, after_return = after_return and chunk.startswith(b"\n"), chunk.endswith(b"\r")  # a split CRLF
-        lines = chunk[skip:].splitlines()
+        # A CRLF that was split between two reads is one line end.
+        lines = (chunk.removeprefix(b"\n") if after_return else chunk).splitlines()
+        after_return = chunk.endswith(b"\r")
         rest = None if not lines or chunk.endswith((b"\n", b"\r")) else lines.pop()
         for line in lines:
             yield time, b"".join([*begun, line]) if begun else line
@@ -28,7 +30,7 @@ def _lines(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes
 
 
 def events(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes, bytes]]:
-    """Each event's arrival time, name and data. It has arrived when its last line of data has."""
+    """Yield each event's arrival time, name and data. An event has arrived when its last line of data has."""
     arrived, name, data, size = 0.0, b"", [], 0
     for time, line in _lines(chunks):
         if line:
@@ -36,7 +38,7 @@ def events(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes
             if size > MAX_EVENT_BYTES:
                 raise StreamError(f"bad stream: an event is over {MAX_EVENT_BYTES // 10**6} MB")
             field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
-            if field == b"data" or field == b"error":  # older llama-servers have a field for errors
+            if field == b"data" or field == b"error":  # Older llama-servers send errors in a field of their own.
                 arrived, name = time, field if field == b"error" else name
                 data.append(value.strip())
             elif field == b"event":

@@ -1,4 +1,4 @@
-"""HTTP to one server. Nothing is retried, and no redirect is followed."""
+"""Makes HTTP requests to one server. Nothing is retried, and no redirect is followed."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ Hold = Callable[[], Awaitable[None]]
 
 _COMPLETIONS = ("/chat/completions", "/completions")
 _CONNECT_SECONDS = 10
-_KEEP_ALIVE_SECONDS = 2  # below servers' usual 5, so that no request meets a connection as it closes
+_KEEP_ALIVE_SECONDS = 2  # Servers usually allow 5, and no request must meet a connection as it closes.
 _MAX_DOCUMENT_BYTES = 16 << 20
 
 
@@ -56,13 +56,15 @@ def azure_deployment(url: URL) -> str | None:
 
 @dataclass
 class Client:
+    """One server's address, and the headers and timeout of every request to it."""
+
     root: URL
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     timeout: float = 600
     reuses_connections: bool = True
 
     def __post_init__(self) -> None:
-        # Looked up once: aiohttp's trust_env would do it in a thread for every request.
+        # The proxy is looked up once. aiohttp's trust_env would do it in a thread for every request.
         is_direct = self.root.host in ("127.0.0.1", "localhost", "::1") or proxy_bypass(self.root.host or "")
         self._proxy = None if is_direct else getproxies().get(self.root.scheme)
 
@@ -70,6 +72,7 @@ class Client:
         return self.root.with_path(self.root.path.rstrip("/") + path).with_query(self.root.query)
 
     def session(self) -> aiohttp.ClientSession:
+        """Return a session with no limit on connections, which stamps each request as it is written."""
         tracing = aiohttp.TraceConfig()
         tracing.on_request_chunk_sent.append(_before_writing)
         tracing.on_connection_reuseconn.append(_on_reuse)
@@ -85,7 +88,10 @@ class Client:
     async def stream(
         self, session: aiohttp.ClientSession, url: URL, body: bytes, capture: Capture, hold: Hold | None = None
     ) -> None:
-        """Fills the capture. `hold` is awaited once the connection is open, before the clock starts."""
+        """Send a request, and record its response or its failure in the capture.
+
+        `hold` is awaited once the connection is open, before the request's clock starts.
+        """
         try:
             async with asyncio.timeout(self.timeout + _CONNECT_SECONDS) as deadline:
                 context = {"capture": capture, "hold": hold, "deadline": deadline, "timeout": self.timeout}
@@ -96,9 +102,8 @@ class Client:
                     if response.status != 200 or response.content_type in ("text/html", "application/json"):
                         raise StreamError(await _refusal(response))
                     await tap.record(response, capture)
-                    if not (
-                        response.content.is_eof() or capture.error
-                    ):  # its end follows [DONE], and frees the connection
+                    # The body's end comes just after [DONE], and reading it frees the connection for reuse.
+                    if not (response.content.is_eof() or capture.error):
                         with suppress(TimeoutError, aiohttp.ClientError):
                             await asyncio.wait_for(response.content.wait_eof(), 0.2)
         except StreamError as error:
@@ -111,7 +116,10 @@ class Client:
             capture.error = f"timeout: not finished within {self.timeout:g} s"
 
     async def check_reuse(self, session: aiohttp.ClientSession) -> None:
-        """llama-server closes a connection after a stream without saying so, and a request on it would be lost."""
+        """Find out whether the connection of a stream that has just ended can be used again.
+
+        llama-server closes it without saying so, and a request sent on it would be lost.
+        """
         await asyncio.sleep(0.1)
         context = {"reused": False}
         with suppress(aiohttp.ClientError, TimeoutError):
@@ -121,7 +129,7 @@ class Client:
         self.reuses_connections = context["reused"]
 
     async def fetch(self, path: str, payload: Any = None) -> tuple[int, Any]:
-        """The status and the JSON of a plain request, or text that says what came instead."""
+        """Send a plain request. Return its status and its JSON, or text that says what came instead of JSON."""
         method, body = ("GET", None) if payload is None else ("POST", json.dumps(payload))
         async with (
             asyncio.timeout(self.timeout),
@@ -137,6 +145,7 @@ class Client:
 
 
 async def _before_writing(_: aiohttp.ClientSession, trace: SimpleNamespace, __: Any) -> None:
+    """Hold a connected request until its turn, then start its clock and its timeout."""
     if "capture" in (context := trace.trace_request_ctx or {}):
         deadline, loop = context["deadline"], asyncio.get_running_loop()
         if context["hold"]:
@@ -159,7 +168,8 @@ async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> str:
-    if response.status in (401, 403):  # the body tends to quote the key
+    """Describe a response that is not the one wanted, as "cause: detail"."""
+    if response.status in (401, 403):  # The body is left out, since it tends to quote the key.
         return f"HTTP {response.status}: the key was refused or is missing"
     if 300 <= response.status < 400:
         return f"HTTP {response.status}: it redirects to {response.headers.get('Location', '').partition('?')[0]}"
@@ -170,4 +180,5 @@ async def _refusal(response: aiohttp.ClientResponse) -> str:
         text = json.loads(text)
     if response.status == 200 and not (isinstance(text, dict) and text.get("error")):
         return "not a stream: the answer came whole, so its tokens cannot be timed"
-    return f"{'error event' if response.status == 200 else f'HTTP {response.status}'}: {error_text(text)}"
+    cause = "error event" if response.status == 200 else f"HTTP {response.status}"
+    return f"{cause}: {error_text(text)}"

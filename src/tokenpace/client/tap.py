@@ -10,7 +10,7 @@ from tokenpace.client.capture import Capture
 
 
 async def record(response: aiohttp.ClientResponse, capture: Capture) -> None:
-    """Until the end of the body, or [DONE]."""
+    """Add the response's bytes to the capture until the body ends or [DONE] arrives."""
     tap = _Tap(response, capture)
     try:
         await tap.ended
@@ -21,8 +21,8 @@ async def record(response: aiohttp.ClientResponse, capture: Capture) -> None:
 class _Tap(asyncio.Protocol):
     """Stands in front of aiohttp's protocol, and stamps bytes as they arrive.
 
-    Nearly every read is one whole HTTP chunk. Those aiohttp never sees, and a chunked body without
-    them is still valid. All else goes through its parser.
+    Nearly every read is one whole HTTP chunk. Such reads bypass aiohttp, for which a chunked body
+    without them is still valid. All other reads go through its parser.
     """
 
     def __init__(self, response: aiohttp.ClientResponse, capture: Capture) -> None:
@@ -55,17 +55,18 @@ class _Tap(asyncio.Protocol):
         self._end(aiohttp.ServerDisconnectedError())
 
     def _drain(self, now: float) -> None:
+        """Move what aiohttp has parsed into the capture."""
         try:
             wants_more = True
             while wants_more and (chunk := self._content.read_nowait()):
                 wants_more = self._add(now, chunk)
-        except Exception as error:  # whatever the parser made of the stream
+        except Exception as error:  # The parser raises several kinds, and all mean a broken stream.
             self._end(aiohttp.ClientPayloadError(error))
         if not wants_more or self._content.is_eof():
             self._end()
 
     def _end(self, error: Exception | None = None) -> None:
-        self.detach()  # at once: at the body's end, aiohttp hands the connection to the next request
+        self.detach()  # This cannot wait: at the body's end, aiohttp hands the connection to the next request.
         if self.ended.done():
             return
         if error:
@@ -74,6 +75,7 @@ class _Tap(asyncio.Protocol):
             self.ended.set_result(None)
 
     def detach(self) -> None:
+        """Give the connection back to aiohttp."""
         if self._transport and not self._transport.is_closing():
             self._transport.set_protocol(self._aiohttp)
         self._transport = None

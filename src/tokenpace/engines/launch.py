@@ -1,4 +1,4 @@
-"""A server that tokenpace starts. It is in the worker's process group, and so ends with the worker."""
+"""Starts and watches a server. It is in the worker's process group, and so ends with the worker."""
 
 import resource
 import socket
@@ -21,9 +21,9 @@ _QUIET_SECONDS = 0.04
 
 
 def raise_file_limit() -> int:
-    """Raises the limit on open files as far as it goes, and returns it."""
+    """Raise the limit on open files as far as it goes, and return it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (1 << 20 if hard == resource.RLIM_INFINITY else hard, 10240):  # macOS may refuse more
+    for wanted in (1 << 20 if hard == resource.RLIM_INFINITY else hard, 10240):  # macOS may refuse more.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             break
@@ -31,6 +31,8 @@ def raise_file_limit() -> int:
 
 
 class LaunchedServer:
+    """A server process on a free port. The constructor returns once it answers."""
+
     def __init__(self, command: Sequence[str], progress: Progress, variables: dict[str, str] | None = None) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -46,14 +48,14 @@ class LaunchedServer:
         while time.monotonic() < deadline:
             self.check()
             with suppress(aiohttp.ClientError, TimeoutError):
-                if uvloop.run(client.fetch("/models"))[0] < 500:  # 503 while it loads
+                if uvloop.run(client.fetch("/models"))[0] < 500:  # It answers 503 while it loads.
                     return
             progress("waiting for the server")
             time.sleep(0.05)
         raise MeasureError("timeout", f"the server was not ready within {_READY_WITHIN} s")
 
     def cpu_seconds(self) -> float:
-        """Its own and its children's."""
+        """Return the CPU time that the server and its children have used."""
         seconds = 0.0
         with suppress(psutil.Error):
             server = psutil.Process(self.process.pid)
@@ -62,6 +64,7 @@ class LaunchedServer:
         return seconds
 
     def wait_until_quiet(self) -> None:
+        """Wait for the server to stop using the CPU, so that it does not slow the next trial."""
         wait_until_quiet(self.cpu_seconds, _QUIET_SECONDS)
 
     def stop(self) -> None:
@@ -69,6 +72,9 @@ class LaunchedServer:
         self.process.wait()
 
     def check(self, patience: float = 0) -> None:
-        """A dying server drops its connections a moment before it exits, hence the patience."""
+        """Raise ChildDied if the server has exited, or does within `patience` seconds.
+
+        A dying server drops its connections a moment before it exits.
+        """
         with suppress(subprocess.TimeoutExpired):
             raise ChildDied("the server", self.process.wait(patience))

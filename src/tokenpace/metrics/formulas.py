@@ -12,7 +12,7 @@ Floats = NDArray[np.float64]
 
 
 def completed(trial: Trial) -> list[Trace]:
-    """A failed request is outside every figure."""
+    """Return the requests that did not fail. A failed request is outside every figure."""
     return [trace for trace in trial.traces if trace.end != "failed" and trace.ticks]
 
 
@@ -22,7 +22,7 @@ def _streamed(trial: Trial) -> list[Trace]:
 
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:
-    """The time during which at least one span was open."""
+    """Return the time during which at least one span was open."""
     total, reached = 0.0, -inf
     for start, end in sorted(spans):
         total += max(0.0, end - max(start, reached))
@@ -31,10 +31,12 @@ def covered(spans: Iterable[tuple[float, float]]) -> float:
 
 
 def prefill_seconds(traces: Iterable[Trace]) -> float:
+    """Return the time during which at least one request was waiting for its first tick."""
     return covered((trace.start, trace.ticks[0]) for trace in traces)
 
 
 def decode_seconds(traces: Iterable[Trace]) -> float:
+    """Return the time during which at least one request was between its first and last ticks."""
     return covered((trace.ticks[0], trace.ticks[-1]) for trace in traces)
 
 
@@ -43,17 +45,19 @@ def _rate(amount: float, seconds: float | None) -> float | None:
 
 
 def prefill_tps(trial: Trial) -> float | None:
+    """Return prompt tokens per second of prefill."""
     traces = _streamed(trial)
     return _rate(sum(t.prompt_tokens for t in traces), prefill_seconds(traces))
 
 
 def decode_tps(trial: Trial) -> float | None:
-    """The first tick belongs to prefill."""
+    """Return generated tokens per second of decoding. The first tick's tokens belong to prefill."""
     traces = _streamed(trial)
     return _rate(sum(t.decoded_tokens for t in traces), decode_seconds(traces))
 
 
 def total_s(trial: Trial) -> float | None:
+    """Return the seconds from the first request's start to the last tick."""
     traces = completed(trial)
     if not traces:
         return None
@@ -63,11 +67,12 @@ def total_s(trial: Trial) -> float | None:
 
 
 def per_second(amount: Callable[[Trace], float]) -> Callable[[Trial], float | None]:
+    """Return the metric that sums an amount over the requests, and divides it by the trial's time."""
     return lambda trial: _rate(sum(map(amount, completed(trial))), total_s(trial))
 
 
 def wasted_share(trial: Trial) -> float | None:
-    """Of a static batch's token slots, those spent on padding and on finished sequences."""
+    """Return the share of a static batch's token slots spent on padding and on finished sequences."""
     traces = completed(trial)
     if not traces or any(t.wasted_slots is None for t in traces):
         return None
@@ -76,17 +81,21 @@ def wasted_share(trial: Trial) -> float | None:
 
 
 def ttft(trace: Trace) -> Sequence[float]:
+    """Return the time to first token: one sample, or none if no text came."""
     return [] if trace.delivery == "hidden" else [trace.ticks[0] - trace.start]
 
 
 def tpot(trace: Trace) -> Sequence[float]:
+    """Return the time per output token after the first tick: one sample, or none if it cannot be measured."""
     seconds = trace.ticks[-1] - trace.ticks[0]
     return [seconds / trace.decoded_tokens] if seconds and trace.decoded_tokens and not trace.delivery else []
 
 
 def itl(trace: Trace) -> Floats:
+    """Return the inter-token latencies: the gaps between ticks."""
     return np.empty(0) if trace.delivery else np.diff(trace.ticks)
 
 
 def latency(trace: Trace) -> Sequence[float]:
+    """Return the time from the request's start to its last tick, as one sample."""
     return [trace.ticks[-1] - trace.start]

@@ -1,4 +1,4 @@
-"""What only a load test has: failures by cause, service levels, and signs that a figure is not the server's."""
+"""Summarises what only a load test has: failures by cause, service levels, and warnings about the streams."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -19,12 +19,13 @@ _REPEATED = (
 
 
 def failures(trials: Iterable[Trial]) -> dict[str, int]:
+    """Count failed requests by cause, the commonest first."""
     causes = Counter(trace.error.partition(":")[0] for trial in trials for trace in trial.traces if trace.error)
     return dict(causes.most_common())
 
 
 def excess_failures(run: Run, variant: str, case: Case) -> str | None:
-    """A message, if too many requests failed for the row to stand."""
+    """Return a message if too many requests failed for the row to stand."""
     trials = run.trials(variant, case)
     causes, sent = failures(trials), sum(len(trial.traces) for trial in trials)
     failed = sum(causes.values())
@@ -48,7 +49,7 @@ def _meets(trace: Trace, limits: dict[str, float]) -> bool:
 
 
 def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[str, Metric]:
-    """A failed request misses every limit."""
+    """Return the rate and the share of requests that met every limit. A failed request misses them all."""
     good = [sum(_meets(trace, limits) for trace in completed(trial)) for trial in trials] if limits else []
     rates = [count / (total_s(trial) or 1) for count, trial in zip(good, trials, strict=False)]
     share = sum(good) / sum(len(trial.traces) for trial in trials) if good else None
@@ -57,7 +58,7 @@ def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[s
 
 
 def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
-    """For each variant and size of request, the highest level of the sweep that met the limits."""
+    """Return, for each variant and size of request, the highest level of the sweep that met the limits."""
     found: dict[tuple[Any, ...], ServiceLevel] = {}
     limits, target = run.header.plan["slo"], run.header.plan["slo_target"]
     for row in rows:
@@ -77,6 +78,7 @@ def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
 
 
 def _is_saturated(trial: Trial) -> bool:
+    """Return whether the client fell far enough behind to move the trial's figures."""
     if not trial.lag or not (traces := completed(trial)):
         return False
     lag, ttft = trial.lag, median(trace.ticks[0] - trace.start for trace in traces)
@@ -84,6 +86,7 @@ def _is_saturated(trial: Trial) -> bool:
 
 
 def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
+    """Return a load test's warnings, one of each kind for each variant."""
     if run.header.command != "load":
         return []
     warnings = []
@@ -95,7 +98,8 @@ def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
             found.setdefault("cached_prompt", _REPEATED)
         tolerated = Counter[str]()
         for row in rows:
-            tolerated.update(row["failures"] if row["status"] == "ok" and row["variant"] == variant.name else {})
+            if row["status"] == "ok" and row["variant"] == variant.name:
+                tolerated.update(row["failures"])
         if tolerated:
             found["requests_failed"] = f"Some requests failed, and are in no figure ({_listed(dict(tolerated))})."
         prefix = f"{variant.name}: " if len(run.header.variants) > 1 else ""
@@ -104,6 +108,7 @@ def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
 
 
 def _saturation(trials: Sequence[Trial]) -> dict[str, str]:
+    """Return the warning, by its code, that the client was the bottleneck in some trials."""
     late = [(trial.lag, trial.case) for trial in trials if trial.lag and _is_saturated(trial)]
     if not late:
         return {}

@@ -29,7 +29,7 @@ from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, fingerprint
 from tokenpace.redaction import Redactor
 
-_OURS = ("messages", "prompt", "stream", "model", "max_tokens", "max_completion_tokens", "n")
+_RESERVED_FIELDS = ("messages", "prompt", "stream", "model", "max_tokens", "max_completion_tokens", "n")
 _PROBE_TOKENS = (12, 29)
 _SPARE_FILES = 64
 _REFUSALS = {
@@ -39,7 +39,7 @@ _REFUSALS = {
 }
 _ARGUMENT_IGNORED = (
     "The template argument {name} changed nothing: a test prompt had the same token count with it, without it and "
-    "with another value. The server ignores chat_template_kwargs, as Ollama does, or its template does not use this one."
+    "with another value. The server ignores chat_template_kwargs, as Ollama does, or its template does not use it."
 )
 _TOOLS_IGNORED = (
     "The conversations' tools changed nothing: a test prompt had the same token count with a tool and without. "
@@ -48,17 +48,19 @@ _TOOLS_IGNORED = (
 
 
 class ServerEngine:
+    """Measures an OpenAI-compatible server, at a URL or launched here."""
+
     def __init__(self, settings: Settings, progress: Progress) -> None:
         settings = dict(settings)
         access = settings.pop("client")
-        for name in family(settings, "body.").keys() & _OURS:
+        for name in family(settings, "body.").keys() & _RESERVED_FIELDS:
             raise InputError(f"body.{name} cannot be set: tokenpace sets it, or counts on its default")
         self._own_template_args = settings.get(f"body.{template.FIELD}") or {}
         if not isinstance(self._own_template_args, dict):
             raise InputError(f"body.{template.FIELD} must be a JSON object")
         self._checked_template_args: dict[str, Any] = {}
         self._file_limit = raise_file_limit()
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would linger on the client's core
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would linger on the client's core.
         started = perf_counter()
         self._server = _launched(settings, progress)
         load_s = perf_counter() - started if self._server else None
@@ -71,13 +73,14 @@ class ServerEngine:
         self._count = vocabulary.find_counter(settings.get("tokenizer"), model)
         chat = settings.get("endpoint", "chat") == "chat"
         self._notices = Notices(settings)
-        self._settle(dialect.Dialect(model, chat, family(settings, "body.")))
+        self._probe(dialect.Dialect(model, chat, family(settings, "body.")))
         found = {"model": model, "endpoint": "chat" if chat else "completions"}
         self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s)
         self.memory: MemoryProbe = Unmeasured()
-        gc.set_threshold(100_000)  # a collection stalls every stream
+        gc.set_threshold(100_000)  # A garbage collection stalls every stream.
 
-    def _settle(self, wanted: dialect.Dialect) -> None:
+    def _probe(self, wanted: dialect.Dialect) -> None:
+        """Find the dialect that the server accepts, and how many tokens it adds to a prompt."""
         lexicon = self._count.lexicon() if self._count else vocabulary.GUESS
         short, long = (lexicon.draw(Random(), tokens) for tokens in _PROBE_TOKENS)
         self._dialect, first = dialect.negotiate(self._client, wanted, short)
@@ -85,9 +88,10 @@ class ServerEngine:
         if first:
             self._dialect, second = dialect.try_running_counts(self._client, self._dialect, long)
         if self._server:
-            self._server.check(0 if second else 1)
-        # What the template and special tokens add, believed only if two lengths agree on it.
-        added = {((one and one.prompt_tokens) or 0) - n for one, n in zip((first, second), _PROBE_TOKENS, strict=True)}
+            self._server.check(patience=0 if second else 1)
+        # The tokens that the template adds are believed only if prompts of two lengths agree on them.
+        counted = [answer.prompt_tokens if answer else None for answer in (first, second)]
+        added = {(tokens or 0) - sent for tokens, sent in zip(counted, _PROBE_TOKENS, strict=True)}
         self._is_exact = bool(self._count) and len(added) == 1
         overhead = max(0, added.pop()) if len(added) == 1 else 0
         self._lexicon = replace(lexicon, least=lexicon.least + overhead, lenient=True)
@@ -132,11 +136,12 @@ class ServerEngine:
     def run(self, job: Job, progress: Progress) -> Outcome:
         captures, lag = self._driver.run(progress)
         if self._server:
-            self._server.check(1 if captures[-1].error else 0)
+            self._server.check(patience=1 if captures[-1].error else 0)
             self._server.wait_until_quiet()
         return Outcome((self._trace(capture, job, index) for index, capture in enumerate(captures)), lag=lag)
 
     def _trace(self, capture: Capture, job: Job, index: int) -> Trace:
+        """Return a request's trace, with what the client knows of its prompt added."""
         trace, text = to_trace(capture, self._count)
         if trace.error:
             trace.error = self._redactor.text(trace.error)[:300]
@@ -146,7 +151,7 @@ class ServerEngine:
         expected = job.case.prompt_tokens if self._count else None
         if not expected:
             words = prompt if isinstance(prompt, str) else " ".join(content_text(one.get("content")) for one in prompt)
-            expected = self._count(words) if self._count else len(words.split())  # a word is at least a token
+            expected = self._count(words) if self._count else len(words.split())  # A word is at least a token.
         trace.least_prompt_tokens = expected
         trace.prompt_tokens = trace.prompt_tokens or expected
         trace.asked_tokens = capture.max_tokens if job.ignore_eos else None
@@ -163,6 +168,7 @@ class ServerEngine:
 
 
 def _launched(settings: Settings, progress: Progress) -> LaunchedServer | None:
+    """Start the server that the settings' command describes, or return None if they give a URL."""
     if ("url" in settings) == ("launch" in settings):
         raise InputError("name the server with a URL, or with launch=COMMAND, and not both")
     if "url" in settings:
@@ -177,9 +183,10 @@ def _launched(settings: Settings, progress: Progress) -> LaunchedServer | None:
 
 
 def _headers(access: dict[str, Any], root: URL) -> dict[str, str]:
+    """Return the user's headers, with the API key added unless they or the URL already hold credentials."""
     headers, variable = dict(access["headers"]), access["api_key_env"]
     key = os.environ.get(variable or "OPENAI_API_KEY", "").strip()
-    if variable and not key:  # not named, in case the key itself was typed there
+    if variable and not key:  # The message does not name it, in case the key itself was typed there.
         raise InputError("the variable that --api-key-env names is not set")
     if not key.isprintable():
         raise InputError("the API key has a line break or a control character in it")

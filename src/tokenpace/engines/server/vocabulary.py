@@ -1,4 +1,4 @@
-"""The client's own idea of a server's tokens: its tokenizer if that can be had, and else a guess."""
+"""Counts a server's tokens on the client: with its tokenizer if that can be had, and else by a guess."""
 
 from pathlib import Path
 
@@ -24,10 +24,12 @@ GUESS = Lexicon(_COMMON, 1, [(f" {word}", 1) for word in _COMMON])
 
 
 class Counter:
+    """Counts the tokens of a text with a tokenizer.json, adding no special tokens."""
+
     def __init__(self, file: Path) -> None:
         try:
             self._tokenizer = Tokenizer.from_file(str(file))
-        except Exception as error:  # the library raises no narrower kind
+        except Exception as error:  # The library raises no narrower kind.
             raise InputError(f"cannot load {file}: {one_line(error)}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -36,7 +38,7 @@ class Counter:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
 
     def lexicon(self) -> Lexicon:
-        """Without special tokens: what the server adds is measured."""
+        """Return the words that prompts are made from. What the server adds to them is measured separately."""
         tokenizer = self._tokenizer
         entries = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size(False))])
         return build_lexicon(
@@ -45,6 +47,7 @@ class Counter:
 
 
 def find_counter(named: str | None, model: str) -> Counter | None:
+    """Load the tokenizer that the user named. With none named, try the model's, and return None if it has none."""
     if named:
         file = Path(named) if Path(named).is_file() else hub.fetch(named, "tokenizer.json")
         if not file:
