@@ -1,4 +1,4 @@
-"""What only a load test has: failures by cause, service levels, and signs that a figure is not the server's."""
+"""Summarises what only a load test has: failures by cause, service levels, and warnings about the streams."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,9 +7,8 @@ from typing import Any
 
 from tokenpace.metrics.failures import listed
 from tokenpace.metrics.formulas import completed, total_s
-from tokenpace.metrics.table import METRICS
-from tokenpace.metrics.values import of_trial
-from tokenpace.records import Case, ClientLag, Run, Trace, Trial
+from tokenpace.metrics.table import PER_REQUEST
+from tokenpace.records import Case, Run, Trace, Trial
 from tokenpace.stats.intervals import figure
 from tokenpace.summary.schema import MetricValue, Row, ServiceLevel, Warning
 
@@ -20,13 +19,38 @@ _REPEATED = (
 )
 
 
+def failures(trials: Iterable[Trial]) -> dict[str, int]:
+    """Count failed requests by cause, the commonest first."""
+    causes = Counter(trace.error.partition(":")[0] for trial in trials for trace in trial.traces if trace.error)
+    return dict(causes.most_common())
+
+
+def excess_failures(run: Run, variant: str, case: Case) -> str | None:
+    """Return a message if too many requests failed for the row to stand."""
+    trials = run.trials(variant, case)
+    causes, sent = failures(trials), sum(len(trial.traces) for trial in trials)
+    failed = sum(causes.values())
+    if not failed or (failed < sent and failed <= run.header.plan.get("max_error_rate", 0) * sent):
+        return None
+    first = next(trace.error for trial in trials for trace in trial.traces if trace.error)
+    return f"{failed:,} of {sent:,} requests failed ({_listed(causes)}). The first was {first}"
+
+
+def _listed(causes: dict[str, int]) -> str:
+    return ", ".join(f"{cause}: {count:,}" for cause, count in causes.items())
+
+
 def _meets(trace: Trace, limits: dict[str, float]) -> bool:
-    formulas = [(METRICS[f"{name}_ms"].per_request, limit) for name, limit in limits.items()]
-    return all(seconds <= limit for formula, limit in formulas if formula for seconds in formula(trace))
+    """Return whether a request met every limit. A limit that its delivery made unmeasurable is missed."""
+    for name, limit in limits.items():
+        samples = PER_REQUEST[f"{name}_ms"](trace)
+        if any(seconds > limit for seconds in samples) or (trace.delivery and not len(samples)):
+            return False
+    return True
 
 
-def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[str, MetricValue]:
-    """A failed request misses every limit."""
+def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[str, Metric]:
+    """Return the rate and the share of requests that met every limit. A failed request misses them all."""
     good = [sum(_meets(trace, limits) for trace in completed(trial)) for trial in trials] if limits else []
     rates = [count / (total_s(trial) or 1) for count, trial in zip(good, trials, strict=False)]
     share = sum(good) / sum(len(trial.traces) for trial in trials) if good else None
@@ -35,7 +59,7 @@ def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[s
 
 
 def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
-    """For each variant and size of request, the highest level of the sweep that met the limits."""
+    """Return, for each variant and size of request, the highest level of the sweep that met the limits."""
     found: dict[tuple[Any, ...], ServiceLevel] = {}
     limits, target = run.experiment.options["slo"], run.experiment.options["slo_target"]
     for row in rows:
@@ -60,24 +84,28 @@ def _lag(trial: Trial) -> Any:
 
 
 def _is_saturated(trial: Trial) -> bool:
-    if not _lag(trial) or (ttft_ms := of_trial("ttft_ms", trial)) is None:
+    """Return whether the client fell far enough behind to move the trial's figures."""
+    if not trial.lag or not (traces := completed(trial)):
         return False
-    lag, ttft = _lag(trial), ttft_ms / 1000
-    return bool(lag.busy > _MOST_BUSY or lag.mean > max(0.001, 0.01 * ttft) or lag.p99 > max(0.005, 0.1 * ttft))
+    lag, ttft = trial.lag, median(trace.ticks[0] - trace.start for trace in traces)
+    return lag.busy > _MOST_BUSY or lag.mean > max(0.001, 0.01 * ttft) or lag.p99 > max(0.005, 0.1 * ttft)
 
 
 def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
-    if run.experiment.command != "load":
+    """Return a load test's warnings, one of each kind for each variant."""
+    if run.header.command != "load":
         return []
     warnings = []
-    for variant in run.experiment.variants:
-        trials = [trial for case in run.experiment.cases for trial in run.trials(variant.name, case)]
-        found = _stream_problems([trace for trial in trials for trace in completed(trial)]) | _saturation(trials)
-        if 0 < run.experiment.options.get("dataset_rows", 0) < run.requests_sent(variant.name):
+    for variant in run.header.variants:
+        trials = [trial for case in run.header.cases for trial in run.trials(variant.name, case)]
+        traces = [trace for trial in trials for trace in completed(trial)]
+        found = _delivery_problems(traces) | _count_problems(traces) | _saturation(trials)
+        if 0 < run.header.plan.get("dataset_rows", 0) < run.requests_sent(variant.name):
             found.setdefault("cached_prompt", _REPEATED)
         tolerated = Counter[str]()
         for row in rows:
-            tolerated.update(row["failures"] if row["status"] == "ok" and row["variant"] == variant.name else {})
+            if row["status"] == "ok" and row["variant"] == variant.name:
+                tolerated.update(row["failures"])
         if tolerated:
             found["requests_failed"] = f"Some requests failed, and are in no figure ({listed(dict(tolerated))})."
         prefix = f"{variant.name}: " if len(run.experiment.variants) > 1 else ""
@@ -86,7 +114,8 @@ def serving_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
 
 
 def _saturation(trials: Sequence[Trial]) -> dict[str, str]:
-    late = [(_lag(trial), trial.case) for trial in trials if _lag(trial) and _is_saturated(trial)]
+    """Return the warning, by its code, that the client was the bottleneck in some trials."""
+    late = [(trial.lag, trial.case) for trial in trials if trial.lag and _is_saturated(trial)]
     if not late:
         return {}
     lag, case = max(late, key=lambda one: one[0].p99)
@@ -98,7 +127,27 @@ def _saturation(trials: Sequence[Trial]) -> dict[str, str]:
     return {"client_saturated": message}
 
 
-def _stream_problems(traces: Sequence[Trace]) -> dict[str, str]:
+def _delivery_problems(traces: Sequence[Trace]) -> dict[str, str]:
+    """Return warnings, by code, of answers that were not streamed as they were generated."""
+    found = {}
+    deliveries = Counter(trace.delivery for trace in traces)
+    if buffered := deliveries["buffered"]:
+        found["buffered_stream"] = (
+            f"{buffered:,} of {len(traces):,} answers came in one chunk or one burst. Their TTFT is the wait for the "
+            "whole answer, not the model's. They have no TPOT, prefill or decode speed, and miss any TPOT limit. "
+            "Switch off buffering in the server or its proxy (nginx: proxy_buffering off). If only a few are affected, "
+            "the server or the client may have stalled."
+        )
+    if hidden := deliveries["hidden"]:
+        found["hidden_output"] = (
+            f"{hidden:,} of {len(traces):,} answers had tokens but no text, as when all go on hidden reasoning. They "
+            "count in latency and throughput, but have no TTFT or TPOT, and miss any limit on those. Raise -g."
+        )
+    return found
+
+
+def _count_problems(traces: Sequence[Trace]) -> dict[str, str]:
+    """Return warnings, by code, of token counts that are estimated or show less work than was asked for."""
     found = {}
     if estimated := sum(bool(trace.estimated) for trace in traces):
         found["estimated_tokens"] = (
