@@ -18,6 +18,7 @@ from tokenpace.records import Settings
 def skeleton(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
     """Build the model with random, unquantized weights, and return it with its config."""
     config = load_config(folder)
+    config |= _overrides(config)
     with TemporaryDirectory() as bare:
         for code in folder.glob("*.py"):
             Path(bare, code.name).symlink_to(code.resolve())
@@ -35,12 +36,21 @@ def build(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
         dtype = dtype if dtype != "auto" else assumed_dtype(config)
         scheme = scheme or quantization.named_in(config)
     else:
-        trusted, rope = settings.get("trust_remote_code", False), _rope_settings(load_config(folder))
-        model, config = load_model(folder, lazy=True, model_config=rope, trust_remote_code=trusted)
+        trusted, overrides = settings.get("trust_remote_code", False), _overrides(load_config(folder))
+        model, config = load_model(folder, lazy=True, model_config=overrides, trust_remote_code=trusted)
     if dtype != "auto":
         _cast(model, getattr(mx, dtype))
     quantization.quantize_weights(model, scheme)
     return model, config
+
+
+def _overrides(config: dict[str, Any]) -> dict[str, Any]:
+    """Restate what transformers 5 saves in places where mlx-lm does not look."""
+    if not (text := config.get("text_config")):
+        return _rope_settings(config)
+    # transformers ties a wrapper's head by the outer config, and mlx-lm by the inner one.
+    tying = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+    return _rope_settings(config) | {"text_config": text | _rope_settings(text) | tying}
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
