@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from tokenpace.environment import physical_cores
+from tokenpace.engines.llama_cpp.cores import performance_cores
 from tokenpace.metrics.values import of_trial
 from tokenpace.results.reading import read_run
 from tokenpace.stats.intervals import figure
@@ -64,7 +64,19 @@ def mlx_lm_benchmark(options: argparse.Namespace) -> Iterator[Speeds]:
 
 def llama_bench(options: argparse.Namespace) -> Iterator[Speeds]:
     def speed(*test: str) -> float:
-        command = ["llama-bench", "-m", options.model, "-t", str(physical_cores()), "-fa", "1", "-r", "1", "-o", "json"]
+        command = [
+            "llama-bench",
+            "-m",
+            options.model,
+            "-t",
+            str(performance_cores()),
+            "-fa",
+            "1",
+            "-r",
+            "1",
+            "-o",
+            "json",
+        ]
         return json.loads(subprocess.run([*command, *test], capture_output=True, check=True).stdout)[0]["avg_ts"]
 
     while True:

@@ -10,6 +10,7 @@ import pytest
 
 import tokenpace
 from tokenpace.records import Budget, Experiment, Header, Run, Variant
+from tokenpace.report.warnings import with_warnings
 from tokenpace.summary.single import summarize
 
 ROOT = Path(__file__).parents[1]
@@ -47,7 +48,7 @@ def made_run(cases, records=(), **options):
 
 
 def figures_of(run):
-    return summarize(run)
+    return with_warnings(summarize(run))
 
 
 def value(row, metric):

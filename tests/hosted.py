@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tokenpace.records import Case, Job, Notice, Request
+from tokenpace.report.warnings import message as wording
 from tokenpace.worker.host import Host
 from tokenpace.worker.protocol import Load, Traces
 
@@ -29,7 +30,7 @@ class Hosted:
         self.replies.clear()
         trial = self.host.answer(job)
         self.warnings = [reply for reply in self.replies if isinstance(reply, Notice)]
-        self.notices += " ".join(notice.message for notice in self.warnings if notice.code == "no_effect")
+        self.notices += " ".join(wording(notice) for notice in self.warnings if notice.code == "no_effect")
         return replace(trial, traces=[t for reply in self.replies if isinstance(reply, Traces) for t in reply.traces])
 
     def run(self, *arguments, **options):

@@ -5,14 +5,15 @@ tokenpace run MODEL --vary engine=transformers,plain-loop
 """
 
 from collections.abc import Iterator, Sequence
-from time import perf_counter
 from typing import Any, Literal
 
-from tokenpace.engines import Outcome, Progress
-from tokenpace.engines.memory import resident_memory
+from tokenpace.engines import Progress
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.tokens import id_set, token_trace
-from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Request, Settings, Trace
+from tokenpace.meters import Meter
+from tokenpace.meters.memory import resident_memory
+from tokenpace.records import Conversation, Job, Loaded, Prompt, Request, Settings, Trace
 
 SETTINGS = {"model": str, "dtype": Literal["float32", "bfloat16"]}
 
@@ -29,28 +30,29 @@ class PlainLoop:
         self._model = model = AutoModelForCausalLM.from_pretrained(settings["model"], dtype=settings["dtype"])
         self._model.requires_grad_(False)
         self._eos = id_set(model.generation_config.eos_token_id)
-        self._notices = Notices(settings)
-        self._text = Text(settings, self._notices)
+        self.notices = Notices(settings)
+        self._text = Text(settings, self.notices)
         self.alphabet = self._text.vocabulary(model.config.vocab_size, self._eos)
-        self.memory = resident_memory()
         context = model.config.max_position_embeddings
-        self.loaded = Loaded(settings, {"transformers": version}, context_tokens=context, memory_kind="rss")
+        self.loaded = Loaded(
+            settings, {"transformers": version}, context_tokens=context, memory_kind="rss", pausing="fair"
+        )
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         return self._text.encode(prompts, template_args)
 
-    def run(self, job: Job, progress: Progress) -> Outcome:
+    def run(self, job: Job, stopwatch: Stopwatch) -> list[Trace]:
         size, traces = job.case.batch_size or 1, []
         for start in range(0, len(job.requests), size):
-            traces += self._batch(job.requests[start : start + size], job.ignore_eos)
-        return Outcome(traces)
+            traces += self._batch(job.requests[start : start + size], job.ignore_eos, stopwatch)
+        return traces
 
-    def _batch(self, requests: Sequence[Request], ignore_eos: bool) -> list[Trace]:
-        sent, streams = perf_counter(), [(self._tokens(request, ignore_eos), [], []) for request in requests]
+    def _batch(self, requests: Sequence[Request], ignore_eos: bool, stopwatch: Stopwatch) -> list[Trace]:
+        sent, streams = stopwatch.start(), [(self._tokens(request, ignore_eos), [], []) for request in requests]
         for _ in range(max(request.max_tokens for request in requests)):
             for tokens, ticks, output in streams:
                 if (token := next(tokens, None)) is not None:
-                    ticks.append(perf_counter())  # the token is on the host by now
+                    ticks.append(stopwatch.tick())  # the token is on the host by now
                     output.append(token)
         return [
             token_trace(sent, ticks, request.prompt, output, self._eos, ignore_eos)
@@ -74,8 +76,8 @@ class PlainLoop:
     def reset(self) -> None:
         pass
 
-    def take_notices(self) -> list[Notice]:
-        return self._notices.take()
+    def meters(self) -> list[Meter]:
+        return [resident_memory()]
 
 
 load = PlainLoop

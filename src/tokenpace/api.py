@@ -8,17 +8,18 @@ from typing import Any, cast
 
 from tokenpace.advice import fit as fitting
 from tokenpace.advice.doctor import examine
-from tokenpace.plan.build import validate
+from tokenpace.plan.build import check_gate, validate
 from tokenpace.plan.command import commands
 from tokenpace.plan.options import CompareOptions, FitOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats
 from tokenpace.report.html import page
+from tokenpace.report.warnings import with_warnings
 from tokenpace.results.reading import read_run
 from tokenpace.runner import measure as runner
 from tokenpace.runner.display import Display
 from tokenpace.summary import across
-from tokenpace.summary.schema import Comparison, Figures, Row, Warning
+from tokenpace.summary.schema import Analysis, Comparison, Row, Warning
 from tokenpace.summary.single import summarize
 
 StrPath = str | PathLike[str]
@@ -27,8 +28,8 @@ StrPath = str | PathLike[str]
 class Summary:
     """The figures of a run. Its parts are the plain lists and dicts of the summary's JSON."""
 
-    def __init__(self, figures: Figures, path: Path | None = None, runs: dict[str, Run] | None = None) -> None:
-        self._figures = figures
+    def __init__(self, analysis: Analysis, path: Path | None = None, runs: dict[str, Run] | None = None) -> None:
+        self._figures = figures = with_warnings(analysis)
         self._runs = runs or {}
         self.path = path
         self.environment: dict[str, Any] = figures["environment"]
@@ -96,6 +97,7 @@ def read(path: StrPath, *more: StrPath) -> Summary:
 def compare(old: StrPath, new: StrPath, **options: Any) -> Summary:
     """Judge the results file `new` against `old`."""
     given = validate(CompareOptions, options)
+    check_gate(given)
     runs = _labelled(old, new)
     return Summary(across.compare(runs, given.model_dump()), runs=runs)
 

@@ -16,13 +16,13 @@ from pathlib import Path
 import psutil
 import pytest
 from aiohttp import web
-from helpers import COMMAND, ROOT, SMOL, cli, is_gone, value, wait_until, warning
+from helpers import COMMAND, ROOT, SMOL, cli, figures_of, is_gone, made_run, value, wait_until, warning
 from scripted_server import DONE, Server, delta, event, ordinary, usage, words
 
 import tokenpace
 from tokenpace import InputError
 from tokenpace.engines.server.engine import ServerEngine
-from tokenpace.records import Case, ClientLag, Conversation, Header, Job, Request, Run, Trace, Trial, Variant
+from tokenpace.records import Case, Conversation, Job, Request, Trace, Trial
 from tokenpace.results.reading import read_run
 from tokenpace.workloads.traffic import arrivals
 
@@ -320,7 +320,7 @@ def test_template_arguments_are_sent_in_every_round(serve):
     options = ["--dataset", "p.txt", "--chat", "--template-arg", "think=false", "--rounds", 2, "-n", 2, "--warmup", 0]
     assert cli("load", server.url, *options, "-g", 4, "-o", "run.jsonl").returncode == 0
     run = read_run(Path("run.jsonl"))
-    assert {trial.round for trial in run.trials("default", run.header.cases[0])} == {0, 1}
+    assert {trial.round for trial in run.trials("default", run.experiment.cases[0])} == {0, 1}
     assert [body["chat_template_kwargs"] for body in server.measured] == [{"think": False}] * 4
 
 
@@ -354,7 +354,7 @@ def test_a_conversations_tools_reach_the_server(serve, tokens_a_tool):
     (trace,) = engine.run(job, print).traces
     assert (server.measured[0]["tools"], server.measured[0]["messages"]) == (tools, messages)
     assert (trace.generated_tokens, trace.least_prompt_tokens) == (4, 3)
-    assert [notice.code for notice in engine.take_notices()] == ([] if tokens_a_tool else ["no_effect"])
+    assert [notice.code for notice in engine.notices.take()] == ([] if tokens_a_tool else ["no_effect"])
 
 
 def test_a_buffered_stream_is_warned_of_and_misses_a_tpot_limit(serve):

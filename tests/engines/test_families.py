@@ -24,7 +24,7 @@ def test_a_padded_batch_gives_the_tokens_of_each_prompt_alone(tiny, kind):
     traces = hosted.run(limits=4)
     assert [(t.prompt_tokens, t.generated_tokens, len(t.ticks)) for t in traces] == [(8, 4, 4), (3, 4, 4), (5, 4, 4)]
     assert [t.fingerprint for t in traces] == [fingerprint(p, tiny_models.greedy(tiny(kind), p, 4)) for p in PROMPTS]
-    assert isinstance(hosted.ready.loaded.shape, ModelShape) == (kind in ORDINARY_INSIDE)
+    assert isinstance(hosted.loaded.shape, ModelShape) == (kind in ORDINARY_INSIDE)
 
 
 def stored_bytes(cache):
@@ -52,12 +52,12 @@ def test_fit_has_the_size_of_the_real_cache_and_weights(tiny, kind, dtype):
 
 
 def test_a_wrappers_shape_is_that_of_its_text_model(tiny):
-    assert Hosted(tiny("llava")).ready.loaded.shape == Hosted(tiny("llama")).ready.loaded.shape
+    assert Hosted(tiny("llava")).loaded.shape == Hosted(tiny("llama")).loaded.shape
 
 
 def test_load_options_reach_a_wrappers_text_model(tiny):
     hosted = Hosted(tiny("mistral3"), random_weights=True, load__num_hidden_layers=1)
-    assert len(hosted.ready.loaded.shape.windows) == 1
+    assert len(hosted.loaded.shape.windows) == 1
 
 
 def with_dtypes(source, outer, inner=None):
@@ -81,7 +81,7 @@ def with_dtypes(source, outer, inner=None):
 )
 def test_random_weights_and_fit_take_the_checkpoints_dtype(tiny, kind, outer, inner, dtype):
     folder = with_dtypes(tiny(kind), outer, inner)
-    loaded, found = Hosted(folder, random_weights=True).ready.loaded, outline({"model": folder, "device": "cpu"})
+    loaded, found = Hosted(folder, random_weights=True).loaded, outline({"model": folder, "device": "cpu"})
     assert loaded.settings["dtype"] == found.dtype == dtype
     assert loaded.weights_bytes == found.weights_bytes
     assert any("is assumed" in note for note in found.notes) == (not outer and not inner)

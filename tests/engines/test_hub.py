@@ -125,11 +125,11 @@ def test_a_cached_model_costs_each_worker_one_request(warm_home, hub, command):
     assert hub.requests == ["/api/models/a/tiny"] * len(json.loads(done.stdout)["variants"])
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*COMMANDS, "fit"])
 def test_a_cached_model_starts_without_the_hub(warm_home, dead_port, command):
     # A library that still waited for the Hub would outlast the worker's timeout.
     env = variables(dead_port, warm_home) | {"HF_HUB_ETAG_TIMEOUT": "9999"}
-    done = cli(*COMMANDS[command], "--timeout", "90", env=env)
+    done = cli(*([*COMMANDS[command], "--timeout", "90"] if command in COMMANDS else ["fit", "a/tiny"]), env=env)
     assert done.returncode == 0, done.stderr
 
 

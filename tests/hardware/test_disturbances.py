@@ -15,6 +15,7 @@ from tokenpace import environment
 from tokenpace.engines.quiet import wait_until_quiet
 from tokenpace.hardware import disturbances
 from tokenpace.records import Loaded
+from tokenpace.report.warnings import message as wording
 
 
 def test_doctor():
@@ -49,7 +50,7 @@ def test_other_disturbances(monkeypatch, tmp_path):
     monkeypatch.setattr(environment, "_CGROUP", tmp_path)
     monkeypatch.setattr(environment, "usable_cores", lambda: 8)
     monkeypatch.setattr(psutil, "sensors_battery", lambda: SimpleNamespace(power_plugged=False))
-    found = {notice.code: notice.message for notice in disturbances.found()}
+    found = {notice.code: wording(notice) for notice in disturbances.found()}
     assert "allows 1.5 of the 8 cores" in found["cpu_quota"] and "GPU 1:" in found["shared_gpu"] and found["on_battery"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     Path("cpu.max").write_text("max 100000\n")

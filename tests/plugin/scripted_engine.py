@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 
 from tokenpace import InputError
-from tokenpace.engines import Outcome
-from tokenpace.engines.memory import resident_memory
+from tokenpace.engines.notices import Notices
+from tokenpace.meters.cpu import Growth
+from tokenpace.meters.memory import resident_memory
 from tokenpace.prompts.synthetic import Vocabulary
 from tokenpace.records import Loaded, Trace, fingerprint
 
@@ -41,6 +42,10 @@ def load(settings, progress):
     return Scripted(settings)
 
 
+def preload(settings):
+    """So that comparisons in the tests fork their workers, as real ones do."""
+
+
 def is_alive(pid):
     try:
         os.kill(pid, 0)
@@ -53,7 +58,7 @@ class Scripted:
     def __init__(self, settings):
         self.settings = settings
         self.alphabet = Vocabulary(1000, frozenset({0}))
-        self.memory = resident_memory()
+        self.notices, self.compile_s = Notices(settings), 0
         libraries = {"scripted": os.environ.get("SCRIPTED_VERSION", "1")}
         self.loaded = Loaded(settings, libraries, 0.5, int(settings.get("weights", 1 << 20)), 8192, "rss")
         self.compiles = settings.get("compiles", 0)
@@ -65,7 +70,7 @@ class Scripted:
     def encode(self, prompts, template_args):
         return [list(str(prompt).encode()) for prompt in prompts]
 
-    def run(self, job, progress):
+    def run(self, job, stopwatch):
         if "log" in self.settings:
             entry = {"pid": os.getpid(), "model": self.settings["model"], "copy": os.environ.get("COPY")}
             entry |= {"batch": job.case.batch_size, "prompts": [request.prompt for request in job.requests]}
@@ -79,8 +84,8 @@ class Scripted:
         self.held = [b"x" * (self.settings.get("mib", 0) << 20) for _ in job.requests]
         self.compiles -= 1
         slowness = random.lognormvariate(0, self.settings.get("jitter", 0.001)) * (1 if self.compiles < 0 else 50)
-        traces = [self.trace(request, slowness) for request in job.requests]
-        return Outcome(traces, compile_s=0 if self.compiles < 0 else 7)
+        self.compile_s += 0 if self.compiles < 0 else 7
+        return [self.trace(request, slowness) for request in job.requests]
 
     def trace(self, request, slowness):
         prefill, step = self.settings.get("prefill_s", 1.0), self.settings.get("token_s", 0.01)
@@ -115,5 +120,5 @@ class Scripted:
     def reset(self):
         self.held = []
 
-    def take_notices(self):
-        return []
+    def meters(self):
+        return [resident_memory(), Growth("compile_s", lambda: self.compile_s)]

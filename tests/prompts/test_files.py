@@ -8,6 +8,7 @@ from helpers import json_lines, scripted, warning
 from tokenpace import InputError
 from tokenpace.prompts.dataset import read_dataset
 from tokenpace.records import Conversation
+from tokenpace.report.warnings import message as wording
 
 PROMPTS = ['Say "hi", then stop; please', "Naïve 問題\nsecond line"]
 FIRST, SECOND = '"Say ""hi"", then stop; please"', '"Naïve 問題\nsecond line"'
@@ -51,7 +52,7 @@ def test_every_form_gives_the_same_prompts(name, windows):
 def test_plain_text_is_a_prompt_a_line_and_empty_rows_are_named():
     dataset = read("p.txt", "one\u2028still one\r\n\r\n  \r\ntwo \r\n\r\n")
     assert [sample.prompt for sample in dataset.samples] == ["one\u2028still one", "two"]
-    assert [notice.message for notice in dataset.notices] == ["Skipped 2 rows with no prompt: line 2, line 3."]
+    assert [wording(notice) for notice in dataset.notices] == ["Skipped 2 rows with no prompt: line 2, line 3."]
 
 
 def test_parquet():
@@ -60,7 +61,7 @@ def test_parquet():
     pyarrow.parquet.write_table(pyarrow.table({"messages": [[SYSTEM, USER], None, [USER, ANSWER]]}), "p.parquet")
     dataset = read_dataset("p.parquet")
     assert [sample.prompt for sample in dataset.samples] == [Conversation([SYSTEM, USER]), Conversation([USER])]
-    assert "row 2" in dataset.notices[0].message
+    assert "row 2" in wording(dataset.notices[0])
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from helpers import scripted, warning
 from tokenpace import InputError
 from tokenpace.prompts.dataset import read_dataset
 from tokenpace.records import Conversation
+from tokenpace.report.warnings import message as wording
 
 SYSTEM, USER = {"role": "system", "content": "s"}, {"role": "user", "content": "q"}
 ANSWER = {"role": "assistant", "content": "a"}
@@ -46,7 +47,7 @@ def read(*rows, **options):
 
 
 def unused(dataset):
-    messages = [notice.message for notice in dataset.notices if notice.code == "unused_columns"]
+    messages = [wording(notice) for notice in dataset.notices if notice.code == "unused_columns"]
     assert len(messages) <= 1
     return "".join(messages).removeprefix("Not sent to the model: ").partition(". ")[0]
 

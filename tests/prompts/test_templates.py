@@ -8,6 +8,7 @@ import tiny_models
 
 from tokenpace.prompts.dataset import read_dataset
 from tokenpace.prompts.templates import template_messages, template_notices
+from tokenpace.report.warnings import message as wording
 
 TOOLS = "{% for tool in tools or [] %}[tool {{ tool.function | tojson }}]{% endfor %}"
 CALLS = (
@@ -59,4 +60,4 @@ def test_a_template_gets_arguments_as_a_mapping_and_the_conversation_keeps_its_s
 )
 def test_what_a_template_leaves_out_is_named(conversation, template, left_out):
     (notice,) = template_notices([conversation] * 3, renderer(**template))
-    assert notice.code == "no_effect" and f"leaves out {left_out}, so" in notice.message
+    assert notice.code == "no_effect" and f"leaves out {left_out}, so" in wording(notice)

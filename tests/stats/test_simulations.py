@@ -96,7 +96,7 @@ def test_a_slowdown_of_five_percent_is_found(noise):
 def test_two_runs_that_drifted_apart_by_chance_are_not_told_apart(noise):
     def verdicts(seed):
         runs = {str(n): simulate([seed, n], noise, process=0.02, most=10, names=("A",)) for n in range(2)}
-        return across.compare(runs, COMPARE)["comparisons"]
+        return across.compare(runs, COMPARE).figures["comparisons"]
 
     assert sum(accuses(verdicts(seed)) for seed in range(RUNS)) <= 0.05 * RUNS
 

@@ -19,13 +19,10 @@ from tokenpace.records import (
     Case,
     DeviceLimits,
     End,
-    Header,
     Loaded,
     ModelShape,
-    Run,
     Trace,
     Trial,
-    Variant,
     fingerprint,
 )
 from tokenpace.summary import costs

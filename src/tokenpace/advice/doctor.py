@@ -8,27 +8,28 @@ from tokenpace import engines, environment
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware import disturbances
 from tokenpace.hardware.limits import PROBE, limits_of
-from tokenpace.records import Notice
+from tokenpace.records import notice
+from tokenpace.report.warnings import worded
 from tokenpace.worker.handle import call_in_worker
 
 
 def examine(stage: Callable[[str], None]) -> dict[str, Any]:
     """Examine this machine. Its limits are measured anew, and replace the kept ones where they are higher."""
-    warnings = disturbances.found() + list(map(disturbances.emulation, environment.emulated_dtypes()))
+    warnings = disturbances.found() + [notice("emulated_dtype", dtype=one) for one in environment.emulated_dtypes()]
     devices = []
     try:
         for device in call_in_worker({}, PROBE, "present"):
             stage(f"Finding the limits of {device}")
             devices.append(asdict(limits_of(device, {}, anew=True)))
     except (InputError, MeasureError) as error:
-        warnings.append(Notice("no_limits", f"A device's limits could not be measured: {error}"))
+        warnings.append(notice("no_limits", device="a device", error=str(error)))
     remedies = {name: _remedy(name) for name in engines.names()}
     return {
         "format": 1,
         "environment": environment.describe(),
         "devices": devices,
         "engines": [{"name": name, "found": not remedy, "install": remedy} for name, remedy in remedies.items()],
-        "warnings": [{"code": warning.code, "message": warning.message} for warning in warnings],
+        "warnings": list(map(worded, warnings)),
     }
 
 

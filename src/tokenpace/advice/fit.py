@@ -8,8 +8,7 @@ from tokenpace import environment
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware.limits import limits_of
 from tokenpace.plan.options import FitOptions
-from tokenpace.records import Case, ModelOutline, fits_context
-from tokenpace.records.model import SequenceMemory
+from tokenpace.records import Case, ModelOutline, SequenceMemory, fits_context
 from tokenpace.summary import costs, footprint
 from tokenpace.worker.handle import call_in_worker
 

@@ -4,7 +4,9 @@ import sys
 from shutil import get_terminal_size
 from time import monotonic
 
+from tokenpace.records import Notice
 from tokenpace.report.document import printable
+from tokenpace.report.warnings import message
 from tokenpace.runner.display import Display
 
 _CLEAR = "\r\x1b[K"
@@ -28,8 +30,8 @@ class StderrDisplay(Display):
         if monotonic() - self._shown >= (_REDRAW_SECONDS if self._live else _LOG_SECONDS):
             self._show(f"{self._stage}; {text}")
 
-    def warn(self, text: str) -> None:
-        print(f"{_CLEAR * self._live}[warning] {printable(text)}", file=sys.stderr)
+    def warn(self, notice: Notice) -> None:
+        print(f"{_CLEAR * self._live}[warning] {printable(message(notice))}", file=sys.stderr)
 
     def log(self, text: str) -> None:
         if self._verbose:

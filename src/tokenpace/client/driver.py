@@ -17,7 +17,7 @@ from yarl import URL
 
 from tokenpace.client.capture import Capture
 from tokenpace.client.http import Client, Hold
-from tokenpace.records import ClientLag, Job, Request
+from tokenpace.records import Job, Readings, Request
 
 _CONNECT_AHEAD = 0.25  # seconds before a request is due
 _FIRST_WAVE_WAIT = 3.0  # Waiting longer for the slowest connection would get the others closed as idle.
@@ -85,13 +85,18 @@ class Driver:
         request = self._job.requests[index]
         return self._body(request), request.max_tokens
 
-    def run(self, progress: Callable[[str], None]) -> tuple[list[Capture], ClientLag]:
-        """Run the job. Return a capture for each request, and how far the client fell behind."""
+    def run(self, progress: Callable[[str], None]) -> list[Capture]:
+        """Run the job, and return a capture for each request."""
         uvloop.run(self._run(progress))
         for capture in self._captures:  # A request that never connected must not date from before the trial.
             capture.sent = max(capture.sent, self._start)
+        return self._captures
+
+    def lag(self) -> Readings:
+        """How late the event loop ran during the job, and the share of a core that it used."""
         lags = sorted(self._lags) or [0.0]
-        return self._captures, ClientLag(fmean(lags), lags[int(0.99 * len(lags))], self._busy)
+        mean, p99 = fmean(lags), lags[int(0.99 * len(lags))]
+        return {"client_lag_mean_s": mean, "client_lag_p99_s": p99, "client_cores": self._busy}
 
     async def _run(self, progress: Callable[[str], None]) -> None:
         self._go = asyncio.Event()

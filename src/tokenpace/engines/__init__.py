@@ -9,56 +9,48 @@ An engine is a module that is cheap to import, named by an entry point in the gr
   its `ranks.Place` as the setting `place`.
 - optionally `claims(settings) -> bool`, if it is the engine for some models when none is named.
 - optionally `missing() -> str | None`: how to install what it lacks here.
+- optionally `preload(settings)`, which imports its libraries and starts no thread, so that workers can be forked.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
 from typing import Any, Protocol
 
 from tokenpace.commands import COMMANDS
-from tokenpace.engines.memory import MemoryProbe
+from tokenpace.engines.notices import Notices
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError, one_line, suggestion
+from tokenpace.meters import Meter
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import ClientLag, CommandName, Conversation, Job, Loaded, Notice, Prompt, Settings, Trace
+from tokenpace.records import CommandName, Conversation, Job, Loaded, Prompt, Settings, Trace
 
 Progress = Callable[[str], None]
 
 _GROUP = "tokenpace.engines"
 
 
-@dataclass
-class Outcome:
-    """What one job gave."""
-
-    traces: Iterable[Trace]  # read once, off the clock, so a long trial need not hold them all
-    compile_s: float = 0.0
-    lag: ClientLag | None = None
-    child_cpu_s: float = 0.0  # of a process that did the work, such as a server
-
-
 class Engine(Protocol):
     loaded: Loaded
     alphabet: Alphabet
-    memory: MemoryProbe
+    notices: Notices
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        """Real prompts in the form that `run` takes."""
+        """Put real prompts in the form that `run` takes. It must leave no state that a job needs."""
 
     def prepare(self, job: Job) -> None:
-        """Called off the clock before each job."""
+        """Get ready for a job, off the clock."""
 
-    def run(self, job: Job, progress: Progress) -> Outcome:
-        """Does the job, with times from `time.perf_counter`. Traces are in the requests' order."""
+    def meters(self) -> list[Meter]:
+        """What to read around the job that was just prepared, such as its peak of memory."""
+
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
+        """Do the job, and return its traces in the requests' order. They are read once, off the clock."""
 
     def reset(self) -> None:
-        """Called between cases: gives back whatever the last one left behind."""
-
-    def take_notices(self) -> list[Notice]:
-        """Warnings that have come up since this was last called."""
+        """Give back whatever the last case left behind, before another begins."""
 
 
 def names() -> list[str]:

@@ -1,11 +1,12 @@
 """Starts and watches a server. It is in the worker's process group, and so ends with the worker."""
 
 import resource
+import signal
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import aiohttp
 import psutil
@@ -14,6 +15,7 @@ import uvloop
 from tokenpace.client.http import Client, api_root
 from tokenpace.engines import Progress
 from tokenpace.engines.quiet import wait_until_quiet
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError, MeasureError
 
 _READY_WITHIN = 1800
@@ -54,12 +56,35 @@ class LaunchedServer:
             time.sleep(0.05)
         raise MeasureError("timeout", f"the server was not ready within {_READY_WITHIN} s")
 
+    def _processes(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            server = psutil.Process(self.process.pid)
+            return [server, *server.children(recursive=True)]
+        return []
+
+    def taking_turns(self, stopwatch: Stopwatch) -> AbstractContextManager[None]:
+        """Let the stopwatch stop the server for other variants' turns, if its job has any."""
+        processes = self._processes()
+
+        def signal_all(number: int) -> None:
+            for process in processes:
+                with suppress(psutil.Error):  # It has died, which its requests will show.
+                    process.send_signal(number)
+
+        @contextmanager
+        def stopped() -> Iterator[None]:
+            signal_all(signal.SIGSTOP)
+            yield
+            signal_all(signal.SIGCONT)
+
+        stopwatch.pause_with(stopped, self.process.pid)
+        return stopwatch.pausing_on_a_timer()
+
     def cpu_seconds(self) -> float:
         """Return the CPU time that the server and its children have used."""
         seconds = 0.0
         with suppress(psutil.Error):
-            server = psutil.Process(self.process.pid)
-            for one in (server, *server.children(recursive=True)):
+            for one in self._processes():
                 seconds += sum(one.cpu_times()[:2])
         return seconds
 

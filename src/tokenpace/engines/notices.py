@@ -1,4 +1,6 @@
-"""The warnings that an engine gathers between two calls of its `take_notices`."""
+"""The warnings that an engine gathers until its worker sends them on, and the checks that engines share."""
+
+from typing import Any
 
 from tokenpace.records import Job, Notice, Settings
 
@@ -8,31 +10,35 @@ class Notices:
         self._settings = settings
         self._pending: list[Notice] = []
 
-    def add(self, code: str, message: str) -> None:
-        self._pending.append(Notice(code, message))
+    def add(self, kind: str, /, **fields: Any) -> None:
+        self._pending.append(Notice(kind, fields))
 
-    def no_effect(self, key: str, reason: str) -> None:
-        value = self._settings[key]
-        shown = str(value).lower() if isinstance(value, bool) else value
-        self.add("no_effect", f"{key}={shown} changed nothing: {reason}.")
+    def extend(self, notices: list[Notice]) -> None:
+        self._pending += notices
 
-    def check_in_effect(self, found: Settings, *keys: str) -> None:
-        for key in keys:
-            if self._settings.get(key, "auto") not in ("auto", found[key]):
-                self.no_effect(key, f"{key} is {found[key]}")
+    def no_effect(self, setting: str, cause: str, /, **fields: Any) -> None:
+        """Warn that a setting changed nothing."""
+        self.add(f"no_effect.{cause}", setting=setting, value=self._settings[setting], **fields)
+
+    def check_in_effect(self, found: Settings, *settings: str) -> None:
+        """Warn of each of these settings that the loaded model has otherwise than was asked."""
+        for setting in settings:
+            if self._settings.get(setting, "auto") not in ("auto", found[setting]):
+                self.no_effect(setting, "overridden", found=found[setting])
         if self._settings.get("pipeline") and self._settings.get("ranks", 1) == 1:
-            self.no_effect("pipeline", "there is one rank")
+            self.no_effect("pipeline", "one_rank")
 
     def check_step_size(self, job: Job, default: int | None = None) -> None:
-        """A step size matters if a prompt is split by it, or would have been by the engine's own."""
+        """Warn of a step size that splits no prompt, and would not have been split by the engine's default either."""
         step, prompt = self._settings.get("prefill_step_size"), job.case.prompt_tokens
         if step and prompt and prompt <= min(step, default or step):
-            self.no_effect("prefill_step_size", f"a prompt of {prompt:,} fits in one step")
+            self.no_effect("prefill_step_size", "one_step", prompt=prompt)
 
     def check_template(self, template: object, arguments: dict[str, object]) -> None:
+        """Warn of arguments that neither the chat template nor the library that applies it reads."""
         for name in arguments:
             if name not in f"{template} continue_final_message chat_template":
-                self.add("no_effect", f"The chat template makes no use of {name}.")
+                self.add("no_effect.template_argument", name=name)
 
     def take(self) -> list[Notice]:
         notices, self._pending = self._pending, []

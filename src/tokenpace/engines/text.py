@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from tokenpace.engines.notices import Notices
 from tokenpace.engines.tokens import id_set, vocabulary_digest
 from tokenpace.errors import InputError, one_line
 from tokenpace.prompts.synthetic import Alphabet, Vocabulary
+from tokenpace.prompts.templates import template_messages, template_notices
 from tokenpace.records import Conversation, Prompt, Settings
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
@@ -28,6 +30,11 @@ def download_tokenizer(settings: Settings) -> Path | None:
     if "tokenizer" in settings:
         raise InputError(f"{settings['tokenizer']} holds no tokenizer")
     return None
+
+
+def import_tokenizers() -> None:
+    """Import what `load_tokenizer` needs, which takes seconds."""
+    import_module("transformers.models.auto.tokenization_auto")
 
 
 def load_tokenizer(settings: Settings, folder: Path) -> Any:
@@ -58,7 +65,7 @@ def render(tokenizer: Any, conversation: Conversation, template_args: dict[str, 
         )
     try:
         options = {"add_generation_prompt": True, "tools": conversation.tools, **template_args, "tokenize": False}
-        return str(tokenizer.apply_chat_template(conversation.messages, **options))
+        return str(tokenizer.apply_chat_template(template_messages(conversation), **options))
     except Exception as error:  # A template can raise anything.
         roles = ", ".join(message["role"] for message in conversation.messages)
         raise InputError(f"the chat template refused a conversation ({roles}): {one_line(error)}") from error
@@ -99,4 +106,5 @@ class Text:
             message = f"the tokenizer gives ids past the model's vocabulary of {self._rows:,}: is it the right one?"
             raise InputError(message)
         self._notices.check_template(getattr(tokenizer, "chat_template", ""), template_args)
+        self._notices.extend(template_notices(prompts, lambda chat: render(tokenizer, chat, template_args)))
         return encoded

@@ -1,21 +1,25 @@
 """The engine of `tokenpace tokenize`: a model's tokenizer as transformers calls it, with no weights."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from importlib import import_module
+from functools import partial
 from importlib.metadata import version
 from time import perf_counter
 from typing import Any, Literal
 
-from tokenpace.engines import Engine, Outcome, Progress
-from tokenpace.engines.memory import resident_memory
+from tokenpace.engines import Engine, Progress
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError
+from tokenpace.meters import Meter
+from tokenpace.meters.cpu import usable_cores
+from tokenpace.meters.memory import resident_memory
 from tokenpace.prompts.lexicon import build_lexicon
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, fingerprint
+from tokenpace.prompts.templates import template_notices
+from tokenpace.records import Conversation, Job, Loaded, Prompt, Settings, Trace, fingerprint
 
 SETTINGS: dict[str, Any] = {
     "model": str,
@@ -38,8 +42,7 @@ def _threads() -> int | None:
     """Return how many threads a fast tokenizer will use, going by the variables that it reads."""
     if os.environ.get("TOKENIZERS_PARALLELISM", "true").lower() in ("", "0", "false", "f", "no", "n", "off"):
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(os.environ.get("RAYON_NUM_THREADS") or 0) or cores
+    return int(os.environ.get("RAYON_NUM_THREADS") or 0) or len(usable_cores())
 
 
 class TokenizerEngine:
@@ -52,18 +55,17 @@ class TokenizerEngine:
         folder = text.download_tokenizer(settings)
         if not folder:
             raise InputError(f"{settings['model']} holds no tokenizer")
-        import_module("transformers.models.auto.tokenization_auto")  # Imports are not part of `load_s`.
+        text.import_tokenizers()  # Imports are not part of `load_s`.
         self._batched = settings.get("mode") == "batch"
         started = perf_counter()
         self._tokenizer = text.load_tokenizer(settings, folder)
         found = {"mode": settings.get("mode", "sequential"), "threads": _threads() if self._tokenizer.is_fast else 1}
         libraries = {name: version(name) for name in ("transformers", "tokenizers")}
         self.loaded = Loaded(settings | found, libraries, perf_counter() - started, memory_kind="rss")
-        self.memory = resident_memory()
         self.alphabet: Alphabet = self._lexicon()
-        self._notices = Notices(settings)
+        self.notices = Notices(settings)
         if settings.get("threads", 1) > 1 and not (self._batched and self._tokenizer.is_fast):
-            self._notices.add("no_effect", "threads changed nothing: only a fast tokenizer's mode=batch uses them.")
+            self.notices.add("no_effect.tokenizer_threads")
 
     def _lexicon(self) -> Alphabet:
         """Find the words from which to build texts of an exact length."""
@@ -74,6 +76,8 @@ class TokenizerEngine:
         return replace(lexicon, universal=True)
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
+        render = partial(self._text.render, self._tokenizer, template_args=template_args)
+        self.notices.extend(template_notices(prompts, render))
         return list(prompts)
 
     def prepare(self, job: Job) -> None:
@@ -84,23 +88,23 @@ class TokenizerEngine:
         size = (job.case.batch_size or 1) if self._batched else 1
         self._calls = [texts[start : start + size] for start in range(0, len(texts), size)]
 
-    def run(self, job: Job, progress: Progress) -> Outcome:
+    def meters(self) -> list[Meter]:
+        return [resident_memory()]
+
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         timed = []
         for texts in self._calls:
-            sent = perf_counter()
+            sent = stopwatch.start()
             encoded = self._tokenizer(texts if self._batched else texts[0], add_special_tokens=self._adds_special)
             # The result is kept, because freeing it would add to the next call's time.
-            timed.append((sent, perf_counter(), texts, encoded))
+            timed.append((sent, stopwatch.tick(), texts, encoded))
         traces = []
         for sent, done, texts, encoded in timed:
             rows = encoded["input_ids"] if self._batched else [encoded["input_ids"]]
             for text, ids in zip(texts, rows, strict=True):
                 mark = fingerprint(text, [ids])
                 traces.append(Trace(sent, [done], len(ids), 0, fingerprint=mark, prompt_bytes=len(text.encode())))
-        return Outcome(traces)
+        return traces
 
     def reset(self) -> None:
         self._calls = []
-
-    def take_notices(self) -> list[Notice]:
-        return self._notices.take()

@@ -10,4 +10,4 @@ class Meter(Protocol):
         """Called just before a job's first request."""
 
     def stop(self) -> Readings:
-        """Return what was read since `start`. It is saved in the trial, by these names."""
+        """Return what was read since `start`, for the trial to save. Several meters' readings of one name add up."""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tokenpace.errors import InputError, suggestion
-from tokenpace.plan.options import PROMPTS, Options, Plan, Setting
+from tokenpace.plan.options import PROMPTS, Gate, Options, Plan, Setting
 
 O = TypeVar("O", bound=Options)  # noqa: E741
 P = TypeVar("P", bound=Plan)
@@ -50,6 +50,11 @@ def validate(kind: type[O], given: dict[str, Any], source: str = "") -> O:
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         raise InputError(f"{source}{name if source else flag_name(name)}: {first_problem(error)}") from None
+
+
+def check_gate(gate: Gate) -> None:
+    if gate.fail_if_unclear and gate.fail_if_slower is None:
+        raise InputError("--fail-if-unclear needs a limit to be unclear about: add --fail-if-slower")
 
 
 def _layer(kind: type[Plan], given: dict[str, Any], source: str = "") -> dict[str, Any]:
@@ -126,4 +131,5 @@ def build(kind: type[P], given: dict[str, Any]) -> P:
     for name, flag in kind.flags().items():
         if flag.group == PROMPTS and name != "ignore_eos" and options.get(name) and not plan.dataset:
             raise InputError(f"{flag_name(name)} applies to real prompts: add --dataset")
+    check_gate(plan)
     return plan

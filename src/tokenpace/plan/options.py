@@ -65,6 +65,8 @@ class Gate(Options):
     margin: Annotated[Fraction, Flag(GATE, "PERCENT", "Speeds that differ by less than this are the same.")] = 0.02
     fail_if_slower: Annotated[Fraction | None, Flag(
         GATE, "PERCENT", "Exit 3 if a variant is surely slower by over this, or has too few trials to tell.")] = None
+    fail_if_unclear: Annotated[bool, Flag(
+        GATE, SWITCH, "Exit 3 too if a slowdown past --fail-if-slower cannot be ruled out.")] = False
     fail_if_memory_grows: Annotated[Fraction | None, Flag(
         GATE, "PERCENT", "Exit 3 if a variant's peak memory is above the baseline's by more than this.")] = None
 
@@ -123,7 +125,7 @@ class Plan(Gate):
     num_trials: Annotated[Size | None, Flag(
         METHOD, "N", "Trials a case. Default: until --precision or --max-time is reached.", ("-n",))] = None
     precision: Annotated[Fraction | None, Flag(
-        METHOD, "PERCENT", "Stop a case once its intervals are this tight. Default: 2%.")] = None
+        METHOD, "PERCENT", "Stop a case once its intervals are this tight. Default: 2%, or 1% for a speedup.")] = None
     max_time: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "Stop a case after this much time in trials.")] = 60
     warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed batches before each case.")] = 1
     delay: Annotated[Seconds, Flag(METHOD, "SECONDS", "A pause before each trial, to cool down.")] = 0
@@ -132,7 +134,10 @@ class Plan(Gate):
     workers: Annotated[Literal["auto", "together", "alternate"], Flag(
         METHOD, "auto|together|alternate", "Keep all variants loaded, or load one at a time.")] = "auto"
     rounds: Annotated[Size | None, Flag(
-        METHOD, "N", "Restart the workers so often. Default: up to 6 when `run` compares variants.")] = None
+        METHOD, "N", "Restart the workers so often. Default: 6 to 20 when `run` compares variants.")] = None
+    interleave: Annotated[Literal["auto", "steps", "trials"], Flag(
+        METHOD, "auto|steps|trials", "How finely variants take turns. auto takes steps where that is fair.")] = "auto"
+    cold_starts: Annotated[bool, Flag(METHOD, SWITCH, "Start each worker anew, with its imports; never fork.")] = False
 
     output: Annotated[Path | None, Flag(
         OUTPUT, "FILE", "The results file. Default: a new one in tokenpace-results/.", ("-o",))] = None

@@ -35,15 +35,20 @@ def _holds(round: Round, trial: Trial) -> bool:
 def seconds_spent(run: Run, variants: Sequence[str], case: Case, round: Round | None = None) -> float:
     """What these variants' trials have taken from --max-time, in one round or in all."""
     delay: float = run.experiment.options["delay"]
-    trials = (trial for name in variants for trial in run.trials(name, case))
+    trials = run.all_trials(variants, case)
     return sum(trial.cost_s + delay for trial in trials if not round or trial.round == round.label)
 
 
+def trials_due(run: Run, round: Round) -> int:
+    """With -n, how many trials a row is to have by the end of this round."""
+    return ceil((run.budget.num_trials or 0) * (round.number + 1) / round.total)
+
+
 def round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round) -> bool:
-    """Whether these variants have had this round's share of the case's trials."""
+    """Whether these variants have had this round's share of the case's whole trials."""
     budget, rows = run.budget, [run.trials(name, case) for name in variants]
     if budget.num_trials:
-        return min(map(len, rows)) >= ceil(budget.num_trials * (round.number + 1) / round.total)
+        return min(map(len, rows)) >= trials_due(run, round)
     if not round.alone and all(rows) and seconds_spent(run, variants, case) >= budget.max_time:
         return True  # even in an early round, if trials are long
     count = min(sum(trial.round == round.label for trial in row) for row in rows)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from tokenpace.records import Case, Run
+from tokenpace.records import Case, Run, TurnPlan
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Step:
     round: Round
     index: int  # within the round
     is_paired: bool = True  # False if the other variants had these prompts before an interruption
+    turns: TurnPlan | None = None  # if given, the trials run interleaved and not one after another
 
     @property
     def prompts_key(self) -> str:
@@ -33,11 +34,12 @@ class Step:
         return f"{self.round.label}/{self.index}"
 
 
-def step_for(run: Run, variants: Sequence[str], case: Case, round: Round) -> Step:
+def step_for(run: Run, variants: Sequence[str], case: Case, round: Round, stepped: bool = False) -> Step:
     """The step that gives each of these variants its next trial of the round."""
-    trials = (trial for name in variants for trial in run.trials(name, case) if trial.round == round.label)
-    index = 1 + max((trial.index for trial in trials), default=-1)
-    return Step(balanced(variants, f"{run.experiment.options['seed']}/{case}/{round.label}", index), case, round, index)
+    index = 1 + max((t.index for t in run.all_trials(variants, case) if t.round == round.label), default=-1)
+    # Whole and stepped trials each balance their own order, over all rounds.
+    done = min(len((run.stepped_trials if stepped else run.trials)(name, case)) for name in variants)
+    return Step(balanced(variants, f"{run.experiment.options['seed']}/{case}/{stepped}", done), case, round, index)
 
 
 def balanced(names: Sequence[str], seed: str, index: int) -> list[str]:

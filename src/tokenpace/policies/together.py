@@ -1,36 +1,59 @@
 """The usual policy: all variants stay loaded, and go through the cases taking turns."""
 
 from collections.abc import Sequence
+from math import inf
 
 from tokenpace.commands import COMMANDS
-from tokenpace.policies.budget import MOST_TRIALS, remaining, round_count, round_is_done
+from tokenpace.policies import stepping
+from tokenpace.policies.budget import MOST_TRIALS, remaining, round_count, round_is_done, seconds_spent
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
+from tokenpace.stats.stopping import is_settled
 
 COMPARING_ROUNDS = 6
+MOST_COMPARING_ROUNDS = 20
 _LEAST_TRIALS_A_ROUND = 3  # with fewer, restarts would be most of the run
+_LEAST_ROUND_SECONDS = 3
+_RESTARTS_A_ROUND = 3  # a round's trials take at least so many times as long as its restart
 
 
 def next_step(run: Run) -> Step | None:
     for round, case in remaining(run, rounds(run)):
-        if not (variants := run.working(case)):
-            continue
-        if step := _interrupted_step(run, variants, case, round):
+        if (variants := run.working(case)) and (step := _next_of_case(run, variants, case, round)):
             return step
-        if not round_is_done(run, variants, case, round):
-            return step_for(run, variants, case, round)
     return None
+
+
+def _next_of_case(run: Run, variants: Sequence[str], case: Case, round: Round) -> Step | None:
+    if step := _interrupted_step(run, variants, case, round):
+        return step
+    whole = min(len(run.trials(name, case)) for name in variants)
+    if not run.budget.num_trials and is_settled(run, variants, case):
+        has_time = seconds_spent(run, variants, case) < run.budget.max_time
+        return step_for(run, variants, case, round) if has_time and whole < stepping.LEAST_WHOLE_TRIALS else None
+    if turns := stepping.turn_plan(run, variants, case, round):
+        return stepping.next_step(run, variants, case, round, turns)
+    return None if round_is_done(run, variants, case, round) else step_for(run, variants, case, round)
 
 
 def rounds(run: Run) -> list[Round]:
     """The run's rounds.
 
-    Identical processes differ in speed by a few percent for as long as they live. Only restarting them reveals that.
+    Identical processes differ in speed for as long as they live, and only restarting them reveals that.
     """
     compares = COMMANDS[run.experiment.command].restarts_workers and len(run.experiment.variants) > 1
     is_long = (run.budget.num_trials or MOST_TRIALS) >= COMPARING_ROUNDS * _LEAST_TRIALS_A_ROUND
-    total = round_count(run, COMPARING_ROUNDS if compares and is_long else 1)
+    total = round_count(run, _affordable_rounds(run) if compares and is_long else 1)
     return [Round(number, total, number) for number in range(total)]
+
+
+def _affordable_rounds(run: Run) -> int:
+    """More rounds than the usual where steps make short ones worth having, and workers start quickly."""
+    if run.budget.num_trials or not stepping.may_step(run, list(run.loaded)):
+        return COMPARING_ROUNDS
+    restart = max(min(start.seconds or inf for start in starts) for starts in run.starts.values())
+    affordable = int(run.budget.max_time / max(_LEAST_ROUND_SECONDS, _RESTARTS_A_ROUND * restart))
+    return max(COMPARING_ROUNDS, min(affordable, MOST_COMPARING_ROUNDS))
 
 
 def _interrupted_step(run: Run, variants: Sequence[str], case: Case, round: Round) -> Step | None:

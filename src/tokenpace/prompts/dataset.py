@@ -9,9 +9,9 @@ from tokenpace.errors import InputError, one_line
 from tokenpace.prompts import sources
 from tokenpace.prompts.columns import RowError, is_number_or_time
 from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, MAX_ROW_BYTES, TOO_LARGE
-from tokenpace.prompts.rows import RowReader, Sample, name_rows
+from tokenpace.prompts.rows import RowReader, Sample
 from tokenpace.prompts.traces import NO_REPLAY
-from tokenpace.records import Conversation, Notice
+from tokenpace.records import Conversation, Notice, first_few
 
 MAX_TOTAL_BYTES = 256_000_000
 _NAMED_COLUMNS = 30
@@ -97,12 +97,7 @@ def _as_chat(sample: Sample) -> Sample:
 def _notices(empty: list[str], unused: list[str]) -> list[Notice]:
     notices = []
     if empty:
-        notices.append(Notice("rows_skipped", name_rows(empty, "with no prompt")))
+        notices.append(Notice("rows_skipped.no_prompt", first_few(empty)))
     if unused:
-        more = f" and {len(unused) - _NAMED_COLUMNS:,} more" if len(unused) > _NAMED_COLUMNS else ""
-        message = (
-            f"Not sent to the model: {', '.join(unused[:_NAMED_COLUMNS])}{more}. "
-            "That is right for answers and labels; anything that the model should see belongs in the prompt's column."
-        )
-        notices.append(Notice("unused_columns", message))
+        notices.append(Notice("unused_columns", first_few(unused, _NAMED_COLUMNS)))
     return notices

@@ -31,7 +31,6 @@ _LENGTH_NAMES = (
     *("max_completion_tokens", "max_tokens", "max_new_tokens"),
     *("output_tokens", "output_tokens_count", "output_len", "output_length", "max_output_tokens"),
 )
-_NAMED_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,6 @@ class Sample:
     place: str  # Where the row is, such as "line 7".
     prompt: str | Conversation
     max_tokens: int | None = None
-
-
-def name_rows(places: Sequence[str], why: str) -> str:
-    """Write the warning that names skipped rows."""
-    more = f" and {len(places) - _NAMED_ROWS:,} more" if len(places) > _NAMED_ROWS else ""
-    count = "1 row" if len(places) == 1 else f"{len(places):,} rows"
-    return f"Skipped {count} {why}: {', '.join(places[:_NAMED_ROWS])}{more}."
 
 
 class RowReader:

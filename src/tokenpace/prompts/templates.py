@@ -29,8 +29,7 @@ def template_notices(prompts: Iterable[object], render: Callable[[Conversation],
     """
     examples = {_kinds(prompt): prompt for prompt in prompts if isinstance(prompt, Conversation)}
     left_out = sorted({kind for conversation in examples.values() for kind in _left_out(conversation, render)})
-    message = f"The chat template leaves out {', '.join(left_out)}, so the model sees less than the data set holds."
-    return [Notice("no_effect", message)] if left_out else []
+    return [Notice("no_effect.template_parts", {"parts": left_out})] if left_out else []
 
 
 def _kinds(conversation: Conversation) -> frozenset[str]:

@@ -5,20 +5,30 @@ field needs a default and an old one keeps its meaning.
 """
 
 from tokenpace.records.experiment import Budget, CommandName, Experiment
-from tokenpace.records.model import SHARDED, DeviceLimits, Loaded, ModelOutline, ModelShape
-from tokenpace.records.notice import ClientLag, Notice
+from tokenpace.records.model import (
+    SHARDED,
+    CacheLayer,
+    DeviceLimits,
+    Loaded,
+    ModelOutline,
+    ModelShape,
+    Pausing,
+    SequenceMemory,
+    WorkerStart,
+)
+from tokenpace.records.notice import Notice, first_few, notice
 from tokenpace.records.run import FORMAT, Compilation, End, Failure, Header, Record, Retry, Run, Status
 from tokenpace.records.trace import MARK_WIDTH, Trace, fingerprint
-from tokenpace.records.trial import Readings, Trial, merge_trials
-from tokenpace.records.work import Case, Conversation, Job, Prompt, Request, Settings, Variant, fits_context
+from tokenpace.records.trial import Readings, Trial, Turn, merge_trials
+from tokenpace.records.work import Case, Conversation, Job, Prompt, Request, Settings, TurnPlan, Variant, fits_context
 
 __all__ = [
     "FORMAT",
     "MARK_WIDTH",
     "SHARDED",
     "Budget",
+    "CacheLayer",
     "Case",
-    "ClientLag",
     "CommandName",
     "Compilation",
     "Conversation",
@@ -32,18 +42,25 @@ __all__ = [
     "ModelOutline",
     "ModelShape",
     "Notice",
+    "Pausing",
     "Prompt",
     "Readings",
     "Record",
     "Request",
     "Retry",
     "Run",
+    "SequenceMemory",
     "Settings",
     "Status",
     "Trace",
     "Trial",
+    "Turn",
+    "TurnPlan",
     "Variant",
+    "WorkerStart",
     "fingerprint",
+    "first_few",
     "fits_context",
     "merge_trials",
+    "notice",
 ]

@@ -1,12 +1,14 @@
 """A model's size and the device that it runs on."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tokenpace.records.work import Settings
 
 _USUAL_CACHE_BYTES = 32 << 20
 SHARDED = "the model is sharded over ranks"
+# An engine that can pause a trial for another variant's turn is "fair" where that is known not to change its speed.
+Pausing = Literal["fair", "possible"]
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,14 @@ class DeviceLimits:
 
 
 @dataclass(frozen=True)
+class WorkerStart:
+    """How one worker process came to be."""
+
+    seconds: float | None = None  # until it was ready, with any imports and downloads
+    fork_server: int | None = None  # the process id of the one that it was forked from
+
+
+@dataclass(frozen=True)
 class Loaded:
     """A variant as it really loaded: the settings in effect, and what is known of its model."""
 
@@ -114,3 +124,5 @@ class Loaded:
     shape: ModelShape | str | None = None  # or why it is unknown
     hardware: str | None = None  # torch's name for the one device that holds the model
     arithmetic: str | None = None  # the dtype of its matrix products; "float" for any but integers, None for any
+    pausing: Pausing | None = None
+    start: WorkerStart = WorkerStart()

@@ -1,21 +1,31 @@
-"""A warning."""
+"""A warning, as data. `report/warnings.py` puts it into words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+_MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that a reader of the figures must know."""
+    """Something that a reader of the figures must know.
 
-    code: str
-    message: str
+    An engine from outside, which has no wording in `report/`, gives its sentence as the field `text`.
+    """
+
+    kind: str  # its public code, or that and a cause, as in "no_effect.one_rank"
+    fields: dict[str, Any] = field(default_factory=dict)
     variant: str | None = None
 
+    @property
+    def code(self) -> str:
+        return self.kind.partition(".")[0]
 
-@dataclass(frozen=True)
-class ClientLag:
-    """How late a load test's event loop ran, in seconds, and the share of a core that it used."""
 
-    mean: float
-    p99: float
-    busy: float
+def notice(kind: str, /, **fields: Any) -> Notice:
+    return Notice(kind, fields)
+
+
+def first_few(names: list[str], most: int = _MOST_NAMED) -> dict[str, Any]:
+    """The fields of a notice that names some of many things."""
+    return {"names": names[:most], "count": len(names)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenpace.records.experiment import Budget, Experiment
-from tokenpace.records.model import DeviceLimits, Loaded
+from tokenpace.records.model import DeviceLimits, Loaded, WorkerStart
 from tokenpace.records.notice import Notice
 from tokenpace.records.trial import Trial
 from tokenpace.records.work import Case
@@ -70,6 +70,7 @@ class Run:
         self.budget = header.budget
         self.environment = header.environment
         self.loaded: dict[str, Loaded] = {}
+        self.starts: dict[str, list[WorkerStart]] = {}
         self.compilations: list[Compilation] = []
         self.notices: list[Notice] = []
         self.limits: dict[str, DeviceLimits] = {}
@@ -78,6 +79,7 @@ class Run:
         self.latest_trial: Trial | None = None
         self.latest_case: Case | None = None
         self._trials: dict[tuple[str, Case], list[Trial]] = {}
+        self._stepped_trials: dict[tuple[str, Case], list[Trial]] = {}
         self._failures: dict[tuple[str, Case | None], Failure] = {}
         self._requests_sent = Counter[str]()
         for record in records:
@@ -88,9 +90,11 @@ class Run:
         match record:
             case Loaded():
                 self.loaded.setdefault(record.variant, record)
+                self.starts.setdefault(record.variant, []).append(record.start)
                 self._failures.pop((record.variant, None), None)
             case Trial():
-                self._trials.setdefault((record.variant, record.case), []).append(record)
+                trials = self._stepped_trials if record.turns else self._trials
+                trials.setdefault((record.variant, record.case), []).append(record)
                 self._requests_sent[record.variant] += len(record.traces)
                 self.latest_trial, self.latest_case = record, record.case
             case Compilation():
@@ -102,6 +106,7 @@ class Run:
                 self._failures.pop((record.variant, None), None)
                 self._failures.pop((record.variant, record.case), None)
                 self._trials.pop((record.variant, record.case), None)
+                self._stepped_trials.pop((record.variant, record.case), None)
                 self.latest_trial = self.latest_case = None
             case Budget():
                 self.budget = record
@@ -112,8 +117,15 @@ class Run:
                 self.limits = self.limits | (record.limits or {})
 
     def trials(self, variant: str, case: Case) -> list[Trial]:
-        """A row's trials, in the order that they ran."""
+        """A row's whole trials, which were never paused, in the order that they ran."""
         return self._trials.get((variant, case), [])
+
+    def stepped_trials(self, variant: str, case: Case) -> list[Trial]:
+        return self._stepped_trials.get((variant, case), [])
+
+    def all_trials(self, variants: Iterable[str], case: Case) -> list[Trial]:
+        """These variants' trials of a case, whole and stepped."""
+        return [trial for name in variants for trial in (*self.trials(name, case), *self.stepped_trials(name, case))]
 
     def requests_sent(self, variant: str) -> int:
         return self._requests_sent[variant]

@@ -14,6 +14,14 @@ _ADDED_UP = frozenset({"peak_memory_bytes", "worker_cpu_s"})
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A stretch of a stepped trial between two pauses."""
+
+    end: float  # on the clock of the trial's traces, which leaves the pauses out
+    lost_s: float  # how long its threads waited for cores that other programs had
+
+
+@dataclass(frozen=True)
 class Trial:
     """One timed job. Trials with the same case, round and index had the same prompts.
 
@@ -30,6 +38,8 @@ class Trial:
     cost_s: float = 0.0  # what it took from the budget, with setting up and reading the answers
     readings: Readings = field(default_factory=dict)
     part_readings: list[Readings] | None = None  # each process's, if it was merged from several
+    # Set if the variants took turns within the trial. Such a stepped trial gives speedups, and never a row's figures.
+    turns: list[Turn] | None = None
     # Metrics that were already worked out, since a policy asks for them again after every trial. It is not saved.
     known: dict[str, float | None] = field(default_factory=dict, init=False, compare=False, repr=False)
 

@@ -60,8 +60,18 @@ class Request:
 
 
 @dataclass(frozen=True)
+class TurnPlan:
+    """How a job pauses, so that variants can take turns within a trial."""
+
+    seconds: float  # about how long a turn is
+    prefill_turns: int  # for each batch
+    decode_steps: int  # in each turn
+    variants: int  # that take turns
+
+
+@dataclass(frozen=True)
 class Job:
-    """The work of one trial."""
+    """The work of one trial. It leans on no earlier job, so a restarted or remote worker does the same work."""
 
     case: Case
     requests: Sequence[Request]
@@ -70,3 +80,4 @@ class Job:
     duration: float | None = None  # in a closed loop, when to stop starting requests
     longest_prompt: int | None = None  # of the whole data set, of which a warm-up has only a part
     template_args: dict[str, Any] = field(default_factory=dict)  # for an engine that applies the template itself
+    turns: TurnPlan | None = None

@@ -67,7 +67,11 @@ def doctor_layout(answer: dict[str, Any]) -> list[Section]:
     system = f"tokenpace {machine['tokenpace']} on {machine['os']}"
     measured: Section = [Table(limits)]
     if any(one["disturbed"] for one in devices):
-        measured.append(Paragraph("The machine was busy, so these may be low and were not kept.", "warning"))
+        measured.append(
+            Paragraph(
+                "The machine was busy, so these may be low. A run on a calm machine measures them again.", "warning"
+            )
+        )
     return [
         [Paragraph(hardware_text(machine), "title"), Paragraph(system, "quiet")],
         measured,

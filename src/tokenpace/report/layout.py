@@ -13,6 +13,11 @@ from tokenpace.summary.sentences import case_text, crossovers, digests, sameness
 
 _MOST_FINDINGS = 3
 _OUTPUT_NOUNS = {"token": "tokens", "id": "ids", "word": "opening words"}
+_METHODS = {
+    "steps": "The variants took turns step by step, so a speedup is sharper than the ratio of two rows.",
+    "trials": "A speedup from whole trials is the median of paired trials' ratios, not the ratio of two rows.",
+    "files": "Separate runs have no paired trials, so their intervals allow for --drift.",
+}
 _MEMORY_KINDS = {
     "rss": "the process's resident peak",
     "cuda": "the CUDA allocator's peak",
@@ -111,10 +116,8 @@ def speedups(figures: Figures) -> Section:
         return []
     baselines = " or ".join(dict.fromkeys(one["baseline"] for one in comparisons))
     title = Paragraph(f"Against {baselines} (above 1 is faster)", "title")
-    note = Paragraph(
-        "Within a run, a speedup is the median of paired trials' ratios, not the ratio of two rows.", "quiet"
-    )
-    return [title, tables.comparisons_table(comparisons), note]
+    notes = [Paragraph(_METHODS[method], "quiet") for method in dict.fromkeys(one["method"] for one in comparisons)]
+    return [title, tables.comparisons_table(comparisons), *notes]
 
 
 def verdicts(figures: Figures) -> Section:

@@ -1,6 +1,6 @@
 """Numbers for people: three significant digits, and units."""
 
-from math import floor, log10
+from math import ceil, floor, log10
 
 from tokenpace.stats.intervals import Figure, relative_width
 
@@ -35,3 +35,8 @@ def size(count: float | None) -> str:
 def percent(share: float | None) -> str:
     """A share as a percentage. It is rounded down, so that a near miss does not read as a target met."""
     return NOTHING if share is None else f"{floor(share * 1000 + 1e-9) / 10:g}%"
+
+
+def duration(seconds: float) -> str:
+    """A rough length of time, rounded up."""
+    return f"{ceil(seconds / 60)} min" if seconds > 50 else f"{10 * max(1, ceil(seconds / 10))} s"

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.report.document import Column, Table, column
-from tokenpace.report.numbers import NOTHING, number, percent, size, with_interval
+from tokenpace.report.numbers import NOTHING, duration, number, percent, size, with_interval
 from tokenpace.summary.schema import Comparison, Figures, Row, VariantInfo
 from tokenpace.summary.sentences import ratio_digits, says_nothing
 
@@ -16,6 +16,7 @@ DIMENSIONS = {
     "concurrency": "conc",
     "rate": "rate",
 }
+_WITHIN_REACH_SECONDS = 3600
 _UNITS_IN_CELLS: dict[str, Callable[[Any], str]] = {"bytes": size, "share": percent}
 
 
@@ -162,8 +163,12 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
             return one["verdict"]
         if says_nothing(one):
             return "unclear: too few trials"
-        more = one["more_trials"]
-        return f"unclear: ~{more:,} more trials" if more else "unclear: within process or run noise"
+        if one["method"] == "files":
+            return "unclear: put both in one run"
+        seconds = one["more_seconds"]
+        if seconds is not None and seconds <= _WITHIN_REACH_SECONDS:
+            return f"unclear: about {duration(seconds)} more"
+        return "unclear: out of reach; try more --rounds or a wider --margin"
 
     return Table(
         [

@@ -26,6 +26,8 @@ def migrated(line: Line) -> Line:
         return _header(line)
     if line["type"] == "trial" and "readings" not in line:
         return _trial(line)
+    if line["type"] == "notice" and "message" in line:
+        return line | {"kind": line["code"], "fields": {"text": line["message"]}}
     return line
 
 

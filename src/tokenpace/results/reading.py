@@ -59,7 +59,7 @@ def read_records(file: BinaryIO, path: Path) -> tuple[Run, int]:
                 check_record(record, run)
         except (ValueError, RecursionError, OverflowError) as error:
             if not line.endswith(b"\n"):
-                run.add(Notice("torn_line", f"The last line of {path} was cut short, and is left out."))
+                run.add(Notice("torn_line", {"path": str(path)}))
                 break
             cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise InputError(f"{path}, line {number}, is damaged: {cause}") from None

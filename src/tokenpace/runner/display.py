@@ -1,5 +1,7 @@
 """What a run tells the person who waits for it."""
 
+from tokenpace.records import Notice
+
 
 class Display:
     """Receives a run's progress, and shows none of it. The command line has a subclass that does."""
@@ -10,7 +12,7 @@ class Display:
     def detail(self, text: str) -> None:
         """Progress within the stage. May be called very often."""
 
-    def warn(self, text: str) -> None:
+    def warn(self, notice: Notice) -> None:
         """Something worth stopping a long run for. The summary will repeat it."""
 
     def log(self, text: str) -> None:

@@ -8,20 +8,17 @@ from dataclasses import replace
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.options import Plan
 from tokenpace.policies.step import Round, Step
-from tokenpace.records import Case, Compilation, Failure, Job, Notice, Run, Trial
+from tokenpace.records import Case, Compilation, Failure, Job, Run, Trial, notice
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
 from tokenpace.runner.pool import WorkerPool
+from tokenpace.runner.warm_up import WarmUps
 from tokenpace.worker.handle import Worker
+from tokenpace.worker.turns import take_turns
 from tokenpace.workloads import Workload
 
 _COMPILING_TRIES = 4
-_ALTERNATING = Notice(
-    "alternating",
-    "The variants do not fit in memory together, so each was loaded alone, in alternating rounds. "
-    "Intervals are wider that way; more --rounds narrow them.",
-)
 
 
 class _DoNotFitTogether(Exception):
@@ -49,7 +46,7 @@ class Executor:
         self._redactor = redactor
         self._display = display
         self._round: Round | None = None
-        self._warm: dict[str, tuple[Worker, Case]] = {}
+        self._warm_ups = WarmUps(self._run, workload, plan.warmup, self._run_job)
         self._refusals: list[InputError] = []
 
     def follow(self, policy: Callable[[Run], Step | None]) -> None:
@@ -57,10 +54,9 @@ class Executor:
         while step := policy(self._run):
             try:
                 if self._prepare(step):
-                    self._take(step)
+                    (self._run_interleaved if step.turns else self._run_in_order)(step)
             except _DoNotFitTogether:
-                self._results.add(_ALTERNATING)
-        self._pool.stop_all()
+                self._results.add(notice("alternating"))
         if len(self._refusals) == len(self._run.experiment.variants) and not self._run.has_trials():
             raise self._refusals[0]
 
@@ -69,65 +65,75 @@ class Executor:
         names = [name for name in self._run.experiment.names if name in step.variants]
         if step.round != self._round:
             self._round = step.round
-            self._pool.restart(names)
+            self._pool.restart(names[::-1] if step.round.number % 2 else names)  # so that none always starts first
         for name in names:
             with self._recovery(name, step.case):
                 self._pool.worker(name)
                 if self._plan.workers == "auto" and self._pool.overfills_memory():
                     raise _DoNotFitTogether
+        self._announce(step)
         for name in names:
             if not self._run.failure(name, step.case):
                 with self._recovery(name, step.case):
-                    self._warm_up(self._pool.worker(name), step)
+                    self._warm_ups.ensure(self._pool.worker(name), step)
         return not any(self._run.failure(name, step.case) for name in names)
 
-    def _warm_up(self, worker: Worker, step: Step) -> None:
-        """Warm each worker up once for each case."""
-        if self._warm.get(worker.variant) == (worker, step.case):
-            return
-        self._announce(step)
-        # The count of trials is in the key because a server would remember an earlier worker's warm-up.
-        key = f"warm-up/{len(self._run.trials(worker.variant, step.case))}"
-        for job in self._workload.warm_ups(worker, step.case, key, self._plan.warmup):
-            self._run_job(worker, job)
-        self._warm[worker.variant] = (worker, step.case)
-
-    def _take(self, step: Step) -> None:
+    def _run_in_order(self, step: Step) -> None:
         for name in step.variants:
             with self._recovery(name, step.case):
-                worker = self._pool.worker(name)
-                self._warm_up(worker, step)  # needed only if another variant's failure has just restarted it
-                self._announce(step, trial=len(self._run.trials(name, step.case)) + 1)
-                self._save(self._timed(worker, self._workload.job(worker, step.case, step.prompts_key)), step)
+                self._run_whole(self._pool.worker(name), step)
 
-    def _timed(self, worker: Worker, job: Job) -> Trial:
-        """Run a job as a trial. One that compiled met a new shape, and was a warm-up after all."""
+    def _run_whole(self, worker: Worker, step: Step) -> None:
+        self._warm_ups.ensure(worker, step)  # It is cold only if another variant's failure has just restarted it.
+        number, planned = len(self._run.trials(worker.variant, step.case)) + 1, self._run.budget.num_trials
+        self._display.detail(f"trial {number} of {planned}" if planned else f"trial {number}")
+        job = self._workload.job(worker, step.case, step.prompts_key)
+        self._save(self._without_compiling(lambda: [self._run_job(worker, job)]), step)
+
+    def _run_interleaved(self, step: Step) -> None:
+        """Run a step's trials with the variants taking turns. They are saved only if none failed."""
+        self._display.detail("taking turns")
+        workers = [self._pool.worker(name) for name in step.variants]
+        jobs = [replace(self._workload.job(one, step.case, step.prompts_key), turns=step.turns) for one in workers]
+
+        def attempt() -> list[Trial]:
+            trials, errors = take_turns(list(zip(workers, jobs, strict=True)))
+            for name, error in errors.items():
+                with self._recovery(name, step.case):
+                    raise error
+            return [] if errors else list(map(self._noting_compilation, trials))
+
+        with self._recovery(step.variants[0], step.case):
+            self._save(self._without_compiling(attempt), step)
+
+    def _without_compiling(self, attempt: Callable[[], list[Trial]]) -> list[Trial]:
+        """Repeat an attempt until none of its trials compiles. One that did met a new shape, and was a warm-up."""
         for _ in range(_COMPILING_TRIES):
             time.sleep(self._plan.delay)
-            started, before = time.time(), time.perf_counter()
-            trial = self._run_job(worker, job)
-            if not trial.readings.get("compile_s"):
-                return replace(trial, started=started, cost_s=time.perf_counter() - before)
+            trials = attempt()
+            if not any(trial.readings.get("compile_s") for trial in trials):
+                return trials
         raise MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
 
     def _run_job(self, worker: Worker, job: Job) -> Trial:
-        trial = worker.run(job)
+        return self._noting_compilation(worker.run(job))
+
+    def _noting_compilation(self, trial: Trial) -> Trial:
         if seconds := trial.readings.get("compile_s"):
-            self._results.add(Compilation(worker.variant, job.case, seconds))
+            self._results.add(Compilation(trial.variant, trial.case, seconds))
         return trial
 
-    def _save(self, trial: Trial, step: Step) -> None:
+    def _save(self, trials: list[Trial], step: Step) -> None:
         index = step.index if step.is_paired else -1 - step.index  # an index that no other variant has
-        self._results.add(replace(trial, round=step.round.label, index=index, alone=bool(step.round.alone)))
-        self.trials_saved += 1
+        for trial in trials:
+            self._results.add(replace(trial, round=step.round.label, index=index, alone=bool(step.round.alone)))
+            self.trials_saved += 1
 
-    def _announce(self, step: Step, trial: int | None = None) -> None:
-        experiment, round, planned = self._run.experiment, step.round, self._run.budget.num_trials
-        of_rounds = f"Round {round.number + 1} of {round.total}. " if round.total > 1 else ""
+    def _announce(self, step: Step) -> None:
+        experiment, round = self._run.experiment, step.round
+        of_rounds = f"Round {round.number + 1} of up to {round.total}. " if round.total > 1 else ""
         number = experiment.case_numbers[step.case] + 1
         self._display.stage(f"{of_rounds}Case {number} of {len(experiment.cases)}: {step.case}")
-        if trial:
-            self._display.detail(f"trial {trial} of {planned}" if planned else f"trial {trial}")
 
     @contextmanager
     def _recovery(self, name: str, case: Case) -> Iterator[None]:

@@ -4,7 +4,7 @@ from functools import cache
 
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware.limits import limits_of
-from tokenpace.records import DeviceLimits, Loaded, ModelShape, Notice, Variant
+from tokenpace.records import DeviceLimits, Loaded, ModelShape, Variant, notice
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
 
@@ -18,7 +18,7 @@ def find_limits(results: ResultsFile, variants: list[Variant], display: Display)
         try:
             return limits_of(device, dict(settings))
         except (InputError, MeasureError) as error:  # the trials stand without them
-            results.add(Notice("no_limits", f"The limits of {device} could not be measured: {error}"))
+            results.add(notice("no_limits", device=device, error=str(error)))
             return None
 
     run, found = results.run, {}

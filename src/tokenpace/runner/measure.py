@@ -68,19 +68,22 @@ def _measure(
             if not run.finished:
                 for notice in [*(dataset.notices if dataset else ()), *_disturbances(plan, run, display)]:
                     results.add(notice)
+                if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
+                    pool.preload()
                 executor.follow(policies.next_step)
+                pool.close()
                 results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))
         except KeyboardInterrupt:
             return Measurement(run, results.path, interrupted=True)
         except SaveError as error:
-            run.add(Notice("unsaved", f"{error}. Make room, then pass --resume."))
+            run.add(Notice("unsaved", {"error": str(error)}))
         except InputError as error:
             if not executor.trials_saved:
                 results.undo()  # so that the corrected command finds the same -o as this one did
                 raise
-            run.add(Notice("incomplete", redactor.text(f"A worker could not be restarted: {error}")))
+            run.add(Notice("incomplete.restart", {"error": redactor.text(str(error))}))
         finally:
-            pool.stop_all()
+            pool.close()
     return Measurement(run, results.path)
 
 
@@ -119,5 +122,5 @@ def _disturbances(plan: Plan, run: Run, display: Display) -> list[Notice]:
     may_use_gpus = "device" in plan.flags() and any(one.settings.get("device") != "cpu" for one in variants)
     found = disturbances.found(may_use_gpus)
     for notice in found:
-        display.warn(notice.message)
+        display.warn(notice)
     return [notice for notice in found if not run.has_notice(notice.code)]

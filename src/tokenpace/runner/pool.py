@@ -12,6 +12,7 @@ from tokenpace.records import Loaded, Notice, Variant
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
+from tokenpace.worker.fork_servers import ForkServers
 from tokenpace.worker.handle import Worker
 from tokenpace.worker.placement import Placement
 from tokenpace.worker.protocol import Load, Progress
@@ -36,6 +37,8 @@ class WorkerPool:
         self._redactor = redactor
         self._display = display
         self._workers: dict[str, Worker] = {}
+        self._fork_servers = ForkServers(self._log)
+        self._forked_from: dict[str, int | None] = {}
         self._free_memory = environment.available_memory()
 
     def __len__(self) -> int:
@@ -51,7 +54,8 @@ class WorkerPool:
             what = name if len(self._settings) > 1 else settings.get("model") or settings.get("url", "the server")
             self._display.stage(self._redactor.text(f"Loading {what}"))
             loaded = worker.finish_loading()
-            self._record(replace(loaded, settings=self._redactor.value(settings | loaded.settings)))
+            start = replace(loaded.start, fork_server=self._forked_from[name])
+            self._record(replace(loaded, start=start, settings=self._redactor.value(settings | loaded.settings)))
         return worker
 
     def restart(self, names: Iterable[str]) -> None:
@@ -64,17 +68,30 @@ class WorkerPool:
             for name in filter(self._results.run.loaded.__contains__, names):
                 self._start(name)
 
+    def preload(self) -> None:
+        """Begin importing every variant's libraries, so that its workers can be forked."""
+        self._display.stage("Importing the libraries")
+        for name in self._settings:
+            self._fork_servers.prepare(self._load_call(name))
+
     def _start(self, name: str) -> None:
-        settings = self._settings[name] | self._plan.hidden_settings()
-        load = Load(name, engine=engines.for_command(self._plan.command, settings).__name__, settings=settings)
-        ranks = self._placement.start(load, lambda line: self._display.log(self._redactor.text(line)))
+        server = self._fork_servers.for_variant(name)
+        ranks = self._placement.start(self._load_call(name), self._log, server.spawn if server else None)
         self._workers[name] = Worker(name, ranks, self._plan.worker_timeout(), partial(self._listen, name))
+        self._forked_from[name] = server.pid if server else None
+
+    def _load_call(self, name: str) -> Load:
+        settings = self._settings[name] | self._plan.hidden_settings()
+        return Load(name, engine=engines.for_command(self._plan.command, settings).__name__, settings=settings)
+
+    def _log(self, line: str) -> None:
+        self._display.log(self._redactor.text(line))
 
     def _listen(self, name: str, news: Progress | Notice) -> None:
         if isinstance(news, Progress):
             self._display.detail(news.text)
         else:
-            self._results.add(replace(news, message=self._redactor.text(news.message), variant=name))
+            self._results.add(replace(news, fields=self._redactor.value(news.fields), variant=name))
 
     def _record(self, loaded: Loaded) -> None:
         """Save how a variant loaded, unless that differs from how its earlier trials were made."""
@@ -109,3 +126,7 @@ class WorkerPool:
     def stop_all(self) -> None:
         for name in list(self._workers):
             self.stop(name)
+
+    def close(self) -> None:
+        self.stop_all()
+        self._fork_servers.close()

@@ -30,8 +30,13 @@ class Estimate:
         return max(self.reach) if self.reach else None
 
     def widened(self, by: float) -> "Estimate":
-        """With a further, independent error of this half-width."""
+        """This estimate with a further, independent error of that half-width."""
         return Estimate(self.centre, self.reach and (hypot(self.reach[0], by), hypot(self.reach[1], by)))
+
+    def is_apart_from(self, other: "Estimate") -> bool:
+        """Whether the two differ by more than their errors together allow."""
+        lower, upper = sorted((self, other), key=lambda one: one.centre)
+        return bool(lower.reach and upper.reach and upper.centre - lower.centre > hypot(lower.reach[1], upper.reach[0]))
 
     def figure(self) -> Figure:
         if not self.reach or not any(self.reach):
@@ -41,14 +46,17 @@ class Estimate:
 
 
 def normal_reach(deviation: float, alpha: float) -> float:
+    """How far an interval reaches to each side, where the standard deviation is known."""
     return float(ndtri(1 - alpha / 2)) * deviation
 
 
-def student_reach(count: int, alpha: float) -> float:
+def student_reach(count: float, alpha: float) -> float:
+    """How many standard errors an interval for the mean of so many values reaches to each side."""
     return float(stdtrit(count - 1, 1 - alpha / 2))
 
 
 def student(values: Sequence[float], alpha: float) -> tuple[float, float]:
+    """Student's interval for the mean."""
     half = student_reach(len(values), alpha) * np.std(values, ddof=1) / sqrt(len(values))
     return float(np.mean(values) - half), float(np.mean(values) + half)
 

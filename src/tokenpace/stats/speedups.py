@@ -1,4 +1,4 @@
-"""Speedups and their verdicts: paired within a run, unpaired between two."""
+"""Speedups from whole trials, and their verdicts: paired within a run, unpaired between two."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from tokenpace.metrics.values import LogSpeeds
 from tokenpace.stats.intervals import Estimate, median, normal_reach, student, student_reach
 
 Verdict = Literal["faster", "slower", "same", "unclear"]
+Method = Literal["steps", "trials", "files"]
 
 # The standard deviation of speed between identical processes, which pairing cannot cancel.
 # benchmarks/process_variation.py measures it. It stands in where a run has too few rounds to tell.
@@ -27,6 +28,9 @@ class Speedup:
     overall: Estimate  # with the differences between processes or runs too
     trials: int
     alpha: float
+    samples: int  # the independent values that `sampling` rests on
+    rounds: int
+    method: Method
 
     def verdict(self, margin: float) -> Verdict:
         if not self.overall.reach or not any(self.overall.reach):
@@ -44,9 +48,14 @@ class Speedup:
         effect = abs(self.overall.centre)
         room = max(effect, log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
         # An interval from a handful of trials is wide for their fewness, on top of their scatter.
-        settled = sampling * normal_reach(1, self.alpha) / student_reach(self.trials, self.alpha)
+        settled = sampling * normal_reach(1, self.alpha) / student_reach(self.samples, self.alpha)
         needed = ceil(self.trials * settled**2 / room) if room > 0 else None
         return max(2, needed - self.trials) if needed is not None and needed <= _MOST_ADVISED else None
+
+
+def process_reach(rounds: int, alpha: float) -> float:
+    """How far the differences between processes may move a speedup, where rounds are too few to show them."""
+    return normal_reach(PROCESS_DEVIATION * sqrt(2 / rounds), alpha)
 
 
 def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = False) -> Speedup | None:
@@ -66,8 +75,8 @@ def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = 
     elif alone:
         overall = Estimate(sampling.centre, None)  # all of A and then all of B: drift cannot be told apart
     else:
-        overall = sampling.widened(normal_reach(PROCESS_DEVIATION * sqrt(2 / len(rounds)), alpha))
-    return Speedup(sampling, overall, len(ratios), alpha)
+        overall = sampling.widened(process_reach(len(rounds), alpha))
+    return Speedup(sampling, overall, len(ratios), alpha, len(ratios), len(rounds), "trials")
 
 
 def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: float) -> Speedup | None:
@@ -81,7 +90,8 @@ def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: fl
     sampling = Estimate(after.centre - before.centre, reach)
     # A machine that wanders by much within a run wanders as much between runs.
     levels = hypot(max(drift, _deviation(old)), max(drift, _deviation(new)))
-    return Speedup(sampling, sampling.widened(normal_reach(levels, alpha)), min(len(old), len(new)), alpha)
+    trials = min(len(old), len(new))
+    return Speedup(sampling, sampling.widened(normal_reach(levels, alpha)), trials, alpha, trials, 1, "files")
 
 
 def _deviation(values: Sequence[float]) -> float:

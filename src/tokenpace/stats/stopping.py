@@ -9,9 +9,15 @@ from tokenpace.metrics.values import log_speeds
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Estimate, median
 from tokenpace.stats.multiplicity import paired_alpha
-from tokenpace.stats.speedups import paired
+from tokenpace.stats.paired import speedups
+from tokenpace.stats.speedups import Speedup, paired, process_reach
 
 ROW_PRECISION = 0.02
+SPEEDUP_PRECISION = 0.01  # half the default margin, which leaves room for the verdict "same"
+# A few values can agree by luck, and stopping on that luck would make intervals too narrow.
+_LEAST_PAIRS = 4
+_LEAST_ROUNDS = 8
+_LARGE_DIFFERENCE = 6  # half-widths of its interval
 
 
 def row_is_precise(run: Run, variant: str, case: Case) -> bool:
@@ -30,6 +36,28 @@ def pairs_are_precise(run: Run, variants: Sequence[str], case: Case) -> bool:
         for metric in comparable(run.experiment.command, first, other)
     )
     return all(_is_within(one.sampling, run.budget.precision or ROW_PRECISION) for one in speedups if one)
+
+
+def is_settled(run: Run, variants: Sequence[str], case: Case) -> bool:
+    """Whether every speedup is known well enough to need no further round."""
+    first, *others = variants
+    found = [speedup for other in others for speedup in speedups(run, first, other, case).values()]
+    return bool(found) and all(_is_settled(speedup, run.budget.precision) for speedup in found)
+
+
+def _is_settled(speedup: Speedup, precision: float | None) -> bool:
+    """Whether a speedup is within --precision or, unless that was given, many times larger than its doubt.
+
+    Neither looks at whether the interval leaves out 1. Stopping on that would raise the rate of false verdicts.
+    """
+    width = speedup.overall.half_width
+    if width is None or (speedup.method == "trials" and speedup.trials < _LEAST_PAIRS):
+        return False
+    if speedup.rounds < _LEAST_ROUNDS:
+        width = max(width, process_reach(speedup.rounds, speedup.alpha))
+    if precision is not None:
+        return width <= log(1 + precision)
+    return width <= max(log(1 + SPEEDUP_PRECISION), abs(speedup.overall.centre) / _LARGE_DIFFERENCE)
 
 
 def _is_within(estimate: Estimate, precision: float) -> bool:

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tokenpace.errors import InputError
-from tokenpace.metrics.table import Metric
+from tokenpace.metrics.comparable import comparable
 from tokenpace.metrics.values import log_speeds
-from tokenpace.records import Case, Run
+from tokenpace.records import Case, Notice, Run, first_few, notice
 from tokenpace.stats.multiplicity import shared_alpha
 from tokenpace.stats.speedups import Speedup, unpaired
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
-from tokenpace.summary.schema import Figures, Warning
+from tokenpace.summary.schema import Analysis, Figures
 from tokenpace.summary.single import describe, summarize
 
 # Facts of the environment that change by themselves, or are compared as a variant's settings.
@@ -22,20 +23,20 @@ _WORK = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "req
 _LISTED = 6
 
 
-def overlay(runs: dict[str, Run]) -> Figures:
+def overlay(runs: dict[str, Run]) -> Analysis:
     """Put runs side by side under their labels, each with its own comparisons."""
     _require_one_command(runs)
-    figures = _merged({label: summarize(run) for label, run in runs.items()})
+    analysis = _merged({label: summarize(run) for label, run in runs.items()})
     (first_label, first), *others = runs.items()
     for label, run in others:
-        figures["warnings"] += _changes(f"{first_label} to {label}", _machine(first), _machine(run))
-    return figures
+        analysis.notices += _changes(first_label, label, _machine(first), _machine(run))
+    return analysis
 
 
-def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Figures:
+def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Analysis:
     """Judge the second of two runs against the first, with the options of `tokenpace compare`."""
     _require_one_command(runs)
-    figures = _merged({label: describe(run) for label, run in runs.items()})
+    analysis = _merged({label: describe(run) for label, run in runs.items()})
     old, new = (
         {name: VariantResults(run, name, label_of(label, name)) for name in run.experiment.names}
         for label, run in runs.items()
@@ -47,16 +48,20 @@ def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Figures:
     cases = [case for case in before.cases if case in after.case_numbers]
     alpha = shared_alpha(before.command, Counter(case.generation_tokens for case in cases), len(matched))
 
-    def estimate(baseline: VariantResults, variant: VariantResults, case: Case, metric: Metric) -> Speedup | None:
-        first, second = (list(log_speeds(metric.name, one.trials(case)).values()) for one in (baseline, variant))
-        return unpaired(first, second, alpha, options["drift"])
+    def estimate(baseline: VariantResults, variant: VariantResults, case: Case) -> dict[str, Speedup]:
+        found, both = {}, (baseline.trials(case), variant.trials(case))
+        for metric in comparable(before.command, *both):
+            first, second = (list(log_speeds(metric.name, trials).values()) for trials in both)
+            if speedup := unpaired(first, second, alpha, options["drift"]):
+                found[metric.name] = speedup
+        return found
 
     for baseline, variant in matched:
-        add_comparisons(figures, baseline, variant, cases, estimate, options["margin"])
-        figures["warnings"] += _changes(f"{baseline.label} to {variant.label}", _setup(baseline), _setup(variant))
-    figures["warnings"] += _unmatched(old, new) + _unmatched(new, old)
-    add_gate(figures, [(results, new.get(name)) for name, results in old.items()], options)
-    return figures
+        add_comparisons(analysis, baseline, variant, cases, estimate, options["margin"])
+        analysis.notices += _changes(baseline.label, variant.label, _setup(baseline), _setup(variant))
+    analysis.notices += _unmatched(old, new) + _unmatched(new, old)
+    add_gate(analysis.figures, [(results, new.get(name)) for name, results in old.items()], options)
+    return analysis
 
 
 def _require_one_command(runs: dict[str, Run]) -> None:
@@ -69,15 +74,17 @@ def label_of(file: str, variant: str) -> str:
     return file if variant == "default" else f"{file}: {variant}"
 
 
-def _merged(parts: dict[str, Figures]) -> Figures:
+def _merged(parts: dict[str, Analysis]) -> Analysis:
+    """Join several runs' analyses, with each variant's name prefixed by its run's label."""
+
     def gathered(key: str, *names: str) -> list[Any]:
-        lists: Iterable[tuple[str, Any]] = ((label, dict(part)[key]) for label, part in parts.items())
+        lists: Iterable[tuple[str, Any]] = ((label, dict(part.figures)[key]) for label, part in parts.items())
         return [
             item | {name: label_of(label, item[name]) for name in names} for label, items in lists for item in items
         ]
 
-    first = next(iter(parts.values()))
-    return Figures(
+    first = next(iter(parts.values())).figures
+    figures = Figures(
         format=first["format"],
         command=first["command"],
         environment=first["environment"],
@@ -86,42 +93,41 @@ def _merged(parts: dict[str, Figures]) -> Figures:
         comparisons=gathered("comparisons", "baseline", "variant"),
         findings=gathered("findings", "baseline", "variant"),
         service_levels=gathered("service_levels", "variant"),
-        warnings=[
-            Warning(code=warning["code"], message=f"{label}: {warning['message']}")
-            for label, part in parts.items()
-            for warning in part["warnings"]
-        ],
+        warnings=[],
     )
+    notices = [
+        replace(one, variant=label_of(label, one.variant or "default"))
+        for label, part in parts.items()
+        for one in part.notices
+    ]
+    return Analysis(figures, notices)
 
 
 def _machine(run: Run) -> dict[str, Any]:
     return {key: value for key, value in run.environment.items() if key not in _INCIDENTAL}
 
 
-def _setup(side: VariantResults) -> dict[str, Any]:
-    run = side.run
-    loaded = run.loaded.get(side.variant)
-    software = loaded.settings | {f"{k} version": v for k, v in loaded.libraries.items()} if loaded else {}
+def _setup(results: VariantResults) -> dict[str, Any]:
+    """All that could explain a difference between one variant's figures in two runs."""
+    run, loaded = results.run, results.loaded
+    software = loaded.settings | {f"{name} version": version for name, version in loaded.libraries.items()}
     return _machine(run) | software | {key: run.experiment.options.get(key) for key in _WORK}
 
 
-def _changes(between: str, before: dict[str, Any], after: dict[str, Any]) -> list[Warning]:
-    changes = [
-        f"{key} {before.get(key)} -> {after.get(key)}" for key in before | after if before.get(key) != after.get(key)
-    ]
-    message = f"From {between}: {'; '.join(changes)}. Any of these may be what moved the figures."
-    return [Warning(code="environment_differs", message=message)] if changes else []
+def _changes(old: str, new: str, before: dict[str, Any], after: dict[str, Any]) -> list[Notice]:
+    changes = {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
+    return [notice("environment_differs", old=old, new=new, changes=changes)] if changes else []
 
 
-def _unmatched(ours: dict[str, VariantResults], theirs: dict[str, VariantResults]) -> list[Warning]:
-    def has(side: VariantResults | None, case: Any) -> bool:
-        return bool(side and (side.trials(case) or side.run.failure(side.variant, case)))
+def _unmatched(ours: dict[str, VariantResults], theirs: dict[str, VariantResults]) -> list[Notice]:
+    """Name the rows that one run has and the other lacks."""
 
-    warnings = []
-    for name, side in ours.items():
-        lone = [str(c) for c in side.run.experiment.cases if has(side, c) and not has(theirs.get(name), c)]
-        if lone:
-            more = f"; and {len(lone) - _LISTED} more" if len(lone) > _LISTED else ""
-            message = f"Only {side.label} has: {'; '.join(lone[:_LISTED])}{more}."
-            warnings.append(Warning(code="unmatched_rows", message=message))
-    return warnings
+    def has(results: VariantResults | None, case: Case) -> bool:
+        return bool(results and (results.trials(case) or results.run.failure(results.variant, case)))
+
+    notices = []
+    for name, results in ours.items():
+        cases = results.run.experiment.cases
+        if lone := [str(case) for case in cases if has(results, case) and not has(theirs.get(name), case)]:
+            notices.append(notice("unmatched_rows", owner=results.label, **first_few(lone, _LISTED)))
+    return notices

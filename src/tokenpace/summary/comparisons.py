@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from statistics import median
 
 from tokenpace.commands import COMMANDS
-from tokenpace.metrics.comparable import comparable, phases_differ
+from tokenpace.metrics.comparable import phases_differ
 from tokenpace.metrics.failures import row_failure
-from tokenpace.metrics.table import Metric
 from tokenpace.metrics.values import values
-from tokenpace.records import Case, Loaded, Run, Trial
+from tokenpace.records import Case, Loaded, Notice, Run, Trial, notice
 from tokenpace.stats.speedups import Speedup
 from tokenpace.summary import outputs, sentences
-from tokenpace.summary.schema import Comparison, Figures, Finding, Warning
+from tokenpace.summary.schema import Analysis, Comparison, Finding
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,12 @@ class VariantResults:
         return bool(self.trials(case)) and not row_failure(self.run, self.variant, case)
 
 
-# Gives a variant's speedup over the baseline in one case, by one metric.
-Estimator = Callable[[VariantResults, VariantResults, Case, Metric], Speedup | None]
+# Gives a variant's speedups over the baseline in one case, by metric.
+Estimator = Callable[[VariantResults, VariantResults, Case], dict[str, Speedup]]
 
 
 def add_comparisons(
-    figures: Figures,
+    analysis: Analysis,
     baseline: VariantResults,
     variant: VariantResults,
     cases: Sequence[Case],
@@ -52,16 +51,15 @@ def add_comparisons(
     repeatable = all(outputs.is_repeatable(one.loaded.settings) for one in both)
     one_vocabulary = not cases or len({one.loaded.vocabulary for one in both} - {None}) < 2
     for case in cases:
-        metrics = comparable(baseline.run.experiment.command, baseline.trials(case), variant.trials(case))
-        speedups = {metric.name: estimate(baseline, variant, case, metric) for metric in metrics}
-        found = [_comparison(baseline, variant, case, name, one, margin) for name, one in speedups.items() if one]
+        speedups = estimate(baseline, variant, case)
+        found = [_comparison(baseline, variant, case, name, one, margin) for name, one in speedups.items()]
         if not found:
             continue
         marks = outputs.fingerprints(baseline.trials(case), variant.trials(case))
         all_marks |= marks
         memory = _memory_ratio(baseline, variant, case)
-        figures["comparisons"] += found
-        figures["findings"].append(
+        analysis.figures["comparisons"] += found
+        analysis.figures["findings"].append(
             Finding(
                 baseline=baseline.label,
                 variant=variant.label,
@@ -71,19 +69,19 @@ def add_comparisons(
                 text=sentences.finding(found, memory),
             )
         )
-    figures["warnings"] += _output_warnings(baseline, variant, all_marks, repeatable, one_vocabulary)
+    names = {"baseline": baseline.label, "variant": variant.label}
+    if found_in_outputs := _output_notice(baseline, all_marks, repeatable, one_vocabulary):
+        analysis.notices.append(Notice(found_in_outputs.kind, found_in_outputs.fields | names))
     if any(phases_differ(baseline.trials(case), variant.trials(case)) for case in cases):
-        message = (
-            f"{variant.label} against {baseline.label}: one prefills some requests while it decodes others, so their "
-            "prefill and decode speeds mean different things. Only their overall speed is compared."
-        )
-        figures["warnings"].append(Warning(code="phases_differ", message=message))
+        analysis.notices.append(Notice("phases_differ", names))
 
 
 def _comparison(
     baseline: VariantResults, variant: VariantResults, case: Case, metric: str, speedup: Speedup, margin: float
 ) -> Comparison:
     verdict = speedup.verdict(margin)
+    more_trials = speedup.more_trials(margin) if verdict == "unclear" else None
+    spent = sum(trial.cost_s for trial in variant.run.all_trials(variant.run.experiment.names, case))
     return Comparison(
         baseline=baseline.label,
         variant=variant.label,
@@ -91,7 +89,9 @@ def _comparison(
         metric=metric,
         speedup=speedup.overall.figure(),
         verdict=verdict,
-        more_trials=speedup.more_trials(margin) if verdict == "unclear" else None,
+        method=speedup.method,
+        more_trials=more_trials,
+        more_seconds=more_trials and spent * more_trials / speedup.trials,
     )
 
 
@@ -102,21 +102,12 @@ def _memory_ratio(baseline: VariantResults, variant: VariantResults, case: Case)
     return median(after) / median(before) if is_one_kind and after and before and median(before) else None
 
 
-def _output_warnings(
-    baseline: VariantResults,
-    variant: VariantResults,
-    marks: outputs.Fingerprints,
-    repeatable: bool,
-    one_vocabulary: bool,
-) -> list[Warning]:
-    both = f"{variant.label} against {baseline.label}"
+def _output_notice(
+    baseline: VariantResults, marks: outputs.Fingerprints, repeatable: bool, one_vocabulary: bool
+) -> Notice | None:
     command = COMMANDS[baseline.run.experiment.command]
     if not (one_vocabulary and outputs.same_prompts(marks)):
-        if command.measures_a_server:  # there they differ on purpose, to defeat caches
-            return []
-        message = f"{both}: their prompts were not the same tokens, so the work differs and outputs are not compared."
-        return [Warning(code="work_differs", message=message)]
-    difference = outputs.describe_difference(marks, command.output_unit) if repeatable else None
-    if difference and command.output_unit == "id":
-        difference = "the same text gave different ids. Where their number differs too, MB a second is compared."
-    return [Warning(code="outputs_differ", message=f"{both}: {difference}")] if difference else []
+        # A server's variants are given different prompts on purpose, to defeat its cache.
+        return None if command.measures_a_server else notice("work_differs")
+    difference = outputs.difference(marks, command.output_unit) if repeatable else None
+    return notice("outputs_differ.ids") if difference and command.output_unit == "id" else difference

@@ -1,8 +1,7 @@
 """Split a measured peak of memory into its parts, and estimate the peak of a model that has not run."""
 
 from tokenpace.metrics.formulas import completed
-from tokenpace.records import Loaded, ModelOutline, ModelShape, Trial
-from tokenpace.records.model import SequenceMemory
+from tokenpace.records import Loaded, ModelOutline, ModelShape, SequenceMemory, Trial
 from tokenpace.summary.costs import kv_cache_bytes
 from tokenpace.summary.schema import Memory
 

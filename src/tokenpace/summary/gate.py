@@ -17,7 +17,7 @@ def add_gate(
     if slower is None and memory is None:
         return
     reasons = [reason for baseline, variant in pairs for reason in _lost_rows(baseline, variant)]
-    doubts = []
+    doubts: list[str] = []
     if not figures["comparisons"]:
         reasons.append("There is nothing to compare.")
     if slower is not None:
@@ -27,7 +27,7 @@ def add_gate(
             if _is_too_slow(one, least_speedup):
                 reasons.append(text)
             elif (one["speedup"]["low"] or 0) < least_speedup:
-                doubts.append(text)
+                (reasons if options.get("fail_if_unclear") else doubts).append(text)
     if memory is not None:
         reasons += filter(None, (_memory_growth(finding, memory) for finding in figures["findings"]))
     figures["gate"] = GateResult(passed=not reasons, reasons=reasons, doubts=doubts)

@@ -6,11 +6,10 @@ from statistics import median
 from tokenpace.commands import COMMANDS
 from tokenpace.metrics.table import judged
 from tokenpace.metrics.values import values
-from tokenpace.records import Case, Run, Trial
+from tokenpace.records import Case, Notice, Run, Trial, notice
 from tokenpace.stats.intervals import relative_width
 from tokenpace.stats.stopping import ROW_PRECISION
-from tokenpace.summary.schema import Row, Warning
-from tokenpace.summary.sentences import case_text
+from tokenpace.summary.schema import Row
 
 _TOLERATED = 0.05  # where no precision was aimed at
 _BUSY_CORES = 0.15
@@ -18,65 +17,58 @@ _STOLEN_CORES = 0.05
 _LEAST_WALL_SECONDS = 1  # the kernel counts CPU time in steps of 10 ms
 
 
-def noise_warnings(run: Run, rows: Sequence[Row]) -> list[Warning]:
+def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     budget, has_variants = run.budget, len(run.experiment.variants) > 1
-    aimed = not budget.num_trials and not has_variants
+    aimed = not budget.num_trials and not has_variants  # at a precision for the rows, and not for speedups
     precision = ROW_PRECISION if budget.precision is None else budget.precision
     limit = precision if aimed else max(precision, _TOLERATED)
     measured = [row for row in rows if row["status"] == "ok"]
-    warnings = []
+    notices = []
     if single := [row for row in measured if row["trials"] == 1]:
-        why = "Raise -n." if budget.num_trials else "There was time for only one: raise --max-time, or set -n."
-        message = f"{_share(single, rows)} one trial, and so no interval. {why}"
-        warnings.append(Warning(code="single_trial", message=message))
+        kind = "single_trial.asked" if budget.num_trials else "single_trial.no_time"
+        notices.append(notice(kind, count=len(single), rows=len(rows)))
 
     names = [metric.name for metric in judged(run.experiment.command, None)]
     widest = [max((relative_width(row["metrics"][name]) or 0, name) for name in names) for row in measured]
     if noisy := [(width, name, row) for (width, name), row in zip(widest, measured, strict=True) if width > limit]:
         width, metric, row = max(noisy, key=lambda entry: entry[0])
-        trials = run.trials(row["variant"], Case(**row["case"]))
-        where = f"{row['variant']}, " if has_variants else ""
-        cause = _cause(trials, values(metric, trials), aimed, COMMANDS[run.experiment.command].measures_a_server)
-        message = (
-            f"{_share(noisy, rows)} an interval wider than ±{limit * 100:g}%, up to ±{width:.1%} "
-            f"({metric} at {where}{case_text(row['case'])}). {cause}"
+        case = Case(**row["case"])
+        trials = run.trials(row["variant"], case)
+        cause, amount = _cause(trials, values(metric, trials), COMMANDS[run.experiment.command].measures_a_server)
+        worst = {
+            "width": width,
+            "metric": metric,
+            "variant": row["variant"] if has_variants else None,
+            "case": str(case),
+        }
+        notices.append(
+            notice(
+                "noisy", count=len(noisy), rows=len(rows), limit=limit, aimed=aimed, cause=cause, amount=amount, **worst
+            )
         )
-        warnings.append(Warning(code="noisy", message=message))
-    return warnings
+    return notices
 
 
-def _share(some: Sequence[object], rows: Sequence[Row]) -> str:
-    if len(rows) == 1:
-        return "The row has"
-    return f"{len(some)} of {len(rows)} rows {'has' if len(some) == 1 else 'have'}"
+def _cause(trials: Sequence[Trial], speeds: Sequence[float], is_server: bool) -> tuple[str, float]:
+    """The likeliest cause of a row's noise, and how much of it there was."""
 
-
-def _cause(trials: Sequence[Trial], speeds: Sequence[float], aimed: bool, is_server: bool) -> str:
     def total(reading: str) -> float:
         return sum(trial.readings.get(reading, 0) for trial in trials)
 
     wall = total("wall_s") or 1
     own, stolen = total("worker_cpu_s") / wall, total("stolen_cpu_s") / wall
-    others = total("machine_cpu_s") / wall - own
-    is_known = wall > _LEAST_WALL_SECONDS and "machine_cpu_s" in trials[0].readings
-    more = "raise --max-time" if aimed else "run more trials"
+    others = total("machine_cpu_s") / wall - own if wall > _LEAST_WALL_SECONDS else 0
     if len(speeds) < 6:
-        return f"{len(speeds)} trials are few: {more}."
-    if is_known and others > _BUSY_CORES and not is_server:
-        return f"Other processes kept {others:.1f} cores busy: stop them, or leave them room with --threads."
+        return "few_trials", len(speeds)
+    if others > _BUSY_CORES and not is_server:
+        return "other_processes", others
     if stolen > _STOLEN_CORES:
-        return f"The hypervisor took {stolen:.2f} cores away: use a dedicated machine, or {more}."
+        return "hypervisor", stolen
     half = len(speeds) // 2
-    change = median(speeds[half:]) / median(speeds[:half]) - 1
-    if abs(change) > _TOLERATED:
-        return (
-            f"It drifted by {change:+.0%} during the case, as with heat, a cold start or a shared host: "
-            "try --delay or more --warmup."
-        )
+    if abs(change := median(speeds[half:]) / median(speeds[:half]) - 1) > _TOLERATED:
+        return "drift", change
     if wall / len(trials) < 0.05:
-        return f"Trials are so short that the scheduler's jitter shows: use a larger case, or {more}."
-    if is_known and others > _BUSY_CORES:
-        return f"Other processes, which may be the server, kept {others:.1f} of the client's cores busy: {more}."
-    if own > 0.8 * trials[0].readings.get("cores", float("inf")):
-        return f"The engine used all its cores, so even brief work by anything else, or a shared host, shows: {more}."
-    return f"No cause shows on the cores that it used, so it may be a shared host or a changing clock speed: {more}."
+        return "short_trials", wall / len(trials)
+    if others > _BUSY_CORES:
+        return "server_or_others", others
+    return "all_cores" if own > 0.8 * trials[0].readings.get("cores", float("inf")) else "unknown", own

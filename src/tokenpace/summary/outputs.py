@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from os.path import commonprefix
 
-from tokenpace.records import MARK_WIDTH, Settings, Trace, Trial
+from tokenpace.records import MARK_WIDTH, Notice, Settings, Trace, Trial
 from tokenpace.summary.schema import Outputs
 
 Fingerprints = set[tuple[str, str]]
@@ -14,7 +14,7 @@ def is_repeatable(settings: Settings) -> bool:
 
 
 def fingerprints(first: Iterable[Trial], second: Iterable[Trial]) -> Fingerprints:
-    """Those of the same request in both. A set, as each pass over real prompts repeats the last."""
+    """Pair up the fingerprints of each request. They form a set, as each pass over real prompts repeats the last."""
     twins = {(trial.round, trial.index): trial for trial in second}
     return {
         _comparable(one, other)
@@ -26,7 +26,10 @@ def fingerprints(first: Iterable[Trial], second: Iterable[Trial]) -> Fingerprint
 
 
 def _comparable(one: Trace, other: Trace) -> tuple[str, str]:
-    """llama-server keeps some ids to itself, and ignores EOS by never choosing it. Neither is a difference."""
+    """Cut two fingerprints to the part that can be compared.
+
+    llama-server keeps some ids to itself, and ignores EOS by never choosing it. Neither is a difference.
+    """
     assert one.fingerprint and other.fingerprint
     if one.known_tokens is None and other.known_tokens is None:
         return one.fingerprint, other.fingerprint
@@ -59,24 +62,17 @@ def agreement(pairs: Fingerprints) -> Outputs | None:
     )
 
 
-def describe_difference(pairs: Fingerprints, unit: str) -> str | None:
-    """Tells rounding from garbage by how often a token differs when all before it were the same."""
+def difference(pairs: Fingerprints, unit: str) -> Notice | None:
+    """Warn of outputs that differ, and tell rounding from a fault.
+
+    It goes by how often a token differs when all before it were the same.
+    """
     outputs = agreement(pairs)
     if not outputs or outputs["first_parting"] is None:
         return None
-    parted = sum(one != other for one, other in pairs)
-    compared = parted + sum(map(_agreed, pairs))
-    facts = (
-        f"{parted} of {len(pairs)} outputs differ, the earliest at {unit} {outputs['first_parting']}; "
-        f"{outputs['token_share']:.0%} of {unit}s come before a parting."
-    )
-    if compared < 8:
-        return f"{facts} That is too little to tell rounding from a fault."
-    if parted / compared > 0.6:
-        return (
-            f"{facts} They part at once, which rounding does not explain: this is another model, or a broken "
-            "one. Read its output before you trust its speed."
-        )
-    if parted / compared > 0.2:
-        return f"{facts} They part sooner than rounding usually makes them: check this variant's quality."
-    return f"{facts} They part only now and then, as rounding drift does when it tips a near tie."
+    differing = sum(one != other for one, other in pairs)
+    compared = differing + sum(map(_agreed, pairs))
+    rate = differing / compared
+    cause = "too_few" if compared < 8 else "fault" if rate > 0.6 else "suspect" if rate > 0.2 else "rounding"
+    facts = {"differing": differing, "requests": len(pairs), "first": outputs["first_parting"], "unit": unit}
+    return Notice(f"outputs_differ.{cause}", facts | {"share": outputs["token_share"]})

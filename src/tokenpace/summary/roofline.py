@@ -5,17 +5,17 @@ from math import ceil
 from statistics import median
 from typing import Literal, cast
 
-from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
+from tokenpace.metrics.comparable import phases_overlap
+from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds
 from tokenpace.records import Case, DeviceLimits, Loaded, ModelShape, Run, Trace, Trial
 from tokenpace.stats.intervals import figure
 from tokenpace.summary import costs, repeats
-from tokenpace.summary.schema import Limit, Metric
+from tokenpace.summary.schema import Limit, MetricValue
 from tokenpace.summary.speculation import speculative_setting
 
 Bound = Literal["memory", "compute", "overhead"]
 
 _NEAR = 0.5  # of a limit; below it, most of the time goes on something else
-_MOST_OVERLAP = 1.1  # the time in prefill plus the time in decoding, over the whole trial's
 _MOST_TOKENS_A_TICK = 1.25
 _BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "overhead": "overhead"}
 
@@ -96,26 +96,21 @@ def _decode_cost(shape: ModelShape, traces: list[Trace], batch_size: int, second
 
 def _unattributable(trials: list[Trial]) -> str | None:
     """Why these trials' time cannot be divided into a prefill and steps of decoding, if it cannot."""
-
-    def overlap(trial: Trial) -> float:
-        traces = completed(trial)
-        return (prefill_seconds(traces) + decode_seconds(traces)) / (total_s(trial) or 1)
-
     traces = [trace for trial in trials for trace in completed(trial)]
     if sum(t.generated_tokens for t in traces) > _MOST_TOKENS_A_TICK * sum(len(t.ticks) for t in traces):
         return "tokens came several at a time, so the number of steps is unknown"
-    if median(map(overlap, trials)) > _MOST_OVERLAP:
+    if phases_overlap(trials):
         return "some requests prefilled while others decoded, so neither's time is its own"
     return None
 
 
-def _share(values: list[float]) -> Metric:
+def _share(values: list[float]) -> MetricValue:
     """Summarize shares of a limit. The result is null above 1, where the limit is evidently wrong."""
     share = figure(values if values and median(values) <= 1 else [])
     return cast(MetricValue, share | {"high": share["high"] and min(1.0, share["high"])})
 
 
-def uses(found: Roofline | str) -> dict[str, Metric]:
+def uses(found: Roofline | str) -> dict[str, MetricValue]:
     """The share of the bandwidth that decoding used, and of the compute that prefill used."""
     prefills, decodes = ([], []) if isinstance(found, str) else (found.prefills, found.decodes)
     return {

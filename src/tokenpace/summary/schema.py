@@ -1,10 +1,11 @@
 """The summary's JSON, as types. It is public: fields may be added, and never changed."""
 
+from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict
 
-from tokenpace.records import CommandName, Settings, Status
+from tokenpace.records import CommandName, Notice, Settings, Status
 from tokenpace.stats.intervals import Figure
-from tokenpace.stats.speedups import Verdict
+from tokenpace.stats.speedups import Method, Verdict
 
 
 class MetricValue(Figure, total=False):
@@ -63,7 +64,9 @@ class Comparison(TypedDict):
     metric: str
     speedup: Figure
     verdict: Verdict
+    method: Method
     more_trials: int | None
+    more_seconds: float | None  # of --max-time, for those trials
 
 
 class Outputs(TypedDict):
@@ -114,3 +117,11 @@ class Figures(TypedDict):
     warnings: list[Warning]
     service_levels: list[ServiceLevel]
     gate: NotRequired[GateResult]
+
+
+@dataclass
+class Analysis:
+    """A summary whose warnings are still data. `report/warnings.py` words them, and so fills `figures["warnings"]`."""
+
+    figures: Figures
+    notices: list[Notice]

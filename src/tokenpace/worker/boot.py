@@ -8,10 +8,11 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 GRACE_SECONDS = 3
+_MOST_DESCRIPTORS = 1 << 16
 
 
-def leave_a_guard(channel: int) -> None:
-    """Forks a process that ends this process group once the parent is gone.
+def leave_a_guard() -> None:
+    """Fork a process that ends this process group once the parent is gone.
 
     The parent holds the other end of stdin, so that closes even on `kill -9`. A thread could not do
     this job: it would wait for the GIL behind a hung library.
@@ -19,16 +20,17 @@ def leave_a_guard(channel: int) -> None:
     if os.fork():
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         return
-    os.closerange(1, channel + 1)
+    os.closerange(1, _MOST_DESCRIPTORS)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.read(0, 1)
     os.killpg(0, signal.SIGTERM)
+    os.killpg(0, signal.SIGCONT)  # a worker that waits for its turn is stopped, and would not get the first signal
     time.sleep(GRACE_SECONDS / 3)
     os.killpg(0, signal.SIGKILL)
 
 
 def import_tokenpace() -> None:
-    """Imports this package alone. Its site-packages on the path would shadow the chosen Python's."""
+    """Import this package alone. Its site-packages on the path would shadow the chosen Python's."""
     spec = spec_from_file_location("tokenpace", Path(__file__).parents[1] / "__init__.py")
     assert spec and spec.loader
     sys.modules["tokenpace"] = module_from_spec(spec)
@@ -38,7 +40,7 @@ def import_tokenpace() -> None:
 if __name__ == "__main__":
     channel = int(sys.argv[1])
     os.set_inheritable(channel, False)
-    leave_a_guard(channel)
+    leave_a_guard()
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
     import_tokenpace()
 

@@ -1,8 +1,9 @@
 """The parent's handle on a variant: one process, or several ranks that are all asked the same."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from multiprocessing.connection import wait
 from typing import Any, Protocol
 
@@ -10,7 +11,20 @@ from tokenpace.errors import MeasureError
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, Trial, merge_trials
 from tokenpace.worker.process import Process
-from tokenpace.worker.protocol import Call, Encode, Failed, GetAlphabet, Invoke, Progress, Reply, Result, Traces
+from tokenpace.worker.protocol import (
+    Call,
+    Encode,
+    Failed,
+    GetAlphabet,
+    Invoke,
+    Paused,
+    Progress,
+    Reply,
+    Result,
+    Resume,
+    Traces,
+)
+from tokenpace.worker.spawning import spawn_anew
 
 Listener = Callable[[Progress | Notice], None]
 
@@ -45,6 +59,7 @@ class Worker:
         self._timeout = timeout
         self._listener = listener
         self._traces: list[Trace] = []
+        self._silent_s = 0.0  # since its last word. A job's pauses are not counted, nor do they start it afresh.
 
     def finish_loading(self) -> Loaded:
         parts: list[Loaded] = self._results(self._ranks, max(self._timeout, _LEAST_LOAD_TIMEOUT))
@@ -67,21 +82,41 @@ class Worker:
         return self._results(self._ranks[:1], _LEAST_LOAD_TIMEOUT)[0].value
 
     def run(self, job: Job) -> Trial:
-        """Do a job. Every rank generates the same tokens, so the traces are the first rank's alone."""
-        self._traces = []
+        """Do a job without a pause."""
+        trial = self.begin(job)
+        assert trial
+        return trial
+
+    def begin(self, job: Job) -> Trial | None:
+        """Start a job. One with a plan of turns pauses before its first, and gives None."""
+        self._traces, self._started, self._cost_s = [], time.time(), 0.0
+        return self._trial_after(job)
+
+    def take_turn(self) -> Trial | None:
+        """Let a paused job go on. It gives its trial at its end, and None if it has paused again."""
+        return self._trial_after(Resume())
+
+    def _trial_after(self, call: Job | Resume) -> Trial | None:
+        before = time.perf_counter()
         for rank in self._ranks:
-            rank.ask(job)
-        return replace(
-            merge_trials(self._results(self._ranks, self._timeout)), variant=self.variant, traces=self._traces
-        )
+            rank.ask(call)
+        parts = self._results(self._ranks, self._timeout)
+        self._cost_s += time.perf_counter() - before
+        if isinstance(parts[0], Paused):
+            return None
+        # Every rank generates the same tokens, so the traces are the first rank's alone.
+        merged = replace(merge_trials(parts), variant=self.variant, traces=self._traces)
+        return replace(merged, started=self._started, cost_s=self._cost_s)
 
     def _results(self, ranks: Sequence[Rank], timeout: float) -> list[Any]:
         """Wait for each rank's result, and pass on what the first rank reports meanwhile."""
         results: dict[Rank, Result] = {}
         while pending := [rank for rank in ranks if rank not in results]:
-            if not (rank := _first_to_reply(pending, timeout)):
+            before = time.perf_counter()
+            if self._silent_s > timeout or not (rank := _first_to_reply(pending, timeout - self._silent_s)):
                 raise MeasureError("timeout", f"no answer within {timeout:g} s. If it is just slow, raise --timeout.")
             reply = rank.receive()
+            self._silent_s = self._silent_s + time.perf_counter() - before if isinstance(reply, Paused) else 0.0
             if isinstance(reply, Failed):
                 raise _root_cause(reply, [other for other in pending if other is not rank]).error()
             if isinstance(reply, Result):
@@ -99,7 +134,7 @@ class Worker:
 
 def call_in_worker(settings: Settings, module: str, function: str, *arguments: Any) -> Any:
     """Call a function that needs a heavy library, in a process that lives for just that call."""
-    worker = Worker("", [Process(settings, lambda _: None)], _LEAST_LOAD_TIMEOUT, lambda _: None)
+    worker = Worker("", [Process(partial(spawn_anew, settings), lambda _: None)], _LEAST_LOAD_TIMEOUT, lambda _: None)
     try:
         return worker.ask_first_rank(Invoke(module, function, arguments))
     finally:

@@ -5,30 +5,37 @@ import platform
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import islice
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from tokenpace.engines import Engine
-from tokenpace.engines.memory import release_freed_memory
 from tokenpace.engines.quiet import wait_until_quiet
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError, MeasureError, one_line, tells_of_no_memory
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import CoreUse, Growth
-from tokenpace.records import Case, Job, Loaded, Settings, Trial
+from tokenpace.meters.memory import release_freed_memory
+from tokenpace.records import Case, Job, Loaded, Readings, Settings, Trial, WorkerStart
+from tokenpace.worker.forking import fork_worker
+from tokenpace.worker.pinning import pinned
 from tokenpace.worker.protocol import (
     Call,
     Encode,
     Failed,
+    Fork,
     GetAlphabet,
     Invoke,
     Load,
+    Paused,
     Progress,
     Reply,
     Result,
+    Resume,
     Traces,
     Value,
 )
@@ -40,8 +47,9 @@ _QUIET_SECONDS = 0.005
 class Host:
     engine: Engine
 
-    def __init__(self, send: Callable[[Reply], None]) -> None:
+    def __init__(self, send: Callable[[Reply], None], receive: Callable[[], Call] = Resume) -> None:
         self._send = send
+        self._receive = receive
         self._case: Case | None = None
 
     def answer(self, call: Call) -> Result:
@@ -56,11 +64,18 @@ class Host:
                 return Value(self.engine.alphabet)
             case Invoke():
                 return Value(getattr(import_module(call.module), call.function)(*call.arguments))
+        raise ValueError(f"{call} came out of turn")
 
     def _progress(self, text: str) -> None:
         self._send(Progress(text))
 
+    def _hand_over(self) -> None:
+        """Tell the parent that this turn is over, and wait for the next."""
+        self._send(Paused())
+        self._receive()
+
     def _load(self, module: str, settings: Settings) -> Loaded:
+        started = time.perf_counter()
         gc.disable()  # collections would take a good part of the libraries' import time
         try:
             self.engine = import_module(module).load(settings, self._progress)
@@ -71,38 +86,46 @@ class Host:
         gc.collect()
         gc.freeze()  # so that no trial pays for a collection of the libraries' million objects
         loaded: Loaded = self.engine.loaded
-        shown = {key: value for key, value in loaded.settings.items() if key != "place"}
-        return replace(loaded, settings=shown, libraries={"python": platform.python_version(), **loaded.libraries})
+        return replace(
+            loaded,
+            settings={key: value for key, value in loaded.settings.items() if key != "place"},
+            libraries={"python": platform.python_version(), **loaded.libraries},
+            start=WorkerStart(time.perf_counter() - started),
+        )
 
     def _run(self, job: Job) -> Trial:
+        job = self._prepare(job)
+        meters: list[Meter] = [CoreUse(), Growth("worker_cpu_s", time.process_time), *self.engine.meters()]
+        for meter in meters:
+            meter.start()
+        stopwatch = Stopwatch(self._progress, job.turns, self._hand_over)
+        with pinned() if job.turns else nullcontext():
+            stopwatch.pause()  # until every variant is ready, if they take turns
+            traces = self.engine.run(job, stopwatch)
+            stopwatch.pause()  # so that the work below comes after every variant's last turn
+        readings: Readings = {}
+        for meter in meters:
+            for name, value in meter.stop().items():
+                readings[name] = readings.get(name, 0) + value
+        wait_until_quiet(time.process_time, _QUIET_SECONDS)
+        timed = map(stopwatch.timed, traces)
+        while some := list(islice(timed, _TRACES_A_MESSAGE)):
+            self._send(Traces(some))
+        for notice in self.engine.notices.take():
+            self._send(notice)
+        return Trial("", job.case, [], readings=readings, turns=stopwatch.turns or None)
+
+    def _prepare(self, job: Job) -> Job:
+        """Do all that can be done before the clock starts, and return the job with its prompts drawn."""
         if job.case != self._case:
             self._case = job.case
             self.engine.reset()
             release_freed_memory()
-        if job.case.batch_size:  # prompts are drawn off the clock, except a load test's, which may be endless
+        if job.case.batch_size:  # A load test has none, and its requests may be endless.
             job = replace(job, requests=list(job.requests))
         self.engine.prepare(job)
         gc.collect()
-        meters: list[Meter] = [CoreUse(), Growth("worker_cpu_s", time.process_time)]
-        for meter in meters:
-            meter.start()
-        self.engine.memory.start()
-        origin = time.perf_counter()
-        outcome = self.engine.run(job, self._progress)
-        peak = self.engine.memory.stop()
-        readings = {name: value for meter in meters for name, value in meter.stop().items()}
-        readings |= {"peak_memory_bytes": peak} if peak is not None else {}
-        readings |= {"compile_s": outcome.compile_s} if outcome.compile_s else {}
-        readings["worker_cpu_s"] += outcome.child_cpu_s
-        if lag := outcome.lag:
-            readings |= {"client_lag_mean_s": lag.mean, "client_lag_p99_s": lag.p99, "client_cores": lag.busy}
-        wait_until_quiet(time.process_time, _QUIET_SECONDS)
-        traces = (trace.since(origin) for trace in outcome.traces)
-        while some := list(islice(traces, _TRACES_A_MESSAGE)):
-            self._send(Traces(some))
-        for notice in self.engine.take_notices():
-            self._send(notice)
-        return Trial("", job.case, [], readings=readings)
+        return job
 
 
 def _as_ours(error: Exception) -> InputError | MeasureError:
@@ -117,17 +140,27 @@ def _as_ours(error: Exception) -> InputError | MeasureError:
     return MeasureError("error", f"{type(error).__name__}: {one_line(error)}")
 
 
+def _fork(parent: Connection) -> Value:
+    channel, lifeline, output = (recv_handle(parent) for _ in range(3))
+
+    def serve_in_fork() -> None:
+        parent.close()
+        serve(channel)
+
+    return Value(fork_worker(channel, lifeline, output, serve_in_fork))
+
+
 def serve(descriptor: int) -> None:
     """Answer calls until the parent hangs up."""
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, kill this process first
     channel = Connection(descriptor)
-    host = Host(channel.send)
+    host = Host(channel.send, channel.recv)
     with suppress(EOFError, ConnectionError):
         while True:
             call = channel.recv()
             try:
-                channel.send(host.answer(call))
+                channel.send(_fork(channel) if isinstance(call, Fork) else host.answer(call))
             except Exception as error:
                 if not isinstance(error, ChildDied):  # a traceback would bury the child's own last words
                     traceback.print_exc()

@@ -13,6 +13,7 @@ from tokenpace.worker.launchers import Launcher
 from tokenpace.worker.link import Link, Stop, accept_followers
 from tokenpace.worker.process import Log, Process
 from tokenpace.worker.protocol import Call, Failed, Load, Reply
+from tokenpace.worker.spawning import Spawn
 
 
 class Placement:
@@ -21,11 +22,11 @@ class Placement:
         self._links = accept_followers(launcher) if launcher else []
         self._worker_numbers = count()
 
-    def start(self, load: Load, log: Log) -> list[Rank]:
-        """Start a variant's ranks, and ask each to load."""
+    def start(self, load: Load, log: Log, spawn: Spawn | None = None) -> list[Rank]:
+        """Start a variant's ranks, and ask each to load. `spawn` may start one that is not sharded."""
         size = load.settings.get("ranks", 1)
         if size == 1:
-            return [Process.loading(load, log)]
+            return [Process.loading(load, log, spawn=spawn)]
         ports = _free_ports(size)
         if not self.launcher:
             return [Process.loading(load, log, Place(rank, size, rank, size, ports)) for rank in range(size)]

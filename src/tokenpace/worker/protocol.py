@@ -45,6 +45,21 @@ class Invoke:
 
 
 @dataclass(frozen=True)
+class Resume:
+    """Take the next turn of a job that is paused."""
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Fork a new worker, and return its process id. Its three descriptors follow this message."""
+
+
+@dataclass(frozen=True)
+class Paused:
+    """A job with a plan of turns is waiting for `Resume`."""
+
+
+@dataclass(frozen=True)
 class Progress:
     text: str
 
@@ -81,6 +96,6 @@ class Failed:
         return MeasureError(self.status, self.message, self.is_death) if self.status else InputError(self.message)
 
 
-Call = Load | Encode | GetAlphabet | Job | Invoke  # a `Job` is answered with its `Trial`
-Result = Loaded | Trial | Value
+Call = Load | Encode | GetAlphabet | Job | Resume | Invoke | Fork  # a `Job` is answered with its `Trial`
+Result = Loaded | Trial | Paused | Value
 Reply = Progress | Traces | Notice | Result | Failed  # any number of the first three, then one of the others

@@ -6,9 +6,8 @@ from tokenpace.errors import MeasureError
 from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import Plan
 from tokenpace.prompts.dataset import Dataset
-from tokenpace.prompts.rows import name_rows
 from tokenpace.prompts.synthetic import Cycle
-from tokenpace.records import Case, Job, Notice, Prompt, Request, fits_context
+from tokenpace.records import Case, Job, Notice, Prompt, Request, first_few, fits_context
 from tokenpace.worker.handle import Worker
 from tokenpace.workloads import Notify, check_batch_tokens
 
@@ -40,8 +39,7 @@ class DatasetWorkload:
             check_batch_tokens(size * min(lengths))
             requests, lengths = list(Cycle(requests, 0, size)), lengths[:size]
         elif len(requests) < size:
-            message = f"{len(requests):,} prompts cannot fill a batch of {size:,}. `--samples batch` repeats them."
-            self._notify(Notice("few_requests", message, worker.variant))
+            self._notify(Notice("few_requests.batch", {"count": len(requests), "batch": size}, worker.variant))
         ignore_eos = getattr(self._plan, "ignore_eos", False)
         return Job(case, requests, ignore_eos, longest_prompt=max(lengths), template_args=self.template_args)
 
@@ -61,10 +59,10 @@ class DatasetWorkload:
             else:
                 too_long.append(sample.place)
         if empty:
-            self._notify(Notice("rows_skipped", name_rows(empty, "with no tokens"), worker.variant))
+            self._notify(Notice("rows_skipped.no_tokens", first_few(empty), worker.variant))
         if too_long:
-            why = f"too long for the context of {context:,} with up to {limit:,} new tokens"
-            self._notify(Notice("rows_skipped", name_rows(too_long, why), worker.variant))
+            fields = first_few(too_long) | {"context": context, "generation": limit}
+            self._notify(Notice("rows_skipped.too_long", fields, worker.variant))
         if not requests:
             raise MeasureError("too_long", "no row of the data set fits the model's context")
         return requests

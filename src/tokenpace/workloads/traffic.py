@@ -8,7 +8,7 @@ from tokenpace.errors import MeasureError
 from tokenpace.plan.options import LoadPlan
 from tokenpace.prompts.dataset import Dataset
 from tokenpace.prompts.synthetic import Cycle, SyntheticRequests
-from tokenpace.records import Case, Job, Notice, Request, Run
+from tokenpace.records import Case, Job, Request, Run, notice
 from tokenpace.worker.handle import Worker
 from tokenpace.workloads import Notify, Workload
 from tokenpace.workloads.dataset import DatasetWorkload
@@ -18,7 +18,6 @@ _LEAST_REQUESTS = 8
 _WAVES = 4
 _OPEN_LOOP_SECONDS = 10
 _WARM_UP_TOKENS = 64
-_SHARED = Notice("cached_prompt", "Variants sent the same rows to one server, whose cache may favour the later.")
 
 
 def arrivals(count: int, rate: float, kind: str, seed: str) -> list[float]:
@@ -42,6 +41,7 @@ class Traffic:
         self._run = run
         self._dataset = dataset
         self._notify = notify
+        self._template_args = dataset.template_args if dataset else {}
         self._first_rows: dict[tuple[Case, str], int] = {}
         # A server outlives a run and remembers its prompts, so they are new each run unless seeded on purpose.
         self._seed = str(plan.seed) if "seed" in plan.model_fields_set else run.environment["date"]
@@ -55,7 +55,8 @@ class Traffic:
     def warm_ups(self, worker: Worker, case: Case, key: str, count: int) -> list[Job]:
         # Synthetic even beside a data set, whose rows would then be in the server's cache.
         sized = replace(case, prompt_tokens=case.prompt_tokens or _WARM_UP_TOKENS)
-        return [Job(case, self._synthetic(worker, sized, key, count))] if count else []
+        requests = self._synthetic(worker, sized, key, count)
+        return [Job(case, requests, template_args=self._template_args)] if count else []
 
     def job(self, worker: Worker, case: Case, key: str) -> Job:
         plan, rows = self._plan, self._dataset.requests(worker, case) if self._dataset else None
@@ -64,12 +65,10 @@ class Traffic:
         if count > MAX_REQUESTS:
             raise MeasureError("error", f"{count:,} requests in one trial is past the limit of {MAX_REQUESTS:,}")
         if count < (case.concurrency or 0):
-            message = f"{count:,} requests cannot keep {case.concurrency:,} under way: raise --requests."
-            self._notify(Notice("few_requests", message))
+            self._notify(notice("few_requests.concurrency", count=count, concurrency=case.concurrency))
         due = arrivals(count, case.rate, plan.arrivals, f"{plan.seed}/{case}/{key}") if case.rate else None
         requests = self._cycled(rows, case, key, count) if rows else self._synthetic(worker, case, key, count)
-        template_args = self._dataset.template_args if self._dataset else {}
-        return Job(case, requests, plan.ignore_eos or not rows, due, duration, template_args=template_args)
+        return Job(case, requests, plan.ignore_eos or not rows, due, duration, template_args=self._template_args)
 
     def _count(self, case: Case, rows: Sequence[Request] | None) -> int:
         """How many requests a trial has."""
@@ -91,7 +90,7 @@ class Traffic:
         """So many of the rows, from where the last trial stopped."""
         rows_sent = max(map(self._run.requests_sent, self._run.experiment.names))
         if any(self._number_at_server.values()):
-            self._notify(_SHARED)
+            self._notify(notice("cached_prompt.shared_server"))
         return Cycle(rows, self._first_rows.setdefault((case, key), rows_sent), count)
 
 

@@ -1,6 +1,6 @@
 """The llama.cpp engine: a private llama-server, started anew whenever a case needs other sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from math import ceil
@@ -12,15 +12,19 @@ import uvloop
 from tokenpace.client.driver import Driver
 from tokenpace.client.events import StreamError
 from tokenpace.client.http import Client
-from tokenpace.engines import Outcome, Progress, page_cache
+from tokenpace.engines import Progress, page_cache
 from tokenpace.engines.launch import LaunchedServer, raise_file_limit
 from tokenpace.engines.llama_cpp import completion, files
 from tokenpace.engines.llama_cpp.command import STEP_TOKENS, Command
 from tokenpace.engines.llama_cpp.model import Model
-from tokenpace.engines.memory import resident_memory
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError, MeasureError
-from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings
+from tokenpace.meters import Meter
+from tokenpace.meters.cpu import Growth
+from tokenpace.meters.memory import resident_memory
+from tokenpace.prompts.templates import template_notices
+from tokenpace.records import Conversation, Job, Loaded, Prompt, Settings, Trace
 
 _CONTEXT_STEP = 256  # llama.cpp rounds a slot's context up to a multiple of this.
 _RARE_CACHES = ("q5_1", "q5_0", "q4_1", "iq4_nl")
@@ -33,7 +37,7 @@ class LlamaCppEngine:
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._progress = progress
-        self._notices = Notices(settings)
+        self.notices = Notices(settings)
         self._command = command = Command(settings)
         self._files = files.find(settings, progress)
         self._model = model = Model(self._files)
@@ -45,9 +49,9 @@ class LlamaCppEngine:
         load_s = perf_counter() - started
         self._fields = self._accepted_fields()
         if command.kv_type in _RARE_CACHES and any(name.startswith("CUDA") for name in command.gpus):
-            self._notices.add("slow_path", f"Most CUDA builds have no attention kernel for kv_cache={command.kv_type}.")
+            self.notices.add("slow_path.cuda_cache", kv_cache=command.kv_type)
         for name, reason in command.ignored_variables.items():
-            self._notices.add("no_effect", f"The variable {name} was ignored: {reason}.")
+            self.notices.add("no_effect.variable", name=name, remedy=reason)
         found: Settings = {f"env.{name}": value for name, value in command.inherited_options.items()} | {
             "device": ",".join(command.gpus) or "cpu",
             "threads": command.threads,
@@ -55,7 +59,7 @@ class LlamaCppEngine:
             "kv_cache": command.kv_type,
             "prefill_step_size": command.step_tokens,
         }
-        self._notices.check_in_effect(found, "prefill_step_size")
+        self.notices.check_in_effect(found, "prefill_step_size")
         self.loaded = Loaded(
             settings | found,
             {"llama.cpp": str(self._ask("/props").get("build_info", "unknown"))},
@@ -67,6 +71,7 @@ class LlamaCppEngine:
             shape=model.shape(command.kv_type),
             hardware=command.hardware(),
             arithmetic="float" if model.quantization() in ("F32", "F16", "BF16") else None,
+            pausing="possible" if command.gpus else "fair",
         )
 
     def _start(self, sizes: tuple[int, int]) -> None:
@@ -75,7 +80,6 @@ class LlamaCppEngine:
         words = self._command.words(self._files[0], *sizes)
         self._server = LaunchedServer(words, self._progress, self._command.variables())
         self._client = Client(self._server.root.with_path(""), timeout=_NO_TIMEOUT, reuses_connections=False)
-        self.memory = resident_memory(self._server.process.pid)
         self._is_cold = True
 
     def _accepted_fields(self) -> dict[str, Any]:
@@ -95,7 +99,8 @@ class LlamaCppEngine:
         return answer
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        self._notices.check_template(self._model.template, template_args)
+        self.notices.check_template(self._model.template, template_args)
+        self.notices.extend(template_notices(prompts, lambda chat: self._rendered(chat, template_args)))
         texts = [prompt if isinstance(prompt, str) else self._rendered(prompt, template_args) for prompt in prompts]
         # The server takes the template's own BOS off, so adding one never doubles it.
         return [self._ask("/tokenize", {"content": text, "add_special": True})["tokens"] for text in texts]
@@ -123,13 +128,16 @@ class LlamaCppEngine:
             self._start(sizes)
         self._is_cold = False
         if job.case.batch_size == 1:
-            self._notices.check_step_size(job, STEP_TOKENS)
+            self.notices.check_step_size(job, STEP_TOKENS)
         self._groups, fields = completion.groups(job), self._fields | {"ignore_eos": job.ignore_eos}
         posts = replace(job, requests=[completion.as_request(group, fields) for group in self._groups])
         url = self._client.url("/completion")
         self._driver = Driver(self._client, url, posts, lambda post: str(post.prompt).encode(), _WATCH_PERIOD)
 
-    def run(self, job: Job, progress: Progress) -> Outcome:
+    def meters(self) -> list[Meter]:
+        return [resident_memory(self._server.process.pid), Growth("worker_cpu_s", self._server.cpu_seconds)]
+
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         self._server.check()
         reported: set[str] = set()
 
@@ -137,23 +145,20 @@ class LlamaCppEngine:
             # Only new progress is passed on, because a heartbeat would keep a hung server from timing out.
             if text not in reported and len(self._groups) > 1:
                 reported.add(text)
-                progress(text)
+                stopwatch.progress(text)
 
-        cpu_before = self._server.cpu_seconds()
-        captures, _ = self._driver.run(on_news)
+        with self._server.taking_turns(stopwatch):
+            captures = self._driver.run(on_news)
         try:
             traces = list(chain(*map(completion.to_traces, captures, self._groups)))
         except StreamError as error:
             self._server.check(patience=1)
             raise MeasureError("error", f"llama-server failed a request: {error}") from None
         self._server.wait_until_quiet()
-        return Outcome(traces, child_cpu_s=self._server.cpu_seconds() - cpu_before)
+        return traces
 
     def reset(self) -> None:
         # A used server's buffers stay resident, and would count towards the next case's peak.
         # No job needs these sizes, so the next one starts a new server.
         if not self._is_cold:
             self._sizes = (0, 0)
-
-    def take_notices(self) -> list[Notice]:
-        return self._notices.take()

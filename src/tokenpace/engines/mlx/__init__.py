@@ -57,3 +57,11 @@ def load(settings: Settings, progress: Progress) -> Engine:
     from tokenpace.engines.mlx.engine import MlxEngine
 
     return MlxEngine(settings, progress)
+
+
+def preload(settings: Settings) -> None:
+    """Import transformers, which is most of the wait. MLX starts threads as it is imported, so each fork imports it."""
+    from tokenpace.engines import hub, text
+
+    hub.model_config(settings)
+    text.import_tokenizers()

@@ -1,6 +1,6 @@
 """The MLX engine: puts the parts together, and reports what is really in effect."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from time import perf_counter
@@ -10,15 +10,17 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 
-from tokenpace.engines import Outcome, Progress, hub, page_cache
-from tokenpace.engines.memory import MemoryProbe
+from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set, token_trace
 from tokenpace.errors import InputError, MeasureError, one_line
-from tokenpace.records import SHARDED, Conversation, Job, Loaded, Notice, Prompt, Settings
+from tokenpace.meters import Meter
+from tokenpace.meters.memory import AllocatorPeak
+from tokenpace.records import SHARDED, Conversation, Job, Loaded, Pausing, Prompt, Settings, Trace
 
 _STEP_TOKENS = 2048
 _KV_BITS = {"quantized": 8, "int8": 8, "int4": 4}
@@ -26,23 +28,12 @@ _KV_GROUP = 64
 _WEIGHTS = "model*.safetensors"
 
 
-class AllocatorPeak:
-    """The peak of MLX's allocator."""
-
-    def start(self) -> None:
-        mx.reset_peak_memory()
-
-    def stop(self) -> int | None:
-        return int(mx.get_peak_memory())
-
-
 class MlxEngine:
     """Loads a model with mlx-lm, and runs jobs through its generation loops."""
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
-        self._notices = Notices(settings)
-        self.memory: MemoryProbe = AllocatorPeak()
+        self.notices = Notices(settings)
         self._options: dict[str, Any] = {"prefill_step_size": settings.get("prefill_step_size", _STEP_TOKENS)}
         self._kv_bits = _KV_BITS.get(settings.get("kv_cache", ""))
         self._group: Any = None
@@ -55,7 +46,7 @@ class MlxEngine:
             skeleton, config = loading.skeleton(folder, settings)
             sharding.check(settings, config, skeleton)
             self._group = sharding.join(settings["place"])
-        self._text = Text(settings, self._notices)
+        self._text = Text(settings, self.notices)
         if not settings.get("random_weights"):
             folder = hub.download(settings, progress, _WEIGHTS)
             if not (weights := sorted(folder.glob(_WEIGHTS))):
@@ -108,9 +99,9 @@ class MlxEngine:
             "kv_cache": self._settings.get("kv_cache", "dynamic"),
             "prefill_step_size": self._options["prefill_step_size"],
         }
-        self._notices.check_in_effect(found, "dtype", "quantization")
+        self.notices.check_in_effect(found, "dtype", "quantization")
         if self._settings.get("quantize_activations") and not found["quantize_activations"]:
-            self._notices.no_effect("quantize_activations", "it needs linear layers in nvfp4 or mxfp8")
+            self.notices.no_effect("quantize_activations", "needs", needed="linear layers in nvfp4 or mxfp8")
         # Each group of a quantized cache also has a scale and a bias.
         kv_element_bytes = self._kv_bits / 8 + 2 * dtype.size / _KV_GROUP if self._kv_bits else dtype.size
         loaded = Loaded(
@@ -128,7 +119,8 @@ class MlxEngine:
         hardware = gpu if is_on_gpu else "cpu"
         arithmetic = None if found["quantize_activations"] else found["dtype"]
         shape = model_shape(model, config, kv_element_bytes)
-        return replace(loaded, shape=shape, hardware=hardware, arithmetic=arithmetic)
+        pausing: Pausing = "possible" if is_on_gpu else "fair"
+        return replace(loaded, shape=shape, hardware=hardware, arithmetic=arithmetic, pausing=pausing)
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         return self._text.encode(prompts, template_args)
@@ -136,21 +128,22 @@ class MlxEngine:
     def prepare(self, job: Job) -> None:
         if self._kv_bits and job.case.batch_size != 1:
             raise MeasureError("error", "mlx-lm quantizes the cache only at a batch size of 1")
-        self._notices.check_step_size(job, _STEP_TOKENS)
+        self.notices.check_step_size(job, _STEP_TOKENS)
         mx.synchronize()
 
-    def run(self, job: Job, progress: Progress) -> Outcome:
+    def meters(self) -> list[Meter]:
+        return [AllocatorPeak(mx.reset_peak_memory, mx.get_peak_memory)]
+
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         if self._group:
             sharding.barrier(self._group)
         generate = generation.one_by_one if job.case.batch_size == 1 else generation.batched
-        streams = generate(self._model, job, set() if job.ignore_eos else self._eos, self._options, progress)
-        return Outcome(
+        with generation.pausing(self._model, stopwatch):
+            streams = generate(self._model, job, set() if job.ignore_eos else self._eos, self._options, stopwatch)
+        return (
             token_trace(stream.sent, stream.ticks, request.ids, stream.tokens, self._eos, job.ignore_eos)
             for stream, request in zip(streams, job.requests, strict=True)
         )
 
     def reset(self) -> None:
         mx.clear_cache()
-
-    def take_notices(self) -> list[Notice]:
-        return self._notices.take()

@@ -1,16 +1,16 @@
 """Runs a job's requests through mlx-lm's own loops, which yield a token once it has reached the host."""
 
 from collections import deque
-from collections.abc import Set
-from contextlib import closing
+from collections.abc import Iterator, Set
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, generate_step, generation_stream, wired_limit
 
-from tokenpace.engines import Progress
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.records import Job
 
 
@@ -23,18 +23,46 @@ class Stream:
     tokens: list[int] = field(default_factory=list)
 
 
-def one_by_one(model: Any, job: Job, stops: Set[int], options: dict[str, Any], progress: Progress) -> list[Stream]:
+@contextmanager
+def pausing(model: Any, stopwatch: Stopwatch) -> Iterator[None]:
+    """Let the stopwatch pause this model fairly, in prefill too."""
+    layers = stopwatch.pausing_layers(getattr(model, "layers", []))
+
+    def with_pause(call: Any) -> Any:
+        def paused_call(layer: Any, hidden: Any, *arguments: Any, **options: Any) -> Any:
+            if hidden.shape[1] > 1 and any(layer is one for one in layers):
+                mx.eval(hidden)  # MLX is lazy, and would otherwise do all the layers' work after the last pause.
+                stopwatch.pause()
+            return call(layer, hidden, *arguments, **options)
+
+        return paused_call
+
+    stopwatch.pause_with(_synchronized)
+    with ExitStack() as patches:  # MLX's modules have no hooks.
+        for kind in {type(layer) for layer in layers}:
+            patches.enter_context(patch.object(kind, "__call__", with_pause(kind.__call__)))
+        yield
+
+
+@contextmanager
+def _synchronized() -> Iterator[None]:
+    """Finish the step that mlx-lm has queued, which would otherwise be done during the pause."""
+    mx.synchronize(generation_stream)
+    yield
+
+
+def one_by_one(model: Any, job: Job, stops: Set[int], options: dict[str, Any], stopwatch: Stopwatch) -> list[Stream]:
     """Run the requests one after another."""
     streams: list[Stream] = []
     with wired_limit(model, [generation_stream]):
         for request in job.requests:
             if streams:
-                progress(f"request {len(streams) + 1} of {len(job.requests)}")
+                stopwatch.progress(f"request {len(streams) + 1} of {len(job.requests)}")
             prompt = mx.array(request.prompt)
-            streams.append(stream := Stream(perf_counter()))
+            streams.append(stream := Stream(stopwatch.start()))
             with closing(generate_step(prompt, model, max_tokens=request.max_tokens, **options)) as steps:
                 for token, _ in steps:
-                    stream.ticks.append(perf_counter())
+                    stream.ticks.append(stopwatch.tick())
                     stream.tokens.append(token)
                     if token in stops:
                         break
@@ -43,7 +71,7 @@ def one_by_one(model: Any, job: Job, stops: Set[int], options: dict[str, Any], p
     return streams
 
 
-def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], progress: Progress) -> list[Stream]:
+def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], stopwatch: Stopwatch) -> list[Stream]:
     """Run a batch of requests at once, starting a request whenever another ends."""
     size, waiting = job.case.batch_size or 1, deque(job.requests)
     # The generator's default sizes would stagger and cap the batch.
@@ -56,11 +84,11 @@ def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], prog
             entering = [waiting.popleft() for _ in range(min(len(waiting), free_slots))]
             if entering:
                 if finished:
-                    progress(f"request {finished} of {len(job.requests)}")
-                sent = perf_counter()
+                    stopwatch.progress(f"request {finished} of {len(job.requests)}")
+                sent = stopwatch.start()
                 names = generator.insert([one.prompt for one in entering], [one.max_tokens for one in entering])
                 streams |= {name: Stream(sent) for name in names}
-            responses, now = generator.next_generated(), perf_counter()
+            responses, now = generator.next_generated(), stopwatch.tick()
             for response in responses:
                 streams[response.uid].ticks.append(now)
                 streams[response.uid].tokens.append(response.token)

@@ -3,7 +3,8 @@
 import gc
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -19,32 +20,33 @@ from tokenpace.client.capture import Capture
 from tokenpace.client.driver import Driver
 from tokenpace.client.http import Client, api_root, azure_deployment
 from tokenpace.client.traces import to_trace
-from tokenpace.engines import Outcome, Progress, family
+from tokenpace.engines import Progress, family
 from tokenpace.engines.launch import LaunchedServer, raise_file_limit
-from tokenpace.engines.memory import MemoryProbe, Unmeasured
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.server import template, vocabulary
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError, MeasureError
+from tokenpace.meters import Meter
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, fingerprint
+from tokenpace.records import Conversation, Job, Loaded, Pausing, Prompt, Readings, Settings, Trace, fingerprint
 from tokenpace.redaction import Redactor
 
 _RESERVED_FIELDS = ("messages", "prompt", "stream", "model", "max_tokens", "max_completion_tokens", "n")
 _PROBE_TOKENS = (12, 29)
 _SPARE_FILES = 64
-_REFUSALS = {
-    "ignore_eos": "so answers may end early",
-    "stream_options": "so it may not report its token counts",
-    "temperature": "so decoding may not be greedy",
-}
-_ARGUMENT_IGNORED = (
-    "The template argument {name} changed nothing: a test prompt had the same token count with it, without it and "
-    "with another value. The server ignores chat_template_kwargs, as Ollama does, or its template does not use it."
-)
-_TOOLS_IGNORED = (
-    "The conversations' tools changed nothing: a test prompt had the same token count with a tool and without. "
-    "The server ignores tools, or its template does not use them."
-)
+
+
+class _ClientLag:
+    """A meter of how far the client fell behind."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def start(self) -> None:
+        pass
+
+    def stop(self) -> Readings:
+        return self._driver.lag()
 
 
 class ServerEngine:
@@ -72,11 +74,12 @@ class ServerEngine:
         model = settings.get("model") or dialect.served_model(self._client)
         self._count = vocabulary.find_counter(settings.get("tokenizer"), model)
         chat = settings.get("endpoint", "chat") == "chat"
-        self._notices = Notices(settings)
+        self.notices = Notices(settings)
         self._probe(dialect.Dialect(model, chat, family(settings, "body.")))
         found = {"model": model, "endpoint": "chat" if chat else "completions"}
-        self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s)
-        self.memory: MemoryProbe = Unmeasured()
+        # A server may work on a GPU or wait on timers, and neither stops with its process.
+        pausing: Pausing | None = "possible" if self._server else None
+        self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s, pausing=pausing)
         gc.set_threshold(100_000)  # A garbage collection stalls every stream.
 
     def _probe(self, wanted: dialect.Dialect) -> None:
@@ -102,7 +105,7 @@ class ServerEngine:
             raise InputError("conversations need endpoint=chat, where the server applies its template")
         has_tools = any(isinstance(prompt, Conversation) and prompt.tools for prompt in prompts)
         if has_tools and template.ignores_tools(self._client, self._dialect):
-            self._notices.add("no_effect", _TOOLS_IGNORED)
+            self.notices.add("no_effect.server_tools")
         return list(prompts)
 
     def prepare(self, job: Job) -> None:
@@ -112,15 +115,15 @@ class ServerEngine:
             raise MeasureError("error", message)
         for name in self._dialect.refused:
             if name != "ignore_eos" or job.ignore_eos:
-                self._notices.add("field_refused", f"The server refuses {name}, {_REFUSALS[name]}.")
+                self.notices.add(f"field_refused.{name}")
         if job.case.prompt_tokens and not self._is_exact:
-            why = "the server's counts do not confirm the tokenizer's" if self._count else "no tokenizer was found"
-            self._notices.add("estimated_tokens", f"Prompt lengths are approximate: {why}. See --tokenizer.")
+            self.notices.add("estimated_tokens.unconfirmed" if self._count else "estimated_tokens.no_tokenizer")
         if (job.case.prompt_tokens or self._lexicon.least) < self._lexicon.least:
-            message = f"With the server's template the shortest prompt is {self._lexicon.least} tokens, which was sent."
-            self._notices.add("longer_prompt", message)
+            self.notices.add("longer_prompt", shortest=self._lexicon.least)
+        # The client's timeout runs on through the other variants' turns, so it must allow for them.
+        client = replace(self._client, timeout=self._client.timeout * job.turns.variants) if job.turns else self._client
         body = partial(self._dialect.body, ignore_eos=job.ignore_eos)
-        self._driver = Driver(self._client, self._client.url(self._dialect.path), job, body)
+        self._driver = Driver(client, client.url(self._dialect.path), job, body)
 
     def _use_template_args(self, template_args: dict[str, Any]) -> None:
         """Send these with every request from now on, and warn of any that the server ignores."""
@@ -131,14 +134,18 @@ class ServerEngine:
         wanted = template.with_arguments(self._dialect, arguments)
         self._dialect = dialect.negotiate(self._client, wanted, template.PROBE)[0]
         for name in template.ignored_arguments(self._client, self._dialect, arguments):
-            self._notices.add("no_effect", _ARGUMENT_IGNORED.format(name=name))
+            self.notices.add("no_effect.server_argument", name=name)
 
-    def run(self, job: Job, progress: Progress) -> Outcome:
-        captures, lag = self._driver.run(progress)
+    def meters(self) -> list[Meter]:
+        return [_ClientLag(self._driver)]
+
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
+        with self._server.taking_turns(stopwatch) if self._server else nullcontext():
+            captures = self._driver.run(stopwatch.progress)
         if self._server:
             self._server.check(patience=1 if captures[-1].error else 0)
             self._server.wait_until_quiet()
-        return Outcome((self._trace(capture, job, index) for index, capture in enumerate(captures)), lag=lag)
+        return (self._trace(capture, job, index) for index, capture in enumerate(captures))
 
     def _trace(self, capture: Capture, job: Job, index: int) -> Trace:
         """Return a request's trace, with what the client knows of its prompt added."""
@@ -162,9 +169,6 @@ class ServerEngine:
 
     def reset(self) -> None:
         pass
-
-    def take_notices(self) -> list[Notice]:
-        return self._notices.take()
 
 
 def _launched(settings: Settings, progress: Progress) -> LaunchedServer | None:

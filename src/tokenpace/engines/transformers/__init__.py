@@ -1,5 +1,6 @@
 """Hugging Face transformers, on CUDA, MPS or a CPU."""
 
+from importlib import import_module
 from typing import Any, Literal
 
 from tokenpace.engines import Engine, Progress
@@ -38,3 +39,16 @@ def load(settings: Settings, progress: Progress) -> Engine:
     from tokenpace.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(settings, progress)
+
+
+def preload(settings: Settings) -> None:
+    """Import all that `load` will, the model's own architecture included."""
+    from tokenpace.engines import hub, text
+
+    local = hub.localized(settings)
+    import_module("tokenpace.engines.transformers.engine")
+    text.import_tokenizers()
+
+    from tokenpace.engines.transformers.config import import_architecture, load_config
+
+    import_architecture(load_config(local)[0])

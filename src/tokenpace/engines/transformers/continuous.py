@@ -1,12 +1,11 @@
 """Continuous batching through transformers' own manager, with at most a batch of requests under way."""
 
 from math import ceil
-from time import perf_counter
 from typing import Any
 
 import transformers
 
-from tokenpace.engines import Progress
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.tokens import token_trace
 from tokenpace.records import Job, Trace
 
@@ -50,7 +49,7 @@ class ContinuousBatches:
         self._manager.start()
         self._blocks = blocks
 
-    def run(self, job: Job, progress: Progress) -> list[Trace]:
+    def run(self, job: Job, stopwatch: Stopwatch) -> list[Trace]:
         stops = set() if job.ignore_eos else self._eos
         waiting = list(reversed(job.requests))
         sent: dict[str, float] = {}
@@ -59,7 +58,7 @@ class ContinuousBatches:
         def submit() -> None:
             request = waiting.pop()
             self._serial += 1
-            sent[str(self._serial)] = perf_counter()
+            sent[str(self._serial)] = stopwatch.start()
             self._manager.add_request(
                 request.ids,
                 request_id=str(self._serial),
@@ -81,7 +80,7 @@ class ContinuousBatches:
                 done[result.request_id] = result
                 if waiting:
                     submit()
-                progress(f"request {len(done)} of {len(job.requests)}")
+                stopwatch.progress(f"request {len(done)} of {len(job.requests)}")
         return [self._trace(time, done[name], job.ignore_eos) for name, time in sent.items()]
 
     def _trace(self, sent: float, result: Any, ignore_eos: bool) -> Trace:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from tokenpace.engines.memory import MemoryProbe, Sampled, resident_memory
 from tokenpace.errors import InputError
+from tokenpace.meters import Meter
+from tokenpace.meters.memory import AllocatorPeak, Sampled, resident_memory
 
 ALL_GPUS = "cuda:all"
 
@@ -55,35 +56,15 @@ def empty_caches(devices: list[Any]) -> None:
         getattr(torch, kind).empty_cache()
 
 
-class CudaPeak:
-    """The allocator's peak for this process, summed over the model's GPUs."""
-
-    def __init__(self, gpus: list[Any]) -> None:
-        self._gpus = gpus
-
-    def start(self) -> None:
-        for gpu in self._gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)
-
-    def stop(self) -> int | None:
-        return sum(torch.cuda.max_memory_allocated(gpu) for gpu in self._gpus)
-
-
-class MpsPeak:
-    """The MPS allocator's peak for this process."""
-
-    def start(self) -> None:
-        torch.accelerator.reset_peak_memory_stats()
-
-    def stop(self) -> int | None:
-        return int(torch.accelerator.max_memory_allocated())
-
-
-def memory_probe(devices: list[Any]) -> tuple[str, MemoryProbe]:
-    """Return the `memory_kind` of these devices, and the probe that measures it."""
+def memory_meter(devices: list[Any]) -> tuple[str, Meter]:
+    """Return the `memory_kind` of these devices, and the meter that reads its peak for this process."""
     if gpus := [device for device in devices if device.type == "cuda"]:
-        return "cuda", CudaPeak(gpus)
-    if any(device.type == "mps" for device in devices):
-        keeps_a_peak = torch.__version__ >= "2.13"
-        return "mps", MpsPeak() if keeps_a_peak else Sampled(torch.mps.current_allocated_memory)
-    return "rss", resident_memory()
+        return "cuda", AllocatorPeak(
+            reset=lambda: [torch.cuda.reset_peak_memory_stats(gpu) for gpu in gpus],
+            read=lambda: sum(torch.cuda.max_memory_allocated(gpu) for gpu in gpus),
+        )
+    if not any(device.type == "mps" for device in devices):
+        return "rss", resident_memory()
+    if torch.__version__ < "2.13":  # It keeps no peak on MPS.
+        return "mps", Sampled(torch.mps.current_allocated_memory)
+    return "mps", AllocatorPeak(torch.accelerator.reset_peak_memory_stats, torch.accelerator.max_memory_allocated)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tokenpace.errors import one_line
-from tokenpace.records.model import CacheLayer, SequenceMemory
+from tokenpace.records import CacheLayer, SequenceMemory
 
 # Both are whole numbers of the chunks that recurrent layers pad to, and of the groups that compressed caches keep.
 _SHORT, _LONG = 256, 512

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from time import perf_counter
 from typing import Any
@@ -10,16 +11,31 @@ from typing import Any
 import torch
 import transformers
 
-from tokenpace.engines import Outcome, Progress, hub, page_cache
+from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set
 from tokenpace.engines.transformers import devices, loading, options, quantization, sharding
 from tokenpace.engines.transformers.config import import_architecture, load_config
 from tokenpace.engines.transformers.continuous import ContinuousBatches
-from tokenpace.engines.transformers.shape import model_shape, tensors_of
+from tokenpace.engines.transformers.shape import main_dtype, model_shape, tensors_of
 from tokenpace.engines.transformers.static import StaticBatches
-from tokenpace.records import SHARDED, Case, Conversation, Job, Loaded, ModelShape, Notice, Prompt, Request, Settings
+from tokenpace.meters import Meter
+from tokenpace.meters.cpu import Growth
+from tokenpace.records import (
+    SHARDED,
+    Case,
+    Conversation,
+    Job,
+    Loaded,
+    ModelShape,
+    Pausing,
+    Prompt,
+    Request,
+    Settings,
+    Trace,
+)
 
 _EXPERTS = "load.experts_implementation"
 
@@ -29,7 +45,7 @@ class TransformersEngine:
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
-        self._notices = Notices(settings)
+        self.notices = Notices(settings)
         with hub.refusals(settings["model"]):
             self._load(settings, progress)
 
@@ -48,7 +64,7 @@ class TransformersEngine:
         quantize = quantization.config_for(settings, stored, device)
         if "place" in settings:
             sharding.join(settings["place"], device)
-        self._text = Text(settings, self._notices)
+        self._text = Text(settings, self.notices)
         if not settings.get("random_weights"):
             weights = [] if loading.picks_its_own_files(settings) else hub.download_weights(settings, progress)
             page_cache.warm(weights, progress)
@@ -65,7 +81,7 @@ class TransformersEngine:
 
         torch.manual_seed(0)  # Ranks that sample must all pick the same token.
         self._batches = self._batcher(generate)
-        memory_kind, self.memory = devices.memory_probe(self._devices)
+        memory_kind, self._memory = devices.memory_meter(self._devices)
         sizes = config.get_text_config()
         special = self._eos.union(*(id_set(getattr(sizes, f"{name}_token_id", None)) for name in ("bos", "pad")))
         self.alphabet = self._text.vocabulary(model.config.get_text_config().vocab_size, special)
@@ -81,6 +97,7 @@ class TransformersEngine:
             shape=self._shape(found),
             hardware=str(self._devices[0]).replace("mps:0", "mps") if len(self._devices) == 1 else None,
             arithmetic=None if found.get("quantize_activations") else found["dtype"],
+            pausing=self._pausing(found),
         )
 
     def _batcher(self, generate: dict[str, Any]) -> StaticBatches | ContinuousBatches:
@@ -99,7 +116,7 @@ class TransformersEngine:
             trial = StaticBatches(model, generate | {"disable_compile": True, "compile_config": None}, set())
             job = Job(Case(2, 2, 1), [Request([0, 0], 2)])
             trial.prepare(job)
-            trial.run(job, lambda _: None)
+            trial.run(job, Stopwatch())
         return StaticBatches(model, generate, self._eos)
 
     def _shape(self, found: Settings) -> ModelShape | str:
@@ -116,7 +133,7 @@ class TransformersEngine:
         keeps_last = options.can_trim_logits(model) and asked.get("logits") != "all"
         found: Settings = {
             "device": ",".join(map(str, self._devices)).replace("meta", "offloaded"),
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "dtype": str(main_dtype(model)).removeprefix("torch."),
             "threads": torch.get_num_threads(),
             "attention": model.config.get_text_config()._attn_implementation,
             "quantization": quantization.in_effect(model, asked.get("quantization"), stored),
@@ -144,23 +161,28 @@ class TransformersEngine:
 
     def _warn_of_unmet_settings(self, found: Settings) -> None:
         asked = self._settings
-        self._notices.check_in_effect(found, "dtype", "threads", "attention", "quantization", "logits", "kv_cache")
+        self.notices.check_in_effect(found, "dtype", "threads", "attention", "quantization", "logits", "kv_cache")
         if _EXPERTS in asked and _EXPERTS not in found:
-            self._notices.no_effect(_EXPERTS, "this model has no experts whose implementation can be chosen")
+            self.notices.no_effect(_EXPERTS, "no_experts")
         for key, cache in (("generate.cache_config", "quantized"), ("generate.max_cache_len", "static")):
             if key in asked and found["kv_cache"] != cache:
-                self._notices.no_effect(key, f"it needs kv_cache={cache}")
+                self.notices.no_effect(key, "needs", needed=f"kv_cache={cache}")
         if found["batching"] == "continuous" and found["device"].startswith("mps") and torch.__version__ < "2.14":
-            self._notices.add("slow_path", "On MPS, continuous batching is slow with a torch older than 2.14.")
+            self.notices.add("slow_path.continuous_on_mps")
         if asked.get("kernels") and not found["kernels"]:
-            reason = f"no layer of this model has a Hub kernel for {found['device']}"
-            self._notices.no_effect("kernels", reason if self._model.use_kernels else "USE_HUB_KERNELS forbids them")
+            cause = "no_kernels" if self._model.use_kernels else "kernels_forbidden"
+            self.notices.no_effect("kernels", cause, device=found["device"])
         if found["quantization"] == quantization.DEQUANTIZE and "quantization" not in asked:
-            message = "The MXFP4 weights were dequantized, since Triton or its kernels are missing here."
-            self._notices.add("no_effect", message)
+            self.notices.add("no_effect.dequantized")
         for key in (f"generate.{name}" for name in options.SAMPLING):
             if key in asked and not asked.get("generate.do_sample"):
-                self._notices.no_effect(key, "decoding is greedy without generate.do_sample=true")
+                self.notices.no_effect(key, "greedy")
+
+    def _pausing(self, found: Settings) -> Pausing | None:
+        """Whether a trial can pause. It cannot over several ranks, or in continuous batching's own thread."""
+        if "place" in self._settings or found["batching"] == "continuous":
+            return None
+        return "fair" if found["device"] == "cpu" else "possible"
 
     def _libraries(self) -> dict[str, str]:
         libraries = {"torch": str(torch.__version__), "transformers": transformers.__version__}
@@ -172,28 +194,31 @@ class TransformersEngine:
             libraries["torchao"] = version("torchao")
         return libraries
 
-    def take_notices(self) -> list[Notice]:
-        return self._notices.take()
-
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         return self._text.encode(prompts, template_args)
 
     def prepare(self, job: Job) -> None:
         self._batches.prepare(job)
         if isinstance(self._batches, StaticBatches):
-            self._notices.check_step_size(job)
+            self.notices.check_step_size(job)
 
-    def run(self, job: Job, progress: Progress) -> Outcome:
+    def meters(self) -> list[Meter]:
+        return [self._memory, Growth("compile_s", _compile_seconds)]
+
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         if "place" in self._settings:
             torch.distributed.barrier()
-        before = _compile_seconds()
-        traces = self._batches.run(job, progress)
-        after = _compile_seconds()
-        if self._settings.get("compile") and not after:
-            self._notices.no_effect(
-                "compile", "transformers compiled nothing (it compiles decoding, where the model allows)"
-            )
-        return Outcome(traces, after - before)
+        stopwatch.pause_with(self._synchronized)
+        traces = self._batches.run(job, stopwatch)
+        if self._settings.get("compile") and not _compile_seconds():
+            self.notices.no_effect("compile", "nothing_compiled")
+        return traces
+
+    @contextmanager
+    def _synchronized(self) -> Iterator[None]:
+        """Let a GPU finish what is queued, which it would otherwise do during a pause."""
+        devices.synchronize(self._devices)
+        yield
 
     def reset(self) -> None:
         self._batches.reset()

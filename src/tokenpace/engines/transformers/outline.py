@@ -9,8 +9,7 @@ from tokenpace.engines import hub
 from tokenpace.engines.transformers import devices, dry_run, packing
 from tokenpace.engines.transformers.config import dtype_of, load_config, skeleton
 from tokenpace.engines.transformers.shape import main_dtype, model_shape, tensors_of
-from tokenpace.records import ModelOutline, ModelShape, Settings
-from tokenpace.records.model import CacheLayer, SequenceMemory
+from tokenpace.records import CacheLayer, ModelOutline, ModelShape, SequenceMemory, Settings
 
 _STILL_TO_LOAD_BYTES = 60 << 20  # A worker that runs the model also holds a tokenizer and the kernels' code.
 # What transformers holds at once during prefill, for each token, in widths of the model and of its feed-forward layer.
@@ -22,10 +21,10 @@ _KEPT_BY_MALLOC = 2  # On a CPU, freed activations stay resident between the cac
 
 def outline(settings: Settings) -> ModelOutline:
     """Size a model's weights and its memory for each sequence, and find the room on its device."""
-    hub.model_config(settings)
+    local = hub.localized(settings)
     with hub.refusals(settings["model"]):
-        config = load_config(settings)[0]
-        model = skeleton(settings, config)
+        config = load_config(local)[0]
+        model = skeleton(local, config)
     device = devices.choose(settings.get("device", "auto")).replace(devices.ALL_GPUS, "cuda:0")
     process_bytes = psutil.Process().memory_info().rss + _STILL_TO_LOAD_BYTES if device == "cpu" else 0
     tensors, packing_note = packing.as_loaded(tensors_of(model), config, device)

@@ -76,6 +76,8 @@ def weights_bytes(model: Any) -> int | None:
     """Return the stored size of the weights. `get_memory_footprint` would give torchao's their unquantized size."""
     if any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules()):
         return None  # The MXFP4 kernels keep the packed experts outside the parameters.
+    if checkpoint_method(model.config) == "compressed-tensors":
+        return None  # These are unpacked at the first step, and so take more than they do now.
     return sum(stored_bytes(weight) for weight in model.parameters())
 
 

@@ -1,31 +1,35 @@
 """Static batching: left-padded batches through `generate`, one after another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
 import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
 
-from tokenpace.engines import Progress
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.tokens import token_trace
 from tokenpace.engines.transformers import devices
 from tokenpace.errors import MeasureError
 from tokenpace.records import Job, Request, Trace, fits_context
 
 
-class Stopwatch:
-    """A streamer that notes when each step's tokens arrive.
+class Streamer:
+    """Reports each step to the stopwatch, and keeps its time and tokens.
 
     `generate` calls it with tokens that have reached the host, so the device has finished the step.
     """
 
-    def __init__(self) -> None:
-        self.puts: list[tuple[float, Any]] = []
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self.steps: list[tuple[float, Any]] = []
+        self._stopwatch = stopwatch
+        self._has_had_prompt = False
 
     def put(self, tokens: Any) -> None:
-        self.puts.append((perf_counter(), tokens))
+        if self._has_had_prompt:
+            self.steps.append((self._stopwatch.tick(), tokens))
+        self._has_had_prompt = True
 
     def end(self) -> None:
         pass
@@ -48,6 +52,7 @@ class StaticBatches:
         self._model = model
         self._options = options
         self._eos = eos
+        self._layers = _decoder_layers(model)
 
     def prepare(self, job: Job) -> None:
         size = job.case.batch_size or 1
@@ -95,16 +100,30 @@ class StaticBatches:
                 f"Use -b 1, or -g {context - width + 1} or less.",
             )
 
-    def run(self, job: Job, progress: Progress) -> list[Trace]:
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterator[Trace]:
         timed = []
-        for number, (requests, arguments) in enumerate(self._batches):
-            if number:
-                progress(f"batch {number + 1} of {len(self._batches)}")
-            stopwatch = Stopwatch()
-            sent = perf_counter()
-            self._model.generate(**arguments, streamer=stopwatch)
-            timed.append((requests, sent, stopwatch.puts[1:]))  # The first put is the prompt.
-        return [trace for batch in timed for trace in self._traces(*batch)]
+        with self._pausing_in_prefill(stopwatch):
+            for number, (requests, arguments) in enumerate(self._batches):
+                if number:
+                    stopwatch.progress(f"batch {number + 1} of {len(self._batches)}")
+                streamer = Streamer(stopwatch)
+                sent = stopwatch.start()
+                self._model.generate(**arguments, streamer=streamer)
+                timed.append((requests, sent, streamer.steps))
+        return (trace for batch in timed for trace in self._traces(*batch))
+
+    @contextmanager
+    def _pausing_in_prefill(self, stopwatch: Stopwatch) -> Iterator[None]:
+        """Hook the layers before which the stopwatch wants to pause. A hook would make compiled code compile again."""
+
+        def pause(*_: Any) -> None:
+            if stopwatch.is_prefilling:
+                stopwatch.pause()
+
+        with ExitStack() as hooks:
+            for layer in stopwatch.pausing_layers([] if "compile_config" in self._options else self._layers):
+                hooks.enter_context(layer.register_forward_pre_hook(pause))
+            yield
 
     def _traces(self, requests: Sequence[Request], sent: float, puts: list[tuple[float, Any]]) -> list[Trace]:
         """Split a batch's steps into one trace for each row."""
@@ -134,3 +153,9 @@ class StaticBatches:
         if "compile_config" in self._options:
             # Otherwise a later case gets slower code for dynamic shapes or, past torch's limit, none at all.
             torch.compiler.reset()
+
+
+def _decoder_layers(model: Any) -> list[Any]:
+    """The model's stack of layers: the list of modules with the most weights."""
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    return list(max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=[]))

@@ -1,4 +1,4 @@
-"""Probes for the peak of memory within one trial."""
+"""Meters of the peak of memory within one trial."""
 
 import ctypes
 import gc
@@ -7,26 +7,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from threading import Event, Thread
-from typing import Protocol
 
-
-class MemoryProbe(Protocol):
-    """Measures peak memory between two calls."""
-
-    def start(self) -> None: ...
-
-    def stop(self) -> int | None:
-        """Return the peak in bytes since `start`."""
-
-
-class Unmeasured:
-    """The probe of an engine whose memory cannot be seen, such as a remote server."""
-
-    def start(self) -> None:
-        pass
-
-    def stop(self) -> int | None:
-        return None
+from tokenpace.meters import Meter
+from tokenpace.records import Readings
 
 
 class HighWaterMark:
@@ -38,9 +21,9 @@ class HighWaterMark:
     def start(self) -> None:
         (self._process / "clear_refs").write_text("5")  # 5 resets the peak; see proc(5).
 
-    def stop(self) -> int | None:
+    def stop(self) -> Readings:
         found = re.search(r"VmHWM:\s*(\d+) kB", (self._process / "status").read_text())
-        return int(found[1]) << 10 if found else None
+        return {"peak_memory_bytes": int(found[1]) << 10} if found else {}
 
 
 class Sampled:
@@ -61,14 +44,28 @@ class Sampled:
         while not self._done.wait(self.PERIOD):
             self._peak = max(self._peak, self._read())
 
-    def stop(self) -> int | None:
+    def stop(self) -> Readings:
         self._done.set()
         self._thread.join()
-        return max(self._peak, self._read())
+        return {"peak_memory_bytes": max(self._peak, self._read())}
 
 
-def resident_memory(pid: int | None = None) -> MemoryProbe:
-    """Return the best available probe of a process's resident memory, by default this one's."""
+class AllocatorPeak:
+    """Reads the peak that a library's allocator keeps."""
+
+    def __init__(self, reset: Callable[[], object], read: Callable[[], int]) -> None:
+        self._reset = reset
+        self._read = read
+
+    def start(self) -> None:
+        self._reset()
+
+    def stop(self) -> Readings:
+        return {"peak_memory_bytes": self._read()}
+
+
+def resident_memory(pid: int | None = None) -> Meter:
+    """Return the best available meter of a process's resident memory, by default this one's."""
     mark = HighWaterMark(pid or os.getpid())
     try:
         mark.start()

@@ -1,0 +1,117 @@
+"""The stopwatch that every engine is handed with a job. Standard library only.
+
+An engine keeps its library's own loop, and tells the stopwatch what happens in it. The stopwatch knows when to pause
+for another variant's turn, and takes those pauses out of the times that are saved.
+"""
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from threading import Event, Thread
+from time import perf_counter
+from typing import TypeVar
+
+from tokenpace.meters.contention import Contention
+from tokenpace.records import Trace, Turn, TurnPlan
+
+Layer = TypeVar("Layer")
+# Entering it brings an engine's device or server to rest, and leaving it lets that go on.
+AtRest = Callable[[], AbstractContextManager[object]]
+
+
+class Stopwatch:
+    """Its times are `time.perf_counter`'s, so an engine may also use stamps that its library or socket made."""
+
+    def __init__(
+        self,
+        progress: Callable[[str], None] = lambda _: None,
+        plan: TurnPlan | None = None,
+        hand_over: Callable[[], None] = lambda: None,
+    ) -> None:
+        """With a `plan` it takes turns: `hand_over` then returns once the other variants have had theirs."""
+        self.progress = progress  # It also shows the parent that a long job has not hung.
+        self.turns: list[Turn] = []
+        self._plan = plan
+        self._hand_over = hand_over
+        self._at_rest: AtRest = nullcontext
+        self._contention = Contention(os.getpid()) if plan else None
+        self._steps = 0
+        # When each turn began, and the time on this stopwatch then.
+        self._turn_starts, self._times_at_start = [perf_counter()], [0.0]
+
+    # What an engine reports.
+
+    def start(self) -> float:
+        """Note that a request or a batch is handed to the library, and return the time."""
+        self._steps = 0
+        return perf_counter()
+
+    def tick(self) -> float:
+        """Note that a step's tokens have reached the host, and return the time. It may then pause."""
+        now = perf_counter()
+        if self._plan and self._steps % self._plan.decode_steps == 0:
+            self.pause()
+        self._steps += 1
+        return now
+
+    def pausing_layers(self, layers: Sequence[Layer]) -> list[Layer]:
+        """Pick the layers before which the engine is to call `pause` during prefill. Mostly there are none."""
+        turns = min(self._plan.prefill_turns, len(layers)) if self._plan else 1
+        return [layers[number * len(layers) // turns] for number in range(1, turns)]
+
+    @property
+    def is_prefilling(self) -> bool:
+        return not self._steps
+
+    def pause_with(self, at_rest: AtRest, pid: int | None = None) -> None:
+        """Say how to stop work that would go on during a pause, and in which process it runs if not in this."""
+        self._at_rest = at_rest
+        if self._plan and pid:
+            self._contention = Contention(pid)
+
+    @contextmanager
+    def pausing_on_a_timer(self) -> Iterator[None]:
+        """Take turns by the clock, for an engine whose steps are made in another process."""
+        done = Event()
+
+        def take_turns(plan: TurnPlan) -> None:
+            while not done.wait(plan.seconds):
+                self.pause()
+
+        if not self._plan:
+            yield
+            return
+        (thread := Thread(target=take_turns, args=[self._plan], daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def pause(self) -> None:
+        """End this turn, and wait for the next."""
+        if not self._contention:
+            return
+        with self._at_rest():
+            ended = self._elapsed(perf_counter())
+            self.turns.append(Turn(round(ended, 7), self._contention.stop()))
+            self._hand_over()
+            self._contention.start()
+            self._times_at_start.append(ended)
+            self._turn_starts.append(perf_counter())
+
+    # What the worker reads.
+
+    def timed(self, trace: Trace) -> Trace:
+        """Return a trace with its times counted from the job's start, and the pauses left out."""
+        if not self.turns:
+            return trace.since(self._turn_starts[0])
+        return replace(trace, sent=self._elapsed(trace.sent), ticks=list(map(self._elapsed, trace.ticks))).since(0)
+
+    def _elapsed(self, moment: float) -> float:
+        """The time on this stopwatch at a moment. During a pause it stands still."""
+        turn = max(0, bisect_right(self._turn_starts, moment) - 1)
+        elapsed = self._times_at_start[turn] + moment - self._turn_starts[turn]
+        return min([elapsed, *self._times_at_start[turn + 1 : turn + 2]])

@@ -1,0 +1,52 @@
+"""Warming workers up: each one, once for each case."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+from statistics import median
+
+from tokenpace.policies.step import Step
+from tokenpace.records import Case, Job, Run, Trial
+from tokenpace.worker.handle import Worker
+from tokenpace.workloads import Workload
+
+_BRIEF_TOKENS = 3
+_STALL = 3  # times the usual gap between tokens
+
+
+class WarmUps:
+    def __init__(self, run: Run, workload: Workload, count: int, run_job: Callable[[Worker, Job], Trial]) -> None:
+        self._run = run
+        self._workload = workload
+        self._count = count
+        self._run_job = run_job
+        self._warm: dict[str, tuple[Worker, Case]] = {}
+        self._brief_is_enough: set[tuple[str, Case]] = set()
+
+    def ensure(self, worker: Worker, step: Step) -> None:
+        """Warm a worker up for a step, unless it is.
+
+        Stepped comparisons restart their workers often. So before a stepped trial the warm-up stops after a few
+        tokens, where an earlier worker's full one has shown that nothing after those is slow the first time.
+        """
+        row = (worker.variant, step.case)
+        if self._warm.get(worker.variant) == (worker, step.case):
+            return
+        is_brief = step.turns and row in self._brief_is_enough
+        # The count is in the key because a server would remember an earlier worker's warm-up.
+        key = f"warm-up/{len(self._run.trials(*row)) + len(self._run.stepped_trials(*row))}"
+        for number, job in enumerate(self._workload.warm_ups(worker, step.case, key, self._count)):
+            trial = self._run_job(worker, _brief(job) if is_brief else job)
+            if not (is_brief or number) and worker.loaded.pausing == "fair" and not _stalled_late(trial):
+                self._brief_is_enough.add(row)
+        self._warm[worker.variant] = (worker, step.case)
+
+
+def _brief(job: Job) -> Job:
+    return replace(job, requests=[replace(one, max_tokens=min(one.max_tokens, _BRIEF_TOKENS)) for one in job.requests])
+
+
+def _stalled_late(trial: Trial) -> bool:
+    """Whether a warm-up compiled, or had a slow step that a brief one would not reach."""
+    gaps = [after - before for trace in trial.traces for before, after in pairwise(trace.ticks[_BRIEF_TOKENS - 1 :])]
+    return bool(trial.readings.get("compile_s")) or (bool(gaps) and max(gaps) > _STALL * median(gaps))

@@ -1,0 +1,114 @@
+"""Speedups from stepped trials, in which the variants took turns. docs/comparing.md gives the reasoning.
+
+A speedup here is a ratio of total times, so a cost that falls on only some steps counts in full. No step is ever left
+out for being slow: only for having shared its cores with another program, which the kernel reports apart from its time.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import sqrt
+
+import numpy as np
+
+from tokenpace.metrics.formulas import Floats, completed
+from tokenpace.metrics.table import Metric
+from tokenpace.metrics.values import of_trial
+from tokenpace.records import Trial
+from tokenpace.stats.intervals import Estimate, student_reach
+from tokenpace.stats.speedups import Speedup, process_reach
+
+_ROUNDS_THAT_TELL = 6
+_BLOCKS_A_TRIAL = 8
+_MOST_LOST = 0.1  # of a turn's time, before it counts as disturbed
+_LEAST_KEPT = 0.2  # of the time; with less, the machine is simply busy, and every step counts
+
+
+def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial], alpha: float) -> Speedup | None:
+    """The ratio of the time that two variants took over the same steps."""
+    twins = {(trial.round, trial.index): trial for trial in variant}
+    pairs = [(trial, twins[key]) for trial in baseline if (key := (trial.round, trial.index)) in twins]
+    timed = [(first.round, *steps) for first, second in pairs if (steps := _paired_steps(metric, first, second))]
+    if not timed:
+        return None
+    kept_share = sum(times[calm].sum() for _, times, calm in timed) / sum(times.sum() for _, times, _ in timed)
+    rounds: dict[int, list[Floats]] = defaultdict(list)
+    for round, times, calm in timed:
+        if len(kept := times[calm] if kept_share >= _LEAST_KEPT else times):
+            rounds[round].append(kept)
+    if len(rounds) >= _ROUNDS_THAT_TELL:
+        # Each round has new processes, so the spread of rounds holds the differences between processes too.
+        totals = [np.concatenate(trials).sum(axis=0) for trials in rounds.values()]
+        overall = sampling = _ratio_of_totals(np.array(totals), alpha)
+    else:
+        # Neighbouring steps share the machine's mood, so they are taken in blocks.
+        trials = [trial for one in rounds.values() for trial in one]
+        blocks = max(1, _BLOCKS_A_TRIAL // len(trials))
+        totals = [part.sum(axis=0) for trial in trials for part in np.array_split(trial, min(blocks, len(trial)))]
+        sampling = _ratio_of_totals(np.array(totals), alpha)
+        overall = sampling.widened(process_reach(len(rounds), alpha))
+    return Speedup(sampling, overall, len(timed), alpha, len(totals), len(rounds), "steps")
+
+
+def _ratio_of_totals(times: Floats, alpha: float) -> Estimate:
+    """The log of the baseline's total time over the variant's, from independent rows that hold a time of each.
+
+    The interval is Student's on the jackknife's error. Rows of unequal size count as fewer than they are.
+    """
+    total = times.sum(axis=0)
+    centre = float(np.log(total[0] / total[1]))
+    if len(times) < 2:
+        return Estimate(centre, None)
+    without_each = np.log((total[0] - times[:, 0]) / (total[1] - times[:, 1]))
+    error = float(np.std(without_each)) * sqrt(len(times) - 1)
+    sizes = times.sum(axis=1)
+    reach = error * student_reach(max(2.0, float(sizes.sum() ** 2 / (sizes**2).sum())), alpha)
+    return Estimate(centre, (reach, reach))
+
+
+def _paired_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, np.ndarray] | None:
+    """A row for each step with the two variants' seconds, and which steps were calm for both.
+
+    Trials whose steps do not match, as when their answers differ in length, are one step.
+    """
+    values = of_trial(metric.name, first), of_trial(metric.name, second)
+    if not (values[0] and values[1]):
+        return None
+    speedup = values[0] / values[1] if metric.lower_is_better else values[1] / values[0]
+    (times, calm), (other_times, other_calm) = _steps(metric, first), _steps(metric, second)
+    if len(times) != len(other_times) or metric.per_request:
+        return np.array([[times.sum(), times.sum() / speedup]]), np.array([calm.all() and other_calm.all()])
+    # The scale is 1 unless the two did different amounts of work in these steps.
+    scale = times.sum() / speedup / other_times.sum()
+    return np.column_stack([times, other_times * scale]), calm & other_calm
+
+
+def _steps(metric: Metric, trial: Trial) -> tuple[Floats, np.ndarray]:
+    """The seconds that each step of a trial adds to a metric's time, and whether each was undisturbed."""
+    traces, turns = completed(trial), trial.turns or []
+    leaders = traces[:: trial.case.batch_size or 1]  # The rest of a batch has the same ticks.
+    ends = [min(trace.start for trace in traces), max(trace.ticks[-1] for trace in traces)]
+    moments = np.unique(np.concatenate([ends, *(trace.ticks for trace in leaders)]))
+    spans = {
+        "prefill": [(trace.start, trace.ticks[0]) for trace in traces],
+        "decode": [(trace.ticks[0], trace.ticks[-1]) for trace in traces],
+    }.get(metric.phase or "", [(ends[0], ends[1])])
+    seconds = _covered_between(moments, spans)
+    starts = [0.0, *(turn.end for turn in turns)]
+    disturbed = [
+        (start, turn.end)
+        for start, turn in zip(starts, turns, strict=False)
+        if turn.lost_s > _MOST_LOST * (turn.end - start)
+    ]
+    # A turn ends a moment after its last tick, so a sliver of the next step lies in it.
+    calm = _covered_between(moments, disturbed) <= 0.01 * np.diff(moments)
+    return seconds[seconds > 0], calm[seconds > 0]
+
+
+def _covered_between(moments: Floats, spans: Sequence[tuple[float, float]]) -> Floats:
+    """Between each moment and the next, the time during which at least one span was open."""
+    edges, totals = [-np.inf], [0.0]
+    for start, end in sorted(spans):
+        if end > (start := max(start, edges[-1])):
+            edges += [start, end]
+            totals += [totals[-1], totals[-1] + end - start]
+    return np.diff(np.interp(moments, edges[1:] or [0.0], totals[1:] or [0.0]))

@@ -1,0 +1,104 @@
+"""The parent's fork servers, which spare a restarted worker its imports."""
+
+import json
+import sys
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tokenpace.errors import InputError, MeasureError
+from tokenpace.worker.process import Log, Process
+from tokenpace.worker.protocol import Call, Failed, Fork, Invoke, Load, Value
+from tokenpace.worker.spawning import Child, process_settings, spawn_anew
+
+_FORKING = "tokenpace.worker.forking"
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's
+
+
+def _may_fork(load: Load) -> bool:
+    """Whether a variant's workers can be forks. Importing a library may start a GPU's driver, which a fork breaks."""
+    may_use_gpu = load.settings.get("device") != "cpu" and any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    is_sharded = load.settings.get("ranks", 1) > 1
+    return (
+        sys.platform == "linux" and not (may_use_gpu or is_sharded) and hasattr(import_module(load.engine), "preload")
+    )
+
+
+class ForkServer:
+    def __init__(self, load: Load, log: Log) -> None:
+        self._process = Process(partial(spawn_anew, load.settings), log, "the fork server")
+        self.pid = self._process.pid
+        self._unanswered = 0
+        self._can_fork = True
+        self._exit_codes: dict[int, int | None] = {}
+
+    def preload(self, load: Load) -> None:
+        """Ask for a variant's libraries to be imported, without waiting for that."""
+        self._process.ask(Invoke(_FORKING, "preload", (load.engine, load.settings)))
+        self._unanswered += 1
+
+    def can_fork(self) -> bool:
+        """Wait for the imports, and return whether a fork is safe. If not, or if they failed, the server ends.
+
+        A worker that is started anew will meet the same error, and report it as its variant's.
+        """
+        while self._can_fork and self._unanswered:
+            self._unanswered -= 1
+            self._can_fork = self._process.receive() == Value(True)
+        if not self._can_fork:
+            self.stop()
+        return self._can_fork
+
+    def spawn(self, channel: int, lifeline: int, output: int) -> Child:
+        pid = self._ask(Fork(), channel, lifeline, output)
+        return Child(pid, partial(self._exit_code, pid))
+
+    def _exit_code(self, pid: int, timeout: float) -> int | None:
+        """Wait for a fork to end. Only its parent, this server, can learn how it did."""
+        if self._exit_codes.get(pid) is None:
+            with suppress(MeasureError):  # The server itself is gone.
+                self._exit_codes[pid] = self._ask(Invoke(_FORKING, "exit_code", (pid, timeout)))
+        return self._exit_codes.get(pid)
+
+    def _ask(self, call: Call, *descriptors: int) -> Any:
+        self._process.ask(call)
+        self._process.send_descriptors(*descriptors)
+        reply = self._process.receive()
+        if isinstance(reply, Failed):
+            self._can_fork = False
+            raise reply.error()
+        assert isinstance(reply, Value)
+        return reply.value
+
+    def stop(self) -> None:
+        self._process.stop()
+
+
+class ForkServers:
+    """One server for each Python and environment among the variants, since those take effect before any import."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._by_environment: dict[str, ForkServer] = {}
+        self._by_variant: dict[str, ForkServer] = {}
+
+    def prepare(self, load: Load) -> None:
+        """Have a server import this variant's libraries, if its engine can use one. It does not wait for that."""
+        if not _may_fork(load):
+            return
+        environment = json.dumps([load.engine, process_settings(load.settings)], sort_keys=True)
+        with suppress(InputError):  # Starting its worker anew will give the same error.
+            if environment not in self._by_environment:
+                self._by_environment[environment] = ForkServer(load, self._log)
+            self._by_variant[load.variant] = self._by_environment[environment]
+            self._by_variant[load.variant].preload(load)
+
+    def for_variant(self, name: str) -> ForkServer | None:
+        server = self._by_variant.get(name)
+        return server if server and server.can_fork() else None
+
+    def close(self) -> None:
+        for server in self._by_environment.values():
+            server.stop()

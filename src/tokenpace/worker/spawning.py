@@ -1,0 +1,55 @@
+"""The two ways to start a worker process: anew, or as a fork of one that has imported the libraries."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+from tokenpace.worker import boot
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int
+    wait: Callable[[float], int | None]  # for so many seconds at most; gives its exit code if it has ended
+
+
+# Starts a worker, given its ends of three descriptors: the channel for calls, a lifeline that closes when the parent
+# is gone, and its output.
+Spawn = Callable[[int, int, int], Child]
+
+
+def process_settings(settings: Settings) -> Settings:
+    """The settings that apply to a worker's process, and not to its engine."""
+    return {key: value for key, value in settings.items() if key == "python" or key.startswith("env.")}
+
+
+def spawn_anew(settings: Settings, channel: int, lifeline: int, output: int) -> Child:
+    python = settings.get("python", sys.executable)
+    variables = {key.removeprefix("env."): value for key, value in settings.items() if key.startswith("env.")}
+    # As if its environment were activated: libraries build extensions with the ninja in there.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(python).absolute().parent)])
+    try:
+        process = subprocess.Popen(
+            [python, "-u", boot.__file__, str(channel)],
+            stdin=lifeline,
+            stdout=output,
+            stderr=output,
+            env=os.environ | {"PATH": path} | variables,
+            pass_fds=[channel],
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+    except OSError as error:
+        raise InputError(f"cannot run python={Path(python)}: {error.strerror}") from None
+
+    def wait(seconds: float) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+        return process.returncode
+
+    return Child(process.pid, wait)
