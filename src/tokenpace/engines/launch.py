@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import aiohttp
 import psutil
@@ -62,8 +62,12 @@ class LaunchedServer:
             return [server, *server.children(recursive=True)]
         return []
 
-    def taking_turns(self, stopwatch: Stopwatch) -> AbstractContextManager[None]:
+    @contextmanager
+    def taking_turns(self, stopwatch: Stopwatch) -> Iterator[None]:
         """Let the stopwatch stop the server for other variants' turns, if its job has any."""
+        if not stopwatch.takes_turns:
+            yield
+            return
         processes = self._processes()
 
         def signal_all(number: int) -> None:
@@ -78,7 +82,8 @@ class LaunchedServer:
             signal_all(signal.SIGCONT)
 
         stopwatch.pause_with(stopped, self.process.pid)
-        return stopwatch.pausing_on_a_timer()
+        with stopwatch.pausing_on_a_timer():
+            yield
 
     def cpu_seconds(self) -> float:
         """Return the CPU time that the server and its children have used."""

@@ -6,17 +6,17 @@ for another variant's turn, and takes those pauses out of the times that are sav
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from threading import Event, Thread
 from time import perf_counter
-from typing import TypeVar
 
 from tokenpace.meters.contention import Contention
+from tokenpace.meters.cpu import usable_cores
 from tokenpace.records import Trace, Turn, TurnPlan
 
-Layer = TypeVar("Layer")
+_LEAST_TIMED_TURN_SECONDS = 0.02  # Stopping another process costs more than pausing this one.
 # Entering it brings an engine's device or server to rest, and leaving it lets that go on.
 AtRest = Callable[[], AbstractContextManager[object]]
 
@@ -36,7 +36,8 @@ class Stopwatch:
         self._plan = plan
         self._hand_over = hand_over
         self._at_rest: AtRest = nullcontext
-        self._contention = Contention(os.getpid()) if plan else None
+        self._cores = len(usable_cores())
+        self._contention = Contention(os.getpid(), self._cores) if plan else None
         self._steps = 0
         # When each turn began, and the time on this stopwatch then.
         self._turn_starts, self._times_at_start = [perf_counter()], [0.0]
@@ -56,20 +57,21 @@ class Stopwatch:
         self._steps += 1
         return now
 
-    def pausing_layers(self, layers: Sequence[Layer]) -> list[Layer]:
-        """Pick the layers before which the engine is to call `pause` during prefill. Mostly there are none."""
-        turns = min(self._plan.prefill_turns, len(layers)) if self._plan else 1
-        return [layers[number * len(layers) // turns] for number in range(1, turns)]
-
     @property
-    def is_prefilling(self) -> bool:
-        return not self._steps
+    def takes_turns(self) -> bool:
+        """Whether this job pauses. If so, an engine that can is to ask `pauses_before` at each layer."""
+        return bool(self._plan)
+
+    def pauses_before(self, layer: int, layers: int) -> bool:
+        """Whether a turn ends before this layer of the model, counted from 0. The engine then calls `pause`."""
+        turns = (self._plan.decode_turns if self._steps else self._plan.prefill_turns) if self._plan else 1
+        return layer > 0 and layer * turns // layers > (layer - 1) * turns // layers
 
     def pause_with(self, at_rest: AtRest, pid: int | None = None) -> None:
         """Say how to stop work that would go on during a pause, and in which process it runs if not in this."""
         self._at_rest = at_rest
         if self._plan and pid:
-            self._contention = Contention(pid)
+            self._contention = Contention(pid, self._cores)
 
     @contextmanager
     def pausing_on_a_timer(self) -> Iterator[None]:
@@ -77,12 +79,9 @@ class Stopwatch:
         done = Event()
 
         def take_turns(plan: TurnPlan) -> None:
-            while not done.wait(plan.seconds):
-                self.pause()
+            while not done.wait(max(plan.seconds, _LEAST_TIMED_TURN_SECONDS)):
+                self.pause(by_timer=True)
 
-        if not self._plan:
-            yield
-            return
         (thread := Thread(target=take_turns, args=[self._plan], daemon=True)).start()
         try:
             yield
@@ -90,13 +89,13 @@ class Stopwatch:
             done.set()
             thread.join()
 
-    def pause(self) -> None:
+    def pause(self, by_timer: bool | None = None) -> None:
         """End this turn, and wait for the next."""
         if not self._contention:
             return
         with self._at_rest():
             ended = self._elapsed(perf_counter())
-            self.turns.append(Turn(round(ended, 7), self._contention.stop()))
+            self.turns.append(Turn(round(ended, 7), self._contention.stop(), by_timer))
             self._hand_over()
             self._contention.start()
             self._times_at_start.append(ended)

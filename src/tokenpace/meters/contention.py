@@ -1,10 +1,11 @@
 """How long other programs kept a process from its cores. Only Linux tells."""
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from tokenpace.meters.cpu import usable_cores
+_LEAST_WORK = 0.05  # of a turn
 
 
 def thread_times(pid: int) -> dict[int, tuple[float, float]]:
@@ -18,23 +19,31 @@ def thread_times(pid: int) -> dict[int, tuple[float, float]]:
     return times
 
 
+def _stolen_seconds() -> float:
+    """The time that a hypervisor has taken from this machine's cores."""
+    with suppress(OSError, IndexError), Path("/proc/stat").open("rb") as file:
+        return int(file.readline().split()[8]) / os.sysconf("SC_CLK_TCK")
+    return 0.0
+
+
 class Contention:
     """Measures one turn at a time, from when it is made."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, cores: int) -> None:
         self._pid = pid
-        self._cores = len(usable_cores())
+        self._cores = cores
         self.start()
 
     def start(self) -> None:
-        self._before, self._started = thread_times(self._pid), time.perf_counter()
+        self._before, self._stolen, self._started = thread_times(self._pid), _stolen_seconds(), time.perf_counter()
 
     def stop(self) -> float:
-        """Return the seconds that the process's threads waited for cores which something else had."""
-        capacity = self._cores * (time.perf_counter() - self._started)
-        ran = waited = 0.0
+        """Return the seconds for which other programs, or a hypervisor, had cores that the process wanted."""
+        seconds, ran, waited = time.perf_counter() - self._started, 0.0, 0.0
         for thread, (running, waiting) in thread_times(self._pid).items():
             ran_before, waited_before = self._before.get(thread, (0, 0))
-            ran, waited = ran + running - ran_before, waited + waiting - waited_before
+            if running - ran_before > _LEAST_WORK * seconds:  # The waiting of an idle thread holds nothing up.
+                ran, waited = ran + running - ran_before, waited + waiting - waited_before
         # A process with more threads than cores waits for itself, and that is part of its own speed.
-        return round(max(0.0, min(waited, capacity - ran)), 6)
+        waited_for_others = max(0.0, min(waited, self._cores * seconds - ran))
+        return round(waited_for_others + _stolen_seconds() - self._stolen, 6)

@@ -30,7 +30,7 @@ def phases_differ(first: Sequence[Trial], second: Sequence[Trial]) -> bool:
     """
     if (first[0].case.batch_size or 1) == 1:
         return False
-    return _mixes_phases(first) != _mixes_phases(second)
+    return mixes_phases(first) != mixes_phases(second)
 
 
 def phases_overlap(trials: Sequence[Trial]) -> bool:
@@ -45,7 +45,7 @@ def phases_overlap(trials: Sequence[Trial]) -> bool:
     return median(map(overlap, trials)) > _MOST_OVERLAP
 
 
-def _mixes_phases(trials: Sequence[Trial]) -> bool:
+def mixes_phases(trials: Sequence[Trial]) -> bool:
     """Whether requests start one by one as others end, or prefill while others decode."""
     traces, size = trials[0].traces, trials[0].case.batch_size or 1
     is_continuous = len(traces) > size and len({trace.sent for trace in traces}) > ceil(len(traces) / size)

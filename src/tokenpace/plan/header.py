@@ -12,7 +12,7 @@ from tokenpace.redaction import Redactor
 
 # The experiment spells the first out as its variants and cases. The second have no bearing on what is measured.
 _SPELLED_OUT = {"set", "vary", "variant", "cases"}
-_NOT_SAVED = {"output", "resume", "retry_failed", "no_limits", "timeout", "header", "api_key_env"}
+_NOT_SAVED = {"label", "output", "resume", "retry_failed", "no_limits", "timeout", "header", "api_key_env"}
 
 
 def header_of(

@@ -141,6 +141,7 @@ class Plan(Gate):
 
     output: Annotated[Path | None, Flag(
         OUTPUT, "FILE", "The results file. Default: a new one in tokenpace-results/.", ("-o",))] = None
+    label: Annotated[str | None, Flag(OUTPUT, "TEXT", "A name for this run, which `tokenpace history` shows.")] = None
     resume: Annotated[bool, Flag(
         OUTPUT, SWITCH, "Measure what the results file lacks; a larger -n or --max-time adds trials.")] = False
     retry_failed: Annotated[bool, Flag(OUTPUT, SWITCH, "Resume, and measure the rows that failed again.")] = False

@@ -27,6 +27,7 @@ class Step:
     index: int  # within the round
     is_paired: bool = True  # False if the other variants had these prompts before an interruption
     turns: TurnPlan | None = None  # if given, the trials run interleaved and not one after another
+    prefill_only: bool = False  # each request stops at its first token
 
     @property
     def prompts_key(self) -> str:
@@ -34,12 +35,14 @@ class Step:
         return f"{self.round.label}/{self.index}"
 
 
-def step_for(run: Run, variants: Sequence[str], case: Case, round: Round, stepped: bool = False) -> Step:
-    """The step that gives each of these variants its next trial of the round."""
-    index = 1 + max((t.index for t in run.all_trials(variants, case) if t.round == round.label), default=-1)
-    # Whole and stepped trials each balance their own order, over all rounds.
-    done = min(len((run.stepped_trials if stepped else run.trials)(name, case)) for name in variants)
-    return Step(balanced(variants, f"{run.experiment.options['seed']}/{case}/{stepped}", done), case, round, index)
+def step_for(run: Run, variants: Sequence[str], case: Case, round: Round, alike: int | None = None) -> Step:
+    """The step that gives each of these variants its next trial of the round.
+
+    Each kind of trial balances its own order. `alike` counts those of this kind so far, by default the whole ones.
+    """
+    index = 1 + max((trial.index for trial in run.all_trials(variants, case) if trial.round == round.label), default=-1)
+    done = min(len(run.trials(name, case)) for name in variants) if alike is None else alike
+    return Step(balanced(variants, f"{run.experiment.options['seed']}/{case}", done), case, round, index)
 
 
 def balanced(names: Sequence[str], seed: str, index: int) -> list[str]:

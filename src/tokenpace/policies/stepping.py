@@ -6,21 +6,23 @@ sharper the ratio. Some whole trials are still needed: rows take their figures f
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil
+from math import ceil, inf
 from statistics import median
 
-from tokenpace.metrics.formulas import completed, total_s
+from tokenpace.metrics.comparable import mixes_phases
+from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
 from tokenpace.policies import budget
 from tokenpace.policies.step import Round, Step, step_for
-from tokenpace.records import Case, Loaded, ModelShape, Run, TurnPlan
+from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, TurnPlan
 from tokenpace.stats.paired import steps_disagree
 
 LEAST_WHOLE_TRIALS = 3  # for a row's interval
-_STEPPED_FOR_EACH_WHOLE = 4
+_STEPPED_FOR_EACH_WHOLE = 3
+_MOST_EXTRA_PREFILLS = 2
 _LEAST_ROUNDS = 4  # with fewer, the differences between processes outweigh what steps would gain
-_LEAST_TURNS = 3  # a trial of fewer is a short turn already
+_LEAST_TURNS = 4  # a trial of fewer is a short turn already
 # Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
-_TURN, _CACHED_MODELS_TURN, _UNPROVEN_TURN = 0.02, 0.1, 0.25
+_TURN, _CACHED_MODELS_TURN, _UNPROVEN_TURN = 0.008, 0.1, 0.25
 
 
 def may_step(run: Run, variants: Sequence[str]) -> bool:
@@ -46,10 +48,18 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
         return None
     requests = [completed(trial) for trial in trials]
     prefill = min(median(one.ticks[0] - one.start for one in traces) for traces in requests)
-    step = min(
-        max((one.ticks[-1] - one.ticks[0]) / max(1, len(one.ticks) - 1) for one in traces) for traces in requests
+    step = min(max(map(_step_seconds, traces)) for traces in requests) or seconds
+    return TurnPlan(
+        seconds,
+        prefill_turns=max(1, int(prefill / seconds)),
+        decode_turns=max(1, int(step / seconds)),
+        decode_steps=ceil(seconds / step),
+        variants=len(variants),
     )
-    return TurnPlan(seconds, max(1, int(prefill / seconds)), ceil(seconds / (step or seconds)), len(variants))
+
+
+def _step_seconds(trace: Trace) -> float:
+    return (trace.ticks[-1] - trace.ticks[0]) / max(1, len(trace.ticks) - 1)
 
 
 def _turn_seconds(loaded: Loaded, run: Run) -> float:
@@ -60,19 +70,43 @@ def _turn_seconds(loaded: Loaded, run: Run) -> float:
 
 
 def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns: TurnPlan) -> Step | None:
-    """The next trial of a case in this round, stepped or whole, or None if the round has had its share."""
-    whole_step = step_for(run, variants, case, round, stepped=False)
-    stepped_step = replace(step_for(run, variants, case, round, stepped=True), turns=turns)
-    whole = min(len(run.trials(name, case)) for name in variants)
-    stepped = min(len(run.stepped_trials(name, case)) for name in variants)
+    """The next trial of a case in this round, or None if the round has had its share."""
+    # The variant with the fewest is the one to go by, as after a retry the others have some from before.
+    stepped = min((run.stepped_trials(name, case) for name in variants), key=len)
+    full = [trial for trial in stepped if not trial.prefill_only]
+    whole, prefills = min(len(run.trials(name, case)) for name in variants), len(stepped) - len(full)
+    whole_step = step_for(run, variants, case, round)
+    full_step = replace(step_for(run, variants, case, round, alike=len(full)), turns=turns)
     if run.budget.num_trials:
-        return stepped_step if stepped < budget.trials_due(run, round) else whole_step if whole < stepped else None
-    if budget.seconds_spent(run, variants, case) >= run.budget.max_time:
+        due = budget.trials_due(run, round)
+        return full_step if len(full) < due else whole_step if whole < due else None
+    if budget.seconds_spent(run, variants, case) + _restart_seconds(run) >= run.budget.max_time:
         return None
     # A round opens with a stepped trial, so that its whole one meets workers that have done the full work before.
-    if not any(trial.round == round.label for trial in run.stepped_trials(variants[0], case)):
-        return stepped_step
-    if whole < min(stepped, LEAST_WHOLE_TRIALS) or whole < stepped / _STEPPED_FOR_EACH_WHOLE:
+    if not any(trial.round == round.label for trial in stepped):
+        return full_step
+    if prefills < len(full) * _extra_prefills(run, variants, case):
+        return replace(step_for(run, variants, case, round, alike=prefills), turns=turns, prefill_only=True)
+    if whole < min(len(full), LEAST_WHOLE_TRIALS) or whole < len(full) / _STEPPED_FOR_EACH_WHOLE:
         return whole_step
     has_had_its_share = budget.seconds_spent(run, variants, case, round) >= run.budget.max_time / round.total
-    return None if has_had_its_share or stepped >= budget.MOST_TRIALS else stepped_step
+    return None if has_had_its_share or len(stepped) >= budget.MOST_TRIALS else full_step
+
+
+def _extra_prefills(run: Run, variants: Sequence[str], case: Case) -> int:
+    """How many trials of prefill alone go with each full one.
+
+    Where prefill is a small part of a trial, it would be the last speedup to be settled, though it is the cheapest.
+    """
+    if not case.batch_size or any(mixes_phases(run.trials(name, case)) for name in variants):
+        return 0  # Under load or in a continuous batch, a request's prefill waits for the others' decoding.
+    if any(run.loaded[name].settings.get("kv_cache") == "static" for name in variants):
+        return 0  # Such a cache is sized for the answer, so a shorter one would make prefill another job.
+    traces = completed(run.trials(variants[0], case)[0])
+    return min(_MOST_EXTRA_PREFILLS, int(decode_seconds(traces) / 2 / (prefill_seconds(traces) or inf)))
+
+
+def _restart_seconds(run: Run) -> float:
+    """One case's share of the time spent on restarts. Steps make for many, so they count towards --max-time."""
+    restarts = max(sum(start.seconds or 0 for start in starts[1:]) for starts in run.starts.values())
+    return restarts / len(run.experiment.cases)

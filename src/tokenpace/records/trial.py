@@ -19,6 +19,7 @@ class Turn:
 
     end: float  # on the clock of the trial's traces, which leaves the pauses out
     lost_s: float  # how long its threads waited for cores that other programs had
+    by_timer: bool | None = None  # It ended after a set time, and not at a set point of the work.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Trial:
     part_readings: list[Readings] | None = None  # each process's, if it was merged from several
     # Set if the variants took turns within the trial. Such a stepped trial gives speedups, and never a row's figures.
     turns: list[Turn] | None = None
+    prefill_only: bool | None = None  # Its requests were cut to one token, so it says nothing of the other speeds.
     # Metrics that were already worked out, since a policy asks for them again after every trial. It is not saved.
     known: dict[str, float | None] = field(default_factory=dict, init=False, compare=False, repr=False)
 

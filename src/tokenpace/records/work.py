@@ -1,7 +1,7 @@
 """What an engine is asked to do."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 Settings = dict[str, Any]
@@ -65,7 +65,8 @@ class TurnPlan:
 
     seconds: float  # about how long a turn is
     prefill_turns: int  # for each batch
-    decode_steps: int  # in each turn
+    decode_turns: int  # for each step of decoding, if a step is longer than a turn
+    decode_steps: int  # in each turn, if it is shorter
     variants: int  # that take turns
 
 
@@ -81,3 +82,7 @@ class Job:
     longest_prompt: int | None = None  # of the whole data set, of which a warm-up has only a part
     template_args: dict[str, Any] = field(default_factory=dict)  # for an engine that applies the template itself
     turns: TurnPlan | None = None
+
+    def cut_to(self, max_tokens: int) -> "Job":
+        """This job with no answer longer than so many tokens."""
+        return replace(self, requests=[Request(one.prompt, min(one.max_tokens, max_tokens)) for one in self.requests])

@@ -95,6 +95,8 @@ class Executor:
         self._display.detail("taking turns")
         workers = [self._pool.worker(name) for name in step.variants]
         jobs = [replace(self._workload.job(one, step.case, step.prompts_key), turns=step.turns) for one in workers]
+        if step.prefill_only:
+            jobs = [job.cut_to(1) for job in jobs]
 
         def attempt() -> list[Trial]:
             trials, errors = take_turns(list(zip(workers, jobs, strict=True)))
@@ -126,7 +128,8 @@ class Executor:
     def _save(self, trials: list[Trial], step: Step) -> None:
         index = step.index if step.is_paired else -1 - step.index  # an index that no other variant has
         for trial in trials:
-            self._results.add(replace(trial, round=step.round.label, index=index, alone=bool(step.round.alone)))
+            placed = replace(trial, round=step.round.label, index=index, alone=bool(step.round.alone))
+            self._results.add(replace(placed, prefill_only=step.prefill_only or None))
             self.trials_saved += 1
 
     def _announce(self, step: Step) -> None:

@@ -1,7 +1,6 @@
 """Warming workers up: each one, once for each case."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
@@ -36,14 +35,10 @@ class WarmUps:
         # The count is in the key because a server would remember an earlier worker's warm-up.
         key = f"warm-up/{len(self._run.trials(*row)) + len(self._run.stepped_trials(*row))}"
         for number, job in enumerate(self._workload.warm_ups(worker, step.case, key, self._count)):
-            trial = self._run_job(worker, _brief(job) if is_brief else job)
+            trial = self._run_job(worker, job.cut_to(_BRIEF_TOKENS) if is_brief else job)
             if not (is_brief or number) and worker.loaded.pausing == "fair" and not _stalled_late(trial):
                 self._brief_is_enough.add(row)
         self._warm[worker.variant] = (worker, step.case)
-
-
-def _brief(job: Job) -> Job:
-    return replace(job, requests=[replace(one, max_tokens=min(one.max_tokens, _BRIEF_TOKENS)) for one in job.requests])
 
 
 def _stalled_late(trial: Trial) -> bool:

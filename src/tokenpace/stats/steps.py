@@ -18,6 +18,7 @@ from tokenpace.stats.intervals import Estimate, student_reach
 from tokenpace.stats.speedups import Speedup, process_reach
 
 _ROUNDS_THAT_TELL = 6
+_HAND_OVER_SECONDS = 0.001  # more than benchmarks/turns.py finds
 _BLOCKS_A_TRIAL = 8
 _MOST_LOST = 0.1  # of a turn's time, before it counts as disturbed
 _LEAST_KEPT = 0.2  # of the time; with less, the machine is simply busy, and every step counts
@@ -27,6 +28,7 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
     """The ratio of the time that two variants took over the same steps."""
     twins = {(trial.round, trial.index): trial for trial in variant}
     pairs = [(trial, twins[key]) for trial in baseline if (key := (trial.round, trial.index)) in twins]
+    pairs = [pair for pair in pairs if metric.phase == "prefill" or not pair[0].prefill_only]
     timed = [(first.round, *steps) for first, second in pairs if (steps := _paired_steps(metric, first, second))]
     if not timed:
         return None
@@ -46,7 +48,18 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
         totals = [part.sum(axis=0) for trial in trials for part in np.array_split(trial, min(blocks, len(trial)))]
         sampling = _ratio_of_totals(np.array(totals), alpha)
         overall = sampling.widened(process_reach(len(rounds), alpha))
+    overall = _allowing_for_hand_overs(overall, [trial for pair in pairs for trial in pair])
     return Speedup(sampling, overall, len(timed), alpha, len(totals), len(rounds), "steps")
+
+
+def _allowing_for_hand_overs(estimate: Estimate, trials: Sequence[Trial]) -> Estimate:
+    """Stretch an interval away from 1. Each turn starts with cold caches, which adds the same time to both sides."""
+    if not estimate.reach:
+        return estimate
+    share = max(_HAND_OVER_SECONDS * len(trial.turns) / trial.turns[-1].end for trial in trials if trial.turns)
+    below, above = estimate.reach
+    shrinkage = abs(estimate.centre) * min(share, 1)
+    return Estimate(estimate.centre, (below, above + shrinkage) if estimate.centre > 0 else (below + shrinkage, above))
 
 
 def _ratio_of_totals(times: Floats, alpha: float) -> Estimate:
@@ -74,20 +87,32 @@ def _paired_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, 
     if not (values[0] and values[1]):
         return None
     speedup = values[0] / values[1] if metric.lower_is_better else values[1] / values[0]
-    (times, calm), (other_times, other_calm) = _steps(metric, first), _steps(metric, second)
+    by_turns = _turns_match(first, second)
+    (times, calm), (other_times, other_calm) = _steps(metric, first, by_turns), _steps(metric, second, by_turns)
     if len(times) != len(other_times) or metric.per_request:
         return np.array([[times.sum(), times.sum() / speedup]]), np.array([calm.all() and other_calm.all()])
     # The scale is 1 unless the two did different amounts of work in these steps.
     scale = times.sum() / speedup / other_times.sum()
-    return np.column_stack([times, other_times * scale]), calm & other_calm
+    counted = (times > 0) | (other_times > 0)
+    return np.column_stack([times, other_times * scale])[counted], (calm & other_calm)[counted]
 
 
-def _steps(metric: Metric, trial: Trial) -> tuple[Floats, np.ndarray]:
-    """The seconds that each step of a trial adds to a metric's time, and whether each was undisturbed."""
+def _turns_match(first: Trial, second: Trial) -> bool:
+    """Whether each turn of one trial did the same part of the work as that turn of the other."""
+    turns, others = first.turns or [], second.turns or []
+    return len(turns) == len(others) and not any(turn.by_timer for turn in turns + others)
+
+
+def _steps(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, np.ndarray]:
+    """The seconds that each step of a trial adds to a metric's time, and whether each was undisturbed.
+
+    A step is a turn, or else the time from one tick to the next.
+    """
     traces, turns = completed(trial), trial.turns or []
     leaders = traces[:: trial.case.batch_size or 1]  # The rest of a batch has the same ticks.
     ends = [min(trace.start for trace in traces), max(trace.ticks[-1] for trace in traces)]
-    moments = np.unique(np.concatenate([ends, *(trace.ticks for trace in leaders)]))
+    ticks = np.unique(np.concatenate([ends, *(trace.ticks for trace in leaders)]))
+    moments = np.array([0.0, *(turn.end for turn in turns)]) if by_turns else ticks
     spans = {
         "prefill": [(trace.start, trace.ticks[0]) for trace in traces],
         "decode": [(trace.ticks[0], trace.ticks[-1]) for trace in traces],
@@ -101,7 +126,7 @@ def _steps(metric: Metric, trial: Trial) -> tuple[Floats, np.ndarray]:
     ]
     # A turn ends a moment after its last tick, so a sliver of the next step lies in it.
     calm = _covered_between(moments, disturbed) <= 0.01 * np.diff(moments)
-    return seconds[seconds > 0], calm[seconds > 0]
+    return (seconds, calm) if by_turns else (seconds[seconds > 0], calm[seconds > 0])
 
 
 def _covered_between(moments: Floats, spans: Sequence[tuple[float, float]]) -> Floats:

@@ -30,7 +30,9 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
 
     names = [metric.name for metric in judged(run.experiment.command, None)]
     widest = [max((relative_width(row["metrics"][name]) or 0, name) for name in names) for row in measured]
-    if noisy := [(width, name, row) for (width, name), row in zip(widest, measured, strict=True) if width > limit]:
+    noisy = [(width, name, row) for (width, name), row in zip(widest, measured, strict=True) if width > limit]
+    # A stepped case spends its time on the speedups, so its rows are rough by design.
+    if noisy := [entry for entry in noisy if not run.stepped_trials(entry[2]["variant"], Case(**entry[2]["case"]))]:
         width, metric, row = max(noisy, key=lambda entry: entry[0])
         case = Case(**row["case"])
         trials = run.trials(row["variant"], case)

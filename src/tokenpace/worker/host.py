@@ -1,6 +1,7 @@
 """The worker's side: holds one engine and answers the parent's calls."""
 
 import gc
+import os
 import platform
 import time
 import traceback
@@ -14,6 +15,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from tokenpace.engines import Engine
+from tokenpace.engines.pinning import pinned
 from tokenpace.engines.quiet import wait_until_quiet
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError, MeasureError, one_line, tells_of_no_memory
@@ -22,7 +24,6 @@ from tokenpace.meters.cpu import CoreUse, Growth
 from tokenpace.meters.memory import release_freed_memory
 from tokenpace.records import Case, Job, Loaded, Readings, Settings, Trial, WorkerStart
 from tokenpace.worker.forking import fork_worker
-from tokenpace.worker.pinning import pinned
 from tokenpace.worker.protocol import (
     Call,
     Encode,
@@ -42,6 +43,7 @@ from tokenpace.worker.protocol import (
 
 _TRACES_A_MESSAGE = 256
 _QUIET_SECONDS = 0.005
+_SETTLING_SECONDS = 0.0003  # before a turn, for the parent and for idle threads that SIGCONT woke to go back to sleep
 
 
 class Host:
@@ -73,6 +75,7 @@ class Host:
         """Tell the parent that this turn is over, and wait for the next."""
         self._send(Paused())
         self._receive()
+        time.sleep(_SETTLING_SECONDS)
 
     def _load(self, module: str, settings: Settings) -> Loaded:
         started = time.perf_counter()
@@ -99,7 +102,7 @@ class Host:
         for meter in meters:
             meter.start()
         stopwatch = Stopwatch(self._progress, job.turns, self._hand_over)
-        with pinned() if job.turns else nullcontext():
+        with pinned(os.getpid()) if job.turns else nullcontext():
             stopwatch.pause()  # until every variant is ready, if they take turns
             traces = self.engine.run(job, stopwatch)
             stopwatch.pause()  # so that the work below comes after every variant's last turn

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,8 @@ from multiprocessing.reduction import send_handle
 from threading import Thread
 from typing import IO
 
+import psutil
+
 from tokenpace import environment
 from tokenpace.engines.ranks import Place
 from tokenpace.errors import KILLED, ChildDied, tells_of_no_memory
@@ -21,6 +24,7 @@ from tokenpace.worker.spawning import Spawn, process_settings, spawn_anew
 
 Log = Callable[[str], None]
 
+_LONGEST_STOP_SECONDS = 0.1
 _LINES_KEPT = 40
 _LINES_SHOWN = 5
 _LONGEST_EXIT_SECONDS = 600  # freeing a large model's memory can take a while
@@ -73,10 +77,18 @@ class Process:
         except (EOFError, OSError):
             reply = Failed.of(ChildDied(self._who, self._child.wait(boot.GRACE_SECONDS) or 0))
         if isinstance(reply, Paused):
-            self._signal(signal.SIGSTOP)  # or its idle threads would spin, and slow the next variant's turn
+            self._suspend()
         if isinstance(reply, Result):
             self._oom_kills = environment.oom_kills()  # it has outlived any so far
         return self._explained(reply) if isinstance(reply, Failed) and reply.is_death else reply
+
+    def _suspend(self) -> None:
+        """Stop the process, and wait until it has. Its idle threads would otherwise spin through the next turn."""
+        self._signal(signal.SIGSTOP)
+        deadline = time.monotonic() + _LONGEST_STOP_SECONDS
+        with suppress(psutil.Error):
+            while psutil.Process(self.pid).status() != psutil.STATUS_STOPPED and time.monotonic() < deadline:
+                time.sleep(0.0001)
 
     def _explained(self, death: Failed) -> Failed:
         """Add what the last output, or the system, says about why a process died."""

@@ -25,12 +25,16 @@ class Stream:
 
 @contextmanager
 def pausing(model: Any, stopwatch: Stopwatch) -> Iterator[None]:
-    """Let the stopwatch pause this model fairly, in prefill too."""
-    layers = stopwatch.pausing_layers(getattr(model, "layers", []))
+    """Let the stopwatch pause this model fairly: between steps, and in prefill between layers too.
+
+    A step of decoding is not split, since mlx-lm builds it while the last is still being computed.
+    """
+    layers = getattr(model, "layers", []) if stopwatch.takes_turns else []
+    numbers = {id(layer): number for number, layer in enumerate(layers)}
 
     def with_pause(call: Any) -> Any:
         def paused_call(layer: Any, hidden: Any, *arguments: Any, **options: Any) -> Any:
-            if hidden.shape[1] > 1 and any(layer is one for one in layers):
+            if hidden.shape[1] > 1 and stopwatch.pauses_before(numbers.get(id(layer), 0), len(layers)):
                 mx.eval(hidden)  # MLX is lazy, and would otherwise do all the layers' work after the last pause.
                 stopwatch.pause()
             return call(layer, hidden, *arguments, **options)

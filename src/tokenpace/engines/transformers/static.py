@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -102,7 +103,7 @@ class StaticBatches:
 
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterator[Trace]:
         timed = []
-        with self._pausing_in_prefill(stopwatch):
+        with self._pausing_between_layers(stopwatch):
             for number, (requests, arguments) in enumerate(self._batches):
                 if number:
                     stopwatch.progress(f"batch {number + 1} of {len(self._batches)}")
@@ -113,16 +114,17 @@ class StaticBatches:
         return (trace for batch in timed for trace in self._traces(*batch))
 
     @contextmanager
-    def _pausing_in_prefill(self, stopwatch: Stopwatch) -> Iterator[None]:
-        """Hook the layers before which the stopwatch wants to pause. A hook would make compiled code compile again."""
+    def _pausing_between_layers(self, stopwatch: Stopwatch) -> Iterator[None]:
+        """Let the stopwatch pause within a pass, unless the hooks for that would make compiled code compile again."""
+        layers = self._layers if stopwatch.takes_turns and "compile_config" not in self._options else []
 
-        def pause(*_: Any) -> None:
-            if stopwatch.is_prefilling:
+        def before_layer(number: int, *_: Any) -> None:
+            if stopwatch.pauses_before(number, len(layers)):
                 stopwatch.pause()
 
         with ExitStack() as hooks:
-            for layer in stopwatch.pausing_layers([] if "compile_config" in self._options else self._layers):
-                hooks.enter_context(layer.register_forward_pre_hook(pause))
+            for number, layer in enumerate(layers):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(before_layer, number)))
             yield
 
     def _traces(self, requests: Sequence[Request], sent: float, puts: list[tuple[float, Any]]) -> list[Trace]:
