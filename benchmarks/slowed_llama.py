@@ -1,26 +1,32 @@
-"""A Llama whose every step takes a known share longer. Loaded as a model's own code."""
+"""A Llama whose decoding takes a known share longer. It is loaded as a model's own code.
 
+The config's `slowdown` is that share, and `every` says on which steps the time is spent.
+"""
+
+from collections import deque
 from functools import wraps
-from time import perf_counter
+from statistics import median
+from time import thread_time  # It stands still while the worker is paused, as the stopwatch does.
 from typing import Any
 
 from transformers import LlamaForCausalLM
 
 
 class SlowedLlama(LlamaForCausalLM):
-    _mark = 0.0
-
-    def generate(self, *arguments: Any, **options: Any) -> Any:
-        self._mark = perf_counter()
-        return super().generate(*arguments, **options)
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self._step_began, self._steps = 0.0, 0
+        self._recent_steps: deque[float] = deque(maxlen=config.every)
 
     @wraps(LlamaForCausalLM.forward)
     def forward(self, *arguments: Any, **options: Any) -> Any:
         output = super().forward(*arguments, **options)
-        now = perf_counter()
-        # Since the last step ended, so that the time between steps is stretched too.
-        until = now + self.config.slowdown * (now - self._mark)
-        while perf_counter() < until:
-            pass
-        self._mark = perf_counter()
+        if options["input_ids"].shape[1] == 1:
+            self._recent_steps.append(thread_time() - self._step_began)
+            self._steps += 1
+            if self._steps % self.config.every == 0:
+                until = thread_time() + self.config.slowdown * self.config.every * median(self._recent_steps)
+                while thread_time() < until:
+                    pass
+        self._step_began = thread_time()
         return output

@@ -1,32 +1,40 @@
-"""How often verdicts are right on real workers, beside five trials of A and then five of B.
+"""How sharp and how often right verdicts are: the real command, with default flags, on SmolLM2-135M.
 
-Targets: at most 1 false verdict in 20 runs of identical variants, and a 5% slowdown found in 9 of 10.
+Targets:
+  twins    decode and prefill within ±1.5% in the median run, in 90 s; of 20 runs, at most 1 with any false verdict,
+           and `same` on decode in at least 16
+  even     decoding 3% slower at every step: found in 9 of 10, with the truth inside the interval
+  tenth    the same, with all of it on every tenth step
+  large    135M against 360M: steps and trials agree, and it is settled in 40 s
 """
 
 import argparse
+import json
 import multiprocessing
 import random
+import shutil
+import subprocess
+import sys
 import time
-from collections import Counter
+from math import log
 from pathlib import Path
-from statistics import mean
+from statistics import median
 from tempfile import TemporaryDirectory
 
-from quick_workers import quick_python
-from small_model import small_model
+from huggingface_hub import snapshot_download
 
 import tokenpace
-from tokenpace.metrics.table import judged
-from tokenpace.metrics.values import values
-from tokenpace.results.reading import read_run
 
-MARGIN = 1.02
-LONGEST_HOG_SECONDS = 3 * 3600
+MODEL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+CASE = ["--dtype", "float32", "-p", "64", "-g", "16"]
+SLOWDOWN = 0.03
+RUNS = {"twins": 20, "even": 5, "tenth": 5, "large": 3}
+LONGEST_HOG_SECONDS = 600
 
 
-def hog() -> None:
-    """Keeps a core busy for up to 2 s, rests for up to 4 s, and so on."""
-    bursts, end = random.Random(0), time.monotonic() + LONGEST_HOG_SECONDS
+def hog(seed: int) -> None:
+    """Keep a core busy for up to 2 s, rest for up to 4 s, and so on."""
+    bursts, end = random.Random(seed), time.monotonic() + LONGEST_HOG_SECONDS
     while time.monotonic() < end and multiprocessing.parent_process().is_alive():
         until = time.monotonic() + bursts.uniform(0.2, 2)
         while time.monotonic() < until:
@@ -34,58 +42,84 @@ def hog() -> None:
         time.sleep(bursts.uniform(0.5, 4))
 
 
-def measured(options: dict) -> tokenpace.Summary:
-    output = options["output"]
-    if output.exists() and read_run(output).finished:
-        return tokenpace.read(output)
+def slowed_model(folder: Path, every: int) -> Path:
+    """Make a folder with the real model's weights, and code that can slow it."""
+    source, target = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])), folder / "slowed"
+    target.mkdir()
+    for file in source.iterdir():
+        if file.name != "config.json":
+            (target / file.name).symlink_to(file)
+    own = {"auto_map": {"AutoModelForCausalLM": "slowed_llama.SlowedLlama"}, "slowdown": 0.0, "every": every}
+    (target / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | own))
+    shutil.copy(Path(__file__).with_name("slowed_llama.py"), target)
+    return target
+
+
+def arguments_for(scenario: str, scratch: Path) -> list[object]:
+    if scenario == "twins":
+        return [MODEL, "--vary", "env.COPY=1,2"]
+    if scenario == "large":
+        return ["--vary", f"model={MODEL},{LARGER}"]
+    model = slowed_model(scratch, every=10 if scenario == "tenth" else 1)
+    return [model, "--trust-remote-code", "--vary", f"load.slowdown=0,{SLOWDOWN}"]
+
+
+def measure(scenario: str, seed: int, with_hog: bool, flags: list[str], output: Path) -> None:
+    """Run the command once, and save its wall time beside its results file."""
     output.unlink(missing_ok=True)
-    return tokenpace.run(**options)
+    neighbour = multiprocessing.Process(target=hog, args=[seed], daemon=True)
+    with TemporaryDirectory() as scratch:
+        words = ["run", *arguments_for(scenario, Path(scratch)), *CASE, "--seed", seed, "-o", output, *flags]
+        if with_hog:
+            neighbour.start()
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "tokenpace", *map(str, words)], capture_output=True, check=True)
+    output.with_suffix(".seconds").write_text(f"{time.perf_counter() - start:.1f}")
+    if with_hog:
+        neighbour.terminate()
 
 
-def interleaved(options: dict) -> dict[str, str]:
-    return {one["metric"]: one["verdict"] for one in measured(options).comparisons}
+def report(scenario: str, files: list[Path]) -> None:
+    runs = [{one["metric"]: one for one in tokenpace.read(file).comparisons} for file in files]
+    seconds = [float(file.with_suffix(".seconds").read_text()) for file in files]
 
+    def reach(metric: str) -> str:
+        return f"±{median(log(run[metric]['speedup']['high'] / run[metric]['speedup']['low']) / 2 for run in runs):.2%}"
 
-def one_after_the_other(options: dict) -> dict[str, str]:
-    """What a one-off script does: compares two means, and believes a difference past the margin."""
-    run = read_run(measured(options | {"workers": "alternate", "rounds": 1, "num_trials": 5}).path)
-    case, verdicts = run.experiment.cases[0], {}
-    for metric in (one.name for one in judged("run", None)):
-        ratio = mean(values(metric, run.trials("B", case))) / mean(values(metric, run.trials("A", case)))
-        verdicts[metric] = "faster" if ratio > MARGIN else "slower" if ratio < 1 / MARGIN else "same"
-    return verdicts
+    print(f"{scenario}: {len(runs)} runs, a median of {median(seconds):.0f} s (at most {max(seconds):.0f})")
+    print(
+        f"  median intervals: decode {reach('decode_tps')}, prefill {reach('prefill_tps')}, output {reach('output_tps')}"
+    )
+    print(f"  judged by steps in {sum(run['decode_tps']['method'] == 'steps' for run in runs)}")
+    decodes = [run["decode_tps"] for run in runs]
+    if scenario == "twins":
+        false = sum(any(one["verdict"] in ("faster", "slower") for one in run.values()) for run in runs)
+        print(f"  any false verdict in {false}; decode `same` in {sum(one['verdict'] == 'same' for one in decodes)}")
+    elif scenario == "large":
+        print("  decode:", ", ".join("{value:.3f} ({low:.3f}-{high:.3f})".format(**one["speedup"]) for one in decodes))
+    else:
+        inside = [one["speedup"]["low"] <= 1 / (1 + SLOWDOWN) <= one["speedup"]["high"] for one in decodes]
+        found = [one["verdict"] == "slower" for one in decodes]
+        estimate = median(1 / one["speedup"]["value"] - 1 for one in decodes)
+        print(f"  found in {sum(found)}; the truth inside in {sum(inside)}; the median estimate {estimate:.2%}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS), help="these scenarios")
+    parser.add_argument("--runs", type=int, help="of each scenario")
     parser.add_argument("--hog", action="store_true", help="run beside a bursty CPU hog")
-    parser.add_argument(
-        "--keep", type=Path, help="a folder for the results files; runs finished there are not repeated"
-    )
-    parser.add_argument("--slowed", type=int, default=10, help="runs with a slowdown, of up to 60 s of trials")
-    parser.add_argument("--identical", type=int, default=20, help="runs of identical variants, of up to 12 s")
-    parser.add_argument("--cold", action="store_true", help="start each worker afresh, which takes twice as long")
-    arguments = parser.parse_args()
-    if arguments.hog:
-        multiprocessing.Process(target=hog, daemon=True).start()
-    with TemporaryDirectory() as folder:
-        model = small_model(Path(folder))
-        if not arguments.cold:
-            model["set"] = {"python": quick_python(Path(folder))}
-        for slowdown, runs, seconds in ((0.05, arguments.slowed, 60), (0.0, arguments.identical, 12)):
-            variants = [{"name": "A"}, {"name": "B", "load.slowdown": slowdown}]
-            hits: Counter[str] = Counter()
-            for seed in range(runs):
-                for method in (interleaved, one_after_the_other):
-                    output = Path(arguments.keep or folder, f"{method.__name__}-{slowdown}-{seed}.jsonl")
-                    verdicts = method(
-                        model | {"variant": variants, "seed": seed, "max_time": seconds, "output": output}
-                    )
-                    said = {"faster", "slower"} & set(verdicts.values())
-                    hits[method.__name__] += verdicts["decode_tps"] == "slower" if slowdown else bool(said)
-            what = "found decoding 5% slower" if slowdown else "gave any false verdict"
-            for name, count in hits.items():
-                print(f"{name}: {what} in {count} of {runs} runs", flush=True)
+    parser.add_argument("--keep", type=Path, help="a folder for the results files; runs found there are not repeated")
+    options, flags = parser.parse_known_args()  # Any other flag, such as --cold-starts, goes to the command.
+    with TemporaryDirectory() as scratch:
+        for scenario in options.only:
+            name = "-".join([scenario, "hog" if options.hog else "idle", *(flag.strip("-") for flag in flags)])
+            seeds = range(options.runs or RUNS[scenario])
+            files = [Path(options.keep or scratch, f"{name}-{seed}.jsonl") for seed in seeds]
+            for seed, file in enumerate(files):
+                if not file.with_suffix(".seconds").exists():
+                    measure(scenario, seed, options.hog, flags, file)
+            report(scenario, files)
 
 
 if __name__ == "__main__":
