@@ -22,7 +22,7 @@ _MOST_EXTRA_PREFILLS = 2
 _LEAST_ROUNDS = 4  # with fewer, the differences between processes outweigh what steps would gain
 _LEAST_TURNS = 4  # a trial of fewer is a short turn already
 # Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
-_TURN, _CACHED_MODELS_TURN, _UNPROVEN_TURN = 0.008, 0.1, 0.25
+_TURN, _CACHED_MODELS_TURN, _UNPROVEN_TURN = 0.015, 0.1, 0.25
 
 
 def may_step(run: Run, variants: Sequence[str]) -> bool:
@@ -51,7 +51,7 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     step = min(max(map(_step_seconds, traces)) for traces in requests) or seconds
     return TurnPlan(
         seconds,
-        prefill_turns=max(1, int(prefill / seconds)),
+        prefill_turns=max(1, int(2 * prefill / seconds)),  # Its turns are shorter, as there are so few of them.
         decode_turns=max(1, int(step / seconds)),
         decode_steps=ceil(seconds / step),
         variants=len(variants),

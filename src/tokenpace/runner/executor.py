@@ -63,9 +63,11 @@ class Executor:
     def _prepare(self, step: Step) -> bool:
         """Load and warm up all the step's workers, so that nothing comes between its trials. False if one failed."""
         names = [name for name in self._run.experiment.names if name in step.variants]
+        if step.round.number % 2:
+            names.reverse()  # Whatever comes of starting or warming up first is then shared alike.
         if step.round != self._round:
             self._round = step.round
-            self._pool.restart(names[::-1] if step.round.number % 2 else names)  # so that none always starts first
+            self._pool.restart(names)
         for name in names:
             with self._recovery(name, step.case):
                 self._pool.worker(name)
