@@ -37,6 +37,11 @@ def describe() -> dict[str, Any]:
     }
 
 
+def git_commit() -> str | None:
+    """The commit of the working folder, with "-dirty" if a tracked file differs from it."""
+    return _output("git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*") or None
+
+
 def available_memory() -> int:
     return min(psutil.virtual_memory().available, _memory_limit())
 

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from tokenpace import engines
 from tokenpace.errors import InputError, suggestion
+from tokenpace.naming import variant_named
 from tokenpace.plan import values
 from tokenpace.plan.build import by_own_names, first_problem, flag_name, validate
 from tokenpace.plan.options import Plan
@@ -58,6 +59,9 @@ def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
         varied = dict(zip(vary, picks, strict=True))
         settings = _checked(plan, _with_defaults(plan, plan.set | listed | varied, launched or {}))
         found.append(Variant(_name(plan.set, listed, varied), settings))
+    if plan.baseline:
+        first = variant_named(plan.baseline, [variant.name for variant in found])
+        found.sort(key=lambda variant: variant.name != first)
     return found
 
 

@@ -11,7 +11,7 @@ from tokenpace.records import Budget, Case, Experiment, Header, Variant
 from tokenpace.redaction import Redactor
 
 # The experiment spells the first out as its variants and cases. The second have no bearing on what is measured.
-_SPELLED_OUT = {"set", "vary", "variant", "cases"}
+_SPELLED_OUT = {"set", "vary", "variant", "baseline", "cases"}
 _NOT_SAVED = {"label", "output", "resume", "retry_failed", "no_limits", "timeout", "header", "api_key_env"}
 
 
@@ -30,4 +30,6 @@ def header_of(
     if dataset:
         options |= {"dataset_digest": dataset.digest, "dataset_rows": len(dataset.samples)}
     redacted = [Variant(variant.name, redactor.value(variant.settings)) for variant in variants]
-    return Header(Experiment(plan.command, redactor.value(options), redacted, cases), budget, environment.describe())
+    origin = {"label": plan.label and redactor.text(plan.label), "commit": environment.git_commit()}
+    experiment = Experiment(plan.command, redactor.value(options), redacted, cases)
+    return Header(experiment, budget, environment.describe() | origin)

@@ -119,6 +119,7 @@ class Plan(Gate):
         SETTINGS, "KEY=A,B", "Compare a variant for each value. The first is the baseline.", repeats=True)] = {}
     variant: Annotated[PairLists, Flag(
         SETTINGS, "'KEY=V KEY=V'", "Add a variant; name= labels it. The first is the baseline.", repeats=True)] = []
+    baseline: Annotated[str | None, Flag(SETTINGS, "NAME", "The variant that the others are compared with.")] = None
     model: Annotated[Any, Setting(SETTINGS, "MODEL", "The model.")] = None
     tokenizer: Annotated[Any, Setting(SETTINGS, "NAME", "A tokenizer other than the model's.")] = None
 

@@ -17,7 +17,7 @@ from tokenpace.summary.schema import Analysis, Figures
 from tokenpace.summary.single import describe, summarize
 
 # Facts of the environment that change by themselves, or are compared as a variant's settings.
-_INCIDENTAL = ("date", "load_average", "threads", "libraries", "cpu_cache_bytes")
+_INCIDENTAL = ("date", "label", "commit", "load_average", "threads", "libraries", "cpu_cache_bytes")
 # Options that change the work of a case.
 _WORK = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "requests", "duration", "arrivals")
 _LISTED = 6

@@ -1,0 +1,17 @@
+"""Finding the variant that a user names."""
+
+from collections.abc import Sequence
+
+from tokenpace.errors import InputError, suggestion
+
+
+def variant_named(given: str, names: Sequence[str]) -> str:
+    """Return the name that is `given`, or the only one that has it as a word or as a setting's value."""
+    if given in names:
+        return given
+    found = [name for name in names if any(given in (word, word.partition("=")[2]) for word in name.split())]
+    if not found:
+        raise InputError(f"no variant is named {given!r}. {suggestion(given, names)}")
+    if len(found) > 1:
+        raise InputError(f"{given!r} could be any of these variants: {', '.join(found)}")
+    return found[0]
