@@ -16,6 +16,16 @@ def completed(trial: Trial) -> list[Trace]:
     return [trace for trace in trial.traces if trace.end != "failed" and trace.ticks]
 
 
+def finished(trial: Trial) -> list[Trace]:
+    """Return the requests that completed or failed, which is all of them unless the trial was cut short."""
+    return [trace for trace in trial.traces if trace.end != "unfinished"] if trial.partial else trial.traces
+
+
+def arrivals(trial: Trial) -> list[Trace]:
+    """Return the requests that a rate counts: of a conversation, only the first."""
+    return [trace for trace in trial.traces if trace.turn in (None, 1)]
+
+
 def _streamed(trial: Trial) -> list[Trace]:
     """Return the completed requests whose ticks show where prefill ended and how decoding went."""
     return [trace for trace in completed(trial) if not trace.delivery]
@@ -62,7 +72,7 @@ def total_s(trial: Trial) -> float | None:
     if not traces:
         return None
     # N arrivals span only N-1 gaps, which would show a fast server doing more than it was offered.
-    offered = len(trial.traces) / trial.case.rate if trial.case.rate else 0
+    offered = len(arrivals(trial)) / trial.case.rate if trial.case.rate else 0
     return max(offered, max(t.ticks[-1] for t in traces) - min(t.start for t in trial.traces))
 
 
@@ -78,6 +88,18 @@ def wasted_share(trial: Trial) -> float | None:
         return None
     wasted = sum(t.wasted_slots or 0 for t in traces)
     return wasted / (wasted + sum(t.prompt_tokens + t.generated_tokens for t in traces))
+
+
+def cache_hit_share(traces: Iterable[Trace]) -> float | None:
+    """Return the share of prompt tokens that the server took from its cache, or None if it never told.
+
+    Some servers leave the count out where it is zero, so once one request has it, all count.
+    """
+    traces = list(traces)
+    if all(trace.cached_tokens is None for trace in traces):
+        return None
+    cached = sum(trace.cached_tokens or 0 for trace in traces)
+    return cached / max(1, cached, sum(trace.prompt_tokens for trace in traces))
 
 
 def ttft(trace: Trace) -> Sequence[float]:

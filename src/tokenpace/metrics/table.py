@@ -103,6 +103,18 @@ _TABLE = (
     ),
     Metric("slo_share", "within SLO", "share", "requests within the SLO, over all requests", _LOAD, column_in=_LOAD),
     Metric(
+        "steady_tps", "steady output", "tok/s", "generated tokens a second, with ramp-up and drain left out",
+        _LOAD, column_in=_LOAD, charted_against=("concurrency", "rate", "speed"),
+    ),
+    Metric(
+        "steady_requests_per_s", "steady requests", "/s",
+        "completed requests a second, with ramp-up and drain left out", _LOAD, column_in=_LOAD,
+    ),
+    Metric(
+        "cache_hit_share", "cache hits", "share",
+        "of prompt tokens, those that the server took from its prefix cache", _LOAD, column_in=_LOAD,
+    ),
+    Metric(
         "bandwidth_use", "bandwidth use", "share",
         "the bytes that decoding must read each second, over the device's measured best", _RUN,
     ),

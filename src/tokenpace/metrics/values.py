@@ -26,13 +26,16 @@ def pooled(name: str, trials: Iterable[Trial]) -> Floats:
 
 
 def of_trial(name: str, trial: Trial) -> float | None:
-    """A metric's value in one trial. That of a per-request metric is the median over its requests."""
+    """A metric's value in one trial. That of a per-request metric is the median over its requests.
+
+    Part of a trial has only those, since its unfinished requests' work is missing from any total.
+    """
     if name not in trial.known:
         metric = METRICS[name]
         if metric.per_request and len(samples := pooled(name, [trial])):
             trial.known[name] = float(np.median(samples, overwrite_input=True))
         else:
-            trial.known[name] = metric.per_trial(trial) if metric.per_trial else None
+            trial.known[name] = metric.per_trial(trial) if metric.per_trial and not trial.partial else None
     return trial.known[name]
 
 

@@ -17,9 +17,9 @@ from tokenpace.records.model import (
     WorkerStart,
 )
 from tokenpace.records.notice import Notice, first_few, notice
-from tokenpace.records.run import FORMAT, Compilation, End, Failure, Header, Record, Retry, Run, Status
+from tokenpace.records.run import FORMAT, Compilation, End, Failure, Header, Record, Retry, Run, Status, WarmUp
 from tokenpace.records.trace import MARK_WIDTH, Trace, fingerprint
-from tokenpace.records.trial import Readings, Trial, Turn, merge_trials
+from tokenpace.records.trial import Readings, Series, Trial, Turn, merge_trials
 from tokenpace.records.work import Case, Conversation, Job, Prompt, Request, Settings, TurnPlan, Variant, fits_context
 
 __all__ = [
@@ -50,6 +50,7 @@ __all__ = [
     "Retry",
     "Run",
     "SequenceMemory",
+    "Series",
     "Settings",
     "Status",
     "Trace",
@@ -57,6 +58,7 @@ __all__ = [
     "Turn",
     "TurnPlan",
     "Variant",
+    "WarmUp",
     "WorkerStart",
     "fingerprint",
     "first_few",

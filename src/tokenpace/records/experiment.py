@@ -43,3 +43,5 @@ class Budget:
     precision: float | None  # None leaves it to the stopping rule
     max_time: float
     rounds: int | None
+    max_level: float | None = None  # the highest that --find tries; None leaves it to the policy
+    max_search_time: float | None = None  # for each search

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tokenpace.records.experiment import Budget, Experiment
@@ -35,6 +35,15 @@ class Compilation:
 
 
 @dataclass(frozen=True)
+class WarmUp:
+    """How long a server took over a lone request before a case. The case's first trial is sized by it."""
+
+    variant: str
+    case: Case
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Failure:
     """Why a case was not measured, or with no case, why its variant did not load."""
 
@@ -59,19 +68,21 @@ class End:
     limits: dict[str, DeviceLimits] | None = None  # by variant
 
 
-Record = Loaded | Trial | Compilation | Failure | Retry | Budget | Notice | End
+Record = Loaded | Trial | Compilation | WarmUp | Failure | Retry | Budget | Notice | End
 
 
 class Run:
     """The records of one run, indexed. Policies and figures are pure functions of it."""
 
     def __init__(self, header: Header, records: Iterable[Record] = ()) -> None:
-        self.experiment = header.experiment
+        self.header = header
+        self.experiment = header.experiment  # A search adds each level that it tries to the cases.
         self.budget = header.budget
         self.environment = header.environment
         self.loaded: dict[str, Loaded] = {}
         self.starts: dict[str, list[WorkerStart]] = {}
         self.compilations: list[Compilation] = []
+        self.warm_up_seconds: dict[tuple[str, Case], float] = {}
         self.notices: list[Notice] = []
         self.limits: dict[str, DeviceLimits] = {}
         self.finished = False
@@ -80,6 +91,7 @@ class Run:
         self.latest_case: Case | None = None
         self._trials: dict[tuple[str, Case], list[Trial]] = {}
         self._stepped_trials: dict[tuple[str, Case], list[Trial]] = {}
+        self._partial_trials: dict[tuple[str, Case], list[Trial]] = {}
         self._failures: dict[tuple[str, Case | None], Failure] = {}
         self._requests_sent = Counter[str]()
         for record in records:
@@ -92,14 +104,24 @@ class Run:
                 self.loaded.setdefault(record.variant, record)
                 self.starts.setdefault(record.variant, []).append(record.start)
                 self._failures.pop((record.variant, None), None)
+            case Trial(partial=True):
+                self._add_case(record.case)
+                self._requests_sent[record.variant] += _first_turns(record)
+                parts = self._partial_trials.setdefault((record.variant, record.case), [])
+                parts.append(self._with_earlier_parts(record))
             case Trial():
+                self._add_case(record.case)
+                self._requests_sent[record.variant] += _first_turns(record)
+                record = self._with_earlier_parts(record)
                 trials = self._stepped_trials if record.turns else self._trials
                 trials.setdefault((record.variant, record.case), []).append(record)
-                self._requests_sent[record.variant] += len(record.traces)
                 self.latest_trial, self.latest_case = record, record.case
             case Compilation():
                 self.compilations.append(record)
+            case WarmUp():
+                self.warm_up_seconds[record.variant, record.case] = record.seconds
             case Failure():
+                self._add_case(record.case)
                 self._failures[record.variant, record.case] = record
                 self.latest_case = record.case or self.latest_case
             case Retry():
@@ -107,6 +129,7 @@ class Run:
                 self._failures.pop((record.variant, record.case), None)
                 self._trials.pop((record.variant, record.case), None)
                 self._stepped_trials.pop((record.variant, record.case), None)
+                self._partial_trials.pop((record.variant, record.case), None)
                 self.latest_trial = self.latest_case = None
             case Budget():
                 self.budget = record
@@ -115,6 +138,34 @@ class Run:
                 self.notices.append(record)
             case End():
                 self.limits = self.limits | (record.limits or {})
+
+    def _add_case(self, case: Case | None) -> None:
+        """List a level that a search has tried among the cases, in order of level."""
+        if case and self.experiment.options.get("find") and case not in self.experiment.case_numbers:
+            sizes = [planned.at_level(None) for planned in self.header.experiment.cases]
+            cases = sorted([*self.experiment.cases, case], key=lambda one: (sizes.index(one.at_level(None)), one.level))
+            self.experiment = replace(self.experiment, cases=cases)
+
+    def _with_earlier_parts(self, record: Trial) -> Trial:
+        """Join a record to the requests that were saved while its trial was under way."""
+        if not self.has_earlier_parts(record):
+            return record
+        traces = self._partial_trials[record.variant, record.case].pop().traces
+        traces += record.traces  # in place, as a long trial has thousands of parts
+        return replace(record, traces=traces)
+
+    def has_earlier_parts(self, record: Trial) -> bool:
+        parts = self.partial_trials(record.variant, record.case)
+        return bool(parts) and parts[-1].started == record.started
+
+    def partial_trials(self, variant: str, case: Case) -> list[Trial]:
+        """What was saved of a row's trials that never ended."""
+        return self._partial_trials.get((variant, case), [])
+
+    def shown_trials(self, variant: str, case: Case) -> list[Trial]:
+        """The trials that a row's figures come from: its whole ones or, if it has none, the longest part of one."""
+        parts = sorted(self.partial_trials(variant, case), key=lambda part: len(part.traces))
+        return self.trials(variant, case) or parts[-1:]
 
     def trials(self, variant: str, case: Case) -> list[Trial]:
         """A row's whole trials, which were never paused, in the order that they ran."""
@@ -128,6 +179,7 @@ class Run:
         return [trial for name in variants for trial in (*self.trials(name, case), *self.stepped_trials(name, case))]
 
     def requests_sent(self, variant: str) -> int:
+        """How many prompts a variant has been sent. A conversation counts once."""
         return self._requests_sent[variant]
 
     def failure(self, variant: str, case: Case | None) -> Failure | None:
@@ -143,3 +195,7 @@ class Run:
 
     def has_notice(self, code: str) -> bool:
         return any(notice.code == code for notice in self.notices)
+
+
+def _first_turns(trial: Trial) -> int:
+    return sum(trace.turn in (None, 1) for trace in trial.traces)

@@ -13,7 +13,7 @@ MARK_WIDTH = 4
 Delivery = Literal["buffered", "hidden"]
 
 
-@dataclass
+@dataclass(slots=True)
 class Trace:
     """One request as it happened.
 
@@ -24,7 +24,7 @@ class Trace:
     ticks: Sequence[float]
     prompt_tokens: int
     generated_tokens: int
-    end: Literal["length", "eos", "failed"] = "length"
+    end: Literal["length", "eos", "failed", "unfinished"] = "length"  # the last only in a trial that was cut short
     tick_tokens: Sequence[int] | None = None  # None: one token a tick
     fingerprint: str | None = None
     wasted_slots: int | None = None  # padding, and steps spent finished in a running batch
@@ -33,11 +33,14 @@ class Trace:
     error: str | None = None  # "cause: detail"
     asked_tokens: int | None = None  # set if a server was asked for an exact length
     least_prompt_tokens: int | None = None  # the prompt's length by the client's own count
-    cached_tokens: int | None = None
+    cached_tokens: int | None = None  # None where the server does not tell
     estimated: bool | None = None  # true if the counts are not the server's own
     ignored_eos_at: int | None = None  # how many tokens came before the first EOS, if generation went on past it
     known_tokens: int | None = None  # how many the fingerprint covers, if the engine hides ids or forbids EOS
     delivery: Delivery | None = None  # None: the ticks show when the tokens were generated
+    shared_tokens: int | None = None  # what a perfect prefix cache would hit, where sharing was asked for
+    conversation: int | None = None  # its number within the trial
+    turn: int | None = None  # within that conversation, from 1
 
     def __post_init__(self) -> None:
         self.ticks = array("d", self.ticks)  # An array takes a quarter of a list's memory.
@@ -65,9 +68,17 @@ def fingerprint(prompt: object, output: Iterable[object]) -> str:
 
     Two fingerprints show where two outputs diverge, and give away neither prompt nor output.
     """
-    running = blake2b(digest_size=MARK_WIDTH // 2)
-    marks = []
-    for piece in (prompt, *output):
+    return finish_fingerprint(begin_fingerprint(prompt), output)
+
+
+def begin_fingerprint(prompt: object) -> blake2b:
+    """Hash a prompt, so that it need not be kept until its output has come."""
+    return blake2b(repr(prompt).encode() + b"\0", digest_size=MARK_WIDTH // 2)
+
+
+def finish_fingerprint(begun: blake2b, output: Iterable[object]) -> str:
+    running, marks = begun.copy(), [begun.hexdigest()]
+    for piece in output:
         running.update(repr(piece).encode() + b"\0")
         marks.append(running.hexdigest())
     return "".join(marks)

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from typing import Any
+
 from tokenpace.records.trace import Trace
 from tokenpace.records.work import Case
 
 # What meters read during a trial, by names that end in their unit.
 Readings = dict[str, float]
+# Readings over time: "time_s", on the clock of the trial's traces, and a list as long for each thing that was read.
+Series = dict[str, list[float | None]]
 
 # Each process has its own amount of these. Any other reading is of something that the processes share.
 _ADDED_UP = frozenset({"peak_memory_bytes", "worker_cpu_s"})
@@ -42,8 +46,12 @@ class Trial:
     # Set if the variants took turns within the trial. Such a stepped trial gives speedups, and never a row's figures.
     turns: list[Turn] | None = None
     prefill_only: bool | None = None  # Its requests were cut to one token, so it says nothing of the other speeds.
+    # A long load test saves its finished requests as it goes, in records that have this set and the same `started`.
+    # The trial's own record then holds only the rest. If it never came, the parts are all that there is.
+    partial: bool | None = None
+    server_metrics: Series | None = None  # what the server's Prometheus page said
     # Metrics that were already worked out, since a policy asks for them again after every trial. It is not saved.
-    known: dict[str, float | None] = field(default_factory=dict, init=False, compare=False, repr=False)
+    known: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
 def merge_trials(parts: Sequence[Trial]) -> Trial:

@@ -20,19 +20,41 @@ Prompt = list[int] | str | Conversation
 
 @dataclass(frozen=True)
 class Case:
-    """One size of work. `prompt_tokens` is None for real prompts."""
+    """One size of work. `prompt_tokens` is None for real prompts, and both lengths are None for a trace."""
 
     prompt_tokens: int | None
     generation_tokens: int | None = None
     batch_size: int | None = None
     concurrency: int | None = None
     rate: float | None = None
+    speed: float | None = None  # how many times faster than it was recorded a trace is replayed
+    # Where these are set, lengths are drawn from a range, whose top is `prompt_tokens` or `generation_tokens`.
+    min_prompt_tokens: int | None = None
+    min_generation_tokens: int | None = None
+
+    @property
+    def level_kind(self) -> str:
+        """The name of the field that says how much load a server is under."""
+        return "speed" if self.speed else "rate" if self.rate else "concurrency"
+
+    @property
+    def level(self) -> float:
+        return self.speed or self.rate or self.concurrency or 1
+
+    def at_level(self, level: Any) -> "Case":
+        return replace(self, **{self.level_kind: level})
+
+    def size_text(self, name: str) -> str:
+        """One of the sizes as the command line takes it, but with thousands separated."""
+        least = getattr(self, f"min_{name}", None)
+        return f"{least:,}..{getattr(self, name):,}" if least else f"{getattr(self, name):,}"
 
     def sizes(self) -> dict[str, Any]:
         return {k: v for k, v in asdict(self).items() if v is not None or k == "prompt_tokens"}
 
     def __str__(self) -> str:
-        return ", ".join(f"{key.split('_')[0]} {size:,}" for key, size in asdict(self).items() if size)
+        names = [name for name, size in asdict(self).items() if size and not name.startswith("min_")]
+        return ", ".join(f"{name.split('_')[0]} {self.size_text(name)}" for name in names)
 
 
 def fits_context(prompt_tokens: int, max_tokens: int, context: int | None) -> bool:
@@ -51,6 +73,11 @@ class Variant:
 class Request:
     prompt: Prompt
     max_tokens: int
+    prompt_tokens: int | None = None  # the length that a synthetic text was made to have
+    shared_tokens: int | None = None  # how many of those earlier requests had too, where sharing was asked for
+    # What a user goes on to say, each time after the server's answer. None if this is not a conversation.
+    later_turns: "tuple[Request, ...] | None" = None
+    line: int | None = None  # in a trace's file
 
     @property
     def ids(self) -> list[int]:
@@ -82,7 +109,10 @@ class Job:
     longest_prompt: int | None = None  # of the whole data set, of which a warm-up has only a part
     template_args: dict[str, Any] = field(default_factory=dict)  # for an engine that applies the template itself
     turns: TurnPlan | None = None
+    think_time: float = 0.0  # how long a user waits after each answer
+    stagger: float = 0.0  # in a closed loop, the seconds over which the users' first requests are spread
 
     def cut_to(self, max_tokens: int) -> "Job":
         """This job with no answer longer than so many tokens."""
-        return replace(self, requests=[Request(one.prompt, min(one.max_tokens, max_tokens)) for one in self.requests])
+        requests = [replace(one, max_tokens=min(one.max_tokens, max_tokens)) for one in self.requests]
+        return replace(self, requests=requests)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenpace.records import Budget, End, Header, Loaded, ModelShape, Record, Run, Trial
+from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Record, Run, Trial, WarmUp
 
 _LARGEST = 1e30
 _Amount = Annotated[float, Field(ge=0, lt=_LARGEST)]
@@ -17,7 +17,9 @@ class _Criteria(BaseModel, strict=True, defer_build=True):
     """The options of a saved experiment that its summary depends on."""
 
     margin: float = Field(ge=0)
-    slo: dict[Literal["ttft", "tpot", "latency"], float] = {}
+    slo: dict[Annotated[str, Field(pattern=r"^(ttft|tpot|latency)(\.p[1-9]\d?(\.\d+)?)?$")], float] = {}
+    find: Literal["concurrency", "rate", "speed"] | None = None
+    think_time: _Amount = 0
     slo_target: float | None = Field(None, gt=0, le=1)
     max_error_rate: float = 0
     dataset_rows: int = 0
@@ -59,6 +61,8 @@ def check_record(record: Record, run: Run) -> None:
             if isinstance(shape := record.shape, ModelShape):
                 _check_amounts([*astuple(shape)[:-1], *shape.windows, 1 - shape.active_share])
                 _check_divisors([shape.dense_bytes, shape.head_parameters])
+        case Failure(case=Case() as case) | WarmUp(case=case) if run.experiment.options.get("find"):
+            _check_case(case, run)
         case Budget():
             _check_amounts(astuple(record))
         case End():
@@ -66,18 +70,29 @@ def check_record(record: Record, run: Run) -> None:
                 _check_divisors([limits.bandwidth, limits.matmul.get("float32", 0), *limits.matmul.values()])
 
 
+def _check_case(case: Case, run: Run) -> None:
+    _check_amounts(astuple(case))
+    if case in run.experiment.case_numbers:
+        return
+    planned = run.header.experiment.cases if run.experiment.options.get("find") else []
+    if not any(case == one.at_level(case.level) for one in planned):
+        raise ValueError("the header has no such case")
+
+
 def _check_trial(trial: Trial, run: Run) -> None:
-    if not trial.traces:
+    if not (trial.traces or run.has_earlier_parts(trial)):
         raise ValueError("a trial has no requests")
     if trial.variant not in run.loaded:
         raise ValueError(f"the variant {trial.variant!r} was never loaded")
-    if trial.case not in run.experiment.case_numbers:
-        raise ValueError("the header has no such case")
+    _check_case(trial.case, run)
+    if len({len(values) for values in (trial.server_metrics or {}).values()}) > 1:
+        raise ValueError("the server's metrics are not all as long")
     _check_amounts(value for part in (trial.readings, *(trial.part_readings or ())) for value in part.values())
     for trace in trial.traces:
         if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
             raise ValueError("a request's times are out of order")
         _check_amounts([trace.prompt_tokens, trace.generated_tokens, trace.wasted_slots, trace.least_prompt_tokens])
+        _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn])
 
 
 def _check_amounts(amounts: Iterable[float | None]) -> None:

@@ -44,7 +44,7 @@ def _encode(record: Header | Record) -> Iterator[bytes]:
     yield b"}\n"
 
 
-def _differences(saved: Header | Run, new: Header) -> list[str]:
+def _differences(saved: Header, new: Header) -> list[str]:
     """What keeps the new header's run from going on where the saved one stopped."""
     before, now = saved.experiment, new.experiment
     # An option that an older file does not know is not compared.
@@ -113,7 +113,7 @@ class ResultsFile:
         try:
             _lock(file, path)
             run, whole = read_records(file, path)
-            if changed := _differences(run, header):
+            if changed := _differences(run.header, header):
                 raise InputError(f"cannot resume {path}: it has a different plan ({', '.join(changed)})")
         except InputError:
             file.close()

@@ -1,0 +1,70 @@
+"""Whether a server kept up with an open loop.
+
+Random arrivals pile up now and then in front of any server, so rising latency alone does not show overload. But a
+server that has room works through such a pile faster than the average rate of arrivals, and an overloaded one cannot.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenpace.metrics.formulas import Floats
+from tokenpace.metrics.timeline import Timeline
+
+_LEAST_REQUESTS = 8
+_LEAST_RISE = 0.02  # seconds of delay, for each second of the trial
+_KEEPS_UP = 0.98  # of the offered rate
+_LEAST_STRETCH = 0.25  # of the trial
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """How requests were held up in one trial."""
+
+    rise: float  # how much longer they were delayed with each second of the trial
+    since: float  # From here to `until`, no request was served as promptly as the first ones were.
+    until: float
+    is_growing: bool
+
+
+def backlog(line: Timeline) -> Backlog | None:
+    """Examine an open loop's trial, or return None if too few requests arrived to tell."""
+    assert line.offered_s is not None
+    count = int(np.searchsorted(line.starts, line.last_arrival, side="right"))
+    if count < _LEAST_REQUESTS or not line.offered_s:
+        return None
+    starts, delays = line.starts[:count], _delays(line)[:count]
+    early, late = slice(max(2, count // 8)), slice(count // 2, None)
+    usual = np.median(delays[early])
+    seconds = np.median(starts[late]) - np.median(starts[early])
+    rise = float((np.median(delays[late]) - usual) / seconds) if seconds else 0.0
+
+    # A server whose latency depends on its load takes a while to settle, so the first part is never counted.
+    ramp_up = min(np.median(line.visit_ends - line.visit_starts), line.offered_s / 2)
+    # A request that ran on into the drain had it easier, so it does not show that the server had caught up.
+    was_prompt = (delays <= usual) & (line.ends[:count] <= line.last_arrival)
+    last_prompt = np.max(starts, where=was_prompt, initial=line.origin)
+    # Both ends are moments at which an answer began, so that the stretch holds whole requests' worth of work.
+    beginnings = np.sort(line.first_ticks[:count])
+    place = min(count - 1, int(np.searchsorted(beginnings, max(line.origin + ramp_up, last_prompt), side="right")))
+    since, until = float(beginnings[place]), float(beginnings[-1])
+    if rise < _LEAST_RISE or until - since < _LEAST_STRETCH * line.offered_s:
+        return Backlog(rise, since, until, False)
+    before, after = line.tokens_by(np.array([since, until]))
+    served, offered = (after - before) / (until - since), line.tokens.sum() / line.offered_s
+    return Backlog(rise, since, until, bool(served < _KEEPS_UP * offered))
+
+
+def _delays(line: Timeline) -> Floats:
+    """Each request's latency, had its answer been of the average length.
+
+    Tokens after the last arrival are left out where there are others, since the drain speeds them up.
+    """
+    steps = np.divide(line.ends - line.first_ticks, np.maximum(1, line.tokens - 1))
+    for index in np.flatnonzero((line.first_ticks < line.last_arrival) & (line.last_arrival < line.ends)):
+        trace = line.traces[index]
+        if (ticks := int(np.searchsorted(trace.ticks, line.last_arrival))) > 1:
+            tokens = sum(trace.tick_tokens[1:ticks]) if trace.tick_tokens else ticks - 1
+            steps[index] = (trace.ticks[ticks - 1] - trace.ticks[0]) / max(1, tokens)
+    delays: Floats = line.first_ticks - line.starts + steps * (line.tokens.mean() - 1)
+    return delays

@@ -1,0 +1,129 @@
+"""Throughput with a trial's ramp-up and drain left out. docs/capacity.md gives the reasoning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from tokenpace.metrics.formulas import Floats
+from tokenpace.metrics.overload import Backlog, backlog
+from tokenpace.metrics.timeline import Timeline, timeline
+from tokenpace.records import Trial
+
+_MOST_STRETCHES = 10
+_LEAST_OPEN_LOOP = 1.4  # times as long as a request
+_LEAST_WINDOW = 0.5  # of a request's time
+_NEARLY_AS_LONG = 0.75
+_GROWING_VOTE = 0.5
+
+
+@dataclass(frozen=True)
+class Steady:
+    """A row's steady state."""
+
+    token_rates: list[float]  # tokens a second, in successive stretches of its trials
+    request_rates: list[float]
+    shortfall: float = 0.0  # the share by which both may be too high, if delays rose without showing overload
+
+    @property
+    def tokens_per_s(self) -> float:
+        return fmean(self.token_rates)
+
+    @property
+    def requests_per_s(self) -> float:
+        return fmean(self.request_rates)
+
+
+def is_overloaded(trials: Sequence[Trial]) -> bool:
+    """Whether requests piled up faster than the server worked them off. Only an open loop can do that."""
+    found = [one.is_growing for trial in _longest(trials) if (one := _examined(trial)[1])]
+    return bool(found) and fmean(found) >= _GROWING_VOTE
+
+
+def steady_state(trials: Sequence[Trial], think_time: float = 0) -> Steady | None:
+    """The steady state of a row's trials, or None if they were too short to have one."""
+    overloaded = is_overloaded(trials)
+    token_rates: list[float] = []
+    request_rates: list[float] = []
+    rises = []
+    for trial in _longest(trials):
+        line, queue = _examined(trial)
+        if not line:
+            continue
+        if line.offered_s is None:
+            rates = _closed_loop(line, trial.case.concurrency or 1, think_time)
+        elif overloaded:
+            rates = _at_capacity(line, queue) if queue and queue.is_growing else []
+        elif queue and _is_long_enough(trial, line):
+            # What comes out of a server that keeps up is what goes in, and that is known without the arrivals' noise.
+            rate = len(line.tokens) / line.offered_s
+            token_rates += [rate * float(part.mean()) for part in _stretches(line.tokens)]
+            request_rates.append(rate)
+            rises.append(queue.rise)
+            continue
+        else:
+            continue
+        token_rates += rates
+        request_rates += [rate / float(line.tokens.mean()) for rate in rates]
+    rise = max(0.0, fmean(rises)) if rises else 0.0
+    return Steady(token_rates, request_rates, rise / (1 + rise)) if any(token_rates) else None
+
+
+def _longest(trials: Sequence[Trial]) -> list[Trial]:
+    """The trials to go by. A short one that was followed by a longer had not settled."""
+    most = max((len(trial.traces) for trial in trials), default=0)
+    return [trial for trial in trials if len(trial.traces) >= _NEARLY_AS_LONG * most]
+
+
+def _examined(trial: Trial) -> tuple[Timeline | None, Backlog | None]:
+    if "timeline" not in trial.known:
+        line = timeline(trial)
+        trial.known["timeline"] = line, backlog(line) if line and line.offered_s is not None else None
+    found: tuple[Timeline | None, Backlog | None] = trial.known["timeline"]
+    return found
+
+
+def _is_long_enough(trial: Trial, line: Timeline) -> bool:
+    """Whether arrivals went on until the server had as many under way as it ever would."""
+    if trial.partial and line.traces[0].turn:
+        return False  # Its conversations lack their later turns.
+    return bool((line.offered_s or 0) >= _LEAST_OPEN_LOOP * np.median(line.visit_ends - line.visit_starts))
+
+
+def _stretches(values: Floats) -> list[Floats]:
+    return np.array_split(values, min(_MOST_STRETCHES, len(values)))
+
+
+def _edges(begin: float, end: float, shortest: float) -> Floats:
+    """Cut a window into equal stretches, none much shorter than given."""
+    return np.linspace(begin, end, 1 + int(np.clip(round((end - begin) / max(shortest, 1e-9)), 1, _MOST_STRETCHES)))
+
+
+def _at_capacity(line: Timeline, queue: Backlog) -> list[float]:
+    """Tokens a second while the server had a backlog."""
+    edges = _edges(queue.since, queue.until, float(np.median(line.ends - line.first_ticks)))
+    return list(map(float, np.diff(line.tokens_by(edges)) / np.diff(edges)))
+
+
+def _closed_loop(line: Timeline, users: int, think_time: float) -> list[float]:
+    """Tokens a second while every user was at work.
+
+    Each request's tokens are spread evenly over its time and the pause after it. Counting them as they came would
+    depend on where the window cuts the waves in which such requests often move.
+    """
+    if len(line.visit_ends) <= users:
+        return []
+    cycles = np.maximum(line.ends + think_time - line.starts, 1e-9)
+    typical = float(np.median(cycles))
+    first_wave_over = np.sort(line.visit_ends)[users - 1]
+    # Long answers take a while to gather in the share of streams that they will go on to hold.
+    long_ones_gathered = line.origin + min(np.percentile(cycles, 90), (line.last_arrival - line.origin) / 2)
+    # The drain begins when a user first ends and is not replaced. It speeds up the requests that are then under way.
+    drain = np.min(line.visit_ends, where=line.visit_ends > line.last_arrival, initial=line.ends.max()) + think_time
+    begin, end = float(max(first_wave_over, long_ones_gathered)), float(drain - typical)
+    if end - begin < _LEAST_WINDOW * typical:
+        return []
+    edges = _edges(begin, end, typical)
+    done = [np.dot(line.tokens, np.clip((edge - line.starts) / cycles, 0, 1)) for edge in edges]
+    return list(map(float, np.diff(done) / np.diff(edges)))
