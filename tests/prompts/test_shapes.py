@@ -291,7 +291,7 @@ def test_a_trace_is_refused_by_name(name, column):
     kind = Path(name).stem
     for path in (name, kind, f"{kind}.txt"):
         Path(path).write_text(TRACES[name])
-        with pytest.raises(InputError, match=rf"looks like an? {kind} .*\(--trace\) is not available"):
+        with pytest.raises(InputError, match=rf"looks like an? {kind} .*--trace FILE"):
             read_dataset(path, column=column)
 
 

@@ -10,7 +10,7 @@ from tokenpace.prompts import sources
 from tokenpace.prompts.columns import RowError, is_number_or_time
 from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, MAX_ROW_BYTES, TOO_LARGE
 from tokenpace.prompts.rows import RowReader, Sample
-from tokenpace.prompts.traces import NO_REPLAY
+from tokenpace.prompts.traces import USE_TRACE
 from tokenpace.records import Conversation, Notice, first_few
 
 MAX_TOTAL_BYTES = 256_000_000
@@ -73,7 +73,7 @@ def read_dataset(
     if not samples:
         raise InputError(f"{source} has no prompts in it")
     if column and all(isinstance(sample.prompt, str) and is_number_or_time(sample.prompt) for sample in samples):
-        raise InputError(f"{source}: column {column!r} holds numbers or times, as in a trace, not prompts. {NO_REPLAY}")
+        raise InputError(f"{source}: column {column!r} holds numbers or times, as in a trace, not prompts. {USE_TRACE}")
     # Rows whose system prompt happens to be empty must get the chat template like the rest.
     if chat or reader.needs_chat:
         samples = [_as_chat(sample) for sample in samples]

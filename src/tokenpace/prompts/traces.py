@@ -1,20 +1,45 @@
 """Recognise a traffic trace, which holds arrival times and token counts but no prompts."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tokenpace.prompts.columns import FALLBACK_PROMPT_NAMES, PROMPT_NAMES, plain_name
 
-NO_REPLAY = "Replaying a trace (--trace) is not available in this version"
+USE_TRACE = "Replay a trace with `tokenpace load URL --trace FILE`"
+TIME_COLUMN = "timestamp"
+BLOCKS_COLUMN = "hash_ids"
 
-_SIGNATURES = {
-    "a BurstGPT trace": {"request_tokens", "response_tokens"},
-    "an Azure LLM inference trace": {"contexttokens", "generatedtokens"},
-    "a Mooncake trace": {"input_length", "output_length", "hash_ids"},
-    "a trace": {"input_length", "output_length"},
+
+class TraceFormat(NamedTuple):
+    """A published format: its columns of lengths, and the unit of its timestamps."""
+
+    name: str
+    input_column: str
+    output_column: str
+    unit_s: float | None  # None where timestamps are dates
+
+
+MOONCAKE = TraceFormat("Mooncake", "input_length", "output_length", 0.001)
+AZURE = TraceFormat("Azure", "ContextTokens", "GeneratedTokens", None)
+BURSTGPT = TraceFormat("BurstGPT", "Request tokens", "Response tokens", 1.0)
+FORMATS = (BURSTGPT, AZURE, MOONCAKE)
+
+
+def column_key(name: str) -> str:
+    """Spell a column's name so that "ContextTokens" and "context tokens" are the same."""
+    return plain_name(name).replace("_", "")
+
+
+def trace_format(columns: Iterable[str]) -> TraceFormat | None:
+    """Return the format whose columns of lengths are among these."""
+    keys = set(map(column_key, columns))
+    return next((one for one in FORMATS if {column_key(one.input_column), column_key(one.output_column)} <= keys), None)
+
+
+_TRACE_COLUMNS = {
+    *(TIME_COLUMN, BLOCKS_COLUMN, "model", "log_type", "total_tokens", "session_id", "elapsed_time", "numimages"),
+    *(plain_name(name) for one in FORMATS for name in (one.input_column, one.output_column)),
 }
-_TRACE_COLUMNS = {"timestamp", "model", "log_type", "total_tokens", "session_id", "elapsed_time", "numimages"}.union(
-    *_SIGNATURES.values()
-)
 
 
 def trace_problem(columns: Iterable[str], chosen: str | None) -> str | None:
@@ -24,12 +49,7 @@ def trace_problem(columns: Iterable[str], chosen: str | None) -> str | None:
     """
     names = set(map(plain_name, columns))
     prompt_names = {plain_name(chosen)} - _TRACE_COLUMNS if chosen else set()
-    if names & prompt_names.union(PROMPT_NAMES, FALLBACK_PROMPT_NAMES):
+    if names & prompt_names.union(PROMPT_NAMES, FALLBACK_PROMPT_NAMES) or not (found := trace_format(names)):
         return None
-    for kind, signature in _SIGNATURES.items():
-        if signature <= names:
-            return (
-                f"this looks like {kind}, which has token counts but no prompts for --dataset. "
-                f"{NO_REPLAY}: set lengths with -p and -g instead"
-            )
-    return None
+    kind = f"{'an' if found is AZURE else 'a'} {found.name} trace"
+    return f"this looks like {kind}, which has token counts but no prompts for --dataset. {USE_TRACE}"

@@ -1,0 +1,159 @@
+"""Read a Mooncake, Azure or BurstGPT trace into compact arrays."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenpace.errors import InputError
+from tokenpace.prompts.columns import RowError, decode_json
+from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, format_suffix, problem
+from tokenpace.prompts.trace_rows import MAX_ROWS, Table, check_size, open_table
+from tokenpace.prompts.trace_times import Dates, Numbers, timestamp_reader
+from tokenpace.prompts.traces import BLOCKS_COLUMN, BURSTGPT
+from tokenpace.prompts.traffic import BLOCK_TOKENS, Omission, TrafficTrace
+
+MAX_TOKENS = 100_000_000
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*")
+
+
+def read_trace(path: str | Path, limit: int | None = None) -> TrafficTrace:
+    """Read a trace, and sort it by arrival.
+
+    `limit` takes the first requests in the file's own order, not counting rows that are left out. Nothing after them is
+    read, so in an unsorted file they need not be the earliest; `was_unsorted` tells whether they were in order.
+    """
+    path = Path(path).expanduser()
+    if limit is not None and limit < 1:
+        raise InputError(f"cannot take {limit} rows of a trace: take at least 1")
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is not a regular file" if path.exists() else f"there is no file {path}")
+        if format_suffix(path) in (".xlsx", ".xls", ".ods", ".parquet", ".zip"):
+            raise InputError(f"cannot read {path}: save the trace as CSV or JSON Lines")
+        table = open_table(path)
+        if limit is None or limit > MAX_ROWS:
+            check_size(path)
+        return _Collector(path, table).read(limit)
+    except (OSError, *DECOMPRESSION_ERRORS) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+class _Collector:
+    """Checks a table's rows, and gathers them in columns."""
+
+    def __init__(self, path: Path, table: Table) -> None:
+        self._path, self._table = path, table
+        self._inputs, self._outputs, self._lines = array("I"), array("I"), array("I")
+        self._block_ids, self._block_counts = array("I"), array("I")
+        self._left_out: dict[Omission, array[int]] = {}
+
+    def read(self, limit: int | None) -> TrafficTrace:
+        found, separator, rows = self._table
+        times: Numbers | Dates | None = None
+        for line, (time, input_cell, output_cell), blocks in rows:
+            try:
+                inputs = self._tokens(input_cell, found.input_column)
+                outputs = self._tokens(output_cell, found.output_column)
+                if not (inputs and outputs):
+                    reason: Omission = "no_input" if outputs else "failed" if found is BURSTGPT else "no_output"
+                    self._left_out.setdefault(reason, array("I")).append(line)
+                    continue
+                times = times or timestamp_reader(self._path, found, separator, time)
+                times.add(time, line)
+                self._block_counts.append(0 if blocks is None else self._add_blocks(blocks, inputs))
+            except RowError as error:
+                raise problem(self._path, line, error) from None
+            self._inputs.append(inputs)
+            self._outputs.append(outputs)
+            self._lines.append(line)
+            if len(self._lines) == limit:
+                break
+        if times is None:
+            cause = ": every row has an input or an output of 0 tokens" if self._left_out else ""
+            raise InputError(f"{self._path} has no requests{cause}")
+        return self._sorted(times)
+
+    def _tokens(self, cell: Any, column: str) -> int:
+        if type(cell) is int:
+            count = cell
+        elif type(cell) is str and cell.isdecimal() and len(cell) < 20:
+            count = int(cell)
+        else:
+            count = self._formatted_tokens(str(cell).strip(), column)
+        if not 0 <= count <= MAX_TOKENS:
+            raise RowError(f"{column} is {cell!r:.50}, but must be from 0 to {MAX_TOKENS:,}")
+        return count
+
+    def _formatted_tokens(self, text: str, column: str) -> int:
+        """Read a whole number that was saved as 1,234 or 1234.0 or the like."""
+        has_decimal_point = self._table.separator in (",", None)
+        if (match := _GROUPED.fullmatch(text)) and not (has_decimal_point and match[1] == "."):
+            if not has_decimal_point and match[1] in ",." and not match[2] and text.endswith("000"):
+                raise RowError(f"{column} is {text}, which may be {text[:-4]} or {text[:-4]}000. Save plain numbers")
+            text = text.replace(match[1], "")
+        with suppress(ValueError):
+            if (number := float(text.replace(",", "."))).is_integer():
+                return int(number)
+        raise RowError(f"{column} is {text!r:.50}, which is not a whole number")
+
+    def _add_blocks(self, cell: Any, inputs: int) -> int:
+        """Keep a row's block ids, and return how many there are."""
+        ids = cell if type(cell) is list else [] if cell == "" else decode_json(cell)
+        if type(ids) is not list:
+            raise RowError(f"{BLOCKS_COLUMN} is {cell!r:.50}, which is not a list")
+        needed = (inputs + BLOCK_TOKENS - 1) // BLOCK_TOKENS
+        if ids and len(ids) != needed:
+            raise RowError(
+                f"{BLOCKS_COLUMN} has {len(ids)} ids, but {inputs:,} tokens need {needed}: "
+                f"one for each block of {BLOCK_TOKENS}"
+            )
+        try:
+            self._block_ids.fromlist(ids)
+        except (OverflowError, TypeError):
+            if not all(type(one) is int and -(2**63) <= one < 2**64 for one in ids):
+                raise RowError(f"{BLOCKS_COLUMN} must hold whole numbers of up to 64 bits") from None
+            if self._block_ids.typecode != "Q":  # These ids are real hashes, and take twice the room.
+                self._block_ids = array("Q", self._block_ids)
+            self._block_ids.fromlist([one % 2**64 for one in ids])
+        return len(ids)
+
+    def _sorted(self, times: Numbers | Dates) -> TrafficTrace:
+        seconds, coarse_step = times.finish(self._lines[0])
+        was_unsorted = bool((seconds[1:] < seconds[:-1]).any())
+        order = np.argsort(seconds, kind="stable") if was_unsorted else slice(None)
+
+        def in_order(column: Any, typecode: str = "I") -> array[Any]:
+            return array(typecode, np.asarray(column, dtype=typecode)[order].tobytes())
+
+        arrivals = in_order(seconds.round(6), "d")
+        inputs, outputs, counts = in_order(self._inputs), in_order(self._outputs), in_order(self._block_counts)
+        offsets = in_order(np.cumsum(self._block_counts) - self._block_counts)
+        digest = sha256()
+        for column in (arrivals, inputs, outputs, counts):
+            digest.update(column)
+        if was_unsorted and self._block_ids:
+            for offset, count in zip(offsets, counts, strict=True):
+                digest.update(self._block_ids[offset : offset + count])
+        else:
+            digest.update(self._block_ids)
+        return TrafficTrace(
+            format=self._table.format.name,
+            arrivals=arrivals,
+            input_tokens=inputs,
+            output_tokens=outputs,
+            lines=in_order(self._lines),
+            block_ids=self._block_ids,
+            block_offsets=offsets,
+            block_counts=counts,
+            digest=digest.hexdigest()[:16],
+            left_out=self._left_out,
+            was_unsorted=was_unsorted,
+            coarse_step_s=coarse_step,
+        )
