@@ -45,6 +45,16 @@ def read_trace(path: str | Path, limit: int | None = None) -> TrafficTrace:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def _block_id(value: Any) -> int:
+    """Read an id that was saved as text, as a float that holds it exactly, or with a sign."""
+    is_exact_float = type(value) is float and value.is_integer() and abs(value) < 2**53
+    if is_exact_float or (type(value) is str and value.isdecimal() and len(value) <= 20):
+        value = int(value)
+    if type(value) is not int or not -(2**63) <= value < 2**64:
+        raise RowError(f"{BLOCKS_COLUMN} must hold whole numbers of up to 64 bits, not {value!r:.50}")
+    return int(value % 2**64)
+
+
 class _Collector:
     """Checks a table's rows, and gathers them in columns."""
 
@@ -117,11 +127,10 @@ class _Collector:
         try:
             self._block_ids.fromlist(ids)
         except (OverflowError, TypeError):
-            if not all(type(one) is int and -(2**63) <= one < 2**64 for one in ids):
-                raise RowError(f"{BLOCKS_COLUMN} must hold whole numbers of up to 64 bits") from None
-            if self._block_ids.typecode != "Q":  # These ids are real hashes, and take twice the room.
+            ids = [_block_id(one) for one in ids]
+            if max(ids) >= 2**32 and self._block_ids.typecode != "Q":  # Real hashes take twice the room.
                 self._block_ids = array("Q", self._block_ids)
-            self._block_ids.fromlist([one % 2**64 for one in ids])
+            self._block_ids.fromlist(ids)
         return len(ids)
 
     def _sorted(self, times: Numbers | Dates) -> TrafficTrace:

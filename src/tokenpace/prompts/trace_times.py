@@ -76,7 +76,8 @@ class Numbers:
         for mark, (line, cell) in self._doubts.items():
             if mark not in self._decimal_marks:
                 cause = f"in {_shown(cell)}, {mark!r} may mark decimals or thousands"
-                raise problem(self._path, line, f"{cause}. Save the file with commas between cells and plain numbers")
+                advice = "Save a comma-separated file, with numbers such as 1234 or 1.234"
+                raise problem(self._path, line, f"{cause}. {advice}")
         values = np.frombuffer(self._values)
         unit = self._unit(values[0], first_line)
         step = self._step * unit
@@ -90,7 +91,9 @@ class Numbers:
     def _unit(self, first: float, line: int) -> float:
         """Return the seconds in one unit. A Unix time tells that by its size, and any other number by its format."""
         name, stated = self._format.name, self._format.unit_s
-        unix = next((unit for unit in (1, 1e-3, 1e-6, 1e-9) if _UNIX_SECONDS[0] <= first * unit < _UNIX_SECONDS[1]), None)
+        unix = next(
+            (unit for unit in (1, 1e-3, 1e-6, 1e-9) if _UNIX_SECONDS[0] <= first * unit < _UNIX_SECONDS[1]), None
+        )
         if unix == 1 and stated not in (None, 1):
             cause = f"the timestamp {first:.0f} looks like a Unix time in seconds, but {name}'s are milliseconds"
             raise problem(self._path, line, f"{cause}. Give milliseconds from the first request")
