@@ -10,8 +10,9 @@ from tokenpace.report.warnings import message
 from tokenpace.runner.display import Display
 
 _CLEAR = "\r\x1b[K"
-_REDRAW_SECONDS = 1  # drawing takes a core from the trial
+_REDRAW_SECONDS = 0.9  # drawing takes a core from the trial
 _LOG_SECONDS = 30
+_LEAST_STAGE, _MARGIN = 12, 12  # characters
 
 
 class StderrDisplay(Display):
@@ -28,7 +29,10 @@ class StderrDisplay(Display):
 
     def detail(self, text: str) -> None:
         if monotonic() - self._shown >= (_REDRAW_SECONDS if self._live else _LOG_SECONDS):
-            self._show(f"{self._stage}; {text}")
+            # In a narrow terminal the stage gives way, as it has been shown and does not change.
+            room = max(_LEAST_STAGE, get_terminal_size().columns - len(text) - _MARGIN) if self._live else None
+            stage = self._stage if not room or len(self._stage) <= room else f"{self._stage[: room - 3]}..."
+            self._show(f"{stage}; {text}")
 
     def warn(self, notice: Notice) -> None:
         print(f"{_CLEAR * self._live}[warning] {printable(message(notice))}", file=sys.stderr)

@@ -16,6 +16,7 @@ class Answer:
 
     times: list[float] = field(default_factory=list)  # when each chunk with text arrived
     texts: list[str] = field(default_factory=list)
+    contents: list[Any] = field(default_factory=list)  # each chunk's content, without reasoning or tool calls
     blanks: list[float] = field(default_factory=list)  # when each chunk with empty text arrived
     running_counts: list[tuple[float, int]] = field(default_factory=list)  # tokens so far, where a chunk says
     finish: str | None = None
@@ -30,6 +31,13 @@ class Answer:
     def text(self) -> str:
         """All of the output, with any lone surrogate replaced, since a tokenizer refuses those."""
         return "".join(self.texts).encode(errors="replace").decode()
+
+    @property
+    def reply(self) -> str:
+        """What a chat client would send back as the assistant's message."""
+        parts = (part for content in self.contents for part in (content if isinstance(content, list) else [content]))
+        said = (part for part in parts if not (isinstance(part, dict) and part.get("type") in _REASONING_PARTS))
+        return content_text(list(said)).encode(errors="replace").decode()
 
 
 def error_text(payload: Any) -> str:
@@ -55,38 +63,60 @@ def content_text(content: Any) -> str:
 
 def read_answer(chunks: Iterable[tuple[float, bytes]]) -> Answer:
     """Parse a response's bytes. Raise StreamError if it holds an error, is malformed or was cut short."""
-    answer, usage, done, streamed_reasoning = Answer(), None, False, False
-    for time, name, data in events(chunks):
+    reader = AnswerReader()
+    for event in events(chunks):
+        if not reader.add(*event):
+            break
+    return reader.answer()
+
+
+class AnswerReader:
+    """Parses a response one event at a time."""
+
+    def __init__(self) -> None:
+        self._answer = Answer()
+        self._usage: Any = None
+        self._is_done = self._streamed_reasoning = False
+
+    def add(self, time: float, name: bytes, data: bytes) -> bool:
+        """Take an event, and return whether more may follow."""
+        answer = self._answer
         answer.ended_at = time
         if data == b"[DONE]":
-            done = True
-            break
+            self._is_done = True
+            return False
         if name not in (b"", b"message", b"error") or not data:  # such as a ping
-            continue
+            return True
         try:
             event = json.loads(data.decode(errors="replace"))
             if name == b"error" or event.get("error") or event.get("object") == "error":
                 raise StreamError(f"error event: {error_text(event)}")
             for choice in event.get("choices") or ():
-                streamed_reasoning |= _add_choice(answer, time, choice)
+                self._streamed_reasoning |= _add_choice(answer, time, choice)
             if event.get("usage"):
-                usage = event["usage"]
-                if event.get("choices") and (so_far := _output_counts(usage)[0]):
+                self._usage = event["usage"]
+                if event.get("choices") and (so_far := _output_counts(self._usage)[0]):
                     answer.running_counts.append((time, so_far))
         except (ValueError, AttributeError, TypeError, RecursionError):
             cause = "error event" if name == b"error" else "bad stream: an event is not a completion chunk"
             raise StreamError(f"{cause}: {data[:4096].decode(errors='replace')}") from None
-    if answer.finish in ("error", "abort"):
-        raise StreamError(f"error event: the finish reason is {answer.finish}")
-    if not (done or answer.finish):
-        raise StreamError("cut stream: it ended with no finish reason")
-    generated, reasoning = _output_counts(usage)
-    # Some servers report zero where they have not counted.
-    answer.prompt_tokens = _count(usage, "prompt_tokens") or None
-    answer.generated_tokens = generated or None
-    answer.cached_tokens = _count(usage, "prompt_tokens_details", "cached_tokens") or None
-    answer.hidden_tokens = 0 if streamed_reasoning else reasoning
-    return answer
+        return True
+
+    def answer(self) -> Answer:
+        answer, usage = self._answer, self._usage
+        if answer.finish in ("error", "abort"):
+            raise StreamError(f"error event: the finish reason is {answer.finish}")
+        if not (self._is_done or answer.finish):
+            raise StreamError("cut stream: it ended with no finish reason")
+        generated, reasoning = _output_counts(usage)
+        # Some servers report zero where they have not counted.
+        answer.prompt_tokens = _count(usage, "prompt_tokens") or None
+        answer.generated_tokens = generated or None
+        details = usage.get("prompt_tokens_details") if isinstance(usage, dict) else None
+        if isinstance(details, dict) and details.get("cached_tokens") is not None:
+            answer.cached_tokens = _count(details, "cached_tokens")
+        answer.hidden_tokens = 0 if self._streamed_reasoning else reasoning
+        return answer
 
 
 def _add_choice(answer: Answer, time: float, choice: Any) -> bool:
@@ -101,6 +131,7 @@ def _add_choice(answer: Answer, time: float, choice: Any) -> bool:
     if text:
         answer.times.append(time)
         answer.texts.append(text)
+        answer.contents.append(content)
     elif (content is not None or choice.get("text") is not None) and not (delta.get("role") or finish):
         answer.blanks.append(time)
     if finish and not answer.finish:

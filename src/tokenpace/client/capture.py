@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from io import SEEK_END, BytesIO
 from time import perf_counter
-from typing import IO
+from typing import IO, Any
 
 from tokenpace.client.events import MAX_EVENT_BYTES
 
@@ -17,12 +17,22 @@ _BYTES_A_TOKEN = 4096  # This leaves room for log-probabilities.
 class Capture:
     """Collects one response's bytes cheaply, and moves them to a spool file as they pile up."""
 
+    __slots__ = (
+        *("max_tokens", "due", "sent", "status", "error", "is_over", "request", "conversation", "turn"),
+        *("_spool", "_blocks", "_times", "_chunks", "_size", "_allowed", "_packed_reads"),
+    )
+
     def __init__(self, max_tokens: int, due: float | None = None, spool: IO[bytes] | None = None) -> None:
         self.max_tokens = max_tokens
         self.due = due
         self.sent = perf_counter()  # It is set again when the request is written.
         self.status: int | None = None
         self.error: str | None = None
+        self.is_over = False
+        self.request: Any = None  # what its sender wants to remember of the request
+        self.conversation: int | None = None
+        self.turn: int | None = None
+        self._packed_reads = 0
         self._spool = spool or BytesIO()
         self._blocks: list[tuple[int, int]] = []  # each block's offset in the spool, and its length
         self._times: list[float] = []
@@ -42,16 +52,22 @@ class Capture:
                 return False
         return not chunk.endswith(_DONE)
 
+    @property
+    def reads(self) -> int:
+        return self._packed_reads + len(self._times)
+
     def pack(self) -> None:
         """Compress what has arrived into the spool. It is nearly all boilerplate, and shrinks tenfold."""
         block = zlib.compress(marshal.dumps((self._times, self._chunks)), 1)
         self._blocks.append((self._spool.seek(0, SEEK_END), self._spool.write(block)))
+        self._packed_reads += len(self._times)
         self._times, self._chunks = [], []
         self._allowed, self._size = self._allowed - self._size, 0
 
     def chunks(self) -> Iterator[tuple[float, bytes]]:
-        """Yield each read's time and bytes, in order."""
-        for offset, length in self._blocks:
+        """Yield each read's time and bytes, in order. It may be packed meanwhile."""
+        blocks, times, chunks = list(self._blocks), self._times, self._chunks
+        for offset, length in blocks:
             self._spool.seek(offset)
             yield from zip(*marshal.loads(zlib.decompress(self._spool.read(length))), strict=True)
-        yield from zip(self._times, self._chunks, strict=True)
+        yield from zip(times, chunks, strict=True)

@@ -3,58 +3,41 @@
 import asyncio
 from array import array
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from math import ceil
 from statistics import fmean
 from tempfile import TemporaryFile
 from time import perf_counter, process_time
+from typing import Any, NamedTuple
 
-import aiohttp
 import uvloop
 from yarl import URL
 
 from tokenpace.client.capture import Capture
+from tokenpace.client.conversation import next_turn, read_in_slices
+from tokenpace.client.events import StreamError
 from tokenpace.client.http import Client, Hold
+from tokenpace.client.pacing import TIMER_STEP, StartThrottle, until
 from tokenpace.records import Job, Readings, Request
 
 _CONNECT_AHEAD = 0.25  # seconds before a request is due
 _FIRST_WAVE_WAIT = 3.0  # Waiting longer for the slowest connection would get the others closed as idle.
-_TIMER_STEP = 0.001  # the resolution of libuv's timers
 _WATCH_PERIOD = 0.004
-_ADMISSION_PERIOD = 0.001
 _PACKING_SHARE = 100  # One in this many finished captures is packed at a time.
 _PREBUILT_BYTES = 64 << 20
+_PREBUILT_REQUESTS = 1 << 14
 _PREBUILT_WAVES = 8
 
 
-class StartThrottle:
-    """Lets only a few requests start in each turn of the event loop, which reads its sockets between turns.
+class _Built(NamedTuple):
+    """A request that is ready to be sent."""
 
-    Starting a request costs as much as reading dozens of tokens. When many streams end together,
-    starting all their successors at once would stamp everyone else's tokens late.
-    """
-
-    def __init__(self) -> None:
-        self._waiting: deque[asyncio.Future[None]] = deque()
-
-    async def wait(self) -> None:
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            self._last = perf_counter()
-            loop.call_soon(self._admit)
-        self._waiting.append(turn := loop.create_future())
-        await turn
-
-    def _admit(self) -> None:
-        # A long turn admits more, or a busy loop would never catch up.
-        elapsed, self._last = perf_counter() - self._last, perf_counter()
-        for _ in range(min(len(self._waiting), ceil(elapsed / _ADMISSION_PERIOD))):
-            if not (turn := self._waiting.popleft()).done():
-                turn.set_result(None)
-        if self._waiting:
-            asyncio.get_running_loop().call_soon(self._admit)
+    body: bytes
+    max_tokens: int
+    description: Any
+    conversation: Request | None  # the request itself, if it is a conversation's turn
 
 
 class Driver:
@@ -64,66 +47,153 @@ class Driver:
     """
 
     def __init__(
-        self, client: Client, url: URL, job: Job, body: Callable[[Request], bytes], watch_period: float = _WATCH_PERIOD
+        self,
+        client: Client,
+        url: URL,
+        job: Job,
+        body: Callable[[Request], bytes],
+        watch_period: float = _WATCH_PERIOD,
+        describe: Callable[[Request], Any] = lambda _: None,
     ) -> None:
+        """What `describe` makes of a request is kept as its capture's `request`."""
+        self.captures: deque[Capture] = deque()  # in the order that they began. A reader may take finished ones.
+        self.under_way: set[Capture] = set()
+        self.finished = self.failed = 0
+        self.latest_finished: Capture | None = None
         self._watch_period = watch_period
-        self._client, self._url, self._job, self._body = client, url, job, body
+        self._client, self._url, self._job, self._body, self._describe = client, url, job, body, describe
         self._width = min(job.case.concurrency or job.case.batch_size or 1, len(job.requests))
-        self._bodies: dict[int, tuple[bytes, int]] = {}
-        self._captures: list[Capture] = []
+        self._begun = self._finished_reads = 0
+        self._is_draining = False
         self._spool = TemporaryFile()  # noqa: SIM115 (it lives as long as its captures)
-        self._finished: deque[Capture] = deque()
-        self._lags = array("d")
+        self._unpacked: deque[Capture] = deque()
+        self._lags, self._waits = array("d"), array("d")
+        self._prebuilt: dict[int, _Built] = {}
         size = 0
         for index in range(_PREBUILT_WAVES * self._width if job.duration else len(job.requests)):
-            self._bodies[index] = self._build(index)
-            size += len(self._bodies[index][0])
-            if size > _PREBUILT_BYTES and index >= self._width:
+            self._prebuilt[index] = self._build(job.requests[index])
+            size += len(self._prebuilt[index].body)
+            if (size > _PREBUILT_BYTES or index >= _PREBUILT_REQUESTS) and index >= self._width:
                 break
 
-    def _build(self, index: int) -> tuple[bytes, int]:
-        request = self._job.requests[index]
-        return self._body(request), request.max_tokens
+    def _build(self, request: Request) -> _Built:
+        conversation = None if request.later_turns is None else request
+        return _Built(self._body(request), request.max_tokens, self._describe(request), conversation)
 
-    def run(self, progress: Callable[[str], None]) -> list[Capture]:
-        """Run the job, and return a capture for each request."""
-        uvloop.run(self._run(progress))
-        for capture in self._captures:  # A request that never connected must not date from before the trial.
-            capture.sent = max(capture.sent, self._start)
-        return self._captures
+    def run(
+        self,
+        progress: Callable[[str], None],
+        beside: Callable[[], Awaitable[None]] | None = None,
+        around: AbstractAsyncContextManager[None] | None = None,
+    ) -> list[Capture]:
+        """Run the job, with `beside` as a task and within `around`. Return the captures that no reader took."""
+        uvloop.run(self._run(progress, beside, around or nullcontext()))
+        return list(self.captures)
+
+    def drain(self) -> None:
+        """Start no more requests."""
+        self._is_draining = True
+        for pause in self._pauses:
+            pause.cancel()
+
+    def abort(self) -> None:
+        """End the job now. The requests that are under way stay unfinished."""
+        self._sending.cancel()
+
+    def reads(self) -> int:
+        """How many reads all the responses have taken so far."""
+        return self._finished_reads + sum(capture.reads for capture in self.under_way)
 
     def lag(self) -> Readings:
         """How late the event loop ran during the job, and the share of a core that it used."""
         lags = sorted(self._lags) or [0.0]
         mean, p99 = fmean(lags), lags[int(0.99 * len(lags))]
-        return {"client_lag_mean_s": mean, "client_lag_p99_s": p99, "client_cores": self._busy}
+        readings = {"client_lag_mean_s": mean, "client_lag_p99_s": p99, "client_cores": self._busy}
+        if self._waits:  # how long a closed loop's users waited for the client to send their next request
+            readings |= {"client_wait_mean_s": fmean(self._waits), "client_wait_longest_s": max(self._waits)}
+        return readings
 
-    async def _run(self, progress: Callable[[str], None]) -> None:
+    async def _run(
+        self,
+        progress: Callable[[str], None],
+        beside: Callable[[], Awaitable[None]] | None,
+        around: AbstractAsyncContextManager[None],
+    ) -> None:
+        async def from_the_start(work: Callable[[], Awaitable[None]]) -> None:
+            await self._go.wait()
+            await work()
+
         self._go = asyncio.Event()
-        async with self._client.session() as session, asyncio.TaskGroup() as tasks:
-            watch = tasks.create_task(self._watch(progress))
-            await (self._closed_loop(session) if self._job.due is None else self._open_loop(session))
-            self._busy = (process_time() - self._cpu_at_start) / (perf_counter() - self._start)
-            watch.cancel()
+        self._pauses: set[asyncio.Future[None]] = set()
+        async with around, self._client.session() as self._session, asyncio.TaskGroup() as tasks:
+            helpers = filter(None, [partial(self._watch, progress), beside])
+            running = [tasks.create_task(from_the_start(work)) for work in helpers]
+            self._sending = tasks.create_task(self._closed_loop() if self._job.due is None else self._open_loop())
+            await asyncio.wait([self._sending])
+            self._begin()
+            self._busy = (process_time() - self._cpu_at_start) / max(perf_counter() - self._start, TIMER_STEP)
+            for task in running:
+                task.cancel()
 
     def _begin(self) -> None:
         if not self._go.is_set():
             self._start, self._cpu_at_start = perf_counter(), process_time()
             self._go.set()
 
-    async def _send(self, session: aiohttp.ClientSession, hold: Hold | None = None, due: float | None = None) -> None:
-        index = len(self._captures)
-        body, max_tokens = self._bodies.pop(index) if index in self._bodies else self._build(index)
-        self._captures.append(capture := Capture(max_tokens, due, self._spool))
-        await self._client.stream(session, self._url, body, capture, hold)
-        self._finished.append(capture)
+    def _may_start(self) -> bool:
+        return not (self._is_draining or (self._job.duration and perf_counter() - self._start >= self._job.duration))
 
-    def _has_more(self) -> bool:
-        is_late = self._job.duration and perf_counter() - self._start >= self._job.duration
-        return len(self._captures) < len(self._job.requests) and not is_late
+    async def _pause_until(self, moment: float) -> bool:
+        """Wait for a moment at which a request is to start, and return whether it still may."""
+        is_past_the_end = self._job.duration and moment - self._start >= self._job.duration
+        if is_past_the_end or not self._may_start():
+            return False
+        if (seconds := moment - perf_counter()) > 0:
+            self._pauses.add(pause := asyncio.ensure_future(asyncio.sleep(seconds)))
+            await asyncio.wait([pause])
+            self._pauses.remove(pause)
+        return self._may_start()
 
-    async def _closed_loop(self, session: aiohttp.ClientSession) -> None:
-        """Keep a fixed number of requests under way, replacing each as it ends."""
+    async def _send(self, built: _Built, capture: Capture, hold: Hold | None) -> None:
+        capture.request = built.description
+        self.captures.append(capture)
+        self.under_way.add(capture)
+        await self._client.stream(self._session, self._url, built.body, capture, hold)
+        if hold and capture.status is None:  # A request that never connected must not date from before the trial.
+            await hold()
+            capture.sent = max(capture.sent, self._start)
+        capture.is_over = True
+        self.under_way.remove(capture)
+        self._unpacked.append(capture)
+        self.finished, self.failed = self.finished + 1, self.failed + bool(capture.error)
+        self.latest_finished, self._finished_reads = capture, self._finished_reads + capture.reads
+
+    async def _visit(self, hold: Hold | None = None, due: float | None = None) -> Capture:
+        """Send the job's next request, and the rest of its conversation. Return the first one's capture."""
+        number, self._begun = self._begun, self._begun + 1
+        built = self._prebuilt.pop(number, None) or self._build(self._job.requests[number])
+        first = capture = Capture(built.max_tokens, due, self._spool)
+        if built.conversation:
+            capture.conversation, capture.turn = number, 1
+        await self._send(built, capture, hold)
+        while built.conversation and built.conversation.later_turns and not capture.error:
+            ready, turn = perf_counter() + self._job.think_time, (capture.turn or 0) + 1
+            try:
+                answer = await read_in_slices(capture)
+            except StreamError:
+                break
+            if not (answer.times or answer.generated_tokens or answer.finish == "length"):
+                break  # An empty answer is a failure too.
+            built = self._build(next_turn(built.conversation, answer))
+            if not await self._pause_until(ready):
+                break
+            capture = Capture(built.max_tokens, None, self._spool)
+            capture.conversation, capture.turn = number, turn
+            await self._send(built, capture, None)
+        return first
+
+    async def _closed_loop(self) -> None:
+        """Keep a fixed number of users at work. Each starts a request, or a conversation, as its last one ends."""
         connected: set[int] = set()
         throttle = StartThrottle()
 
@@ -135,46 +205,51 @@ class Driver:
             await self._go.wait()
             await throttle.wait()
 
+        def has_more() -> bool:
+            return self._begun < len(self._job.requests)
+
         async def user(number: int) -> None:
-            await self._send(session, partial(join_first_wave, number))
-            await join_first_wave(number)  # The others must not wait for one that failed to connect.
-            while self._has_more():
-                await self._send(session)
+            if self._job.stagger:
+                self._begin()
+                ready = self._start + self._job.stagger * number / self._width
+            else:
+                first = await self._visit(partial(join_first_wave, number))
+                self._waits.append(max(0.0, first.sent - self._start))
+                ready = perf_counter() + self._job.think_time
+            while has_more() and await self._pause_until(ready):
                 await throttle.wait()
+                if has_more() and self._may_start():
+                    self._waits.append(max(0.0, (await self._visit()).sent - ready))
+                ready = perf_counter() + self._job.think_time
 
         asyncio.get_running_loop().call_later(_FIRST_WAVE_WAIT, self._begin)
         await asyncio.gather(*map(user, range(self._width)))
 
-    async def _open_loop(self, session: aiohttp.ClientSession) -> None:
+    async def _open_loop(self) -> None:
         """Start each request when it is due, however many are still under way."""
         self._begin()
         async with asyncio.TaskGroup() as tasks:
             for offset in self._job.due or ():
                 due = self._start + _CONNECT_AHEAD + offset
-                await asyncio.sleep(due - _CONNECT_AHEAD - perf_counter())
-                tasks.create_task(self._send(session, partial(_until, due), due))
+                if not await self._pause_until(due - _CONNECT_AHEAD):
+                    break
+                tasks.create_task(self._visit(partial(until, due), due))
+                await asyncio.sleep(0)  # Many may be due at once, and the streams must be read between them.
 
     async def _watch(self, progress: Callable[[str], None]) -> None:
         """Measure the event loop's lag, pack finished captures and report progress.
 
         A timer fires late by as much as a token that arrived at that moment would be stamped late.
         """
-        await self._go.wait()
         reported = perf_counter()
         with suppress(asyncio.CancelledError):
             while True:
-                expected = perf_counter() + self._watch_period + _TIMER_STEP
+                expected = perf_counter() + self._watch_period + TIMER_STEP
                 await asyncio.sleep(self._watch_period)
                 now = perf_counter()
                 self._lags.append(max(0.0, now - expected))
-                for _ in range(ceil(len(self._finished) / _PACKING_SHARE)):
-                    self._finished.popleft().pack()
+                for _ in range(ceil(len(self._unpacked) / _PACKING_SHARE)):
+                    self._unpacked.popleft().pack()
                 if now - reported >= 1:
                     reported = now
-                    progress(f"{len(self._captures):,} requests sent")
-
-
-async def _until(moment: float) -> None:
-    """Sleep until this reading of `perf_counter`, more exactly than a timer can."""
-    while (left := moment - perf_counter()) > 0:
-        await asyncio.sleep(max(0.0, left - _TIMER_STEP))  # The last step is too short for a timer.
+                    progress(f"{self._begun:,} requests sent")

@@ -10,13 +10,16 @@ from tokenpace.client.ticks import TokenCounter, ticks
 from tokenpace.records import Trace
 
 
-def to_trace(capture: Capture, count: TokenCounter | None) -> tuple[Trace, str]:
-    """Return the trace, with the server's own counts where it gave them, and the answer's text."""
+def to_trace(capture: Capture, count: TokenCounter | None, answer: Answer | None = None) -> tuple[Trace, str]:
+    """Return the trace, with the server's own counts where it gave them, and the answer's text.
+
+    `answer` is the capture's, if it has been parsed already.
+    """
     failed = Trace(capture.sent, [], 0, 0, "failed", due=capture.due)
     if capture.error:
         return replace(failed, error=capture.error), ""
     try:
-        answer = read_answer(capture.chunks())
+        answer = answer or read_answer(capture.chunks())
     except StreamError as error:
         return replace(failed, error=str(error)), ""
     total = answer.generated_tokens or _estimated_tokens(answer, capture.max_tokens, count)

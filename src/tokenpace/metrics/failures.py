@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from tokenpace.metrics.formulas import finished
 from tokenpace.records import Case, Failure, Run, Trial
 
 
@@ -20,8 +21,8 @@ def row_failure(run: Run, variant: str, case: Case) -> Failure | None:
     """Why a row does not stand: it could not be measured, or too many of its requests failed."""
     if failure := run.failure(variant, case):
         return failure
-    trials = run.trials(variant, case)
-    causes, sent = failed_requests(trials), sum(len(trial.traces) for trial in trials)
+    trials = run.shown_trials(variant, case)
+    causes, sent = failed_requests(trials), sum(len(finished(trial)) for trial in trials)
     failed = sum(causes.values())
     if not failed or (failed < sent and failed <= run.experiment.options.get("max_error_rate", 0) * sent):
         return None

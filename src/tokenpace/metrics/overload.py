@@ -11,7 +11,8 @@ import numpy as np
 from tokenpace.metrics.formulas import Floats
 from tokenpace.metrics.timeline import Timeline
 
-_LEAST_REQUESTS = 8
+_LEAST_REQUESTS = 4
+_AS_PROMPT = 1.05  # times the first requests' delay
 _LEAST_RISE = 0.02  # seconds of delay, for each second of the trial
 _KEEPS_UP = 0.98  # of the offered rate
 _LEAST_STRETCH = 0.25  # of the trial
@@ -42,7 +43,8 @@ def backlog(line: Timeline) -> Backlog | None:
     # A server whose latency depends on its load takes a while to settle, so the first part is never counted.
     ramp_up = min(np.median(line.visit_ends - line.visit_starts), line.offered_s / 2)
     # A request that ran on into the drain had it easier, so it does not show that the server had caught up.
-    was_prompt = (delays <= usual) & (line.ends[:count] <= line.last_arrival)
+    was_prompt = (delays <= _AS_PROMPT * usual) & (line.ends[:count] <= line.last_arrival)
+    was_prompt[1:] |= np.maximum.accumulate(line.ends[: count - 1]) <= starts[1:]  # It found the server idle.
     last_prompt = np.max(starts, where=was_prompt, initial=line.origin)
     # Both ends are moments at which an answer began, so that the stretch holds whole requests' worth of work.
     beginnings = np.sort(line.first_ticks[:count])

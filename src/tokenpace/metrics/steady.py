@@ -16,6 +16,7 @@ _LEAST_OPEN_LOOP = 1.4  # times as long as a request
 _LEAST_WINDOW = 0.5  # of a request's time
 _NEARLY_AS_LONG = 0.75
 _GROWING_VOTE = 0.5
+_NO_RISE = 0.001
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def steady_state(trials: Sequence[Trial], think_time: float = 0) -> Steady | Non
             continue
         token_rates += rates
         request_rates += [rate / float(line.tokens.mean()) for rate in rates]
-    rise = max(0.0, fmean(rises)) if rises else 0.0
+    rise = fmean(rises) if rises and fmean(rises) > _NO_RISE else 0.0
     return Steady(token_rates, request_rates, rise / (1 + rise)) if any(token_rates) else None
 
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tokenpace.errors import InputError, suggestion
-from tokenpace.plan.options import PROMPTS, Gate, Options, Plan, Setting
+from tokenpace.plan.options import PROMPTS, Gate, LoadPlan, Options, Plan, Setting
+from tokenpace.plan.traffic import check_traffic
 
 O = TypeVar("O", bound=Options)  # noqa: E741
 P = TypeVar("P", bound=Plan)
@@ -93,8 +94,9 @@ def _read(kind: type[Plan], path: Path) -> dict[str, Any]:
     if (command := table.pop("command", kind.command)) != kind.command:
         raise InputError(f"{path} is a plan for `tokenpace {command}`")
     options = _layer(kind, table, f"{path}: ")
-    if "dataset" in options and (path.parent / options["dataset"]).exists():
-        options["dataset"] = str(path.parent / options["dataset"])
+    for name in ("dataset", "trace"):
+        if name in options and (path.parent / options[name]).exists():
+            options[name] = str(path.parent / options[name])
     return options
 
 
@@ -128,8 +130,11 @@ def build(kind: type[P], given: dict[str, Any]) -> P:
     if path:
         options = _override(kind, _read(kind, Path(path).expanduser()), options)
     plan = kind.model_construct(**options)
+    needs_no_dataset = ("ignore_eos", "samples") if options.get("trace") else ("ignore_eos",)
     for name, flag in kind.flags().items():
-        if flag.group == PROMPTS and name != "ignore_eos" and options.get(name) and not plan.dataset:
+        if flag.group == PROMPTS and name not in needs_no_dataset and options.get(name) and not plan.dataset:
             raise InputError(f"{flag_name(name)} applies to real prompts: add --dataset")
     check_gate(plan)
+    if isinstance(plan, LoadPlan):
+        check_traffic(plan)
     return plan

@@ -13,13 +13,15 @@ from tokenpace.errors import InputError, suggestion
 from tokenpace.naming import variant_named
 from tokenpace.plan import values
 from tokenpace.plan.build import by_own_names, first_problem, flag_name, validate
-from tokenpace.plan.options import Plan
+from tokenpace.plan.options import LoadPlan, Plan
 from tokenpace.records import Case, Settings, Variant
 
 MAX_CASES = 10_000
 MAX_VARIANTS = 64
 MAX_RANKS = 128
 _ANY_ENGINE: dict[str, Any] = {"name": str, "python": str, "env.*": str}
+_LENGTHS = ("prompt_tokens", "generation_tokens")
+_FIRST_PROBES = {"concurrency": 8, "rate": 2, "speed": 1}
 _PATHS = ("model", "tokenizer", "python")
 
 
@@ -33,15 +35,32 @@ def cases(plan: Plan) -> list[Case]:
             raise InputError("[[cases]] cannot set prompt_tokens when there is a dataset")
         own = validate(type(plan), named, "[[cases]]: ")
         grid = {name: getattr(own if name in named else plan, name) for name in plan.dimensions}
-        if "rate" in grid:
-            is_open = grid["rate"] and ("rate" in named or "concurrency" not in named)
-            del grid["concurrency" if is_open else "rate"]
+        if isinstance(plan, LoadPlan):
+            grid = _with_one_level(plan, grid, named)
         grids.append(grid | {"prompt_tokens": [None]} if plan.dataset else grid)
     total = sum(prod(map(len, grid.values())) for grid in grids)
     if total > MAX_CASES:
         raise InputError(f"that is {total:,} cases, and the limit is {MAX_CASES:,}")
-    found = (Case(**dict(zip(grid, sizes, strict=True))) for grid in grids for sizes in product(*grid.values()))
+    found = (_case(dict(zip(grid, sizes, strict=True))) for grid in grids for sizes in product(*grid.values()))
     return list(dict.fromkeys(found))
+
+
+def _with_one_level(plan: LoadPlan, grid: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+    """Keep whichever of concurrency, rate and speed sets the load. A search has only the level that it starts at."""
+    if "speed" in named:
+        raise InputError("[[cases]] cannot set speed: give --trace and --speed")
+    is_open = grid["rate"] and ("rate" in named or "concurrency" not in named)
+    kind = plan.find or ("speed" if plan.trace else "rate" if is_open else "concurrency")
+    levels = grid[kind] if kind in plan.model_fields_set or not plan.find else [_FIRST_PROBES[kind]]
+    lengths = {name: [None] if plan.trace else grid[name] for name in _LENGTHS}
+    return lengths | {kind: levels}
+
+
+def _case(sizes: dict[str, Any]) -> Case:
+    for name in _LENGTHS:
+        if isinstance(sizes.get(name), tuple):
+            sizes[f"min_{name}"], sizes[name] = sizes[name]
+    return Case(**sizes)
 
 
 def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:

@@ -7,6 +7,7 @@ from tokenpace import environment
 from tokenpace.errors import InputError
 from tokenpace.plan.options import Plan, Setting
 from tokenpace.prompts.dataset import Dataset
+from tokenpace.prompts.traffic import TrafficTrace
 from tokenpace.records import Budget, Case, Experiment, Header, Variant
 from tokenpace.redaction import Redactor
 
@@ -16,7 +17,7 @@ _NOT_SAVED = {"label", "output", "resume", "retry_failed", "no_limits", "timeout
 
 
 def header_of(
-    plan: Plan, variants: list[Variant], cases: list[Case], dataset: Dataset | None, redactor: Redactor
+    plan: Plan, variants: list[Variant], cases: list[Case], source: Dataset | TrafficTrace | None, redactor: Redactor
 ) -> Header:
     name, count = Counter(variant.name for variant in variants).most_common(1)[0]
     if count > 1:
@@ -26,9 +27,11 @@ def header_of(
     shorthands = {name for name, flag in plan.flags().items() if isinstance(flag, Setting)}
     left_out = _SPELLED_OUT | _NOT_SAVED | shorthands | set(plan.dimensions)
     options = plan.model_dump(mode="json", exclude=left_out, warnings=False)
-    budget = Budget(**{field.name: options.pop(field.name) for field in fields(Budget)})
-    if dataset:
-        options |= {"dataset_digest": dataset.digest, "dataset_rows": len(dataset.samples)}
+    budget = Budget(**{field.name: options.pop(field.name, None) for field in fields(Budget)})
+    if isinstance(source, Dataset):
+        options |= {"dataset_digest": source.digest, "dataset_rows": len(source.samples)}
+    elif source:
+        options |= {"trace_digest": source.digest, "trace_rows": len(source)}
     redacted = [Variant(variant.name, redactor.value(variant.settings)) for variant in variants]
     origin = {"label": plan.label and redactor.text(plan.label), "commit": environment.git_commit()}
     experiment = Experiment(plan.command, redactor.value(options), redacted, cases)

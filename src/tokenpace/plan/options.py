@@ -11,6 +11,7 @@ from tokenpace.plan.values import (
     Choices,
     Fraction,
     Headers,
+    LengthList,
     Memory,
     PairLists,
     Pairs,
@@ -20,14 +21,15 @@ from tokenpace.plan.values import (
     Size,
     Sizes,
     SloLimits,
+    Speeds,
     dtype_name,
     size,
 )
 from tokenpace.records import CommandName
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUPS = ("Cases", "Real prompts", "Settings", "Method", "Gate", "Output")
-CASES, PROMPTS, SETTINGS, METHOD, GATE, OUTPUT = GROUPS
+GROUPS = ("Cases", "Traffic", "Real prompts", "Settings", "Method", "Gate", "Output")
+CASES, TRAFFIC, PROMPTS, SETTINGS, METHOD, GATE, OUTPUT = GROUPS
 SWITCH = ""
 
 
@@ -49,6 +51,14 @@ class Setting(Flag):
 
 def _samples(value: Any) -> Any:
     return value if value == "batch" else size(value)
+
+
+def _turns(value: Any) -> Any:
+    return value if value == "all" else size(value)
+
+
+def _metrics_page(value: Any) -> Any:
+    return "/metrics" if value is True else value or None
 
 
 class Options(BaseModel):
@@ -100,7 +110,8 @@ class Plan(Gate):
     default_settings: ClassVar[dict[str, Any]] = {"model": DEFAULT_MODEL}
     default_vary: ClassVar[dict[str, list[Any]]] = {}
 
-    prompt_tokens: Annotated[Sizes, Flag(CASES, "N,...", "Lengths of synthetic prompts; k is 1,024.", ("-p",))] = [512]
+    prompt_tokens: Annotated[LengthList, Flag(
+        CASES, "N,...", "Lengths of synthetic prompts, or ranges such as 256..2k; k is 1,024.", ("-p",))] = [512]
     cases: list[dict[str, Any]] = []
 
     dataset: Annotated[str | None, Flag(
@@ -169,8 +180,8 @@ class LocalPlan(Plan):
 
 
 class GeneratingPlan(Plan):
-    generation_tokens: Annotated[Sizes, Flag(
-        CASES, "N,...", "Tokens to generate; 1 is prefill only.", ("-g", "--max-new-tokens"))] = [128]
+    generation_tokens: Annotated[LengthList, Flag(
+        CASES, "N,...", "Tokens to generate, or ranges; 1 is prefill only.", ("-g", "--max-new-tokens"))] = [128]
     ignore_eos: Annotated[bool, Flag(PROMPTS, SWITCH, "Generate exactly -g tokens for real prompts too.")] = False
 
 
@@ -201,22 +212,40 @@ class TokenizePlan(LocalPlan):
     dimensions = ("prompt_tokens", "batch_size")
     default_vary: ClassVar[dict[str, list[Any]]] = {"mode": ["sequential", "batch"]}
 
-    prompt_tokens: Annotated[Sizes, Flag(CASES, "N,...", "Lengths of synthetic texts; k is 1,024.", ("-p",))] = [20000]
+    prompt_tokens: Annotated[LengthList, Flag(
+        CASES, "N,...", "Lengths of synthetic texts; k is 1,024.", ("-p",))] = [20000]
     batch_size: Annotated[Sizes, Flag(CASES, "N,...", "Texts a batch.", ("-b", "-bs"))] = [1, 2, 4, 8]
 
 
 class LoadPlan(GeneratingPlan):
     command = "load"
-    dimensions = ("prompt_tokens", "generation_tokens", "concurrency", "rate")
+    dimensions = ("prompt_tokens", "generation_tokens", "concurrency", "rate", "speed")
     default_settings: ClassVar[dict[str, Any]] = {}
 
-    concurrency: Annotated[Sizes, Flag(CASES, "N,...", "Requests kept under way (a closed loop).", ("-c",))] = [1]
+    concurrency: Annotated[Sizes, Flag(CASES, "N,...", "Users, each with one request (a closed loop).", ("-c",))] = [1]
     rate: Annotated[Rates, Flag(CASES, "R,...", "Requests a second, in place of -c (an open loop).")] = []
     arrivals: Annotated[Literal["poisson", "constant"], Flag(
         CASES, "poisson|constant", "How --rate spaces requests.")] = "poisson"
     requests: Annotated[Size | None, Flag(
-        CASES, "N", "Requests a trial. Default: 4 times -c or 10 s of --rate (8 or more), or all of --dataset.")] = None
+        CASES, "N", "Requests, or conversations, a trial. Default: enough to settle, or all of --dataset.")] = None
     duration: Annotated[PositiveSeconds | None, Flag(CASES, "SECONDS", "Start requests for this long a trial.")] = None
+
+    shared_prefix: Annotated[Size | None, Flag(TRAFFIC, "N", "A system prompt of N tokens before each prompt.")] = None
+    prefixes: Annotated[Size, Flag(TRAFFIC, "K", "How many different ones there are.")] = 1
+    turns: Annotated[int | Literal["all"] | None, BeforeValidator(_turns), Flag(
+        TRAFFIC, "N|all", "Conversations of N turns, or a data set's in full. --rate then counts new ones.")] = None
+    think_time: Annotated[Seconds, Flag(TRAFFIC, "SECONDS", "How long a user pauses after each answer.")] = 0
+    trace: Annotated[str | None, BeforeValidator(os.fspath), Flag(
+        TRAFFIC, "FILE", "Replay a Mooncake, Azure or BurstGPT trace. --samples takes its first rows.")] = None
+    speed: Annotated[Speeds, Flag(TRAFFIC, "X,...", "Replay it so many times as fast.")] = [1]
+    find: Annotated[Literal["concurrency", "rate", "speed"] | None, Flag(
+        TRAFFIC, "concurrency|rate|speed", "Search for the highest that meets --slo.")] = None
+    max_level: Annotated[float | None, Field(ge=1e-4, le=1e6), Flag(
+        TRAFFIC, "N", "The highest that --find tries. Default: 1,024 users, 256 a second or 64x.")] = None
+    max_search_time: Annotated[PositiveSeconds | None, Flag(
+        TRAFFIC, "SECONDS", "Start no probe after a search has taken this long. Default: 30m.")] = None
+    server_metrics: Annotated[str | None, BeforeValidator(_metrics_page), Flag(
+        TRAFFIC, "[URL]", "Read the server's Prometheus page during trials: /metrics, or the one named.")] = None
 
     url: Annotated[Any, Setting(SETTINGS, "URL", "The server.")] = None
     endpoint: Annotated[Any, Setting(SETTINGS, "chat|completions", "The endpoint. Default: chat.")] = None
@@ -227,13 +256,16 @@ class LoadPlan(GeneratingPlan):
     warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed requests before each case.")] = 1
     seed: Annotated[int, Flag(METHOD, "N", "Fixes the prompts, which are otherwise new in each run.")] = 0
     timeout: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "A request that takes longer has failed.")] = 600
-    slo: Annotated[SloLimits, Flag(GATE, "ttft=500ms,...", "Limits on ttft, tpot and latency, for goodput.")] = {}
+    slo: Annotated[SloLimits, Flag(
+        GATE, "ttft=500ms,...", "Limits on each request's ttft, tpot or latency, or on a percentile: ttft.p90=1s.")] = {}
     slo_target: Annotated[Fraction, Field(gt=0, le=1), Flag(
         GATE, "PERCENT", "A level meets --slo if this many of its requests do.")] = 0.99
     max_error_rate: Annotated[Fraction, Flag(GATE, "PERCENT", "A row is an error if more requests fail.")] = 0.01
 
     def hidden_settings(self) -> dict[str, Any]:
-        return {"client": {"headers": self.header, "api_key_env": self.api_key_env, "timeout": self.timeout}}
+        access = {"headers": self.header, "api_key_env": self.api_key_env, "timeout": self.timeout}
+        needs = {"conversations": bool(self.turns), "system_prompts": bool(self.shared_prefix), "trace": bool(self.trace)}
+        return {"client": access | needs | {"server_metrics": self.server_metrics}}
 
     def secrets(self) -> list[str]:
         return [*self.header.values(), os.environ.get(self.api_key_env or "", "").strip()]

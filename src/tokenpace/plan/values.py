@@ -35,6 +35,21 @@ def sizes(value: Any) -> list[int]:
     return list(dict.fromkeys(size(item) for item in listed(value)))
 
 
+def lengths(value: Any) -> list[int | tuple[int, int]]:
+    """Sizes, any of which may be a range such as 256..2k."""
+    return list(dict.fromkeys(map(_length, listed(value))))
+
+
+def _length(value: Any) -> int | tuple[int, int]:
+    first, dots, last = str(value).partition("..")
+    if not dots:
+        return size(value)
+    least, most = size(first), size(last)
+    if least > most:
+        raise ValueError(f"a range goes from its lower end: write {last}..{first}")
+    return least if least == most else (least, most)
+
+
 def dtype_name(value: Any) -> Any:
     """A dtype's full name, from that or its short one."""
     return _DTYPES.get(str(value).lower(), value)
@@ -74,21 +89,32 @@ def memory(value: Any) -> int:
 
 
 def rates(value: Any) -> list[float]:
+    return _levels(value, "requests a second, such as 0.5,2,8")
+
+
+def speeds(value: Any) -> list[float]:
+    return _levels(value.lower().replace("x", "") if isinstance(value, str) else value, "speeds, such as 0.5,1,4")
+
+
+def _levels(value: Any, wanted: str) -> list[float]:
     try:
         numbers = [float(item) for item in listed(value)]
     except (TypeError, ValueError):
         numbers = [0.0]
     if not all(1e-4 <= number <= 1e6 for number in numbers):
-        raise ValueError(f"{value!r} is not a list of requests a second, such as 0.5,2,8")
+        raise ValueError(f"{value!r} is not a list of {wanted}")
     return list(dict.fromkeys(int(number) if number.is_integer() else number for number in numbers))
 
 
 def limits(value: Any) -> dict[str, float]:
-    """Latency limits in seconds, from text such as ttft=500ms,tpot=50ms."""
+    """Latency limits in seconds, from text such as ttft.p90=500ms,tpot=50ms."""
     table = pairs(listed(value) if isinstance(value, str) else value)
     for name, limit in table.items():
-        if name not in ("ttft", "tpot", "latency"):
-            raise ValueError(f"a limit is on ttft, tpot or latency, not {name!r}")
+        metric, dot, percentile = name.partition(".")
+        if metric not in ("ttft", "tpot", "latency"):
+            raise ValueError(f"a limit is on ttft, tpot or latency, not {metric!r}")
+        if dot and not re.fullmatch(r"p[1-9][0-9]?(\.[0-9]{1,3})?", percentile):
+            raise ValueError(f"{name} is no percentile below 100: write it as {metric}.p90 or {metric}.p99.9")
         if not str(limit).strip().endswith(("s", "m", "h")):
             raise ValueError(f"{name}={limit} needs a unit, such as {limit}ms")
     return {name: seconds(limit) for name, limit in table.items()}
@@ -155,11 +181,13 @@ def pair_lists(value: Any) -> list[dict[str, Any]]:
 
 Size = Annotated[int, BeforeValidator(size)]
 Sizes = Annotated[list[int], BeforeValidator(sizes)]
+LengthList = Annotated[list[int | tuple[int, int]], BeforeValidator(lengths)]
 Fraction = Annotated[float, BeforeValidator(fraction)]
 Seconds = Annotated[float, BeforeValidator(seconds)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 Memory = Annotated[int, BeforeValidator(memory)]
 Rates = Annotated[list[int | float], BeforeValidator(rates)]
+Speeds = Annotated[list[int | float], BeforeValidator(speeds)]
 SloLimits = Annotated[dict[str, float], BeforeValidator(limits)]
 Headers = Annotated[dict[str, str], BeforeValidator(headers)]
 Pairs = Annotated[dict[str, Any], BeforeValidator(pairs)]

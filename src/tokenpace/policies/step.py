@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
+from tokenpace.metrics.slo import Slo
 from tokenpace.records import Case, Run, TurnPlan
 
 
@@ -28,6 +29,8 @@ class Step:
     is_paired: bool = True  # False if the other variants had these prompts before an interruption
     turns: TurnPlan | None = None  # if given, the trials run interleaved and not one after another
     prefill_only: bool = False  # each request stops at its first token
+    must_meet: Slo | None = None  # A load test that has clearly missed these limits ends early.
+    title: str | None = None  # what the user is told, if not the case's number
 
     @property
     def prompts_key(self) -> str:

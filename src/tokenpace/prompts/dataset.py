@@ -33,9 +33,10 @@ def read_dataset(
     column: str | None = None,
     limit: int | None = None,
     chat: bool = False,
+    keeps_turns: bool = False,
 ) -> Dataset:
     """Read the first `limit` prompts of a file, a data set's folder or a data set on the Hub."""
-    reader = RowReader(column)
+    reader = RowReader(column, keeps_turns)
     samples: list[Sample] = []
     empty: list[str] = []
     blank: list[str] = []  # Blank lines are reported only if a row follows them.
@@ -86,12 +87,12 @@ def _serialized(sample: Sample) -> bytes:
     fields: list[Any] = [prompt if isinstance(prompt, str) else prompt.messages, sample.max_tokens]
     if isinstance(prompt, Conversation) and prompt.tools:
         fields.append(prompt.tools)
+    fields += [Conversation.of(turn).messages for turn in sample.later_turns]
     return json.dumps(fields, ensure_ascii=False, default=str).encode()
 
 
 def _as_chat(sample: Sample) -> Sample:
-    is_text = isinstance(sample.prompt, str)
-    return replace(sample, prompt=Conversation([{"role": "user", "content": sample.prompt}])) if is_text else sample
+    return replace(sample, prompt=Conversation.of(sample.prompt))
 
 
 def _notices(empty: list[str], unused: list[str]) -> list[Notice]:

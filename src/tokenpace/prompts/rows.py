@@ -40,21 +40,25 @@ class Sample:
     place: str  # Where the row is, such as "line 7".
     prompt: str | Conversation
     max_tokens: int | None = None
+    later_turns: tuple[str | Conversation, ...] = ()  # where a row lists a user's turns, and they were asked for
 
 
 class RowReader:
     """Reads the rows of one data set, and keeps track of what in them it did not use."""
 
-    def __init__(self, column: str | None) -> None:
+    def __init__(self, column: str | None, keeps_turns: bool = False) -> None:
         self._column = column
+        self._keeps_turns = keeps_turns
+        self._later_turns: tuple[str | Conversation, ...] = ()
         self.unused: dict[str, None] = {}  # Descriptions for the warning, as a set that keeps their order.
         self.needs_chat = False  # Whether a text prompt came with a system prompt, a history or tools.
 
     def read(self, place: str, row: Any) -> Sample | None:
         """Return the row's sample, or None if it has no prompt."""
+        self._later_turns = ()
         if not isinstance(row, Mapping):
             prompt = self._prompt(row, "row")
-            return Sample(place, prompt) if prompt else None
+            return Sample(place, prompt, None, self._later_turns) if prompt else None
         columns = Columns(self._request_body(row))
         if not columns.row:
             return None
@@ -64,7 +68,7 @@ class RowReader:
         if not prompt:
             return None
         self._leave_out(columns.unused())
-        return Sample(place, prompt, length)
+        return Sample(place, prompt, length, self._later_turns)
 
     def _leave_out(self, names: Sequence[str]) -> None:
         self.unused |= dict.fromkeys(repr(name[:60]) for name in names)
@@ -105,9 +109,17 @@ class RowReader:
             if isinstance(value, str):
                 raise RowError(f"{key} is text, not a list of messages")
         if _is_list_of_turns(value, name):
-            if len(value) > 1:
+            if self._keeps_turns:
+                self._later_turns = tuple(filter(None, (self._turn(turn, key) for turn in value[1:])))
+            elif len(value) > 1:
                 self.unused[f"every turn after the first in {key!r}"] = None
-            value = text_of(value[0]) if isinstance(value[0], Mapping) else value[0]
+            return self._turn(value[0], key)
+        return self._text_or_messages(value, key)
+
+    def _turn(self, value: Any, key: str) -> str | Conversation | None:
+        return self._text_or_messages(text_of(value) if isinstance(value, Mapping) else value, key)
+
+    def _text_or_messages(self, value: Any, key: str) -> str | Conversation | None:
         if value is None or isinstance(value, str):
             return value if value and value.strip() else None
         if not isinstance(value, list):

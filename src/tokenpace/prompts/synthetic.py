@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from random import Random
 from typing import Any, Protocol
 
-from tokenpace.records import Prompt, Request
+from tokenpace.records import Case, Prompt, Request
+
+_LARGEST_GROUP = 64
 
 
 class Alphabet(Protocol):
@@ -41,6 +43,38 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
+class Lengths:
+    """A length for each request, drawn evenly from a range.
+
+    Each run of `group` requests covers the whole range, so that one trial has about as much work as the next.
+    """
+
+    least: int
+    most: int
+    seed: str = ""
+    group: int = 1
+
+    @classmethod
+    def of(cls, case: Case, name: str, seed: str, requests: int) -> "Lengths":
+        """The lengths of a case's "prompt_tokens" or "generation_tokens", for a trial of so many requests."""
+        most = getattr(case, name) or 0
+        return cls(getattr(case, f"min_{name}") or most, most, f"{seed}/{name}", min(requests, _LARGEST_GROUP))
+
+    def __getitem__(self, position: int) -> int:
+        if self.least == self.most:
+            return self.most
+        number, place = divmod(position, self.group)
+        return self.least + int(_shares(f"{self.seed}/{number}", self.group)[place] * (self.most - self.least + 1))
+
+
+@lru_cache(maxsize=8)
+def _shares(seed: str, count: int) -> list[float]:
+    """A random number from each of so many equal parts of 0 to 1, in random order."""
+    random = Random(seed)
+    return [(part + random.random()) / count for part in random.sample(range(count), count)]
+
+
+@dataclass(frozen=True)
 class SyntheticRequests(Sequence[Request]):
     """Random requests, each drawn from the seed when it is asked for.
 
@@ -50,8 +84,8 @@ class SyntheticRequests(Sequence[Request]):
     alphabet: Alphabet
     seed: str
     size: int
-    prompt_tokens: int
-    max_tokens: int
+    prompt_lengths: Lengths
+    answer_lengths: Lengths
 
     def __len__(self) -> int:
         return self.size
@@ -59,7 +93,7 @@ class SyntheticRequests(Sequence[Request]):
     def __getitem__(self, index: Any) -> Any:
         position = range(self.size)[index]  # This raises the IndexError that ends iteration.
         random = Random(f"{self.seed}/{position}")
-        return Request(self.alphabet.draw(random, self.prompt_tokens), self.max_tokens)
+        return Request(self.alphabet.draw(random, self.prompt_lengths[position]), self.answer_lengths[position])
 
 
 @dataclass(frozen=True)

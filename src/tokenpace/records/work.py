@@ -14,6 +14,11 @@ class Conversation:
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
 
+    @classmethod
+    def of(cls, prompt: "Prompt") -> "Conversation":
+        """Return a conversation as it is, and text as a user's message."""
+        return prompt if isinstance(prompt, Conversation) else cls([{"role": "user", "content": prompt}])
+
 
 Prompt = list[int] | str | Conversation
 

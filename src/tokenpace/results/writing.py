@@ -133,9 +133,13 @@ class ResultsFile:
         self.run.add(record)
 
     def _write(self, pieces: Iterable[bytes]) -> None:
+        start = self._file.tell()
         try:
             self._file.writelines(pieces)
             self._file.flush()
+        except KeyboardInterrupt:  # The finished requests are still to be saved, and must not follow half a line.
+            self._file.truncate(self._file.seek(start))
+            raise
         except OSError as error:
             raise SaveError(f"cannot write {self.path}: {error.strerror}") from None
 

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tokenpace.commands import COMMANDS
+from tokenpace.metrics.values import of_trial
+from tokenpace.runner.long_trial import LongTrial
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.options import Plan
 from tokenpace.policies.step import Round, Step
-from tokenpace.records import Case, Compilation, Failure, Job, Run, Trial, notice
+from tokenpace.records import Case, Compilation, Failure, Job, Run, Trial, WarmUp, notice
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
@@ -46,7 +49,7 @@ class Executor:
         self._redactor = redactor
         self._display = display
         self._round: Round | None = None
-        self._warm_ups = WarmUps(self._run, workload, plan.warmup, self._run_job)
+        self._warm_ups = WarmUps(self._run, workload, plan.warmup, self._warm_up)
         self._refusals: list[InputError] = []
 
     def follow(self, policy: Callable[[Run], Step | None]) -> None:
@@ -90,7 +93,11 @@ class Executor:
         number, planned = len(self._run.trials(worker.variant, step.case)) + 1, self._run.budget.num_trials
         self._display.detail(f"trial {number} of {planned}" if planned else f"trial {number}")
         job = self._workload.job(worker, step.case, step.prompts_key)
-        self._save(self._without_compiling(lambda: [self._run_job(worker, job)]), step)
+        if COMMANDS[self._plan.command].measures_a_server:
+            time.sleep(self._plan.delay)
+            LongTrial(worker, job, lambda part: self._save([part], step), step.must_meet).run()
+        else:
+            self._save(self._without_compiling(lambda: [self._run_job(worker, job)]), step)
 
     def _run_interleaved(self, step: Step) -> None:
         """Run a step's trials with the variants taking turns. They are saved only if none failed."""
@@ -122,6 +129,12 @@ class Executor:
     def _run_job(self, worker: Worker, job: Job) -> Trial:
         return self._noting_compilation(worker.run(job))
 
+    def _warm_up(self, worker: Worker, job: Job) -> Trial:
+        trial = self._run_job(worker, job)
+        if COMMANDS[self._plan.command].measures_a_server and (milliseconds := of_trial("latency_ms", trial)):
+            self._results.add(WarmUp(worker.variant, job.case, milliseconds / 1000))
+        return trial
+
     def _noting_compilation(self, trial: Trial) -> Trial:
         if seconds := trial.readings.get("compile_s"):
             self._results.add(Compilation(trial.variant, trial.case, seconds))
@@ -135,6 +148,9 @@ class Executor:
             self.trials_saved += 1
 
     def _announce(self, step: Step) -> None:
+        if step.title:
+            self._display.stage(step.title)
+            return
         experiment, round = self._run.experiment, step.round
         of_rounds = f"Round {round.number + 1} of up to {round.total}. " if round.total > 1 else ""
         number = experiment.case_numbers[step.case] + 1

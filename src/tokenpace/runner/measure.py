@@ -14,7 +14,10 @@ from tokenpace.metrics.failures import row_failure
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
 from tokenpace.plan.header import header_of
-from tokenpace.plan.options import Plan
+from tokenpace.plan.options import LoadPlan, Plan
+from tokenpace.prompts.trace_files import read_trace
+from tokenpace.workloads import Source
+from tokenpace.workloads.replay import trace_notices
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.records import Case, End, Header, Notice, Retry, Run, Variant
 from tokenpace.redaction import Redactor
@@ -56,17 +59,17 @@ def _measure(
     plan: Plan, variants: list[Variant], placement: Placement, redactor: Redactor, display: Display
 ) -> Measurement:
     cases = grid.cases(plan)
-    dataset = _read_dataset(plan, cases, display)
-    header = header_of(plan, variants, cases, dataset, redactor)
+    source = _read_source(plan, cases, display)
+    header = header_of(plan, variants, cases, source, redactor)
     with closing(_open(plan, header)) as results:
         run = results.run
         pool = WorkerPool(plan, variants, placement, results, redactor, display)
-        workload = import_module(COMMANDS[plan.command].workload).create(plan, run, dataset, results.add)
+        workload = import_module(COMMANDS[plan.command].workload).create(plan, run, source, results.add)
         executor = Executor(plan, pool, workload, results, redactor, display)
         try:
             _record_changes(plan, header, results)
             if not run.finished:
-                for notice in [*(dataset.notices if dataset else ()), *_disturbances(plan, run, display)]:
+                for notice in [*_source_notices(source), *_disturbances(plan, run, display)]:
                     results.add(notice)
                 if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
                     pool.preload()
@@ -87,13 +90,23 @@ def _measure(
     return Measurement(run, results.path)
 
 
-def _read_dataset(plan: Plan, cases: list[Case], display: Display) -> Dataset | None:
+def _read_source(plan: Plan, cases: list[Case], display: Display) -> Source | None:
+    if isinstance(plan, LoadPlan) and plan.trace:
+        display.stage(f"Reading {plan.trace}")
+        return read_trace(plan.trace, plan.samples if isinstance(plan.samples, int) else None)
     if not plan.dataset:
         return None
     display.stage(f"Reading {plan.dataset}")
     largest_batch = max(case.batch_size or case.concurrency or 1 for case in cases)
     limit = largest_batch if plan.samples == "batch" else plan.samples
-    return read_dataset(plan.dataset, plan.dataset_config, plan.split, plan.column, limit, plan.chat)
+    keeps_turns = isinstance(plan, LoadPlan) and bool(plan.turns)
+    return read_dataset(plan.dataset, plan.dataset_config, plan.split, plan.column, limit, plan.chat, keeps_turns)
+
+
+def _source_notices(source: Source | None) -> list[Notice]:
+    if source is None:
+        return []
+    return source.notices if isinstance(source, Dataset) else trace_notices(source)
 
 
 def _open(plan: Plan, header: Header) -> ResultsFile:

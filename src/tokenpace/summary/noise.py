@@ -22,9 +22,11 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     aimed = not budget.num_trials and not has_variants  # at a precision for the rows, and not for speedups
     precision = ROW_PRECISION if budget.precision is None else budget.precision
     limit = precision if aimed else max(precision, _TOLERATED)
-    measured = [row for row in rows if row["status"] == "ok"]
+    if run.experiment.options.get("find"):
+        return []  # A probe is only as long as its verdict needs.
+    measured = [row for row in rows if row["status"] == "ok" and row["trials"] and not row.get("queue_growing")]
     notices = []
-    if single := [row for row in measured if row["trials"] == 1]:
+    if single := [row for row in measured if row["trials"] == 1 and not _has_an_interval(row)]:
         kind = "single_trial.asked" if budget.num_trials else "single_trial.no_time"
         notices.append(notice(kind, count=len(single), rows=len(rows)))
 
@@ -49,6 +51,11 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
             )
         )
     return notices
+
+
+def _has_an_interval(row: Row) -> bool:
+    """One trial of a load test has intervals from its requests."""
+    return any(figure["low"] is not None for figure in row["metrics"].values())
 
 
 def _cause(trials: Sequence[Trial], speeds: Sequence[float], is_server: bool) -> tuple[str, float]:

@@ -7,12 +7,12 @@ from typing import cast
 import numpy as np
 
 from tokenpace.metrics.failures import failed_requests, row_failure
-from tokenpace.metrics.formulas import completed
+from tokenpace.metrics.formulas import completed, finished
 from tokenpace.metrics.table import Metric, reported
 from tokenpace.metrics.values import pooled, values
 from tokenpace.records import Case, Loaded, Run, Trial, Variant
 from tokenpace.stats.intervals import figure
-from tokenpace.summary import footprint, roofline, serving
+from tokenpace.summary import footprint, roofline, traffic
 from tokenpace.summary.schema import MetricValue, Row, VariantInfo
 
 
@@ -37,17 +37,23 @@ def all_rows(run: Run) -> list[Row]:
         _row(run, variant, case, sweeps_batches)
         for case in experiment.cases
         for variant in experiment.variants
-        if run.trials(variant.name, case) or run.failure(variant.name, case)
+        if run.shown_trials(variant.name, case) or _has_failed(run, variant.name, case)
     ]
+
+
+def _has_failed(run: Run, variant: str, case: Case) -> bool:
+    """A variant that never loaded has failed in each planned case, but not in the other variants' probes."""
+    failure = run.failure(variant, case)
+    return bool(failure and (failure.case or case in run.header.experiment.case_numbers))
 
 
 def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
     name = variant.name
-    trials, failure = run.trials(name, case), row_failure(run, name, case)
+    trials, failure = run.shown_trials(name, case), row_failure(run, name, case)
     metrics = {metric.name: _metric_value(metric, trials) for metric in reported(run.experiment.command)}
     loaded = run.loaded.get(name, Loaded(variant.settings))
     # The trial with the most failures, so that the counts cannot hide any.
-    shown = max(trials, key=lambda trial: len(trial.traces) - len(completed(trial)), default=None)
+    shown = max(trials, key=lambda trial: len(finished(trial)) - len(completed(trial)), default=None)
     compilations = [one.seconds for one in run.compilations if (one.variant, one.case) == (name, case)]
     found = Row(
         variant=name,
@@ -55,7 +61,7 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
         case=case.sizes(),
         status=failure.status if failure else "ok",
         message=failure.message if failure else None,
-        trials=len(trials),
+        trials=len(run.trials(name, case)),
         memory_kind=loaded.memory_kind,
         rank_peak_bytes=_rank_peaks(trials),
         counts=_counts(shown),
@@ -65,7 +71,7 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
         metrics=metrics,
     )
     if "slo_share" in metrics:
-        metrics |= serving.service_metrics(trials, run.experiment.options.get("slo", {}))
+        traffic.add_traffic(found, run, case, trials)
     if "bandwidth_use" in metrics:
         roof = roofline.roofline(run, name, case)
         metrics |= roofline.uses(roof)
@@ -85,8 +91,8 @@ def _counts(trial: Trial | None) -> dict[str, int | None]:
         return dict.fromkeys(("requests", "failed", "prompt_tokens", "generated_tokens"))
     traces = completed(trial)
     return {
-        "requests": len(trial.traces),
-        "failed": len(trial.traces) - len(traces),
+        "requests": len(finished(trial)),
+        "failed": len(finished(trial)) - len(traces),
         "prompt_tokens": sum(trace.prompt_tokens for trace in traces),
         "generated_tokens": sum(trace.generated_tokens for trace in traces),
     }

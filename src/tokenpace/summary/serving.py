@@ -1,4 +1,4 @@
-"""Summarises what only a load test has: service levels, and warnings about the streams."""
+"""The warnings of a load test: about its load, its streams and its client."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,50 +9,16 @@ from typing import Any
 from tokenpace.commands import COMMANDS
 from tokenpace.metrics.formulas import completed, total_s
 from tokenpace.metrics.table import METRICS
-from tokenpace.records import Case, Notice, Run, Trace, Trial, notice
+from tokenpace.records import Case, Notice, Run, Trace, Trial, first_few, notice
+from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT
+from tokenpace.metrics.values import of_trial
 from tokenpace.stats.intervals import figure
 from tokenpace.summary.schema import MetricValue, Row, ServiceLevel
 
 _MOST_BUSY = 0.9
-
-
-def _meets(trace: Trace, limits: dict[str, float]) -> bool:
-    """Return whether a request met every limit. A limit that its delivery made unmeasurable is missed."""
-    for name, limit in limits.items():
-        formula = METRICS[f"{name}_ms"].per_request
-        samples = formula(trace) if formula else []
-        if any(seconds > limit for seconds in samples) or (trace.delivery and not len(samples)):
-            return False
-    return True
-
-
-def service_metrics(trials: Sequence[Trial], limits: dict[str, float]) -> dict[str, MetricValue]:
-    """Return the rate and the share of requests that met every limit. A failed request misses them all."""
-    good = [sum(_meets(trace, limits) for trace in completed(trial)) for trial in trials] if limits else []
-    rates = [count / (total_s(trial) or 1) for count, trial in zip(good, trials, strict=False)]
-    share = sum(good) / sum(len(trial.traces) for trial in trials) if good else None
-    goodput: Any = figure(rates)
-    return {"goodput_per_s": goodput, "slo_share": MetricValue(value=share, low=None, high=None)}
-
-
-def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
-    """Return, for each variant and size of request, the highest level of the sweep that met the limits."""
-    found: dict[tuple[Any, ...], ServiceLevel] = {}
-    limits, target = run.experiment.options["slo"], run.experiment.options["slo_target"]
-    for row in rows:
-        kind = "rate" if "rate" in row["case"] else "concurrency"
-        sizes = {key: value for key, value in row["case"].items() if key != kind}
-        best = found.setdefault(
-            (row["variant"], kind, *sizes.values()),
-            ServiceLevel(
-                variant=row["variant"], case=sizes, kind=kind, target=target, highest=None, requests=None, limits=limits
-            ),
-        )
-        is_met = row["status"] == "ok" and (row["metrics"]["slo_share"]["value"] or 0) >= target
-        if is_met and row["case"][kind] > (best["highest"] or 0):
-            best["highest"] = row["case"][kind]
-            best["requests"] = sum(len(trial.traces) for trial in run.trials(row["variant"], Case(**row["case"])))
-    return list(found.values())
+_MOST_WAIT_SECONDS = 0.5
+_TEMPLATE_TOKENS = 64  # A template's opening is in the cache, beyond any sharing that was asked for.
+_UNASKED_HITS = 0.02
 
 
 def _is_saturated(trial: Trial) -> bool:
@@ -74,8 +40,9 @@ def serving_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
         return []
     notices = []
     for name in run.experiment.names:
-        trials = [trial for case in run.experiment.cases for trial in run.trials(name, case)]
+        trials = [trial for case in run.experiment.cases for trial in run.shown_trials(name, case)]
         found = [*_trace_problems([trace for trial in trials for trace in completed(trial)]), *_saturation(trials)]
+        found += [*_late_starts(trials), *_too_long(trials), *_unsettled(run, [one for one in rows if one["variant"] == name])]
         has_repeats = 0 < run.experiment.options.get("dataset_rows", 0) < run.requests_sent(name)
         if has_repeats and all(one.code != "cached_prompt" for one in found):
             found.append(notice("cached_prompt.repeated"))
@@ -96,6 +63,46 @@ def _saturation(trials: Sequence[Trial]) -> Iterator[Notice]:
         yield notice("client_saturated", late=len(late), trials=len(trials), case=str(worst.case), **worst.readings)
 
 
+def _late_starts(trials: Sequence[Trial]) -> Iterator[Notice]:
+    """Warn if the client took so long to start requests that the server was under less load than the case says."""
+
+    def is_late(trial: Trial) -> bool:
+        cycle = (of_trial("latency_ms", trial) or 0) / 1000
+        mean, longest = (trial.readings.get(f"client_wait_{name}_s", 0) for name in ("mean", "longest"))
+        return mean > max(0.01, 0.03 * cycle) or longest > max(_MOST_WAIT_SECONDS, 0.1 * cycle)
+
+    if late := list(filter(is_late, trials)):
+        worst = max(late, key=lambda trial: trial.readings["client_wait_longest_s"])
+        waits = {f"{name}_ms": 1000 * worst.readings[f"client_wait_{name}_s"] for name in ("mean", "longest")}
+        yield notice("late_starts", case=str(worst.case), **waits)
+
+
+def _too_long(trials: Sequence[Trial]) -> Iterator[Notice]:
+    """Name the conversations and the trace's rows that the server refused as too long."""
+    failed = [trace for trial in trials for trace in trial.traces if trace.error]
+    if turns := [trace.turn or 0 for trace in failed if (trace.error or "").startswith(OUTGREW_CONTEXT)]:
+        yield notice("outgrew_context", count=len(turns), turn=min(turns))
+    errors = (trace.error or "" for trace in failed)
+    if lines := list(dict.fromkeys(error.split(": ")[1] for error in errors if error.startswith(f"{PAST_CONTEXT}: "))):
+        yield Notice("rows_skipped.refused", first_few(lines))
+
+
+def _unsettled(run: Run, rows: Sequence[Row]) -> Iterator[Notice]:
+    """Warn of rows that have no steady state, or were cut short. A search's failing probes are meant to be so."""
+    if partial := [row for row in rows if row["partial"]]:
+        yield notice("partial_trial", case=str(Case(**partial[0]["case"])), requests=partial[0]["counts"]["requests"])
+    if run.experiment.options.get("find"):
+        rows = [row for row in rows if row["slo"] and row["slo"]["met"]]
+    if growing := [row for row in rows if row["queue_growing"]]:
+        lowest = min(growing, key=lambda row: Case(**row["case"]).level)
+        served = lowest["metrics"]["steady_requests_per_s"]["value"]
+        yield notice("queue_growing", case=str(Case(**lowest["case"])), others=len(growing) - 1, served=served)
+    measured = [row for row in rows if row["status"] == "ok" and not row["partial"]]
+    if short := [row for row in measured if row["metrics"]["steady_tps"]["value"] is None and not row["queue_growing"]]:
+        kind = "not_steady.trace" if "speed" in short[0]["case"] else "not_steady"
+        yield notice(kind, case=str(Case(**short[0]["case"])), others=len(short) - 1)
+
+
 def _trace_problems(traces: Sequence[Trace]) -> Iterator[Notice]:
     """Warn of answers that were not streamed as they were generated, and of counts that show less work than asked."""
     deliveries, total = Counter(trace.delivery for trace in traces), len(traces)
@@ -110,5 +117,14 @@ def _trace_problems(traces: Sequence[Trace]) -> Iterator[Notice]:
     if cut := [trace for trace in traces if trace.prompt_tokens < 0.97 * (trace.least_prompt_tokens or 0) - 1]:
         example = {"counted": cut[0].prompt_tokens, "sent": cut[0].least_prompt_tokens}
         yield notice("truncated_prompt", count=len(cut), total=total, **example)
-    if cached := sum(trace.cached_tokens or 0 for trace in traces):
-        yield notice("cached_prompt", share=cached / max(cached, sum(trace.prompt_tokens for trace in traces)))
+    cached, tokens = sum(map(_unasked_hits, traces)), sum(trace.prompt_tokens for trace in traces)
+    if any(trace.shared_tokens is not None for trace in traces):
+        if cached > _UNASKED_HITS * tokens:
+            yield notice("cached_prompt.unasked", share=cached / max(cached, tokens))
+    elif cached:
+        yield notice("cached_prompt", share=cached / max(cached, tokens))
+
+
+def _unasked_hits(trace: Trace) -> int:
+    asked = 0 if trace.shared_tokens is None else trace.shared_tokens + _TEMPLATE_TOKENS
+    return max(0, (trace.cached_tokens or 0) - asked)

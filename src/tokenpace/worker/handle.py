@@ -14,6 +14,7 @@ from tokenpace.worker.process import Process
 from tokenpace.worker.protocol import (
     Call,
     Encode,
+    EndEarly,
     Failed,
     GetAlphabet,
     Invoke,
@@ -27,10 +28,12 @@ from tokenpace.worker.protocol import (
 from tokenpace.worker.spawning import spawn_anew
 
 Listener = Callable[[Progress | Notice], None]
+Watcher = Callable[[list[Trace]], None]  # is given a load test's requests as they finish
 
 # Loading is silent for long stretches, so a short --timeout meant for trials must not cut it off.
 _LEAST_LOAD_TIMEOUT = 900.0
 _WAIT_FOR_THE_CAUSE = 1.0
+_LONGEST_ABORT = 10.0
 
 
 class Rank(Protocol):
@@ -59,6 +62,7 @@ class Worker:
         self._timeout = timeout
         self._listener = listener
         self._traces: list[Trace] = []
+        self._watcher: Watcher | None = None
         self._silent_s = 0.0  # since its last word. A job's pauses are not counted, nor do they start it afresh.
 
     def finish_loading(self) -> Loaded:
@@ -81,16 +85,33 @@ class Worker:
         self._ranks[0].ask(call)
         return self._results(self._ranks[:1], _LEAST_LOAD_TIMEOUT)[0].value
 
-    def run(self, job: Job) -> Trial:
+    def run(self, job: Job, watcher: Watcher | None = None) -> Trial:
         """Do a job without a pause."""
-        trial = self.begin(job)
+        trial = self.begin(job, watcher)
         assert trial
         return trial
 
-    def begin(self, job: Job) -> Trial | None:
+    def begin(self, job: Job, watcher: Watcher | None = None) -> Trial | None:
         """Start a job. One with a plan of turns pauses before its first, and gives None."""
         self._traces, self._started, self._cost_s = [], time.time(), 0.0
+        self._case, self._watcher = job.case, watcher
         return self._trial_after(job)
+
+    def so_far(self) -> Trial:
+        """The requests that the job under way, or the one that failed, has reported."""
+        cost_s = max(0.0, time.time() - self._started)
+        return Trial(self.variant, self._case, self._traces, started=self._started, cost_s=cost_s, partial=True)
+
+    def drain(self) -> None:
+        """Ask a load test that is under way to start no more requests."""
+        self._ranks[0].ask(EndEarly("drain"))
+
+    def abort(self) -> Trial:
+        """End a load test that is under way, and return what there is of it."""
+        self._watcher = None
+        self._ranks[0].ask(EndEarly("abort"))
+        (ended,) = self._results(self._ranks, _LONGEST_ABORT)
+        return replace(self.so_far(), readings=ended.readings, server_metrics=ended.server_metrics)
 
     def take_turn(self) -> Trial | None:
         """Let a paused job go on. It gives its trial at its end, and None if it has paused again."""
@@ -123,6 +144,8 @@ class Worker:
                 results[rank] = reply
             elif rank is ranks[0] and isinstance(reply, Traces):
                 self._traces += reply.traces
+                if reply.is_live and self._watcher:
+                    self._watcher(reply.traces)
             elif rank is ranks[0] and isinstance(reply, Progress | Notice):
                 self._listener(reply)
         return [results[rank] for rank in ranks]

@@ -15,6 +15,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from tokenpace.engines import Engine
+from tokenpace.engines.outlet import Ending, LiveEngine, Outlet
 from tokenpace.engines.pinning import pinned
 from tokenpace.engines.quiet import wait_until_quiet
 from tokenpace.engines.stopwatch import Stopwatch
@@ -22,11 +23,12 @@ from tokenpace.errors import ChildDied, InputError, MeasureError, one_line, tell
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import CoreUse, Growth
 from tokenpace.meters.memory import release_freed_memory
-from tokenpace.records import Case, Job, Loaded, Readings, Settings, Trial, WorkerStart
+from tokenpace.records import Case, Job, Loaded, Readings, Settings, Trace, Trial, WorkerStart
 from tokenpace.worker.forking import fork_worker
 from tokenpace.worker.protocol import (
     Call,
     Encode,
+    EndEarly,
     Failed,
     Fork,
     GetAlphabet,
@@ -49,7 +51,13 @@ _SETTLING_SECONDS = 0.0003  # before a turn, for the parent and for idle threads
 class Host:
     engine: Engine
 
-    def __init__(self, send: Callable[[Reply], None], receive: Callable[[], Call] = Resume) -> None:
+    def __init__(
+        self,
+        send: Callable[[Reply], None],
+        receive: Callable[[], Call] = Resume,
+        has_call: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._has_call = has_call
         self._send = send
         self._receive = receive
         self._case: Case | None = None
@@ -102,9 +110,17 @@ class Host:
         for meter in meters:
             meter.start()
         stopwatch = Stopwatch(self._progress, job.turns, self._hand_over)
+
+        def save(traces: list[Trace]) -> None:
+            self._send(Traces(list(map(stopwatch.timed, traces)), is_live=True))
+
+        outlet = Outlet(save, self._ending)
         with pinned(os.getpid()) if job.turns else nullcontext():
             stopwatch.pause()  # until every variant is ready, if they take turns
-            traces = self.engine.run(job, stopwatch)
+            if isinstance(self.engine, LiveEngine) and not job.turns:
+                traces = self.engine.run_live(job, stopwatch, outlet)
+            else:
+                traces = self.engine.run(job, stopwatch)
             stopwatch.pause()  # so that the work below comes after every variant's last turn
         readings: Readings = {}
         for meter in meters:
@@ -116,7 +132,13 @@ class Host:
             self._send(Traces(some))
         for notice in self.engine.notices.take():
             self._send(notice)
-        return Trial("", job.case, [], readings=readings, turns=stopwatch.turns or None)
+        if series := outlet.server_metrics:
+            series["time_s"] = [stopwatch.timed(Trace(moment or 0, [], 0, 0)).sent for moment in series["time_s"]]
+        return Trial("", job.case, [], readings=readings, turns=stopwatch.turns or None, server_metrics=series)
+
+    def _ending(self) -> Ending | None:
+        call = self._receive() if self._has_call() else None
+        return call.ending if isinstance(call, EndEarly) else None
 
     def _prepare(self, job: Job) -> Job:
         """Do all that can be done before the clock starts, and return the job with its prompts drawn."""
@@ -158,10 +180,12 @@ def serve(descriptor: int) -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, kill this process first
     channel = Connection(descriptor)
-    host = Host(channel.send, channel.recv)
+    host = Host(channel.send, channel.recv, channel.poll)
     with suppress(EOFError, ConnectionError):
         while True:
             call = channel.recv()
+            if isinstance(call, EndEarly):  # Its job ended while it was on its way.
+                continue
             try:
                 channel.send(_fork(channel) if isinstance(call, Fork) else host.answer(call))
             except Exception as error:

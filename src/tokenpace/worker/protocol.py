@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenpace.engines.outlet import Ending
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Conversation, Job, Loaded, Notice, Settings, Status, Trace, Trial
 
@@ -50,6 +51,13 @@ class Resume:
 
 
 @dataclass(frozen=True)
+class EndEarly:
+    """End the load test that is under way. It has no reply of its own, and does nothing once that has ended."""
+
+    ending: Ending
+
+
+@dataclass(frozen=True)
 class Fork:
     """Fork a new worker, and return its process id. Its three descriptors follow this message."""
 
@@ -69,6 +77,7 @@ class Traces:
     """Some of a trial's requests. They come ahead of the trial, so that a worker need not hold them all."""
 
     traces: list[Trace]
+    is_live: bool = False  # The job is still under way.
 
 
 @dataclass(frozen=True)
@@ -96,6 +105,6 @@ class Failed:
         return MeasureError(self.status, self.message, self.is_death) if self.status else InputError(self.message)
 
 
-Call = Load | Encode | GetAlphabet | Job | Resume | Invoke | Fork  # a `Job` is answered with its `Trial`
+Call = Load | Encode | GetAlphabet | Job | Resume | EndEarly | Invoke | Fork  # a `Job` is answered with its `Trial`
 Result = Loaded | Trial | Paused | Value
 Reply = Progress | Traces | Notice | Result | Failed  # any number of the first three, then one of the others

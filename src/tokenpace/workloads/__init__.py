@@ -1,13 +1,16 @@
-"""The job of each trial. A workload is a module whose `create(plan, run, dataset, notify)` returns a `Workload`."""
+"""The job of each trial. A workload is a module whose `create(plan, run, source, notify)` returns a `Workload`."""
 
 from collections.abc import Callable
 from typing import Protocol
 
 from tokenpace.errors import MeasureError
+from tokenpace.prompts.dataset import Dataset
+from tokenpace.prompts.traffic import TrafficTrace
 from tokenpace.records import Case, Job, Notice
 from tokenpace.worker.handle import Worker
 
 Notify = Callable[[Notice], None]
+Source = Dataset | TrafficTrace  # the user's own prompts or traffic
 
 MAX_PROMPT_TOKENS = 1 << 27  # a GiB of token ids, before any model has seen them
 

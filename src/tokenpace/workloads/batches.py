@@ -3,15 +3,15 @@
 from tokenpace.errors import MeasureError
 from tokenpace.plan.options import Plan
 from tokenpace.prompts.dataset import Dataset
-from tokenpace.prompts.synthetic import Alphabet, SyntheticRequests
+from tokenpace.prompts.synthetic import Alphabet, Lengths, SyntheticRequests
 from tokenpace.records import Case, Job, Run, fits_context
 from tokenpace.worker.handle import Worker
-from tokenpace.workloads import Notify, Workload, check_batch_tokens
+from tokenpace.workloads import Notify, Source, Workload, check_batch_tokens
 from tokenpace.workloads.dataset import DatasetWorkload
 
 
-def create(plan: Plan, run: Run, dataset: Dataset | None, notify: Notify) -> Workload:
-    return DatasetWorkload(plan, dataset, notify) if dataset else SyntheticWorkload(plan.seed)
+def create(plan: Plan, run: Run, source: Source | None, notify: Notify) -> Workload:
+    return DatasetWorkload(plan, source, notify) if isinstance(source, Dataset) else SyntheticWorkload(plan.seed)
 
 
 class SyntheticWorkload:
@@ -32,7 +32,9 @@ class SyntheticWorkload:
         size = case.batch_size or 1
         check_batch_tokens(size * prompt)
         alphabet = self._shared(worker.alphabet)
-        return Job(case, SyntheticRequests(alphabet, f"{self._seed}/{case}/{key}", size, prompt, generation))
+        seed = f"{self._seed}/{case}/{key}"
+        lengths = (Lengths.of(case, name, seed, size) for name in ("prompt_tokens", "generation_tokens"))
+        return Job(case, SyntheticRequests(alphabet, seed, size, *lengths))
 
     def _shared(self, own: Alphabet) -> Alphabet:
         """The earliest alphabet that suits this engine, so that variants get identical prompts."""

@@ -6,8 +6,10 @@ from tokenpace.errors import MeasureError
 from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import Plan
 from tokenpace.prompts.dataset import Dataset
-from tokenpace.prompts.synthetic import Cycle
-from tokenpace.records import Case, Job, Notice, Prompt, Request, first_few, fits_context
+from tokenpace.prompts.chats import split_turns
+from tokenpace.prompts.rows import Sample
+from tokenpace.prompts.synthetic import Cycle, Lengths
+from tokenpace.records import Case, Conversation, Job, Notice, Prompt, Request, first_few, fits_context
 from tokenpace.worker.handle import Worker
 from tokenpace.workloads import Notify, check_batch_tokens
 
@@ -50,8 +52,11 @@ class DatasetWorkload:
             self._encoded[worker.variant] = worker.encode(prompts, self.template_args)
         limit, context = case.generation_tokens or 0, worker.loaded.context_tokens
         requests, too_long, empty = [], [], []
-        for sample, prompt in zip(self._samples, self._encoded[worker.variant], strict=True):
-            request = Request(prompt, min(sample.max_tokens or limit, limit))
+        limits = Lengths.of(case, "generation_tokens", str(self._plan.seed), len(self._samples))
+        for number, (sample, prompt) in enumerate(zip(self._samples, self._encoded[worker.variant], strict=True)):
+            request = Request(prompt, min(sample.max_tokens or limits[number], limits[number]))
+            if turns := getattr(self._plan, "turns", None):
+                request = _as_conversation(request, sample, None if turns == "all" else turns)
             if not prompt:
                 empty.append(sample.place)
             elif fits_context(_known_length(prompt), request.max_tokens, context):
@@ -66,6 +71,13 @@ class DatasetWorkload:
         if not requests:
             raise MeasureError("too_long", "no row of the data set fits the model's context")
         return requests
+
+
+def _as_conversation(request: Request, sample: Sample, most_turns: int | None) -> Request:
+    """A row's first turn, with what its user goes on to say."""
+    first, *later = [*split_turns(Conversation.of(request.prompt)), *sample.later_turns][:most_turns]
+    later_turns = tuple(Request(turn, request.max_tokens) for turn in later)
+    return Request(first, request.max_tokens, shared_tokens=0, later_turns=later_turns)
 
 
 def _known_length(prompt: Prompt) -> int:

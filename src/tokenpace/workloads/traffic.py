@@ -1,23 +1,21 @@
-"""The workload of `load`: how many requests a trial has, and when each is sent."""
+"""The workload of `load`: what a trial's requests are, and when each is sent."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from random import Random
 
 from tokenpace.errors import MeasureError
 from tokenpace.plan.options import LoadPlan
-from tokenpace.prompts.dataset import Dataset
-from tokenpace.prompts.synthetic import Cycle, SyntheticRequests
+from tokenpace.prompts.chats import Prefixed
+from tokenpace.prompts.synthetic import Cycle
+from tokenpace.prompts.traffic import TrafficTrace
 from tokenpace.records import Case, Job, Request, Run, notice
 from tokenpace.worker.handle import Worker
-from tokenpace.workloads import Notify, Workload
+from tokenpace.workloads import Notify, Source, Workload, sizing
 from tokenpace.workloads.dataset import DatasetWorkload
+from tokenpace.workloads.replay import Replay
+from tokenpace.workloads.server_prompts import ServerPrompts
 
 MAX_REQUESTS = 10_000_000
-_LEAST_REQUESTS = 8
-_WAVES = 4
-_OPEN_LOOP_SECONDS = 10
-_WARM_UP_TOKENS = 64
 
 
 def arrivals(count: int, rate: float, kind: str, seed: str) -> list[float]:
@@ -31,72 +29,77 @@ def arrivals(count: int, rate: float, kind: str, seed: str) -> list[float]:
     return [0.0, *sorted(random.uniform(0, count / rate) for _ in range(count - 1))]
 
 
-def create(plan: LoadPlan, run: Run, dataset: Dataset | None, notify: Notify) -> Workload:
-    return Traffic(plan, run, DatasetWorkload(plan, dataset, notify) if dataset else None, notify)
+def create(plan: LoadPlan, run: Run, source: Source | None, notify: Notify) -> Workload:
+    if isinstance(source, TrafficTrace):
+        return Replay(source, ServerPrompts(plan, run), notify)
+    return Traffic(plan, run, DatasetWorkload(plan, source, notify) if source else None, notify)
 
 
 class Traffic:
+    """Synthetic prompts or a data set's, from a fixed number of users or at a rate."""
+
     def __init__(self, plan: LoadPlan, run: Run, dataset: DatasetWorkload | None, notify: Notify) -> None:
         self._plan = plan
         self._run = run
         self._dataset = dataset
         self._notify = notify
+        self._prompts = ServerPrompts(plan, run)
         self._template_args = dataset.template_args if dataset else {}
+        # The variants of a step get the same work, though each one's trial changes what would be chosen for the next.
         self._first_rows: dict[tuple[Case, str], int] = {}
-        # A server outlives a run and remembers its prompts, so they are new each run unless seeded on purpose.
-        self._seed = str(plan.seed) if "seed" in plan.model_fields_set else run.environment["date"]
-        # Nor may one variant find another's prompts in the cache, so those that share a server are numbered.
-        servers = [_address(variant.settings.get("url")) for variant in run.experiment.variants]
-        self._number_at_server = {
-            name: servers[:place].count(server) if server else 0
-            for place, (name, server) in enumerate(zip(run.experiment.names, servers, strict=True))
-        }
+        self._counts: dict[tuple[Case, str], int] = {}
 
     def warm_ups(self, worker: Worker, case: Case, key: str, count: int) -> list[Job]:
-        # Synthetic even beside a data set, whose rows would then be in the server's cache.
-        sized = replace(case, prompt_tokens=case.prompt_tokens or _WARM_UP_TOKENS)
-        requests = self._synthetic(worker, sized, key, count)
+        requests = self._prompts.warm_up(worker, case, key, count)
         return [Job(case, requests, template_args=self._template_args)] if count else []
 
     def job(self, worker: Worker, case: Case, key: str) -> Job:
         plan, rows = self._plan, self._dataset.requests(worker, case) if self._dataset else None
         duration = None if case.rate else plan.duration
-        count = MAX_REQUESTS if duration else self._count(case, rows)
+        count = MAX_REQUESTS if duration else self._count(worker, case, key, rows)
         if count > MAX_REQUESTS:
             raise MeasureError("error", f"{count:,} requests in one trial is past the limit of {MAX_REQUESTS:,}")
         if count < (case.concurrency or 0):
             self._notify(notice("few_requests.concurrency", count=count, concurrency=case.concurrency))
-        due = arrivals(count, case.rate, plan.arrivals, f"{plan.seed}/{case}/{key}") if case.rate else None
-        requests = self._cycled(rows, case, key, count) if rows else self._synthetic(worker, case, key, count)
-        return Job(case, requests, plan.ignore_eos or not rows, due, duration, template_args=self._template_args)
+        if rows and plan.turns and not any(row.later_turns for row in rows) and plan.turns != 1:
+            self._notify(notice("no_effect.turns"))
+        return Job(
+            case,
+            self._cycled(worker, rows, case, key, count) if rows else self._prompts.requests(worker, case, key, count),
+            plan.ignore_eos or not rows,
+            arrivals(count, case.rate, plan.arrivals, f"{plan.seed}/{case}/{key}") if case.rate else None,
+            duration,
+            template_args=self._template_args,
+            think_time=plan.think_time,
+            stagger=self._stagger(case),
+        )
 
-    def _count(self, case: Case, rows: Sequence[Request] | None) -> int:
-        """How many requests a trial has."""
-        if self._plan.requests:
-            return self._plan.requests
-        if case.rate and self._plan.duration:
-            return max(1, round(case.rate * self._plan.duration))
-        if rows:
-            return (case.concurrency or 1) if self._plan.samples == "batch" else len(rows)
-        usual = round(case.rate * _OPEN_LOOP_SECONDS) if case.rate else _WAVES * (case.concurrency or 1)
-        return max(_LEAST_REQUESTS, usual)
+    def _count(self, worker: Worker, case: Case, key: str, rows: Sequence[Request] | None) -> int:
+        """How many requests, or conversations, a trial has."""
+        plan, run = self._plan, self._run
+        if plan.requests:
+            return plan.requests
+        if case.rate and plan.duration:
+            return max(1, round(case.rate * plan.duration))
+        if plan.samples == "batch":
+            return case.concurrency or 1
+        if plan.find:  # Each variant has a search of its own, and a probe's size follows from its level.
+            return sizing.next_count(plan, run, [worker.variant], case, sizing.usual_count(plan, run, case))
+        if (case, key) not in self._counts:
+            first = len(rows) if rows else sizing.usual_count(plan, run, case)
+            self._counts[case, key] = sizing.next_count(plan, run, run.working(case), case, first)
+        return self._counts[case, key]
 
-    def _synthetic(self, worker: Worker, case: Case, key: str, count: int) -> Sequence[Request]:
-        assert case.prompt_tokens and case.generation_tokens
-        seed = f"{self._seed}/{self._number_at_server[worker.variant]}/{case}/{key}"
-        return SyntheticRequests(worker.alphabet, seed, count, case.prompt_tokens, case.generation_tokens)
+    def _stagger(self, case: Case) -> float:
+        """Users who pause to think do not all arrive at once: they are spread over one request and one pause."""
+        think_time = self._plan.think_time
+        return think_time and think_time + sizing.lone_request_seconds(self._run, case)
 
-    def _cycled(self, rows: list[Request], case: Case, key: str, count: int) -> Sequence[Request]:
+    def _cycled(self, worker: Worker, rows: list[Request], case: Case, key: str, count: int) -> Sequence[Request]:
         """So many of the rows, from where the last trial stopped."""
         rows_sent = max(map(self._run.requests_sent, self._run.experiment.names))
-        if any(self._number_at_server.values()):
+        if self._prompts.variants_share_a_server:
             self._notify(notice("cached_prompt.shared_server"))
-        return Cycle(rows, self._first_rows.setdefault((case, key), rows_sent), count)
-
-
-def _address(url: str | None) -> str | None:
-    """The host and port, however the URL was spelled."""
-    if not url:
-        return None
-    authority = url.rpartition("://")[2].partition("/")[0]
-    return authority.rpartition("@")[2].lower().replace("localhost", "127.0.0.1")
+        requests = Cycle(rows, self._first_rows.setdefault((case, key), rows_sent), count)
+        prefixes = self._prompts.prefixes(worker, case)
+        return Prefixed(requests, prefixes) if prefixes else requests

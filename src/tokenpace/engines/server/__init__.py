@@ -11,6 +11,7 @@ SETTINGS: dict[str, Any] = {
     "url": str,
     "launch": str,
     "endpoint": Literal["chat", "completions"],
+    "context": int,
     "body.*": Any,
 }
 

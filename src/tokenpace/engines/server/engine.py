@@ -3,11 +3,12 @@
 import gc
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from importlib.metadata import version
+from itertools import chain
 from random import Random
 from time import perf_counter
 from typing import Any
@@ -19,21 +20,28 @@ from tokenpace.client.answers import content_text
 from tokenpace.client.capture import Capture
 from tokenpace.client.driver import Driver
 from tokenpace.client.http import Client, api_root, azure_deployment
-from tokenpace.client.traces import to_trace
+from tokenpace.client.metrics_sampler import MetricsSampler, metrics_url
+from tokenpace.client.server_metrics import ServerMetrics, ServerReading
+from tokenpace.engines.outlet import Ending, Outlet
+from tokenpace.engines.server.context import context_tokens
+from tokenpace.engines.server.live import LiveReader
+from tokenpace.engines.server.tracing import Tracer
+from tokenpace.prompts.chats import ServerLexicon
 from tokenpace.engines import Progress, family
 from tokenpace.engines.launch import LaunchedServer, raise_file_limit
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.server import template, vocabulary
 from tokenpace.engines.stopwatch import Stopwatch
-from tokenpace.errors import InputError, MeasureError
+from tokenpace.errors import ChildDied, InputError, MeasureError
 from tokenpace.meters import Meter
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import Conversation, Job, Loaded, Pausing, Prompt, Readings, Settings, Trace, fingerprint
+from tokenpace.records import Conversation, Job, Loaded, Pausing, Prompt, Readings, Series, Settings, Trace
 from tokenpace.redaction import Redactor
 
 _RESERVED_FIELDS = ("messages", "prompt", "stream", "model", "max_tokens", "max_completion_tokens", "n")
 _PROBE_TOKENS = (12, 29)
 _SPARE_FILES = 64
+_NEEDS_CHAT = "conversations need endpoint=chat, where the server applies its template"
 
 
 class _ClientLag:
@@ -70,16 +78,23 @@ class ServerEngine:
         headers = _headers(access, root)
         self._client = Client(root, headers, access["timeout"])
         self._redactor = Redactor(settings, headers.values())
+        self._metrics_url = metrics_url(root, page) if (page := access.get("server_metrics")) else None
 
         model = settings.get("model") or dialect.served_model(self._client)
         self._count = vocabulary.find_counter(settings.get("tokenizer"), model)
         chat = settings.get("endpoint", "chat") == "chat"
         self.notices = Notices(settings)
+        if access.get("conversations") and not chat:
+            raise InputError(_NEEDS_CHAT)
         self._probe(dialect.Dialect(model, chat, family(settings, "body.")))
+        if access.get("system_prompts") and chat:
+            self._probe_system_prompt()
+        self.alphabet: Alphabet = self._lexicon
+        context = settings.get("context") or (context_tokens(self._client, model) if access.get("trace") else None)
         found = {"model": model, "endpoint": "chat" if chat else "completions"}
         # A server may work on a GPU or wait on timers, and neither stops with its process.
         pausing: Pausing | None = "possible" if self._server else None
-        self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s, pausing=pausing)
+        self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s, None, context, pausing=pausing)
         gc.set_threshold(100_000)  # A garbage collection stalls every stream.
 
     def _probe(self, wanted: dialect.Dialect) -> None:
@@ -97,12 +112,22 @@ class ServerEngine:
         added = {(tokens or 0) - sent for tokens, sent in zip(counted, _PROBE_TOKENS, strict=True)}
         self._is_exact = bool(self._count) and len(added) == 1
         overhead = max(0, added.pop()) if len(added) == 1 else 0
-        self._lexicon = replace(lexicon, least=lexicon.least + overhead, lenient=True)
-        self.alphabet: Alphabet = self._lexicon
+        self._lexicon = ServerLexicon(
+            lexicon.openers, lexicon.least + overhead, lexicon.words, lenient=True, added=overhead
+        )
+
+    def _probe_system_prompt(self) -> None:
+        """Find how many tokens the template adds with a system prompt, which often replaces one of its own."""
+        texts = (self._lexicon.bare.draw(Random(), tokens) for tokens in _PROBE_TOKENS)
+        messages = [{"role": role, "content": text} for role, text in zip(("system", "user"), texts, strict=True)]
+        if answer := dialect.ask(self._client, self._dialect, Conversation(messages))[1]:
+            added = (answer.prompt_tokens or 0) - sum(_PROBE_TOKENS) if self._is_exact else self._lexicon.added
+            if added >= 0:  # Fewer means that the template left the system prompt out.
+                self._lexicon = replace(self._lexicon, added_with_system=added)
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         if not self._dialect.chat and not all(isinstance(prompt, str) for prompt in prompts):
-            raise InputError("conversations need endpoint=chat, where the server applies its template")
+            raise InputError(_NEEDS_CHAT)
         has_tools = any(isinstance(prompt, Conversation) and prompt.tools for prompt in prompts)
         if has_tools and template.ignores_tools(self._client, self._dialect):
             self.notices.add("no_effect.server_tools")
@@ -116,14 +141,18 @@ class ServerEngine:
         for name in self._dialect.refused:
             if name != "ignore_eos" or job.ignore_eos:
                 self.notices.add(f"field_refused.{name}")
-        if job.case.prompt_tokens and not self._is_exact:
+        if (job.case.prompt_tokens or job.case.speed) and not self._is_exact:
             self.notices.add("estimated_tokens.unconfirmed" if self._count else "estimated_tokens.no_tokenizer")
-        if (job.case.prompt_tokens or self._lexicon.least) < self._lexicon.least:
-            self.notices.add("longer_prompt", shortest=self._lexicon.least)
+        lexicon = self._lexicon
+        shortest = lexicon.bare.least + (lexicon.added_with_system or lexicon.added)
+        if (job.case.min_prompt_tokens or job.case.prompt_tokens or shortest) < shortest:
+            self.notices.add("longer_prompt", shortest=shortest)
         # The client's timeout runs on through the other variants' turns, so it must allow for them.
         client = replace(self._client, timeout=self._client.timeout * job.turns.variants) if job.turns else self._client
         body = partial(self._dialect.body, ignore_eos=job.ignore_eos)
-        self._driver = Driver(client, client.url(self._dialect.path), job, body)
+        is_greedy = "temperature" not in (*self._dialect.refused, *self._dialect.extra)
+        self._tracer = Tracer(self._count, self._redactor, job.ignore_eos, is_greedy)
+        self._driver = Driver(client, client.url(self._dialect.path), job, body, describe=self._tracer.describe)
 
     def _use_template_args(self, template_args: dict[str, Any]) -> None:
         """Send these with every request from now on, and warn of any that the server ignores."""
@@ -141,31 +170,46 @@ class ServerEngine:
 
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         with self._server.taking_turns(stopwatch) if self._server else nullcontext():
-            captures = self._driver.run(stopwatch.progress)
-        if self._server:
-            self._server.check(patience=1 if captures[-1].error else 0)
-            self._server.wait_until_quiet()
-        return (self._trace(capture, job, index) for index, capture in enumerate(captures))
+            self._driver.run(stopwatch.progress)
+        self._check_server()
+        return self._remaining_traces()
 
-    def _trace(self, capture: Capture, job: Job, index: int) -> Trace:
-        """Return a request's trace, with what the client knows of its prompt added."""
-        trace, text = to_trace(capture, self._count)
-        if trace.error:
-            trace.error = self._redactor.text(trace.error)[:300]
-            return trace
-        prompt: Any = job.requests[index].prompt
-        prompt = prompt.messages if isinstance(prompt, Conversation) else prompt
-        expected = job.case.prompt_tokens if self._count else None
-        if not expected:
-            words = prompt if isinstance(prompt, str) else " ".join(content_text(one.get("content")) for one in prompt)
-            expected = self._count(words) if self._count else len(words.split())  # A word is at least a token.
-        trace.least_prompt_tokens = expected
-        trace.prompt_tokens = trace.prompt_tokens or expected
-        trace.asked_tokens = capture.max_tokens if job.ignore_eos else None
-        is_greedy = "temperature" not in (*self._dialect.refused, *self._dialect.extra)
-        if is_greedy and trace.delivery != "hidden":
-            trace.fingerprint = fingerprint(prompt, text.split()[:64])
-        return trace
+    def run_live(self, job: Job, stopwatch: Stopwatch, outlet: Outlet) -> Iterable[Trace]:
+        def ending() -> Ending | None:
+            has_died = self._server and self._server.process.poll() is not None
+            return outlet.ending() or ("drain" if has_died else None)
+
+        reader = LiveReader(self._driver, self._tracer, replace(outlet, ending=ending), stopwatch.progress)
+        sampler = MetricsSampler(self._client, self._metrics_url) if self._metrics_url else None
+        self._driver.run(lambda _: None, reader.run, sampler.sampling() if sampler else None)
+        traces = chain(reader.unsaved, self._remaining_traces())
+        try:
+            self._check_server()
+        except ChildDied:
+            outlet.save(list(traces))
+            raise
+        if sampler:
+            outlet.server_metrics = self._series(sampler.result())
+        return traces
+
+    def _check_server(self) -> None:
+        if self._server:
+            latest = self._driver.latest_finished
+            self._server.check(patience=1 if latest and latest.error else 0)
+            self._server.wait_until_quiet()
+
+    def _remaining_traces(self) -> Iterator[Trace]:
+        captures = self._driver.captures
+        while captures:
+            yield self._tracer.trace(captures.popleft())
+
+    def _series(self, found: ServerMetrics) -> Series | None:
+        """Return what the server reported, and warn of each reason that a reading is missing."""
+        for cause in found.failures:
+            self.notices.add("no_server_metrics.gaps" if found.readings else "no_server_metrics", cause=cause)
+        columns = {one.name: [getattr(reading, one.name) for reading in found.readings] for one in fields(ServerReading)}
+        reported = {name: values for name, values in columns.items() if any(value is not None for value in values)}
+        return {"time_s": list(found.times), **reported} if reported else None
 
     def reset(self) -> None:
         pass

@@ -35,7 +35,8 @@ class Counter:
         self._tokenizer.no_padding()
 
     def __call__(self, text: str) -> int:
-        return len(self._tokenizer.encode(text, add_special_tokens=False))
+        # Only the call for a batch lets other threads run.
+        return len(self._tokenizer.encode_batch([text], add_special_tokens=False)[0])
 
     def lexicon(self) -> Lexicon:
         """Return the words that prompts are made from. What the server adds to them is measured separately."""

@@ -1,0 +1,88 @@
+"""What the client does during a trial with the time that it has to spare: it saves finished requests and reports."""
+
+import asyncio
+from collections import deque
+from statistics import median
+from time import perf_counter, process_time
+
+from tokenpace.client.driver import Driver
+from tokenpace.engines import Progress
+from tokenpace.engines.outlet import Outlet
+from tokenpace.engines.server.tracing import Tracer
+from tokenpace.records import Trace
+
+_POLL_SECONDS = 0.1
+_REPORT_SECONDS = 1
+_MOST_BUSY = 0.5  # of a core. A busier client reads only one answer for each report, and the rest after the trial.
+_WORK_SECONDS, _REST_SECONDS = 0.0003, 0.001
+_MOST_UNSAVED = 50
+_RECENT_REQUESTS = 1000
+_RECENT_REPORTS = 5
+
+
+class LiveReader:
+    """Runs beside a driver, in its event loop."""
+
+    def __init__(self, driver: Driver, tracer: Tracer, outlet: Outlet, progress: Progress) -> None:
+        self._driver, self._tracer, self._outlet, self._progress = driver, tracer, outlet, progress
+        self.unsaved: list[Trace] = []
+        self._is_busy = False
+        self._ttfts: deque[float] = deque(maxlen=_RECENT_REQUESTS)
+        self._broken_streams = 0
+        self._tokens = self._reads = 0  # of the answers that were parsed
+        self._reads_by_time: deque[tuple[float, int]] = deque(maxlen=1 + _RECENT_REPORTS)
+
+    async def run(self) -> None:
+        await asyncio.gather(self._read(), self._attend())
+
+    async def _read(self) -> None:
+        """Turn finished requests into traces, in the order that they began."""
+        captures, rested = self._driver.captures, perf_counter()
+        while True:
+            if self._is_busy or not (captures and captures[0].is_over):
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            had_failed = captures[0].error
+            trace = await self._tracer.trace_in_slices(captures[0])
+            self._learn_from(trace, captures.popleft().reads)
+            self._broken_streams += bool(trace.error and not had_failed)
+            self.unsaved.append(trace)
+            if perf_counter() - rested > _WORK_SECONDS + _REST_SECONDS:
+                await asyncio.sleep(_REST_SECONDS)
+                rested = perf_counter()
+            else:
+                await asyncio.sleep(0)
+
+    def _learn_from(self, trace: Trace, reads: int) -> None:
+        if trace.ticks:
+            self._ttfts.append(trace.ticks[0] - trace.start)
+            self._tokens, self._reads = self._tokens + trace.generated_tokens, self._reads + reads
+
+    async def _attend(self) -> None:
+        """Pass the parent's wishes to the driver, and finished requests and progress to the parent."""
+        self._reads_by_time.append((reported := perf_counter(), 0))
+        while True:
+            before, cpu_before = perf_counter(), process_time()
+            await asyncio.sleep(_POLL_SECONDS)
+            self._is_busy = process_time() - cpu_before > _MOST_BUSY * (perf_counter() - before)
+            if ending := self._outlet.ending():
+                self._driver.abort() if ending == "abort" else self._driver.drain()
+            if self.unsaved and (len(self.unsaved) >= _MOST_UNSAVED or perf_counter() - reported >= _REPORT_SECONDS):
+                self._outlet.save(self.unsaved)
+                self.unsaved = []
+            if perf_counter() - reported >= _REPORT_SECONDS:
+                reported = perf_counter()
+                if self._is_busy and (latest := self._driver.latest_finished):
+                    self._learn_from(await self._tracer.trace_in_slices(latest), latest.reads)
+                self._progress(self._line())
+
+    def _line(self) -> str:
+        """The live line. Its tokens a second are an estimate from the number of reads, which costs no parsing."""
+        driver = self._driver
+        self._reads_by_time.append((perf_counter(), driver.reads()))
+        (then, before), (now, after) = self._reads_by_time[0], self._reads_by_time[-1]
+        speed = (after - before) / (now - then) * (self._tokens / self._reads if self._reads else 1)
+        parts = [f"{driver.finished:,} done", f"{len(driver.under_way):,} under way", f"{speed:,.0f} tok/s"]
+        if self._ttfts:
+            parts.append(f"TTFT {1000 * median(self._ttfts):,.0f} ms")
+        return ", ".join([*parts, f"{driver.failed + self._broken_streams:,} failed"])

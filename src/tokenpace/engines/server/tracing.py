@@ -1,0 +1,103 @@
+"""Makes a load test's traces from what the server sent, and what the client knows of each prompt."""
+
+import asyncio
+import re
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from tokenpace.client.answers import Answer, content_text
+from tokenpace.client.capture import Capture
+from tokenpace.client.conversation import read_in_slices
+from tokenpace.client.events import StreamError
+from tokenpace.client.traces import to_trace
+from tokenpace.engines.server.vocabulary import Counter
+from tokenpace.records import Conversation, Prompt, Request, Trace
+from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT, begin_fingerprint, finish_fingerprint
+from tokenpace.redaction import Redactor
+
+_COMPARED_WORDS = 64
+_REST_SECONDS = 0.001
+_TOO_LONG = re.compile(
+    r"(HTTP (400|413|422|500)|error event):.*(context[ _](size|length|window)|max_model_len|too long)", re.IGNORECASE
+)
+
+
+@dataclass(slots=True)
+class _Sent:
+    """What is kept of a request until its trace is made. Synthetic prompts are not, as they would fill the memory."""
+
+    prompt_tokens: int | None
+    uncounted_prompt: Prompt | None
+    shared_tokens: int | None
+    line: int | None
+    fingerprint: blake2b | None
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """Makes one job's traces."""
+
+    count: Counter | None
+    redactor: Redactor
+    ignores_eos: bool
+    is_greedy: bool
+
+    def describe(self, request: Request) -> _Sent:
+        prompt, tokens = request.prompt, request.prompt_tokens
+        # Only lone requests come in the same order for every variant, so that their outputs can be paired.
+        is_comparable = self.is_greedy and request.later_turns is None and request.line is None
+        hashed = prompt.messages if isinstance(prompt, Conversation) else prompt
+        fingerprint = begin_fingerprint(hashed) if is_comparable else None
+        if tokens and not self.count:
+            tokens = _text(prompt).count(" ") + 1  # Its length is a guess, but a word is at least a token.
+        return _Sent(tokens, None if tokens else prompt, request.shared_tokens, request.line, fingerprint)
+
+    async def trace_in_slices(self, capture: Capture) -> Trace:
+        """Make a trace while other requests are streaming, without holding them up."""
+        answer = None
+        if not capture.error:
+            try:
+                answer = await read_in_slices(capture, _REST_SECONDS)
+            except StreamError as error:
+                capture.error = str(error)
+            if not capture.request.prompt_tokens:
+                await asyncio.to_thread(self._count_prompt, capture.request)
+        return self.trace(capture, answer)
+
+    def trace(self, capture: Capture, answer: Answer | None = None) -> Trace:
+        if not capture.is_over:
+            return Trace(capture.sent, [], 0, 0, "unfinished", due=capture.due, turn=capture.turn)
+        sent: _Sent = capture.request
+        trace, text = to_trace(capture, self.count, answer)
+        trace.conversation, trace.turn = capture.conversation, capture.turn
+        if trace.error:
+            trace.error = self.redactor.text(_named(trace.error, capture.turn, sent.line))[:300]
+            return trace
+        trace.least_prompt_tokens = self._count_prompt(sent)
+        trace.prompt_tokens = trace.prompt_tokens or trace.least_prompt_tokens
+        trace.shared_tokens = sent.shared_tokens and min(sent.shared_tokens, trace.prompt_tokens)
+        trace.asked_tokens = capture.max_tokens if self.ignores_eos else None
+        if sent.fingerprint and trace.delivery != "hidden":
+            trace.fingerprint = finish_fingerprint(sent.fingerprint, text.split()[:_COMPARED_WORDS])
+        return trace
+
+    def _count_prompt(self, sent: _Sent) -> int:
+        if not sent.prompt_tokens:
+            text = _text(sent.uncounted_prompt or "")
+            sent.prompt_tokens = self.count(text) if self.count else len(text.split())
+        return sent.prompt_tokens
+
+
+def _text(prompt: Prompt) -> str:
+    if isinstance(prompt, Conversation):
+        return " ".join(content_text(message.get("content")) for message in prompt.messages)
+    return str(prompt)
+
+
+def _named(error: str, turn: int | None, line: int | None) -> str:
+    """Give a conversation or a trace's row that was too long for the server that as its cause."""
+    if not _TOO_LONG.match(error):
+        return error
+    if line:
+        return f"{PAST_CONTEXT}: line {line}: {error}"
+    return f"{OUTGREW_CONTEXT}: at turn {turn}: {error}" if turn and turn > 1 else error

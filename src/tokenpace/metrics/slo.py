@@ -1,0 +1,129 @@
+"""Whether a level of load meets a run's limits on latency, and if not, which limit it broke."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import ceil, log
+
+from scipy.special import bdtrc
+
+from tokenpace.metrics.failures import row_failure
+from tokenpace.metrics.formulas import finished
+from tokenpace.metrics.steady import is_overloaded, steady_state
+from tokenpace.metrics.table import METRICS
+from tokenpace.records import Case, Experiment, Run, Trace, Trial
+
+# What a level can break, beside the limits themselves.
+ERRORS, QUEUE_GROWING, NOT_STEADY = "errors", "queue_growing", "not_steady"
+EVERY_LIMIT = "every limit"  # the key under which requests that missed any limit on each request are counted
+
+_DOUBT = 0.05
+_LEAST_HOPELESS_MISSES = 8
+_LOOK_AHEAD = 4  # times the requests so far
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Slo:
+    """Limits in seconds: on each request, as "ttft", or on a percentile, as "ttft.p90"."""
+
+    limits: dict[str, float]
+    target: float  # the share of requests that must meet all the limits of the first kind
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Slo | None":
+        limits = experiment.options.get("slo")
+        return cls(limits, experiment.options["slo_target"]) if limits else None
+
+    def allowed(self) -> dict[str, float]:
+        """The share of requests that may miss each percentile's limit, and EVERY_LIMIT."""
+        shares = {name: 1 - float(name.partition(".p")[2]) / 100 for name in self.limits if "." in name}
+        return shares | ({EVERY_LIMIT: 1 - self.target} if len(shares) < len(self.limits) else {})
+
+    def requests_needed(self) -> int:
+        """The fewest requests that can show the limits to be met.
+
+        With fewer, a server that misses them could have had no miss at all, more than one time in twenty.
+        A target of 100% can never be shown, and is given as many as one of 99.9%.
+        """
+        return ceil(log(_DOUBT) / log(1 - min(0.99, max(0.001, min(self.allowed().values())))))
+
+    def misses(self, traces: Iterable[Trace]) -> Counter[str]:
+        """Count the requests that missed each limit. A failed request misses them all."""
+        counts = Counter[str]()
+        for trace in traces:
+            missed = [name for name, limit in self.limits.items() if not _is_within(trace, name, limit)]
+            counts.update(missed)
+            counts[EVERY_LIMIT] += any("." not in name for name in missed)
+        return counts
+
+    def is_hopeless(self, misses: Counter[str], seen: int, planned: int) -> bool:
+        """Whether a trial that is under way has missed so often that the rest of it need not be sent."""
+        horizon = min(max(planned, seen), _LOOK_AHEAD * seen)
+        return any(
+            misses[name] >= max(_LEAST_HOPELESS_MISSES, min(2 * share, (1 + share) / 2) * horizon)
+            for name, share in self.allowed().items()
+        )
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """How one row did against the limits."""
+
+    limited_by: str | None  # the limit that it broke, or ERRORS, QUEUE_GROWING or NOT_STEADY
+    is_sure: bool  # It had enough requests for this not to be luck.
+    requests: int
+    within: dict[str, float]  # the share of requests that were within each limit
+
+    @property
+    def is_met(self) -> bool:
+        return self.limited_by is None
+
+
+def judge(run: Run, variant: str, case: Case) -> Judgement | None:
+    """Judge a row, or return None if there are no limits or nothing to go by."""
+    slo, trials = Slo.of(run.experiment), run.shown_trials(variant, case)
+    if not slo or not (trials or run.failure(variant, case)):
+        return None
+    requests, misses = sum(len(finished(trial)) for trial in trials), Counter[str]()
+    for trial in trials:
+        misses += trial_misses(trial, slo)
+    within = {name: 1 - misses[name] / requests for name in slo.limits} if requests else {}
+    if row_failure(run, variant, case):
+        return Judgement(ERRORS, True, requests, within)
+    broken = {name: share for name, share in slo.allowed().items() if misses[name] > share * requests + _ROUNDING}
+    if broken:
+        # The chance of so many misses from a server that just meets the limit.
+        luck = {name: float(bdtrc(misses[name] - 1, requests, share)) for name, share in broken.items()}
+        worst = min(luck, key=luck.__getitem__)
+        is_sure = luck[worst] < _DOUBT or requests >= slo.requests_needed()
+        if worst == EVERY_LIMIT:
+            worst = max((name for name in slo.limits if "." not in name), key=misses.__getitem__)
+        return Judgement(worst, is_sure, requests, within)
+    if problem := _load_problem(trials):
+        return Judgement(problem, False, requests, within)
+    is_whole = not trials[0].partial  # The requests that a trial never finished may have been the slow ones.
+    return Judgement(None, is_whole and requests >= slo.requests_needed(), requests, within)
+
+
+def trial_misses(trial: Trial, slo: Slo) -> Counter[str]:
+    if "misses" not in trial.known:
+        trial.known["misses"] = slo.misses(finished(trial))
+    misses: Counter[str] = trial.known["misses"]
+    return misses
+
+
+def _load_problem(trials: Sequence[Trial]) -> str | None:
+    """Why an open loop's latencies say nothing of what they would be if it went on."""
+    if trials[0].case.concurrency:
+        return None
+    return QUEUE_GROWING if is_overloaded(trials) else None if steady_state(trials) else NOT_STEADY
+
+
+def _is_within(trace: Trace, name: str, limit: float) -> bool:
+    """Whether a request met a limit. One that its delivery made unmeasurable is missed."""
+    formula = METRICS[f"{name.partition('.')[0]}_ms"].per_request
+    if not (formula and trace.ticks):
+        return False
+    samples = formula(trace)
+    return all(seconds <= limit for seconds in samples) and bool(len(samples) or not trace.delivery)

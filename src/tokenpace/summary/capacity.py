@@ -1,0 +1,81 @@
+"""The highest load at which each variant met the SLO."""
+
+from tokenpace.metrics.slo import Judgement, Slo, judge
+from tokenpace.policies.search import Search, bracket
+from tokenpace.records import Case, Run
+from tokenpace.stats.intervals import Figure
+from tokenpace.summary.traffic_schema import SearchResult, ServiceLevel
+
+
+def service_levels(run: Run) -> list[ServiceLevel]:
+    """Return an entry for each variant and size of request, from a sweep's levels or a search's probes."""
+    if not (slo := Slo.of(run.experiment)):
+        return []
+    sweeps: dict[tuple[str, Case], list[Case]] = {}
+    for case in run.header.experiment.cases:
+        sweeps.setdefault((case.level_kind, case.at_level(None)), []).append(case)
+    found = []
+    for cases in sweeps.values():
+        levels = [level for name in run.experiment.names if (level := _service_level(run, slo, name, cases))]
+        if levels and levels[0]["variant"] == run.experiment.names[0]:
+            for level in levels[1:]:
+                level["ratio"] = _ratio(level, levels[0])
+        found += levels
+    return found
+
+
+def _service_level(run: Run, slo: Slo, variant: str, cases: list[Case]) -> ServiceLevel | None:
+    first = cases[0]
+    search = Search(run, variant, first) if run.experiment.options.get("find") else None
+    if search:
+        probes = search.probes()
+        met, missed = bracket(probes)
+    else:
+        probes = {case.level: found for case in cases if (found := judge(run, variant, case))}
+        met = max((level for level, probe in probes.items() if probe.is_met), default=None)
+        missed = min((level for level in probes if level > (met or 0)), default=None)
+    if not probes:
+        return None
+    return ServiceLevel(
+        variant=variant,
+        case={key: size for key, size in first.sizes().items() if key != first.level_kind},
+        kind=first.level_kind,
+        target=slo.target,
+        highest=met,
+        requests=probes[met].requests if met else None,
+        limits=slo.limits,
+        confirmed=bool(met and probes[met].is_sure),
+        requests_needed=slo.requests_needed(),
+        lowest_failing=missed,
+        limited_by=probes[missed].limited_by if missed else None,
+        ratio=None,
+        search=search and _search_result(search, probes),
+    )
+
+
+def _search_result(search: Search, probes: dict[float, Judgement]) -> SearchResult:
+    return SearchResult(
+        probes=len(probes),
+        seconds=search.seconds,
+        max_level=search.max_level,
+        max_seconds=search.max_seconds,
+        stopped_by=search.shortfall(),
+        finished=search.next_level() is None,
+    )
+
+
+def _ratio(level: ServiceLevel, baseline: ServiceLevel) -> Figure | None:
+    if not (level["highest"] and baseline["highest"]):
+        return None
+    own_most, baseline_most = _most(level), _most(baseline)
+    return Figure(
+        value=level["highest"] / baseline["highest"],
+        low=level["highest"] / baseline_most if baseline_most else None,
+        high=own_most / baseline["highest"] if own_most else None,
+    )
+
+
+def _most(level: ServiceLevel) -> float | None:
+    """The most that a variant may hold, or None if it never failed."""
+    missed = level["lowest_failing"]
+    return missed - 1 if missed and level["kind"] == "concurrency" else missed

@@ -1,0 +1,58 @@
+"""The parts of the summary's JSON that only a load test has. Like the rest, they may be added to and never changed."""
+
+from typing import Any, TypedDict
+
+from tokenpace.stats.intervals import Figure
+
+
+class SloResult(TypedDict):
+    met: bool
+    confirmed: bool  # It had enough requests for that not to be luck.
+    limited_by: str | None  # a key of the limits, or "errors", "queue_growing" or "not_steady"
+    requests: int
+    within: dict[str, float]  # the share of requests within each limit
+
+
+class TurnFigures(TypedDict):
+    turn: int
+    requests: int
+    failed: int
+    prompt_tokens: float | None  # the median
+    ttft_ms: float | None  # the median
+    ttft_p90_ms: float | None
+    cache_hit_share: float | None
+    shared_share: float | None
+
+
+class ServerState(TypedDict):
+    peak_running: float | None
+    peak_waiting: float | None
+    waiting_share: float | None  # of the readings, those in which a request was waiting
+    peak_kv_cache_share: float | None
+    prefix_hit_share: float | None
+    preemptions: float | None
+
+
+class SearchResult(TypedDict):
+    probes: int
+    seconds: float
+    max_level: float
+    max_seconds: float
+    stopped_by: str | None  # "max_level", "max_search_time" or "lowest_level"
+    finished: bool
+
+
+class ServiceLevel(TypedDict):
+    variant: str
+    case: dict[str, Any]
+    kind: str
+    target: float
+    highest: float | None
+    requests: int | None  # how many that level was judged on
+    limits: dict[str, float]  # seconds
+    confirmed: bool  # whether those are `requests_needed` or more
+    requests_needed: int
+    lowest_failing: float | None  # above `highest`
+    limited_by: str | None  # what that level broke
+    ratio: Figure | None  # of `highest` to the first variant's. Its bounds are those that the two brackets allow.
+    search: SearchResult | None
