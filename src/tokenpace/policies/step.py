@@ -1,7 +1,7 @@
 """What a policy asks the executor to do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 from tokenpace.records import Case, Run, TurnPlan
@@ -12,7 +12,7 @@ class Round:
     """One life of the workers. They are restarted whenever a step has another round than the last."""
 
     number: int  # from 0
-    total: int
+    total: int = field(compare=False)  # It may change as the run learns what a restart costs.
     label: int  # as its trials are saved
     alone: str | None = None  # the only variant that is loaded
 

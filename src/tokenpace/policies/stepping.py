@@ -15,11 +15,11 @@ from tokenpace.policies import budget
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, TurnPlan
 from tokenpace.stats.paired import steps_disagree
+from tokenpace.stats.speedups import ROUNDS_THAT_TELL
 
 LEAST_WHOLE_TRIALS = 3  # for a row's interval
 _STEPPED_FOR_EACH_WHOLE = 3
 _MOST_EXTRA_PREFILLS = 2
-_LEAST_ROUNDS = 4  # with fewer, the differences between processes outweigh what steps would gain
 _LEAST_TURNS = 4  # a trial of fewer is a short turn already
 # Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
 _TURN, _CACHED_MODELS_TURN, _UNPROVEN_TURN = 0.015, 0.1, 0.25
@@ -39,9 +39,9 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     if not all(map(completed, trials)):
         return None
     seconds = max(_turn_seconds(run.loaded[name], run) for name in variants)
-    is_worth_it = (
-        round.total >= _LEAST_ROUNDS and min(total_s(trial) or 0 for trial in trials) >= _LEAST_TURNS * seconds
-    )
+    # With few rounds, the differences between processes outweigh what steps would gain.
+    has_many_turns = min(total_s(trial) or 0 for trial in trials) >= _LEAST_TURNS * seconds
+    is_worth_it = has_many_turns and round.total >= ROUNDS_THAT_TELL
     if not (is_worth_it or run.experiment.options["interleave"] == "steps"):
         return None
     if any(steps_disagree(run, variants[0], other, case) for other in variants[1:]):

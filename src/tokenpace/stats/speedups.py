@@ -14,9 +14,9 @@ Verdict = Literal["faster", "slower", "same", "unclear"]
 Method = Literal["steps", "trials", "files"]
 
 # The standard deviation of speed between identical processes, which pairing cannot cancel.
-# benchmarks/process_variation.py measures it. It stands in where a run has too few rounds to tell.
+# It is the most that has been seen (docs/performance.md), and stands in where a run has too few rounds to tell.
 PROCESS_DEVIATION = 0.017
-_ROUNDS_THAT_TELL = 4
+ROUNDS_THAT_TELL = 4
 _MOST_ADVISED = 10_000
 
 
@@ -67,7 +67,7 @@ def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = 
     if not ratios:
         return None
     sampling = median(ratios, alpha)
-    if sampling.reach and len(rounds) >= (2 if alone else _ROUNDS_THAT_TELL):
+    if sampling.reach and len(rounds) >= (2 if alone else ROUNDS_THAT_TELL):
         # Each round has new processes, so the spread of rounds holds every source of error.
         low, high = student([middle(one) for one in rounds.values()], alpha)
         centre, (below, above) = sampling.centre, sampling.reach

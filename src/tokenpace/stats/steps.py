@@ -15,10 +15,9 @@ from tokenpace.metrics.table import Metric
 from tokenpace.metrics.values import of_trial
 from tokenpace.records import Trial
 from tokenpace.stats.intervals import Estimate, student_reach
-from tokenpace.stats.speedups import Speedup, process_reach
+from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Speedup, process_reach
 
-_ROUNDS_THAT_TELL = 6
-_HAND_OVER_SECONDS = 0.001  # more than benchmarks/turns.py finds
+_HAND_OVER_SECONDS = 0.001  # an allowance; benchmarks/verdicts.py holds a large speedup from steps against trials'
 _BLOCKS_A_TRIAL = 8
 _MOST_LOST = 0.1  # of a turn's time, before it counts as disturbed
 _LEAST_KEPT = 0.2  # of the time; with less, the machine is simply busy, and every step counts
@@ -29,7 +28,7 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
     twins = {(trial.round, trial.index): trial for trial in variant}
     pairs = [(trial, twins[key]) for trial in baseline if (key := (trial.round, trial.index)) in twins]
     pairs = [pair for pair in pairs if metric.phase == "prefill" or not pair[0].prefill_only]
-    timed = [(first.round, *steps) for first, second in pairs if (steps := _paired_steps(metric, first, second))]
+    timed = [(first.round, *steps) for first, second in pairs if (steps := paired_steps(metric, first, second))]
     if not timed:
         return None
     kept_share = sum(times[calm].sum() for _, times, calm in timed) / sum(times.sum() for _, times, _ in timed)
@@ -37,7 +36,7 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
     for round, times, calm in timed:
         if len(kept := times[calm] if kept_share >= _LEAST_KEPT else times):
             rounds[round].append(kept)
-    if len(rounds) >= _ROUNDS_THAT_TELL:
+    if len(rounds) >= ROUNDS_THAT_TELL:
         # Each round has new processes, so the spread of rounds holds the differences between processes too.
         totals = [np.concatenate(trials).sum(axis=0) for trials in rounds.values()]
         overall = sampling = _ratio_of_totals(np.array(totals), alpha)
@@ -78,7 +77,7 @@ def _ratio_of_totals(times: Floats, alpha: float) -> Estimate:
     return Estimate(centre, (reach, reach))
 
 
-def _paired_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, np.ndarray] | None:
+def paired_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, np.ndarray] | None:
     """A row for each step with the two variants' seconds, and which steps were calm for both.
 
     Trials whose steps do not match, as when their answers differ in length, are one step.

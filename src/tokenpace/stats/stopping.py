@@ -20,11 +20,15 @@ _LEAST_ROUNDS = 8
 _LARGE_DIFFERENCE = 6  # half-widths of its interval
 
 
+def row_precision(run: Run) -> float:
+    return ROW_PRECISION if run.budget.precision is None else run.budget.precision
+
+
 def row_is_precise(run: Run, variant: str, case: Case) -> bool:
     """Whether each of the row's own speeds is known to within --precision."""
     metrics, trials = judged(run.experiment.command, case.generation_tokens), run.trials(variant, case)
     speeds = (list(log_speeds(metric.name, trials).values()) for metric in metrics)
-    return all(_is_within(median(one), run.budget.precision or ROW_PRECISION) for one in speeds if one)
+    return all(_is_within(median(one), row_precision(run)) for one in speeds if one)
 
 
 def pairs_are_precise(run: Run, variants: Sequence[str], case: Case) -> bool:
@@ -35,7 +39,7 @@ def pairs_are_precise(run: Run, variants: Sequence[str], case: Case) -> bool:
         for other in others
         for metric in comparable(run.experiment.command, first, other)
     )
-    return all(_is_within(one.sampling, run.budget.precision or ROW_PRECISION) for one in speedups if one)
+    return all(_is_within(one.sampling, row_precision(run)) for one in speedups if one)
 
 
 def is_settled(run: Run, variants: Sequence[str], case: Case) -> bool:
