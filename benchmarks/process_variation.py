@@ -1,40 +1,47 @@
-"""How much two identical workers differ in speed, loaded one after the other and never restarted.
+"""How much identical workers differ in speed, and how much of that a restart fails to renew.
 
-The result is `PROCESS_DEVIATION` in stats/speedups.py.
+It reads the results files of twins that `verdicts.py --only twins --keep FOLDER` leaves, with or without --cold-starts.
+The second figure is behind `FORK_SERVER_DEVIATION` in stats/paired.py.
 """
 
 import argparse
-from collections import defaultdict
+from itertools import combinations
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
-from small_model import small_model
 
-import tokenpace
-from tokenpace.metrics.table import judged
-from tokenpace.metrics.values import values
+from tokenpace.metrics.table import METRICS
 from tokenpace.results.reading import read_run
+from tokenpace.stats.steps import paired_steps
+
+
+def half_ratios(file: Path) -> list[list[float]]:
+    """For each round, the log of the speedup in the first half of its decoding, and in the second."""
+    run, rounds = read_run(file), {}
+    first, second = (run.stepped_trials(name, run.experiment.cases[0]) for name in run.experiment.names)
+    for one, other in zip(first, second, strict=True):
+        if not one.prefill_only:
+            times, calm = paired_steps(METRICS["decode_tps"], one, other)
+            rounds.setdefault(one.round, []).append(times[calm])
+    halves = (np.array_split(np.concatenate(times), 2) for times in rounds.values())
+    return [[np.log(half[:, 0].sum() / half[:, 1].sum()) for half in round] for round in halves]
+
+
+def deviation(products: list[float]) -> str:
+    """One side's standard deviation, from products of ratios whose noise is independent and so cancels."""
+    mean, error = np.mean(products), np.std(products, ddof=1) / len(products) ** 0.5
+    return "{:.2%} (at most {:.2%})".format(*(max(0, variance / 2) ** 0.5 for variance in (mean, mean + 2 * error)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=6)
-    parser.add_argument("--trials", type=int, default=120)
-    arguments = parser.parse_args()
-    halves = defaultdict(list)
-    for _ in range(arguments.runs):
-        with TemporaryDirectory() as folder:
-            options = {"variant": ["name=A", "name=B"], "num_trials": arguments.trials, "rounds": 1}
-            summary = tokenpace.run(**small_model(Path(folder)), **options, output=Path(folder, "run.jsonl"))
-            run = read_run(summary.path)
-        for metric in (one.name for one in judged("run", None)):
-            first, second = np.log([values(metric, run.trials(name, run.experiment.cases[0])) for name in "AB"])
-            halves[metric].append([np.median(half) for half in np.array_split(second - first, 2)])
-    for metric, ratios in halves.items():
-        # Trial noise is independent between a run's halves, so their product keeps only what persists.
-        deviation = max(0.0, np.mean(np.prod(ratios, axis=1)) / 2) ** 0.5
-        print(f"{metric}: {deviation:.1%} a process; the second to load was {np.mean(ratios):+.1%} faster")
+    parser.add_argument("files", nargs="+", type=Path)
+    runs = [np.array(half_ratios(file)) for file in parser.parse_args().files]
+    rounds = np.concatenate(runs)
+    print(f"{len(rounds)} rounds in {len(runs)} runs; the second variant was {rounds.mean():+.2%} faster")
+    print(f"  a worker's deviation: {deviation(list(rounds.prod(axis=1)))}")
+    across_rounds = [np.mean([one * other for one, other in combinations(run.mean(axis=1), 2)]) for run in runs]
+    print(f"  the part that lasts through restarts: {deviation(across_rounds)}")
 
 
 if __name__ == "__main__":

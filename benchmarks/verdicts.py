@@ -24,6 +24,11 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import snapshot_download
 
 import tokenpace
+from tokenpace.metrics.values import log_speeds
+from tokenpace.results.reading import read_run
+from tokenpace.stats.intervals import Figure
+from tokenpace.stats.multiplicity import paired_alpha
+from tokenpace.stats.speedups import paired
 
 MODEL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 CASE = ["--dtype", "float32", "-p", "64", "-g", "16"]
@@ -79,6 +84,17 @@ def measure(scenario: str, seed: int, with_hog: bool, flags: list[str], output: 
         neighbour.terminate()
 
 
+def by_whole_trials(file: Path) -> Figure:
+    """The decode speedup that a run's whole trials give."""
+    run = read_run(file)
+    speeds = [log_speeds("decode_tps", run.trials(name, run.experiment.cases[0])) for name in run.experiment.names]
+    return paired(*speeds, paired_alpha(run.experiment)).overall.figure()
+
+
+def interval(speedup: Figure) -> str:
+    return "{value:.3f} ({low:.3f}-{high:.3f})".format(**speedup) if speedup["low"] else f"{speedup['value']:.3f}"
+
+
 def report(scenario: str, files: list[Path]) -> None:
     runs = [{one["metric"]: one for one in tokenpace.read(file).comparisons} for file in files]
     seconds = [float(file.with_suffix(".seconds").read_text()) for file in files]
@@ -96,7 +112,8 @@ def report(scenario: str, files: list[Path]) -> None:
         false = sum(any(one["verdict"] in ("faster", "slower") for one in run.values()) for run in runs)
         print(f"  any false verdict in {false}; decode `same` in {sum(one['verdict'] == 'same' for one in decodes)}")
     elif scenario == "large":
-        print("  decode:", ", ".join("{value:.3f} ({low:.3f}-{high:.3f})".format(**one["speedup"]) for one in decodes))
+        for file, one in zip(files, decodes, strict=True):
+            print(f"  decode: {interval(one['speedup'])}; by whole trials alone {interval(by_whole_trials(file))}")
     else:
         inside = [one["speedup"]["low"] <= 1 / (1 + SLOWDOWN) <= one["speedup"]["high"] for one in decodes]
         found = [one["verdict"] == "slower" for one in decodes]
