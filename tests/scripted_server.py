@@ -53,6 +53,8 @@ class Server:
         self.loop = asyncio.new_event_loop()
         app = web.Application(client_max_size=1 << 24)
         app.add_routes([web.get("/v1/models", self.list), web.post(root + "/{_:(chat/)?completions}", self.answer)])
+        self.pages = {}  # by path, a function that gives its text
+        app.add_routes([web.get("/{_:metrics|stats}", self.page)])
         self.runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         self.loop.run_until_complete(self.runner.setup())
         self.loop.run_until_complete(web.TCPSite(self.runner, "127.0.0.1", port, backlog=1024, ssl_context=tls).start())
@@ -73,6 +75,9 @@ class Server:
     async def list(self, request):
         self.headers.append(request.headers)
         return self.models() if callable(self.models) else web.json_response({"data": [{"id": m} for m in self.models]})
+
+    async def page(self, request):
+        return web.Response(text=self.pages[request.path]()) if request.path in self.pages else web.Response(status=404)
 
     async def answer(self, request):
         body = await request.json()

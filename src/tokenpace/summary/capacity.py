@@ -16,12 +16,16 @@ def service_levels(run: Run) -> list[ServiceLevel]:
         sweeps.setdefault((case.level_kind, case.at_level(None)), []).append(case)
     found = []
     for cases in sweeps.values():
-        levels = [level for name in run.experiment.names if (level := _service_level(run, slo, name, cases))]
-        if levels and levels[0]["variant"] == run.experiment.names[0]:
-            for level in levels[1:]:
-                level["ratio"] = _ratio(level, levels[0])
-        found += levels
+        found += [level for name in run.experiment.names if (level := _service_level(run, slo, name, cases))]
     return found
+
+
+def add_ratios(levels: list[ServiceLevel], baseline: str) -> None:
+    """Say how much each variant holds against the baseline."""
+    own = {(level["kind"], str(level["case"])): level for level in levels if level["variant"] == baseline}
+    for level in levels:
+        if level["variant"] != baseline and (other := own.get((level["kind"], str(level["case"])))):
+            level["baseline"], level["ratio"] = baseline, _ratio(level, other)
 
 
 def _service_level(run: Run, slo: Slo, variant: str, cases: list[Case]) -> ServiceLevel | None:
@@ -48,6 +52,7 @@ def _service_level(run: Run, slo: Slo, variant: str, cases: list[Case]) -> Servi
         requests_needed=slo.requests_needed(),
         lowest_failing=missed,
         limited_by=probes[missed].limited_by if missed else None,
+        baseline=None,
         ratio=None,
         search=search and _search_result(search, probes),
     )

@@ -54,5 +54,6 @@ class ServiceLevel(TypedDict):
     requests_needed: int
     lowest_failing: float | None  # above `highest`
     limited_by: str | None  # what that level broke
-    ratio: Figure | None  # of `highest` to the first variant's. Its bounds are those that the two brackets allow.
+    baseline: str | None
+    ratio: Figure | None  # of `highest` to the baseline's. Its bounds are those that the two brackets allow.
     search: SearchResult | None

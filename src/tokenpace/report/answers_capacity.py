@@ -1,0 +1,163 @@
+"""How much load does this server hold within the SLO, and what stops it holding more?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenpace.metrics.slo import ERRORS, NOT_STEADY, QUEUE_GROWING
+from tokenpace.metrics.table import METRICS
+from tokenpace.report.document import Paragraph, Section
+from tokenpace.report.numbers import duration, number, percent
+from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.sentences import cases_text, listed, varying_sizes
+from tokenpace.summary.traffic_schema import ServiceLevel
+
+_NOUNS = {"concurrency": "users", "rate": "rate", "speed": "speed"}
+_FULL_CACHE = 0.95
+_OFTEN_WAITING = 0.2
+_MISSED_SHARING = 0.5
+
+
+def service_levels(figures: Figures) -> Section:
+    """For each variant and size of request, the highest level that met the SLO, and what happened above it."""
+    levels = sorted(figures["service_levels"], key=lambda level: -(level["highest"] or 0))
+    varying, has_variants = varying_sizes(level["case"] for level in levels), len(figures["variants"]) > 1
+    section: Section = [
+        Paragraph(_ratio(level, figures, cases_text([level["case"]], varying)), "title")
+        for level in levels
+        if level["ratio"]
+    ]
+    has_ratios, said = bool(section), None
+    for level in levels:
+        names = ", ".join(filter(None, [level["variant"] * has_variants, cases_text([level["case"]], varying)]))
+        rows = _rows_by_level(level, figures["rows"])
+        slo = f"The SLO is {_slo(level)}." if _slo(level) != said else ""
+        said = _slo(level)
+        notes = [slo, _above(level, rows), _search_end(level), _doubt(level)]
+        headline = Paragraph(_headline(level, rows, names or "It"), "plain" if has_ratios else "title")
+        section += [headline, Paragraph(" ".join(filter(None, notes)))]
+    return section
+
+
+def _rows_by_level(level: ServiceLevel, rows: Sequence[Row]) -> dict[float, Row]:
+    kind = level["kind"]
+    own = (row for row in rows if row["variant"] == level["variant"] and kind in row["case"])
+    return {row["case"][kind]: row for row in own if row["case"] == level["case"] | {kind: row["case"][kind]}}
+
+
+def _amount(kind: str, level: float, row: Row | None) -> str:
+    if kind == "concurrency":
+        return f"{level:,} user{'s' * (level != 1)}"
+    if kind == "speed":
+        return f"{level:,}x the trace's speed"
+    return f"{level:,} {'new conversation' if row and row['turns'] else 'request'}{'s' * (level != 1)} a second"
+
+
+def _headline(level: ServiceLevel, rows: dict[float, Row], subject: str) -> str:
+    if not (highest := level["highest"]):
+        return f"{subject} met the SLO at no {level['kind']} that was tried."
+    least = "" if level["lowest_failing"] else "at least "
+    return f"{subject} holds {least}{_amount(level['kind'], highest, rows.get(highest))} within the SLO."
+
+
+def _ratio(level: ServiceLevel, figures: Figures, where: str) -> str:
+    ratio = level["ratio"]
+    assert ratio and ratio["value"]
+    of_baseline = f"the {_NOUNS[level['kind']]} of {level['baseline']}" + (f" at {where}" if where else "")
+    low, high = ratio["low"], ratio["high"]
+    if low and high:
+        span = f" ({low:.2f}-{high:.2f})" if round(low, 2) != round(high, 2) else ""
+        return f"{level['variant']} holds {ratio['value']:.2f}x {of_baseline}{span}."
+    if low or high:
+        return f"{level['variant']} holds at {'least' if low else 'most'} {low or high:.2f}x {of_baseline}."
+    return f"Neither {level['variant']} nor {level['baseline']} reached its limit, so they are not told apart."
+
+
+def limit_name(name: str) -> str:
+    """A limit's key as people read it, such as "TTFT p90"."""
+    metric, _, percentile = name.partition(".")
+    return f"{METRICS[f'{metric}_ms'].label} {percentile}".strip()
+
+
+def _slo(level: ServiceLevel) -> str:
+    spelled = {name: f"{limit_name(name)} within {seconds * 1000:,g} ms" for name, seconds in level["limits"].items()}
+    parts = [text for name, text in spelled.items() if "." in name]
+    if on_each := [text for name, text in spelled.items() if "." not in name]:
+        parts.append(f"{listed(on_each)} for {percent(level['target'])} of requests")
+    return ", and ".join(parts)
+
+
+def _above(level: ServiceLevel, rows: dict[float, Row]) -> str:
+    """Say how the next level missed the SLO, or that none was tried."""
+    if not (missed := level["lowest_failing"]):
+        return "" if level["search"] else "That is the highest level tried, so the server may hold more."
+    row = rows[missed]
+    return " ".join(filter(None, [f"At {_amount(level['kind'], missed, row)}, {_miss(row)}.", server_cause(row)]))
+
+
+def _miss(row: Row) -> str:
+    slo = row["slo"]
+    assert slo and slo["limited_by"]
+    name, failed = slo["limited_by"], sum(row["failures"].values())
+    if name == ERRORS:
+        return f"{failed:,} of {slo['requests']:,} requests failed" if failed else "it could not be measured"
+    if name == QUEUE_GROWING:
+        return "the queue kept growing"
+    if name == NOT_STEADY:
+        return "the trial was too short to tell whether the server keeps up"
+    metric, _, rank = name.partition(".")
+    figure: dict[str, Any] = dict(row["metrics"][f"{metric}_ms"])
+    rank = rank if figure.get(rank) else next((one for one in ("p99", "p90", "p50") if figure.get(one)), "")
+    notes = [f"{rank} {number(figure[rank])} ms"] if rank else []
+    notes += [f"{failed:,} failed"] if failed else []
+    share = f"{percent(slo['within'][name])} of {slo['requests']:,} requests were within it"
+    growing = ", and the queue kept growing" if row["queue_growing"] else ""
+    return f"the limit on {limit_name(name)} broke: {share}" + (f" ({', '.join(notes)})" if notes else "") + growing
+
+
+def server_cause(row: Row) -> str:
+    """What the server's own metrics say of why a row was slow."""
+    if not (server := row.get("server")):
+        return ""
+    cache, causes = server["peak_kv_cache_share"], []
+    is_full = (cache or 0) >= _FULL_CACHE
+    if is_full:
+        causes.append(f"its KV cache filled ({cache:.0%})")
+    if server["preemptions"]:
+        causes.append(f"it preempted requests {server['preemptions']:,.0f} times")
+    if (server["waiting_share"] or 0) >= _OFTEN_WAITING:
+        room = f", with the KV cache at most {cache:.0%} full" if cache is not None and not is_full else ""
+        running = f" while it ran at most {server['peak_running']:,.0f}" if server["peak_running"] else ""
+        causes.append(f"up to {server['peak_waiting']:,.0f} waited in its queue{running}{room}")
+    hits, shared = row["metrics"]["cache_hit_share"]["value"], row["shared_share"]
+    if causes and hits is not None and shared and hits < _MISSED_SHARING * shared:
+        causes.append(f"its prefix cache hit {hits:.0%} of prompt tokens where {shared:.0%} were shared")
+    if causes:
+        return f"By the server's metrics, {listed(causes)}."
+    if server["peak_waiting"] is None:
+        return ""
+    return "By the server's metrics, requests seldom waited in its queue: the time went on running them."
+
+
+def _search_end(level: ServiceLevel) -> str:
+    if not (search := level["search"]):
+        return ""
+    if search["stopped_by"] == "max_level":
+        return f"The search stopped at its ceiling of {search['max_level']:,g}: raise --max-level, and add --resume."
+    if search["stopped_by"] == "max_search_time":
+        spent = duration(search["max_seconds"])
+        return f"The search used up its {spent} before it was done: raise --max-search-time, and add --resume."
+    if not search["finished"]:
+        return "The search was stopped before it was done."
+    return f"The search took {search['probes']} probe{'s' * (search['probes'] != 1)} and {duration(search['seconds'])}."
+
+
+def _doubt(level: ServiceLevel) -> str:
+    if not level["highest"]:
+        return ""
+    sent, needed = level["requests"] or 0, level["requests_needed"]
+    if level["confirmed"]:
+        return f"The answer rests on {sent:,} requests."
+    if sent >= needed:
+        return "The answer is not yet shown, as it rests on part of a trial."
+    remedy = "" if level["search"] else ": add trials or requests"
+    return f"The answer is not yet shown: it rests on {sent:,} requests, and this SLO needs {needed:,}{remedy}."
