@@ -40,3 +40,11 @@ def percent(share: float | None) -> str:
 def duration(seconds: float) -> str:
     """A rough length of time, rounded up."""
     return f"{ceil(seconds / 60)} min" if seconds > 50 else f"{10 * max(1, ceil(seconds / 10))} s"
+
+
+def ratio(speedup: Figure) -> str:
+    """A speedup with its interval, as in "1.25x (1.21-1.29)". Above 1 is faster."""
+    value, low, high = speedup["value"], speedup["low"], speedup["high"]
+    if value is None or low is None or high is None:
+        return "too few trials"
+    return f"{value:.2f}x ({low:.2f}-{high:.2f})"
