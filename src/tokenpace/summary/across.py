@@ -13,7 +13,7 @@ from tokenpace.stats.multiplicity import shared_alpha
 from tokenpace.stats.speedups import Speedup, unpaired
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
-from tokenpace.summary.schema import Analysis, Figures
+from tokenpace.summary.schema import Analysis, Figures, MetricValue, Row
 from tokenpace.summary.single import describe, summarize
 
 # Facts of the environment that change by themselves, or are compared as a variant's settings.
@@ -24,9 +24,17 @@ _LISTED = 6
 
 
 def overlay(runs: dict[str, Run]) -> Analysis:
-    """Put runs side by side under their labels, each with its own comparisons."""
-    _require_one_command(runs)
+    """Put runs side by side under their labels, each with its own comparisons.
+
+    Local runs and load tests can be mixed. The summary is then that of a load test, whose main figures both have.
+    """
+    is_mixed = {run.experiment.command for run in runs.values()} == {"run", "load"}
+    if not is_mixed:
+        _require_one_command(runs)
     analysis = _merged({label: summarize(run) for label, run in runs.items()})
+    if is_mixed:
+        analysis.figures["command"] = "load"
+        _fill_missing_metrics(analysis.figures["rows"])
     (first_label, first), *others = runs.items()
     for label, run in others:
         analysis.notices += _changes(first_label, label, _machine(first), _machine(run))
@@ -68,6 +76,13 @@ def _require_one_command(runs: dict[str, Run]) -> None:
     if len({run.experiment.command for run in runs.values()}) > 1:
         kinds = ", ".join(f"{label} is from `{run.experiment.command}`" for label, run in runs.items())
         raise InputError(f"these files measure different things: {kinds}")
+
+
+def _fill_missing_metrics(rows: list[Row]) -> None:
+    """Give every row the same metrics, with no value for those that its command does not report."""
+    names = dict.fromkeys(name for row in rows for name in row["metrics"])
+    for row in rows:
+        row["metrics"] = {name: MetricValue(value=None, low=None, high=None) for name in names} | row["metrics"]
 
 
 def label_of(file: str, variant: str) -> str:
