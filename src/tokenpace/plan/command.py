@@ -1,29 +1,85 @@
-"""From a saved experiment back to the command that repeats its run."""
+"""Turns a saved experiment back into the command that repeats its run."""
 
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import takewhile
 from math import prod
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
+from tokenpace import engines
+from tokenpace.errors import InputError
 from tokenpace.plan.build import flag_name
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, TokenizePlan
-from tokenpace.records import Budget, Case, Experiment, Settings
+from tokenpace.records import Budget, Case, CommandName, Experiment, Loaded, Settings, Variant
 
 _PLANS: dict[str, type[Plan]] = {plan.command: plan for plan in (RunPlan, TokenizePlan, LoadPlan)}
 _MOST_COMMANDS = 20
+# Left unset, these follow from the checkpoint and the other settings, the same on any machine. Naming them can be
+# refused (quantization=int4 on a checkpoint that is quantized already) or draw a warning that they had no effect.
+_IMPLIED = {
+    *("quantization", "quantize_activations", "kv_cache", "batching", "logits", "kernels", "compile"),
+    *("prefill_step_size", "generate.top_k", "endpoint"),
+}
+# Each of these cannot be given beside the library's own option for the same thing.
+_RIVALS = {"attention": "load.attn_implementation", "device": "load.device_map"}
 
 
-def commands(experiment: Experiment, budget: Budget) -> list[str]:
-    """The command line that repeats a run, or several where its cases are no product of lists.
+def commands(experiment: Experiment, budget: Budget, loaded: Mapping[str, Loaded] | None = None) -> list[str]:
+    """Return the command line that repeats a run, or several if its cases are not one product of lists.
 
-    Secrets were never saved, and show as ***.
+    With `loaded`, the command also fixes what each engine chose by itself, such as the device and the number of
+    threads. Secrets were never saved, and show as ***.
     """
-    rest = _variants(experiment) + _options(_PLANS[experiment.command], experiment.options | asdict(budget))
+    variants = [_pinned(experiment.command, one, (loaded or {}).get(one.name)) for one in experiment.variants]
+    rest = _variants(variants) + _options(_PLANS[experiment.command], experiment.options | asdict(budget))
     grids = _grids(experiment.cases)
     lines = [shlex.join(["tokenpace", experiment.command, *_sizes(grid), *rest]) for grid in grids[:_MOST_COMMANDS]]
-    return lines + [f"# and so on, for {len(grids) - _MOST_COMMANDS:,} more"] * (len(grids) > _MOST_COMMANDS)
+    if len(grids) > _MOST_COMMANDS:
+        lines.append(f"# and so on, for {len(grids) - _MOST_COMMANDS:,} more")
+    return lines
+
+
+def _pinned(command: CommandName, variant: Variant, loaded: Loaded | None) -> Variant:
+    """Add to a variant the settings that it left to its engine, at the values that were in effect."""
+    if not loaded:
+        return variant
+    try:
+        accepted = engines.for_command(command, variant.settings).SETTINGS | {"env.*": str}
+    except InputError:  # The run used a plug-in that is not installed here, so what it accepts is unknown.
+        return variant
+    chosen = {
+        key: value
+        for key, value in loaded.settings.items()
+        if variant.settings.get(key, "auto") == "auto"
+        and _is_accepted(key, value, accepted)
+        and _is_safe_to_name(key, loaded.settings)
+    }
+    if loaded.settings.get("tf32"):
+        chosen["env.TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
+    return Variant(variant.name, variant.settings | chosen)
+
+
+def _is_accepted(key: str, value: Any, accepted: dict[str, Any]) -> bool:
+    """Tell whether an engine takes this setting at this value. Some of what it reports cannot be asked for."""
+    family, dot, _ = key.partition(".")
+    kind = accepted.get(f"{family}.*" if dot else key)
+    if kind is None or value is None:
+        return False
+    return value in get_args(kind) if get_origin(kind) is Literal else True
+
+
+def _is_safe_to_name(key: str, in_effect: Settings) -> bool:
+    """Tell whether asking for a setting's value would give the same run as leaving it to the engine did."""
+    if key in _IMPLIED or _RIVALS.get(key) in in_effect:
+        return False
+    if key == "device" and in_effect[key] != "cpu":
+        # A model that was spread over GPUs reports a list of them, or one rank's, and neither can be asked for.
+        return "," not in in_effect[key] and in_effect.get("ranks", 1) == 1
+    if key == "threads" and in_effect.get("mode") == "sequential":
+        return bool(in_effect[key] == 1)  # A tokenizer uses more threads only for a batch, and warns of them otherwise.
+    return True
 
 
 def _text(value: Any) -> str:
@@ -34,17 +90,21 @@ def _pairs(settings: Settings) -> list[str]:
     return [f"{key}={_text(value)}" for key, value in settings.items()]
 
 
-def _variants(experiment: Experiment) -> list[str]:
-    first, *others = experiment.variants
+def _variants(variants: list[Variant]) -> list[str]:
+    """Spell the settings: `--set` for those that all variants share, and a `--variant` for the rest of each."""
+    first, *others = variants
     shared = {k: v for k, v in first.settings.items() if all((k, v) in one.settings.items() for one in others)}
     words = [word for pair in _pairs(shared) for word in ("--set", pair)]
-    for variant in experiment.variants if others or first.name != "default" else ():
+    if not others and first.name == "default":
+        return words
+    for variant in variants:
         own = _pairs({key: value for key, value in variant.settings.items() if key not in shared})
         words += ["--variant", shlex.join(own if " ".join(own) == variant.name else [f"name={variant.name}", *own])]
     return words
 
 
 def _options(kind: type[Plan], saved: dict[str, Any]) -> list[str]:
+    """Spell the options that differ from their defaults."""
     words = []
     for name, flag in kind.flags().items():
         value = saved.get(name)
@@ -61,7 +121,7 @@ def _options(kind: type[Plan], saved: dict[str, Any]) -> list[str]:
 
 
 def _grids(cases: list[Case]) -> list[dict[str, list[Any]]]:
-    """The cases as products of lists, each as long a run of them as there is."""
+    """Split the cases, in order, into groups that are each a product of lists, and as long as they can be."""
     waiting = [{key: value for key, value in case.sizes().items() if value} for case in cases]
     grids = []
     while waiting:
