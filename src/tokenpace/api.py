@@ -53,10 +53,13 @@ class Summary:
         """Rows of scalars, as `pandas.DataFrame` takes them."""
         return flat.flat_rows(self._figures)
 
-    def render(self, format: str = "table") -> str:
-        """The report in one of the formats of `tokenpace report`."""
+    def render(self, format: str = "table", *, details: bool = False) -> str:
+        """The report in one of the formats of `tokenpace report`.
+
+        A table or Markdown has the answer and one table, and every table with `details`. The others always have all.
+        """
         if format != "html":
-            return formats.render(self._figures, format)
+            return formats.render(self._figures, format, details)
         repeats = [command for run in self._runs.values() for command in commands(run.experiment, run.budget)]
         return page.render(self._figures, self._runs, list(dict.fromkeys(repeats)))
 
@@ -85,13 +88,13 @@ def load(url: str | None = None, **options: Any) -> Summary:
     return measure(LoadPlan, {"url": url, **options})
 
 
-def read(path: StrPath, *more: StrPath) -> Summary:
-    """The summary of a results file, or of several side by side."""
+def read(path: StrPath, *more: StrPath, baseline: str | None = None) -> Summary:
+    """The summary of a results file, or of several side by side. `baseline` names the variant to compare with."""
     if more:
         runs = _labelled(path, *more)
-        return Summary(across.overlay(runs), runs=runs)
+        return Summary(across.overlay(runs, validate(CompareOptions, {}).model_dump(), baseline), runs=runs)
     file = Path(path).expanduser()
-    return _summary_of(read_run(file), file)
+    return _summary_of(read_run(file), file, baseline)
 
 
 def compare(old: StrPath, new: StrPath, **options: Any) -> Summary:
@@ -130,8 +133,8 @@ def doctor(display: Display) -> dict[str, Any]:
     return examine(display.stage)
 
 
-def _summary_of(run: Run, path: Path | None) -> Summary:
-    return Summary(summarize(run), path, {"": run})
+def _summary_of(run: Run, path: Path | None, baseline: str | None = None) -> Summary:
+    return Summary(summarize(run, baseline), path, {"": run})
 
 
 def _labelled(*paths: StrPath) -> dict[str, Run]:

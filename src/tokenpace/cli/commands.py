@@ -28,6 +28,7 @@ Model = Annotated[
 ]
 PlanFile = Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Options from TOML; flags override it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
+Details = Annotated[bool, typer.Option("--details", help="Print every table, and not only the answer and one.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what the libraries print.")]
 Format = Annotated[str | None, typer.Option("--format", metavar="NAME", help="table, markdown, csv, json or html.")]
 Target = Annotated[
@@ -65,7 +66,13 @@ def _main(
 @app.command()
 @with_flags(RunPlan)
 def run(
-    subject: Model = None, *, plan: PlanFile = None, as_json: Json = False, verbose: Verbose = False, **options: Any
+    subject: Model = None,
+    *,
+    plan: PlanFile = None,
+    details: Details = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    **options: Any,
 ) -> None:
     """Measure a model's prefill, decode and memory.
 
@@ -82,13 +89,19 @@ def run(
     Settings include attention, batching, compile, kv_cache, quantization, server_args, python and env.NAME;
     docs/engines.md lists them all.
     """
-    _measure(RunPlan, "model", subject, options | {"plan": plan}, as_json, verbose)
+    _measure(RunPlan, "model", subject, options | {"plan": plan}, as_json=as_json, verbose=verbose, details=details)
 
 
 @app.command()
 @with_flags(TokenizePlan)
 def tokenize(
-    subject: Model = None, *, plan: PlanFile = None, as_json: Json = False, verbose: Verbose = False, **options: Any
+    subject: Model = None,
+    *,
+    plan: PlanFile = None,
+    details: Details = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    **options: Any,
 ) -> None:
     """Measure a tokenizer: by default, one text at a time against one batched call.
 
@@ -97,7 +110,9 @@ def tokenize(
       tokenpace tokenize MODEL -p 20000 -b 1,2,4,8
       tokenpace tokenize --dataset prompts.txt -b 32 --set mode=batch --vary model=A,B
     """
-    _measure(TokenizePlan, "model", subject, options | {"plan": plan}, as_json, verbose)
+    _measure(
+        TokenizePlan, "model", subject, options | {"plan": plan}, as_json=as_json, verbose=verbose, details=details
+    )
 
 
 @app.command()
@@ -106,6 +121,7 @@ def load(
     subject: Annotated[str | None, typer.Argument(metavar="URL", help="The server, with or without /v1.")] = None,
     *,
     plan: PlanFile = None,
+    details: Details = False,
     as_json: Json = False,
     verbose: Verbose = False,
     **options: Any,
@@ -118,7 +134,7 @@ def load(
       tokenpace load URL --rate 2,4,8 --duration 30 --slo ttft=500ms,tpot=50ms
       tokenpace load --set 'launch=llama-server -m a.gguf --port {port}'
     """
-    _measure(LoadPlan, "url", subject, options | {"plan": plan}, as_json, verbose)
+    _measure(LoadPlan, "url", subject, options | {"plan": plan}, as_json=as_json, verbose=verbose, details=details)
 
 
 @app.command()
@@ -129,6 +145,7 @@ def compare(
     *,
     format: Format = None,
     target: Target = None,
+    details: Details = False,
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -145,15 +162,20 @@ def compare(
     with plain_errors():
         summary = api.compare(old, new, **options)
         usual = "table" if sys.stdout.isatty() and not target else "markdown"
-        show(summary, _format(format, as_json, target, usual), target)
+        show(summary, _format(format, as_json, target, usual), target, details)
     raise typer.Exit(summary.exit_code)
 
 
 @app.command()
 def report(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Results files.")],
+    *,
+    baseline: Annotated[
+        str | None, typer.Option("--baseline", metavar="NAME", help="The variant or file to compare the others with.")
+    ] = None,
     format: Format = None,
     target: Target = None,
+    details: Details = False,
     as_json: Json = False,
 ) -> None:
     """Print the figures of saved results files.
@@ -161,13 +183,14 @@ def report(
     \b
     Examples:
       tokenpace report tokenpace-results/*.jsonl
+      tokenpace report run.jsonl --details --baseline float32
       tokenpace report run.jsonl --format csv -o run.csv
       tokenpace report a.jsonl b.jsonl -o report.html
     """
     from tokenpace import api
 
     with plain_errors():
-        show(api.read(*files), _format(format, as_json, target, "table"), target)
+        show(api.read(*files, baseline=baseline), _format(format, as_json, target, "table"), target, details)
 
 
 @app.command()
@@ -207,7 +230,14 @@ def _format(named: str | None, as_json: bool, target: Path | None, usual: str) -
 
 
 def _measure(
-    kind: type[Plan], key: str, subject: str | None, options: dict[str, Any], as_json: bool, verbose: bool
+    kind: type[Plan],
+    key: str,
+    subject: str | None,
+    options: dict[str, Any],
+    *,
+    as_json: bool,
+    verbose: bool,
+    details: bool,
 ) -> None:
     from tokenpace import api
 
@@ -223,8 +253,11 @@ def _measure(
             summary, exit_code = interrupted.summary, 130
     if not summary.path:
         return  # this is one of several ranks, and rank 0 reports
-    show(summary, "json" if as_json else "table")
-    print(f"Saved {shlex.quote(str(summary.path))}", file=sys.stderr)
+    show(summary, "json" if as_json else "table", details=details)
+    path = shlex.quote(str(summary.path))
+    print(f"Saved {path}", file=sys.stderr)
+    if not (details or as_json):
+        print(f"For more: tokenpace report {path} --details", file=sys.stderr)
     if summary.path.suffix.lower() in _SUFFIXES.keys() - {".json"}:
         print("That is a results file, whatever its name. `tokenpace report` makes a report of it.", file=sys.stderr)
     raise typer.Exit(exit_code)

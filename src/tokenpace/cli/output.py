@@ -29,9 +29,8 @@ def plain_errors() -> Iterator[None]:
 def _drawn(sections: list[Section]) -> str:
     from tokenpace.report import terminal
 
-    if sys.stdout.isatty():
-        return terminal.render(sections, colour=True, width=get_terminal_size().columns)
-    return terminal.render(sections)
+    width = get_terminal_size((terminal.WIDTH, 25)).columns
+    return terminal.render(sections, colour=sys.stdout.isatty(), width=width)
 
 
 def _print(text: str, encoding: str) -> None:
@@ -43,15 +42,17 @@ def show_answer(answer: dict[str, Any], layout: Callable[[dict[str, Any]], list[
     _print(json.dumps(answer, indent=2) + "\n" if as_json else _drawn(layout(answer)), sys.stdout.encoding)
 
 
-def show(summary: "Summary", format: str, target: Path | None = None) -> None:
+def show(summary: "Summary", format: str, target: Path | None = None, details: bool = False) -> None:
     from tokenpace.report.layout import gate, layout
     from tokenpace.results.reading import is_results_file
 
     if target is None:
-        text = _drawn(layout(summary._figures)) if format == "table" else summary.render(format)
+        text = (
+            _drawn(layout(summary._figures, details)) if format == "table" else summary.render(format, details=details)
+        )
         _print(text, "utf-8" if format == "html" else sys.stdout.encoding)
         return
-    text, target = summary.render(format), target.expanduser()
+    text, target = summary.render(format, details=details), target.expanduser()
     try:
         if is_results_file(target):
             raise InputError(f"{target} is a results file, which a report must not replace")

@@ -1,13 +1,33 @@
 """What a report opens with: the answer in a sentence or two, and one ranked table."""
 
-from tokenpace.report import tables
+from tokenpace.commands import COMMANDS
+from tokenpace.report import ranked, tables
+from tokenpace.report.answers import change, load, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
+from tokenpace.report.naming import with_short_names
 from tokenpace.summary.schema import Figures
 
 
 def answer(figures: Figures) -> Section:
-    return [Paragraph(finding["text"], "title") for finding in figures["findings"]]
+    """The answer as a title, and then what it costs or what would settle it."""
+    figures = with_short_names(figures)
+    rows = figures["rows"]
+    failed = sum(row["status"] != "ok" for row in rows)
+    if failed == len(rows):
+        return [Paragraph("Nothing was measured." if not rows else "No result: every row failed.", "bad")]
+    failures = [Paragraph(f"{failed:,} of {len(rows):,} rows failed.", "bad")] if failed else []
+    return [*load.service_levels(figures), *_speeds(figures), *failures]
+
+
+def _speeds(figures: Figures) -> Section:
+    if change.is_before_and_after(figures):
+        return change.answer(figures)
+    if any(len(ranking["order"]) > 1 for ranking in figures["rankings"]):
+        return winner.answer(figures)
+    return load.answer(figures) if COMMANDS[figures["command"]].measures_a_server else speed.answer(figures)
 
 
 def ranked_table(figures: Figures) -> Table:
-    return tables.main_table(figures)
+    """The one table: each case's variants from the fastest down or, with nothing to rank, the rows as they are."""
+    figures = with_short_names(figures)
+    return ranked.table(figures) if figures["rankings"] else tables.main_table(figures)

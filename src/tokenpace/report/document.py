@@ -18,6 +18,7 @@ class Column:
     title: str
     cells: list[str]
     is_text: bool = False  # left-aligned, and may wrap
+    is_spare: bool = False  # left out where a terminal is too narrow for it
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ from tokenpace.report import flat, markdown, terminal
 from tokenpace.report.layout import layout
 from tokenpace.summary.schema import Figures
 
-FORMATS: dict[str, Callable[[Figures], str]] = {
-    "table": lambda figures: terminal.render(layout(figures)),
-    "markdown": lambda figures: markdown.render(layout(figures, gate_first=True)),
-    "csv": flat.to_csv,
-    "json": lambda figures: json.dumps(figures, indent=2, allow_nan=False) + "\n",
+FORMATS: dict[str, Callable[[Figures, bool], str]] = {
+    "table": lambda figures, details: terminal.render(layout(figures, details)),
+    "markdown": lambda figures, details: markdown.render(layout(figures, details, gate_first=True)),
+    "csv": lambda figures, _: flat.to_csv(figures),
+    "json": lambda figures, _: json.dumps(figures, indent=2, allow_nan=False) + "\n",
 }
 
 
-def render(figures: Figures, format: str) -> str:
+def render(figures: Figures, format: str, details: bool = False) -> str:
     """HTML is not among these, as its charts need the trials too."""
     if format not in FORMATS:
         raise InputError(f"unknown format {format!r}. {suggestion(format, [*FORMATS, 'html'])}")
-    return FORMATS[format](figures)
+    return FORMATS[format](figures, details)

@@ -4,11 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from tokenpace.commands import COMMANDS
 from tokenpace.report import tables
 from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.numbers import number, size
 from tokenpace.summary.schema import Figures, VariantInfo
-from tokenpace.summary.sentences import case_text
+from tokenpace.summary.sentences import case_text, varying_sizes
 
 # Settings at these values are not worth a reader's time.
 _USUAL = {"quantization": "none", "kv_cache": "dynamic", "batching": "static", "logits": "last"}
@@ -50,11 +51,30 @@ def heading(figures: Figures) -> Section:
     if len(variants) == 1 and variants[0]["weights_bytes"]:
         lines.append(f"{size(variants[0]['weights_bytes'])} of weights, loaded in {number(variants[0]['load_s'])} s")
     section: Section = [Paragraph(title, "title"), *(Paragraph(line, "quiet") for line in lines if line)]
-    cases = [row["case"] for row in figures["rows"]] or [{}]
-    fixed = {key: value for key, value in cases[0].items() if all(case.get(key) == value for case in cases)}
-    if any(fixed.values()):
-        section.append(Paragraph(f"Every row: {case_text({'prompt_tokens': None} | fixed)}", "quiet"))
+    if fixed := _fixed_sizes(figures):
+        section.append(Paragraph(f"Every row: {fixed}", "quiet"))
     return section
+
+
+def short_heading(figures: Figures) -> Section:
+    """The model, the hardware and the work, on one line."""
+    machine, shared = figures["environment"], _shared(figures["variants"])
+    title = heading(figures)[0]
+    assert isinstance(title, Paragraph)
+    how = ", ".join(str(shared[key]) for key in ("engine", "dtype") if key in shared)
+    cpu = f"{machine['cpu']} ({machine['cores']} core{'s' * (machine['cores'] != 1)})"
+    devices = {str(one["settings"].get("device")) for one in figures["variants"]}
+    hardware = hardware_text(machine) if machine["gpus"] and devices != {"cpu"} else cpu
+    where = f", {'from' if COMMANDS[figures['command']].measures_a_server else 'on'} {hardware}"
+    if any(warning["code"] == "environment_differs" for warning in figures["warnings"]):
+        where = ""  # The hardware is that of the first file alone.
+    what = f"{title.text} ({how})" if how else title.text
+    return [Paragraph("; ".join(filter(None, [what + where, _fixed_sizes(figures)])), "quiet")]
+
+
+def _fixed_sizes(figures: Figures) -> str:
+    cases = [row["case"] for row in figures["rows"]] or [{}]
+    return case_text({key: value for key, value in cases[0].items() if key not in varying_sizes(cases)})
 
 
 def variants_table(variants: Sequence[VariantInfo]) -> Table:

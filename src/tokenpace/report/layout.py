@@ -1,18 +1,19 @@
 """What a report says, and in which order."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from tokenpace.commands import COMMANDS
-from tokenpace.report import tables
+from tokenpace.report import problems, ranked, tables
+from tokenpace.report.answer import answer, ranked_table
+from tokenpace.report.answers import load
+from tokenpace.report.answers.tradeoffs import memory_and_outputs
 from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.heading import heading, variants_table
-from tokenpace.report.numbers import number, percent
-from tokenpace.summary.schema import Figures, Finding, Row, ServiceLevel
-from tokenpace.summary.sentences import case_text, crossovers, digests, sameness
+from tokenpace.report.heading import heading, short_heading, variants_table
+from tokenpace.report.naming import with_short_names
+from tokenpace.report.numbers import number
+from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.sentences import case_text, crossovers
 
-_MOST_FINDINGS = 3
-_OUTPUT_NOUNS = {"token": "tokens", "id": "ids", "word": "opening words"}
 _METHODS = {
     "steps": "The variants took turns step by step, so a speedup is sharper than the ratio of two rows.",
     "trials": "A speedup from whole trials is the median of paired trials' ratios, not the ratio of two rows.",
@@ -27,29 +28,40 @@ _MEMORY_KINDS = {
 }
 
 
-def layout(figures: Figures, gate_first: bool = False) -> list[Section]:
-    """The report's sections. The gate comes last in a terminal, which is read from its end, and else first."""
+def layout(figures: Figures, details: bool = False, gate_first: bool = False) -> list[Section]:
+    """The answer, the table that it rests on, and what to watch. With `details`, every other table too.
+
+    The gate comes last in a terminal, which is read from its end, and else straight after the answer.
+    """
+    figures = with_short_names(figures)
     sections = [
-        heading(figures),
+        heading(figures) if details else short_heading(figures),
+        answer(figures),
         gate(figures) if gate_first else [],
-        *measurements(figures),
-        service_levels(figures),
-        row_notes(figures),
-        speedups(figures),
-        verdicts(figures),
-        warnings(figures),
+        _one_table(figures) if figures["rankings"] or not details else [],
+        *([*measurements(figures), speedups(figures), verdicts(figures)] if details else []),
+        row_notes(figures) if details else problems.failures(figures),
+        problems.warnings(figures, details),
         [] if gate_first else gate(figures),
     ]
     return [section for section in sections if section]
 
 
+def _one_table(figures: Figures) -> Section:
+    if not any(row["trials"] for row in figures["rows"]):
+        return []
+    legend = Paragraph(ranked.legend(figures), "quiet") if figures["rankings"] else _legend(figures["rows"])
+    return [ranked_table(figures), legend]
+
+
 def measurements(figures: Figures) -> list[Section]:
+    figures = with_short_names(figures)
     rows = figures["rows"]
     answered = [row for row in rows if row["counts"]["generated_tokens"]]
     work, limits = tables.work_table(rows), tables.limits_table(rows)
     return [
         [variants_table(figures["variants"])] if len(figures["variants"]) > 1 else [],
-        [tables.main_table(figures), _legend(rows)] if rows else [Paragraph("Nothing was measured.")],
+        [tables.main_table(figures), _legend(rows)] if rows else [],
         [tables.percentiles_table(answered)] if answered and COMMANDS[figures["command"]].measures_a_server else [],
         [work] if work else [],
         [limits, *_limit_sentences(figures)] if limits else [],
@@ -57,11 +69,11 @@ def measurements(figures: Figures) -> list[Section]:
 
 
 def service_levels(figures: Figures) -> Section:
-    return [Paragraph(_service_level(level, figures), "title") for level in figures["service_levels"]]
+    return load.service_levels(with_short_names(figures))
 
 
 def warnings(figures: Figures) -> Section:
-    return [Paragraph(f"{warning['code']}: {warning['message']}", "warning") for warning in figures["warnings"]]
+    return problems.warnings(with_short_names(figures))
 
 
 def _limit_sentences(figures: Figures) -> Section:
@@ -81,38 +93,22 @@ def _lowered(sentence: str) -> str:
 def _legend(rows: Sequence[Row]) -> Paragraph:
     kinds = [_MEMORY_KINDS.get(kind, kind) for kind in dict.fromkeys(row["memory_kind"] for row in rows) if kind]
     memory = f" Memory is {', or '.join(kinds)}." if kinds and "prefill_tps" in rows[0]["metrics"] else ""
-    return Paragraph(f"Medians over trials; ± is a 95% interval.{memory}", "quiet")
-
-
-def _service_level(level: ServiceLevel, figures: Figures) -> str:
-    where = f" ({level['variant']}, {case_text(level['case'])})" if len(figures["service_levels"]) > 1 else ""
-    within = f"{percent(level['target'])} of requests within the SLO{where}"
-    limits = ", ".join(f"{name} {seconds * 1000:,g} ms" for name, seconds in level["limits"].items())
-    if level["highest"] is None:
-        return f"No {level['kind']} had {within}. The SLO is {limits}."
-    sent = level["requests"] or 0
-    is_thin = level["target"] < 1 and sent * (1 - level["target"]) < 1 - 1e-9
-    doubt = f" That rests on {sent:,} requests, too few to show {percent(level['target'])}: raise --requests." * is_thin
-    return f"The highest {level['kind']} with {within}: {level['highest']:,}. The SLO is {limits}.{doubt}"
+    return Paragraph(f"Medians over trials, with 95% intervals.{memory}", "quiet")
 
 
 def row_notes(figures: Figures) -> Section:
-    notes: dict[Paragraph, None] = {}
-    sizes = Counter(row["variant"] for row in figures["rows"])
-    alike = Counter((row["variant"], row["message"]) for row in figures["rows"] if row["message"])
+    """The failures, and the time that went on compiling."""
+    figures = with_short_names(figures)
+    section = problems.failures(figures)
     for row in figures["rows"]:
-        variant = [row["variant"]] if len(figures["variants"]) > 1 else []
-        is_general = 1 < alike[row["variant"], row["message"] or ""] == sizes[row["variant"]]
-        where = ", ".join([*variant, "every case" if is_general else case_text(row["case"])])
-        if row["message"]:
-            notes[Paragraph(f"{row['status']} at {where}: {row['message']}", "bad")] = None
         if row["compile_s"]:
-            notes[Paragraph(f"Compiling took {number(row['compile_s'])} s, off the clock, at {where}.")] = None
-    return list(notes)
+            where = ", ".join([*[row["variant"]] * (len(figures["variants"]) > 1), case_text(row["case"])])
+            section.append(Paragraph(f"Compiling took {number(row['compile_s'])} s, off the clock, at {where}."))
+    return section
 
 
 def speedups(figures: Figures) -> Section:
-    if not (comparisons := figures["comparisons"]):
+    if not (comparisons := with_short_names(figures)["comparisons"]):
         return []
     baselines = " or ".join(dict.fromkeys(one["baseline"] for one in comparisons))
     title = Paragraph(f"Against {baselines} (above 1 is faster)", "title")
@@ -121,21 +117,15 @@ def speedups(figures: Figures) -> Section:
 
 
 def verdicts(figures: Figures) -> Section:
-    several = len({str(finding["case"]) for finding in figures["findings"]}) > 1
-    noun = _OUTPUT_NOUNS[COMMANDS[figures["command"]].output_unit]
-    sentences: Section = [Paragraph(_finding(finding, several, noun)) for finding in figures["findings"]]
-    if several and len(sentences) > _MOST_FINDINGS:  # the table has each of them
-        sentences = list(map(Paragraph, digests(figures["comparisons"], figures["findings"], noun)))
-    return sentences + [Paragraph(text, "title") for text in crossovers(figures["comparisons"])]
-
-
-def _finding(finding: Finding, with_case: bool, noun: str) -> str:
-    text = f"At {case_text(finding['case'])}: {finding['text']}" if with_case else finding["text"]
-    return text + sameness([finding], noun)
+    """Each variant's memory and outputs against its baseline's, and every crossover in any metric."""
+    figures = with_short_names(figures)
+    pairs = dict.fromkeys((one["variant"], one["baseline"]) for one in figures["findings"])
+    costs = [f"{pair[0]} {text}." for pair in pairs if (text := memory_and_outputs(figures, *pair))]
+    return list(map(Paragraph, costs + crossovers(figures["comparisons"])))
 
 
 def gate(figures: Figures) -> Section:
-    if not (gate := figures.get("gate")):
+    if not (gate := with_short_names(figures).get("gate")):
         return []
     if not gate["passed"]:
         return [Paragraph(text, "bad") for text in ("The gate tripped.", *gate["reasons"])]

@@ -3,8 +3,13 @@
 from math import ceil, floor, log10
 
 from tokenpace.stats.intervals import Figure, relative_width
+from tokenpace.summary.sentences import ratio
+
+__all__ = ["NOTHING", "duration", "number", "percent", "ratio", "rough", "size", "with_interval"]
 
 NOTHING = "-"
+_MOST_LOPSIDED = 0.025  # the difference between an interval's arms, as a share of the value
+_WIDEST = 50  # Ends that are further apart than this many times tell a reader nothing.
 
 
 def number(value: float | None) -> str:
@@ -15,14 +20,22 @@ def number(value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def with_interval(figure: Figure) -> str:
-    text = number(figure["value"])
-    width = relative_width(figure)
-    if width is None:
-        return text
-    if width > 1:
-        return f"{text} ±>100%"
-    return f"{text} ±{max(width, 0.001):.1%}" if width < 0.0995 else f"{text} ±{width:.0%}"
+def rough(value: float | None) -> str:
+    """A figure that is known only roughly, to two digits."""
+    return NOTHING if value is None else f"~{float(f'{value:.2g}'):,.10g}"
+
+
+def with_interval(figure: Figure, unit: str = "") -> str:
+    """A figure as "100 ±3.0%" or, where its interval is wide or lopsided, as "166 (10.0-176)"."""
+    value, low, high, width = figure["value"], figure["low"], figure["high"], relative_width(figure)
+    unit = unit and f" {unit}"
+    if value is None or low is None or high is None or width is None:
+        return number(value) + unit
+    if high > _WIDEST * low:
+        return rough(value) + unit
+    if width >= 0.0995 or abs((high - value) - (value - low)) > _MOST_LOPSIDED * value:
+        return f"{number(value)}{unit} ({number(low)}-{number(high)})"
+    return f"{number(value)}{unit} ±{max(width, 0.001):.1%}"
 
 
 def size(count: float | None) -> str:
@@ -40,11 +53,3 @@ def percent(share: float | None) -> str:
 def duration(seconds: float) -> str:
     """A rough length of time, rounded up."""
     return f"{ceil(seconds / 60)} min" if seconds > 50 else f"{10 * max(1, ceil(seconds / 10))} s"
-
-
-def ratio(speedup: Figure) -> str:
-    """A speedup with its interval, as in "1.25x (1.21-1.29)". Above 1 is faster."""
-    value, low, high = speedup["value"], speedup["low"], speedup["high"]
-    if value is None or low is None or high is None:
-        return "too few trials"
-    return f"{value:.2f}x ({low:.2f}-{high:.2f})"

@@ -5,9 +5,10 @@ from typing import Any
 
 from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.report.document import Column, Table, column
-from tokenpace.report.numbers import NOTHING, duration, number, percent, size, with_interval
+from tokenpace.report.numbers import NOTHING, duration, number, percent, ratio, size, with_interval
+from tokenpace.report.settling import seconds_to_settle
 from tokenpace.summary.schema import Comparison, Figures, Row, VariantInfo
-from tokenpace.summary.sentences import ratio_digits, says_nothing
+from tokenpace.summary.sentences import is_vague
 
 DIMENSIONS = {
     "prompt_tokens": "prompt",
@@ -16,7 +17,6 @@ DIMENSIONS = {
     "concurrency": "conc",
     "rate": "rate",
 }
-_WITHIN_REACH_SECONDS = 3600
 _UNITS_IN_CELLS: dict[str, Callable[[Any], str]] = {"bytes": size, "share": percent}
 
 
@@ -31,7 +31,7 @@ def _size(item: Any, key: str) -> str:
     return NOTHING if item["case"].get(key) is None else f"{item['case'][key]:,}"
 
 
-def _keys(items: Sequence[Row] | Sequence[Comparison]) -> list[Column]:
+def key_columns(items: Sequence[Row] | Sequence[Comparison]) -> list[Column]:
     """The variant and the case's sizes, where they differ between lines."""
     columns = [Column(title, [_size(item, key) for item in items]) for key, title in DIMENSIONS.items()]
     columns.append(Column("variant", [item["variant"] for item in items], is_text=True))
@@ -47,7 +47,7 @@ def _by_rank(row: Row) -> str:
     return f"{size(min(peaks))} to {size(max(peaks))}" if len(peaks) > 2 else " + ".join(map(size, peaks)) or NOTHING
 
 
-def _metric_column(metric: Metric, rows: Sequence[Row], has_intervals: bool) -> Column:
+def metric_column(metric: Metric, rows: Sequence[Row], has_intervals: bool) -> Column:
     if metric.unit in _UNITS_IN_CELLS:
         return column(metric.label.replace(" ", "\n"), rows, _plain(metric.name, _UNITS_IN_CELLS[metric.unit]))
     title = f"{metric.label}\n{metric.unit}"
@@ -60,19 +60,23 @@ def _failed(row: Row) -> str:
     return f"{sum(row['failures'].values()):,}" if row["failures"] else NOTHING
 
 
-def _filled(columns: list[Column]) -> list[Column]:
+def filled(columns: list[Column]) -> list[Column]:
     return [one for one in columns if set(one.cells) != {NOTHING}]
 
 
 def main_table(figures: Figures) -> Table:
+    """Every row's own figures, in the order that they were measured."""
     rows, command = figures["rows"], figures["command"]
     shown = [metric for metric in METRICS.values() if command in metric.column_in]
-    metrics = [_metric_column(metric, rows, has_intervals=command in metric.judged_by) for metric in shown]
-    metrics += [column("by\nrank", rows, _by_rank), column("failed", rows, _failed)]
-    if len({row["memory_kind"] for row in rows} - {None}) > 1:
-        metrics.append(column("memory\nkind", rows, lambda row: row["memory_kind"] or NOTHING))
+    metrics = [metric_column(metric, rows, has_intervals=command in metric.judged_by) for metric in shown]
     last = column("trials", rows, lambda row: row["trials"] if row["status"] == "ok" else row["status"])
-    return Table([*_keys(rows), *_filled(metrics), last])
+    return Table([*key_columns(rows), *filled([*metrics, column("by\nrank", rows, _by_rank), *caveats(rows)]), last])
+
+
+def caveats(rows: Sequence[Row]) -> list[Column]:
+    """The columns without which rows would look more alike than they are."""
+    kinds = column("memory\nkind", rows, lambda row: row["memory_kind"] or NOTHING)
+    return [column("failed", rows, _failed), *([kinds] if len(set(kinds.cells) - {NOTHING}) > 1 else [])]
 
 
 def percentiles_table(rows: Sequence[Row]) -> Table:
@@ -82,7 +86,7 @@ def percentiles_table(rows: Sequence[Row]) -> Table:
     shown = {name: METRICS[name].label for name in ("ttft_ms", "itl_ms", "latency_ms")}
     ranks = ("p50", "p90", "p99")
     columns = [column(f"{name}\n{rank} ms", rows, cell(key, rank)) for key, name in shown.items() for rank in ranks]
-    return Table(_keys(rows) + _filled(columns))
+    return Table(key_columns(rows) + filled(columns))
 
 
 def work_table(rows: Sequence[Row]) -> Table | None:
@@ -114,7 +118,7 @@ def work_table(rows: Sequence[Row]) -> Table | None:
         column("wasted\nslots", rows, wasted),
         column("time\ns", rows, _plain("total_s")),
     ]
-    return Table(_keys(rows) + _filled(columns))
+    return Table(key_columns(rows) + filled(columns))
 
 
 def limits_table(rows: Sequence[Row]) -> Table | None:
@@ -135,7 +139,7 @@ def limits_table(rows: Sequence[Row]) -> Table | None:
         column("KV\ncache", rows, lambda row: size(row["memory"]["kv_cache_bytes"])),
         column("other\nmemory", rows, lambda row: size(row["memory"]["other_bytes"])),
     ]
-    return Table(_keys(rows) + _filled(columns)) if rows and _filled(columns) else None
+    return Table(key_columns(rows) + filled(columns)) if rows and filled(columns) else None
 
 
 def variants_table(variants: Sequence[VariantInfo], settings: Callable[[VariantInfo], str]) -> Table:
@@ -145,7 +149,7 @@ def variants_table(variants: Sequence[VariantInfo], settings: Callable[[VariantI
         column("weights", variants, lambda variant: size(variant["weights_bytes"])),
         column("load s", variants, lambda variant: number(variant["load_s"])),
     ]
-    return Table(_filled(columns))
+    return Table(filled(columns))
 
 
 def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
@@ -153,29 +157,19 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
     order = list(dict.fromkeys((one["variant"], one["metric"]) for one in comparisons))
     lines = sorted(comparisons, key=lambda one: order.index((one["variant"], one["metric"])))
 
-    def ratios(one: Comparison) -> list[str]:
-        known = [r for r in (one["speedup"]["value"], one["speedup"]["low"], one["speedup"]["high"]) if r]
-        digits = ratio_digits(*known)
-        return [f"{ratio:.{digits}f}" if ratio < 1e4 else f"{ratio:.0e}" for ratio in known]
-
     def verdict(one: Comparison) -> str:
-        if one["verdict"] != "unclear":
+        if one["verdict"] != "unclear" or is_vague(one["speedup"]):
             return one["verdict"]
-        if says_nothing(one):
-            return "unclear: too few trials"
         if one["method"] == "files":
             return "unclear: put both in one run"
-        seconds = one["more_seconds"]
-        if seconds is not None and seconds <= _WITHIN_REACH_SECONDS:
-            return f"unclear: about {duration(seconds)} more"
-        return "unclear: out of reach; try more --rounds or a wider --margin"
+        seconds = seconds_to_settle([one])
+        return f"unclear: about {duration(seconds)} more" if seconds else "unclear: out of reach"
 
     return Table(
         [
             column("metric", lines, lambda one: METRICS[one["metric"]].label, is_text=True),
-            *_keys(lines),
-            column("speedup", lines, lambda one: ratios(one)[0] + "x"),
-            column("95% interval", lines, lambda one: "-".join(ratios(one)[1:]) or NOTHING),
+            *key_columns(lines),
+            column("speedup", lines, lambda one: ratio(one["speedup"])),
             column("verdict", lines, verdict, is_text=True),
         ]
     )

@@ -24,17 +24,29 @@ def render(sections: list[Section], colour: bool = False, width: int = WIDTH) ->
                 console.width = min(width, WIDTH)
                 console.print(Text(printable(block.text), _STYLES[block.tone]))
             else:
-                console.width = max(WIDTH, _least_width(block))  # a cut number would be a wrong number
-                console.print(_table(block))
+                table = _fitted(block, width)
+                console.width = max(width, _width(table, _LEAST_TEXT_WIDTH))  # a cut number would be a wrong number
+                console.print(_table(table))
         console.print()
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines()).rstrip() + "\n"
 
 
-def _least_width(table: Table) -> int:
-    def least(texts: list[str], is_text: bool) -> int:
-        return min(max(map(len, texts)), _LEAST_TEXT_WIDTH) if is_text else max(map(len, texts))
+def _fitted(table: Table, width: int) -> Table:
+    """Drop spare columns, from the right, while they would make names wrap."""
+    columns = list(table.columns)
+    for spare in reversed([one for one in columns if one.is_spare]):
+        if _width(Table(columns), width) > width:
+            columns.remove(spare)
+    return Table(columns)
 
-    return sum(least([*one.title.split("\n"), *one.cells], one.is_text) + 2 for one in table.columns) - 2
+
+def _width(table: Table, text_width: int) -> int:
+    """A table's width, if its text wraps at `text_width`."""
+
+    def widest(texts: list[str], is_text: bool) -> int:
+        return min(max(map(len, texts)), text_width) if is_text else max(map(len, texts))
+
+    return sum(widest([*one.title.split("\n"), *one.cells], one.is_text) + 2 for one in table.columns) - 2
 
 
 def _table(table: Table) -> RichTable:

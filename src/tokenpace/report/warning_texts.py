@@ -2,10 +2,7 @@
 
 _UNCHANGED = "{setting}={value} changed nothing: "
 _BOTH = "{variant} against {baseline}: "
-_OUTPUTS = (
-    _BOTH + "{differing} of {requests} outputs differ, the earliest at {unit} {first}; "
-    "{share:.0%} of {unit}s come before the first difference. "
-)
+_OUTPUTS = _BOTH + "{differing} of {requests} outputs differ, the earliest at {unit} {first}. "
 
 _SETTINGS = {
     "no_effect.overridden": _UNCHANGED + "{setting} is {found}.",
@@ -132,10 +129,10 @@ _COMPARISONS = {
         "Pausing changes the speed of one of them, so the verdicts are those of whole trials."
     ),
     "phases_differ": (
-        _BOTH + "one prefills some requests while it decodes others, so their prefill and decode speeds mean "
+        _BOTH + "one prefills some requests while it decodes others. So their prefill and decode speeds mean "
         "different things. Only their overall speed is compared."
     ),
-    "work_differs": _BOTH + "their prompts were not the same tokens, so the work differs and outputs are not compared.",
+    "work_differs": _BOTH + "their prompts were not the same tokens. The work differs, and outputs are not compared.",
     "outputs_differ.too_few": _OUTPUTS + "That is too little to tell rounding from a fault.",
     "outputs_differ.fault": (
         _OUTPUTS + "They differ at once, which rounding does not explain: this is another model, or a broken one. "
@@ -157,7 +154,7 @@ _RUN = {
     "single_trial.no_time": (
         "{rows_have} one trial, and so no interval. There was time for only one: raise --max-time, or set -n."
     ),
-    "noisy": "{rows_have} an interval wider than ±{limit}, up to ±{width:.1%} ({metric} at {where}). {cause}",
+    "noisy": "{rows_have} an interval wider than ±{limit}; the widest is of {metric} at {where}. {cause}",
     "incomplete": "The run stopped early, with {begun} of {planned} rows begun. Repeat it with --resume.",
     "incomplete.restart": "A worker could not be restarted: {error}",
     "unsaved": "{error}. Make room, then pass --resume.",

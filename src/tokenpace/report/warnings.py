@@ -5,6 +5,7 @@ from string import Formatter
 from typing import Any
 
 from tokenpace.metrics.failures import listed
+from tokenpace.metrics.table import METRICS
 from tokenpace.records import Notice
 from tokenpace.report.warning_texts import NOISE_CAUSES, TEXTS
 from tokenpace.summary.schema import Analysis, Figures, Warning
@@ -55,6 +56,7 @@ def _noise(fields: dict[str, Any]) -> dict[str, Any]:
     more = "raise --max-time" if fields["aimed"] else "run more trials"
     return _rows_have(fields) | {
         "limit": f"{fields['limit'] * 100:g}%",
+        "metric": METRICS[fields["metric"]].label,
         "where": ", ".join(filter(None, [fields["variant"], fields["case"]])),
         "cause": NOISE_CAUSES[fields["cause"]].format(amount=fields["amount"], more=more),
     }

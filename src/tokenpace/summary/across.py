@@ -1,20 +1,23 @@
 """Several runs together: side by side, or the second judged against the first."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from tokenpace.errors import InputError
 from tokenpace.metrics.comparable import comparable
 from tokenpace.metrics.values import log_speeds
-from tokenpace.records import Case, Notice, Run, first_few, notice
+from tokenpace.records import Case, CommandName, Notice, Run, first_few, notice
 from tokenpace.stats.multiplicity import shared_alpha
 from tokenpace.stats.speedups import Speedup, unpaired
-from tokenpace.summary.comparisons import VariantResults, add_comparisons
+from tokenpace.summary.comparisons import Estimator, VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
+from tokenpace.summary.names import named
+from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures, MetricValue, Row
-from tokenpace.summary.single import describe, summarize
+from tokenpace.summary.single import describe, paired_speedups, step_notices, summarize
 
 # Facts of the environment that change by themselves, or are compared as a variant's settings.
 _INCIDENTAL = ("date", "label", "commit", "load_average", "threads", "libraries", "cpu_cache_bytes")
@@ -23,22 +26,77 @@ _WORK = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "req
 _LISTED = 6
 
 
-def overlay(runs: dict[str, Run]) -> Analysis:
-    """Put runs side by side under their labels, each with its own comparisons.
+def overlay(runs: dict[str, Run], options: Mapping[str, Any], baseline: str | None = None) -> Analysis:
+    """Put runs side by side under their labels, and rank together the variants that did the same work.
 
-    Local runs and load tests can be mixed. The summary is then that of a load test, whose main figures both have.
+    Each run keeps its own comparisons, unless `baseline` names one variant or run to compare all the others with.
+    `options` are the defaults of `tokenpace compare`. Local runs and load tests can be mixed. The summary is then
+    that of a load test, whose main figures both have.
     """
     is_mixed = {run.experiment.command for run in runs.values()} == {"run", "load"}
     if not is_mixed:
         _require_one_command(runs)
-    analysis = _merged({label: summarize(run) for label, run in runs.items()})
+    analysis = _merged({label: summarize(run) if baseline is None else describe(run) for label, run in runs.items()})
     if is_mixed:
         analysis.figures["command"] = "load"
         _fill_missing_metrics(analysis.figures["rows"])
+    chosen = None if baseline is None else _baseline_label(baseline, runs, analysis.figures)
+    for group in _by_work(runs):
+        variants = sorted(group, key=lambda one: one.label != chosen)
+        _add_contest(analysis, variants, options, has_baseline=variants[0].label == chosen)
     (first_label, first), *others = runs.items()
     for label, run in others:
-        analysis.notices += _changes(first_label, label, _machine(first), _machine(run))
+        before, after = (_machine(one) | ({} if is_mixed else _work(one)) for one in (first, run))
+        analysis.notices += _changes(first_label, label, before, after)
     return analysis
+
+
+def _baseline_label(given: str, runs: dict[str, Run], figures: Figures) -> str:
+    """A run's label stands for its own baseline."""
+    return label_of(given, runs[given].experiment.names[0]) if given in runs else named(given, figures["variants"])
+
+
+def _by_work(runs: dict[str, Run]) -> list[list[VariantResults]]:
+    """Group the variants of the runs in which the same case means the same work."""
+    groups: dict[str, list[VariantResults]] = {}
+    for label, run in runs.items():
+        group = groups.setdefault(repr([run.experiment.command, _work(run)]), [])
+        group += [VariantResults(run, name, label_of(label, name)) for name in run.experiment.names]
+    return list(groups.values())
+
+
+def _add_contest(
+    analysis: Analysis, variants: list[VariantResults], options: Mapping[str, Any], has_baseline: bool
+) -> None:
+    """Rank variants from several runs and, if the first is the baseline, compare the others with it."""
+    first, *others = variants
+    entrants = Counter(case for one in variants for case in one.run.experiment.cases)
+    cases = [case for case, count in entrants.items() if count > 1]
+    estimate = _estimator(first.run.experiment.command, cases, len(others), options["drift"])
+    margin = max(one.run.experiment.options["margin"] for one in variants)
+    analysis.figures["rankings"] += rankings(variants, cases, estimate, margin)
+    if has_baseline:
+        for other in others:
+            add_comparisons(analysis, first, other, cases, estimate, margin)
+        analysis.notices += step_notices(first, [one for one in others if one.run is first.run])
+
+
+def _estimator(command: CommandName, cases: Sequence[Case], pairs: int, drift: float) -> Estimator:
+    """Speedups that allow for drift between runs. Two variants of one run are still paired."""
+    alpha = shared_alpha(command, Counter(case.generation_tokens for case in cases), pairs)
+
+    @cache
+    def estimate(baseline: VariantResults, variant: VariantResults, case: Case) -> dict[str, Speedup]:
+        if baseline.run is variant.run:
+            return paired_speedups(baseline, variant, case)
+        found, both = {}, (baseline.trials(case), variant.trials(case))
+        for metric in comparable(command, *both):
+            first, second = (list(log_speeds(metric.name, trials).values()) for trials in both)
+            if speedup := unpaired(first, second, alpha, drift):
+                found[metric.name] = speedup
+        return found
+
+    return estimate
 
 
 def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Analysis:
@@ -54,18 +112,10 @@ def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Analysis:
     matched = [(results, new[name]) for name, results in old.items() if name in new]
     before, after = (run.experiment for run in runs.values())
     cases = [case for case in before.cases if case in after.case_numbers]
-    alpha = shared_alpha(before.command, Counter(case.generation_tokens for case in cases), len(matched))
-
-    def estimate(baseline: VariantResults, variant: VariantResults, case: Case) -> dict[str, Speedup]:
-        found, both = {}, (baseline.trials(case), variant.trials(case))
-        for metric in comparable(before.command, *both):
-            first, second = (list(log_speeds(metric.name, trials).values()) for trials in both)
-            if speedup := unpaired(first, second, alpha, options["drift"]):
-                found[metric.name] = speedup
-        return found
-
+    estimate = _estimator(before.command, cases, len(matched), options["drift"])
     for baseline, variant in matched:
         add_comparisons(analysis, baseline, variant, cases, estimate, options["margin"])
+        analysis.figures["rankings"] += rankings([baseline, variant], cases, estimate, options["margin"])
         analysis.notices += _changes(baseline.label, variant.label, _setup(baseline), _setup(variant))
     analysis.notices += _unmatched(old, new) + _unmatched(new, old)
     add_gate(analysis.figures, [(results, new.get(name)) for name, results in old.items()], options)
@@ -106,6 +156,7 @@ def _merged(parts: dict[str, Analysis]) -> Analysis:
         variants=gathered("variants", "name"),
         rows=gathered("rows", "variant"),
         comparisons=gathered("comparisons", "baseline", "variant"),
+        rankings=[],
         findings=gathered("findings", "baseline", "variant"),
         service_levels=gathered("service_levels", "variant"),
         warnings=[],
@@ -122,11 +173,15 @@ def _machine(run: Run) -> dict[str, Any]:
     return {key: value for key, value in run.environment.items() if key not in _INCIDENTAL}
 
 
+def _work(run: Run) -> dict[str, Any]:
+    return {key: run.experiment.options.get(key) for key in _WORK}
+
+
 def _setup(results: VariantResults) -> dict[str, Any]:
     """All that could explain a difference between one variant's figures in two runs."""
     run, loaded = results.run, results.loaded
     software = loaded.settings | {f"{name} version": version for name, version in loaded.libraries.items()}
-    return _machine(run) | software | {key: run.experiment.options.get(key) for key in _WORK}
+    return _machine(run) | software | _work(run)
 
 
 def _changes(old: str, new: str, before: dict[str, Any], after: dict[str, Any]) -> list[Notice]:

@@ -52,7 +52,7 @@ def add_comparisons(
     one_vocabulary = not cases or len({one.loaded.vocabulary for one in both} - {None}) < 2
     for case in cases:
         speedups = estimate(baseline, variant, case)
-        found = [_comparison(baseline, variant, case, name, one, margin) for name, one in speedups.items()]
+        found = [comparison(baseline, variant, case, name, one, margin) for name, one in speedups.items()]
         if not found:
             continue
         marks = outputs.fingerprints(baseline.trials(case), variant.trials(case))
@@ -76,9 +76,10 @@ def add_comparisons(
         analysis.notices.append(Notice("phases_differ", names))
 
 
-def _comparison(
+def comparison(
     baseline: VariantResults, variant: VariantResults, case: Case, metric: str, speedup: Speedup, margin: float
 ) -> Comparison:
+    """One speedup with its verdict and, if that is unclear, what it would take to get one."""
     verdict = speedup.verdict(margin)
     more_trials = speedup.more_trials(margin) if verdict == "unclear" else None
     spent = sum(trial.cost_s for trial in variant.run.all_trials(variant.run.experiment.names, case))

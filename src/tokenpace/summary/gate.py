@@ -1,12 +1,15 @@
 """The regression gate."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
+from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case
 from tokenpace.summary import sentences
 from tokenpace.summary.comparisons import VariantResults
 from tokenpace.summary.schema import Comparison, Figures, Finding, GateResult
+
+T = TypeVar("T", Comparison, Finding)
 
 
 def add_gate(
@@ -16,21 +19,29 @@ def add_gate(
     slower, memory = options["fail_if_slower"], options["fail_if_memory_grows"]
     if slower is None and memory is None:
         return
+    varying = sentences.varying_sizes(row["case"] for row in figures["rows"])
     reasons = [reason for baseline, variant in pairs for reason in _lost_rows(baseline, variant)]
     doubts: list[str] = []
     if not figures["comparisons"]:
         reasons.append("There is nothing to compare.")
     if slower is not None:
         least_speedup = 1 / (1 + slower)
-        for one in figures["comparisons"]:
-            text = f"At {sentences.case_text(one['case'])}: {one['variant']} {sentences.clause(_without_margin(one))}."
-            if _is_too_slow(one, least_speedup):
-                reasons.append(text)
-            elif (one["speedup"]["low"] or 0) < least_speedup:
-                (reasons if options.get("fail_if_unclear") else doubts).append(text)
+        for own in _by_variant(figures["comparisons"]):
+            unsure = [one for one in own if (one["speedup"]["low"] or 0) < least_speedup]
+            if too_slow := [one for one in own if _is_too_slow(one, least_speedup)]:
+                reasons.append(_slowdown(too_slow, varying))
+            elif unsure:
+                (reasons if options.get("fail_if_unclear") else doubts).append(_slowdown(unsure, varying))
     if memory is not None:
-        reasons += filter(None, (_memory_growth(finding, memory) for finding in figures["findings"]))
+        reasons += [text for own in _by_variant(figures["findings"]) for text in _memory_growth(own, memory, varying)]
     figures["gate"] = GateResult(passed=not reasons, reasons=reasons, doubts=doubts)
+
+
+def _by_variant(items: Sequence[T]) -> list[list[T]]:
+    groups: dict[str, list[T]] = {}
+    for item in items:
+        groups.setdefault(item["variant"], []).append(item)
+    return list(groups.values())
 
 
 def _is_too_slow(comparison: Comparison, least_speedup: float) -> bool:
@@ -41,21 +52,30 @@ def _is_too_slow(comparison: Comparison, least_speedup: float) -> bool:
     value, high = comparison["speedup"]["value"], comparison["speedup"]["high"]
     if value is None or high is None:
         return True
-    return value < least_speedup and (high < 1 or sentences.says_nothing(comparison))
+    return value < least_speedup and (high < 1 or sentences.is_vague(comparison["speedup"]))
 
 
-def _without_margin(comparison: Comparison) -> Comparison:
-    """The comparison with the verdict that it would have at a margin of zero, which is how the gate sees it."""
-    if comparison["verdict"] != "same":
-        return comparison
-    return {**comparison, "verdict": "slower" if (comparison["speedup"]["high"] or 1) < 1 else "unclear"}
+def _slowdown(comparisons: Sequence[Comparison], varying: set[str]) -> str:
+    """Tell one variant's slowdown once: by the phases that slowed in its worst case, and then the other cases."""
+    worst = min(comparisons, key=lambda one: (sentences.is_vague(one["speedup"]), one["speedup"]["value"] or 0))
+    there = sentences.distinct([one for one in comparisons if one["case"] == worst["case"]])
+    phases = [one for one in there if METRICS[one["metric"]].phase] or there
+    return _told(worst, sentences.listed(map(sentences.clause, phases)), comparisons, varying)
 
 
-def _memory_growth(finding: Finding, limit: float) -> str | None:
-    ratio, where = finding["memory_ratio"], f"At {sentences.case_text(finding['case'])}: {finding['variant']}"
-    if ratio is None:
-        return f"{where} has no memory figure of the baseline's kind."
-    return f"{where} needs {ratio - 1:.1%} more memory." if ratio > 1 + limit else None
+def _memory_growth(findings: Sequence[Finding], limit: float, varying: set[str]) -> Iterator[str]:
+    if unknown := [one for one in findings if one["memory_ratio"] is None]:
+        yield _told(unknown[0], "no memory figure of the baseline's kind", unknown, varying)
+    if grown := [one for one in findings if (one["memory_ratio"] or 0) > 1 + limit]:
+        worst = max(grown, key=lambda one: one["memory_ratio"] or 0)
+        yield _told(worst, f"{sentences.times(worst['memory_ratio'] or 0)} the memory", grown, varying)
+
+
+def _told(worst: T, what: str, everywhere: Sequence[T], varying: set[str]) -> str:
+    others = [one["case"] for one in everywhere if one["case"] != worst["case"]]
+    where = f" at {sentences.cases_text([worst['case']], varying)}" if varying else ""
+    also = f" Also at {sentences.cases_text(others, varying)}." if others else ""
+    return f"{worst['variant']} against {worst['baseline']}{where}: {what}.{also}"
 
 
 def _lost_rows(baseline: VariantResults, variant: VariantResults | None) -> list[str]:
@@ -68,5 +88,8 @@ def _lost_rows(baseline: VariantResults, variant: VariantResults | None) -> list
         return "it has no counterpart"
 
     measured = filter(baseline.was_measured, baseline.run.experiment.cases)
-    lost = [case for case in measured if not (variant and variant.was_measured(case))]
-    return [f"At {case}: {baseline.label} is fine, but {fate(case)}." for case in lost]
+    lost: dict[str, list[str]] = {}
+    for case in measured:
+        if not (variant and variant.was_measured(case)):
+            lost.setdefault(fate(case), []).append(str(case))
+    return [f"At {sentences.listed(cases)}: {baseline.label} is fine, but {why}." for why, cases in lost.items()]

@@ -69,6 +69,14 @@ class Comparison(TypedDict):
     more_seconds: float | None  # of --max-time, for those trials
 
 
+class Ranking(TypedDict):
+    case: dict[str, Any]
+    metric: str
+    order: list[str]  # the best first
+    tied: list[str]  # the others that were not told apart from the best
+    against_best: list[Comparison]  # each of the others, with the best as its baseline
+
+
 class Outputs(TypedDict):
     requests: int
     identical_share: float
@@ -113,6 +121,7 @@ class Figures(TypedDict):
     variants: list[VariantInfo]
     rows: list[Row]
     comparisons: list[Comparison]
+    rankings: list[Ranking]
     findings: list[Finding]
     warnings: list[Warning]
     service_levels: list[ServiceLevel]

@@ -1,115 +1,126 @@
-"""Comparisons in plain words."""
+"""Comparisons in plain words.
 
-from collections.abc import Sequence
+A ratio is said in one way: a variant's speed over its baseline's, with the interval's ends. Above 1 is faster.
+"""
+
+from collections.abc import Iterable, Sequence
+from math import floor, log10
 from typing import Any
 
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case
-from tokenpace.summary.schema import Comparison, Finding
+from tokenpace.stats.intervals import Figure
+from tokenpace.summary.schema import Comparison
+
+TOO_FEW = "too few trials"
+_WIDEST = 4  # An interval whose ends are further apart holds a halving and a doubling alike.
+_MOST_LISTED = 4
+_LATENCY_OF = {"prefill_tps": "ttft_ms", "decode_tps": "tpot_ms"}
+
+
+def listed(words: Iterable[str]) -> str:
+    """Join words as in "a, b and c". Of many, only the first few are named."""
+    items = list(words)
+    separator = "; " if any("," in item for item in items) else ", "
+    if len(items) > _MOST_LISTED + 1:
+        items[_MOST_LISTED:] = [f"{len(items) - _MOST_LISTED:,} more"]
+    last = "; and " if separator == "; " else " and "
+    return separator.join(items[:-1]) + last + items[-1] if len(items) > 1 else "".join(items)
 
 
 def case_text(sizes: dict[str, Any]) -> str:
-    return str(Case(**sizes))
+    return str(Case(**{"prompt_tokens": None} | sizes))
 
 
-def ratio_digits(*ratios: float) -> int:
-    """As few decimals as tell the ratios from each other and from 1."""
-    marks = {*ratios, 1.0}
-    least = 1 if min(ratios) >= 2 else 2
-    return next((n for n in range(least, 3) if len({round(mark, n) for mark in marks}) == len(marks)), 3)
+def varying_sizes(cases: Iterable[dict[str, Any]]) -> set[str]:
+    """The sizes that tell these cases apart."""
+    cases = list(cases)
+    keys = {key for case in cases for key in case}
+    return {key for key in keys if any(case.get(key) != cases[0].get(key) for case in cases)}
 
 
-def says_nothing(comparison: Comparison) -> bool:
-    """There is no interval, or one so wide that it holds a halving and a doubling alike."""
-    low, high = comparison["speedup"]["low"], comparison["speedup"]["high"]
-    return low is None or high is None or (comparison["verdict"] == "unclear" and high > 4 * low)
+def cases_text(cases: Iterable[dict[str, Any]], varying: set[str]) -> str:
+    """Name some cases by the sizes that vary, as in "batch 1, 2 and 4"."""
+    texts = list(dict.fromkeys(case_text({key: case[key] for key in varying & case.keys()}) for case in cases))
+    if len(varying) == 1:
+        return listed([*texts[:1], *(text.partition(" ")[2] for text in texts[1:])]).replace("; and", " and")
+    return listed(texts)
+
+
+def _decimals(*ratios: float) -> int:
+    """As few decimals as keep two digits of each ratio, and tell them from each other and from 1."""
+    marks, smallest = {*ratios, 1.0}, min(ratios)
+    least = 0 if smallest >= 20 else 1 if smallest >= 2 else max(2, 1 - floor(log10(smallest)))
+    enough = (n for n in range(least, 3) if len({round(mark, n) for mark in marks}) == len(marks))
+    return next(enough, max(least, 3))
+
+
+def times(value: float) -> str:
+    """A ratio that has no interval, as one of memory."""
+    return f"{value:,.{_decimals(value)}f}x"
+
+
+def ratio(speedup: Figure, words: str = "") -> str:
+    """A speedup with its interval, as in "1.25x (1.21-1.29)". Any `words` go before the interval.
+
+    Of a very wide interval only the end nearer to 1 says anything, and nothing does if 1 is inside it.
+    """
+    value, low, high = speedup["value"], speedup["low"], speedup["high"]
+    if value is None or low is None or high is None or is_vague(speedup):
+        return TOO_FEW
+    words = words and f" {words}"
+    if high > _WIDEST * low:
+        return f"at least {times(low)}{words}" if low > 1 else f"at most {times(high)}{words}"
+    digits = _decimals(value, low, high)
+    return f"{value:,.{digits}f}x{words} ({low:,.{digits}f}-{high:,.{digits}f})"
+
+
+def is_vague(speedup: Figure) -> bool:
+    """Whether there is no interval, or a very wide one that holds 1."""
+    low, high = speedup["low"], speedup["high"]
+    return low is None or high is None or (low <= 1 <= high and high > _WIDEST * low)
 
 
 def clause(comparison: Comparison) -> str:
-    verb, verdict = METRICS[comparison["metric"]].verb, comparison["verdict"]
-    value, low, high = (comparison["speedup"][key] for key in ("value", "low", "high"))
-    assert value
-    if low is None or high is None or says_nothing(comparison):
-        return f"{verb} {value:.2f}x as fast (too few trials)"
-    if verdict == "same":
-        return f"{verb} at the same speed"
-    if verdict == "slower":
-        value, low, high = 1 / value, 1 / high, 1 / low
-    digits = ratio_digits(value, low, high)
-    span = f"{low:.{digits}f}-{high:.{digits}f}"
-    if verdict == "unclear":
-        return f"{verb} {span}x as fast (unclear)"
-    return f"{verb} {value:.{digits}f}x {verdict} ({span})"
+    """One metric's speedup, as in "decode 1.25x as fast (1.21-1.29)"."""
+    label = METRICS[comparison["metric"]].label
+    if is_vague(comparison["speedup"]):
+        return f"{label} unknown ({TOO_FEW})"
+    return f"{label} {ratio(comparison['speedup'], 'as fast')}"
 
 
-def _worth_saying(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    has_latencies = any(one["metric"] == "ttft_ms" for one in comparisons)  # which say the same, as a user feels it
-    return [one for one in comparisons if not (has_latencies and one["metric"] in ("prefill_tps", "decode_tps"))]
+def distinct(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Of one pair's comparisons in one case, leave out a phase's speed where its latency says the same."""
+    metrics = {one["metric"] for one in comparisons}
+    return [one for one in comparisons if _LATENCY_OF.get(one["metric"]) not in metrics]
+
+
+def memory_text(ratios: Sequence[float]) -> str:
+    """Peak memory against the baseline's, over one case or several."""
+    if all(abs(one - 1) < 0.01 for one in ratios):
+        return "the same memory"
+    return " to ".join(dict.fromkeys(map(times, (min(ratios), max(ratios))))) + " the memory"
 
 
 def finding(comparisons: Sequence[Comparison], memory_ratio: float | None) -> str:
-    clauses = list(map(clause, _worth_saying(comparisons)))
-    if memory_ratio:
-        clauses.append(
-            "needs the same memory" if abs(memory_ratio - 1) < 0.01 else f"needs {memory_ratio:.2f}x the memory"
-        )
-    listed = f"{', '.join(clauses[:-1])} and {clauses[-1]}" if len(clauses) > 1 else clauses[0]
-    return f"{comparisons[0]['variant']} {listed}."
-
-
-def digests(comparisons: Sequence[Comparison], findings: Sequence[Finding], noun: str) -> list[str]:
-    """A sentence for each variant, over all its cases."""
-    groups: dict[tuple[str, str], dict[str, list[Comparison]]] = {}
-    for one in _worth_saying(comparisons):
-        groups.setdefault((one["baseline"], one["variant"]), {}).setdefault(one["metric"], []).append(one)
-    sentences = []
-    for (baseline, variant), metrics in groups.items():
-        own = [one for one in findings if (one["baseline"], one["variant"]) == (baseline, variant)]
-        clauses = [f"{METRICS[metric].verb} {_tally(found)}" for metric, found in metrics.items()]
-        if memory := [one["memory_ratio"] for one in own if one["memory_ratio"]]:
-            clauses.append(f"needs {_span(memory)} the memory")
-        sentences.append(
-            f"Against {baseline} in {len(own):,} cases, {variant} {'; '.join(clauses)}.{sameness(own, noun)}"
-        )
-    return sentences
-
-
-def sameness(findings: Sequence[Finding], noun: str) -> str:
-    """A sentence to add, if outputs were compared."""
-    compared = [one["outputs"] for one in findings if one["outputs"]]
-    requests = sum(one["requests"] for one in compared)
-    same = round(sum(one["requests"] * one["identical_share"] for one in compared))
-    if not compared:
-        return ""
-    return f" Same {noun}." if same == requests else f" Same {noun} in {same} of {requests} requests."
-
-
-def _span(ratios: Sequence[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{ratio:.2f}x" for ratio in (min(ratios), max(ratios))))
-
-
-def _tally(comparisons: Sequence[Comparison]) -> str:
-    parts = []
-    for verdict in ("faster", "slower", "same", "unclear"):
-        if ratios := [one["speedup"]["value"] or 1 for one in comparisons if one["verdict"] == verdict]:
-            span = _span([max(ratio, 1 / ratio) for ratio in ratios])
-            words = {"same": "at the same speed", "unclear": "with no clear difference"}.get(
-                verdict, f"{span} {verdict}"
-            )
-            parts.append(f"{words} in {'all' if len(ratios) == len(comparisons) else f'{len(ratios):,}'}")
-    return ", ".join(parts)
+    """All that is known of one variant against its baseline in one case."""
+    clauses = [
+        clause(one) + ("" if is_vague(one["speedup"]) else f", {one['verdict']}") for one in distinct(comparisons)
+    ]
+    memory = [memory_text([memory_ratio])] if memory_ratio else []
+    return f"{comparisons[0]['variant']} against {comparisons[0]['baseline']}: {'; '.join(clauses + memory)}."
 
 
 def crossovers(comparisons: Sequence[Comparison]) -> list[str]:
-    """Where one variant wins some cases and loses others."""
-    groups: dict[tuple[str, str], dict[str, list[str]]] = {}
+    """Say where a variant beats its baseline in some cases and loses to it in others."""
+    varying = varying_sizes(one["case"] for one in comparisons)
+    groups: dict[tuple[str, str, str], dict[str, list[dict[str, Any]]]] = {}
     for one in comparisons:
-        groups.setdefault((one["variant"], one["metric"]), {}).setdefault(one["verdict"], []).append(
-            case_text(one["case"])
-        )
+        by_verdict = groups.setdefault((one["variant"], one["baseline"], one["metric"]), {})
+        by_verdict.setdefault(one["verdict"], []).append(one["case"])
     return [
-        f"Crossover: {variant} {METRICS[metric].verb} slower at {'; '.join(cases['slower'])}, "
-        f"but faster at {'; '.join(cases['faster'])}."
-        for (variant, metric), cases in groups.items()
+        f"Crossover in {METRICS[metric].label}: {variant} is slower than {baseline} at "
+        f"{cases_text(cases['slower'], varying)}, but faster at {cases_text(cases['faster'], varying)}."
+        for (variant, baseline, metric), cases in groups.items()
         if {"slower", "faster"} <= cases.keys()
     ]

@@ -1,8 +1,9 @@
 """All the figures of one run."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
 from tokenpace.records import Case, Notice, Run, notice
@@ -11,7 +12,9 @@ from tokenpace.stats.speedups import Speedup
 from tokenpace.summary import rows, serving
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
+from tokenpace.summary.names import named
 from tokenpace.summary.noise import noise_notices
+from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
 
 FORMAT = 1  # of the summary's JSON, which is not that of the results file
@@ -31,6 +34,7 @@ def describe(run: Run) -> Analysis:
         variants=variants,
         rows=found,
         comparisons=[],
+        rankings=[],
         findings=[],
         warnings=[],
         service_levels=serving.service_levels(run, found) if experiment.options.get("slo") else [],
@@ -39,19 +43,27 @@ def describe(run: Run) -> Analysis:
     return Analysis(figures, _once_each(notices, len(variants)) + noise_notices(run, found))
 
 
-def summarize(run: Run) -> Analysis:
-    """The figures of a run, with each variant compared with the first."""
+def summarize(run: Run, baseline: str | None = None) -> Analysis:
+    """The figures of a run, with each variant compared with the one that `baseline` names, or else the first.
+
+    Any baseline makes as many pairs as the first does, so each interval keeps its share of the error rate.
+    """
     analysis, experiment = describe(run), run.experiment
-
-    def estimate(baseline: VariantResults, variant: VariantResults, case: Case) -> dict[str, Speedup]:
-        return speedups(run, baseline.variant, variant.variant, case)
-
-    baseline, *others = (VariantResults(run, name, name) for name in experiment.names)
+    chosen = experiment.names[0] if baseline is None else named(baseline, analysis.figures["variants"])
+    names = sorted(experiment.names, key=lambda name: name != chosen)
+    first, *others = variants = [VariantResults(run, name, name) for name in names]
+    estimate, margin = cache(paired_speedups), experiment.options["margin"]
     for other in others:
-        add_comparisons(analysis, baseline, other, experiment.cases, estimate, experiment.options["margin"])
-    analysis.notices += _step_notices(run, analysis.figures)
-    add_gate(analysis.figures, [(baseline, other) for other in others], experiment.options)
+        add_comparisons(analysis, first, other, experiment.cases, estimate, margin)
+    analysis.figures["rankings"] = rankings(variants, experiment.cases, estimate, margin)
+    analysis.notices += step_notices(first, others)
+    add_gate(analysis.figures, [(first, other) for other in others], experiment.options)
     return analysis
+
+
+def paired_speedups(baseline: VariantResults, variant: VariantResults, case: Case) -> dict[str, Speedup]:
+    """The speedups between two variants of one run."""
+    return speedups(baseline.run, baseline.variant, variant.variant, case)
 
 
 def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
@@ -61,18 +73,18 @@ def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
         yield notice("incomplete", begun=rows_begun, planned=len(run.experiment.cases) * len(run.experiment.variants))
 
 
-def _step_notices(run: Run, figures: Figures) -> Iterator[Notice]:
+def step_notices(baseline: VariantResults, others: Sequence[VariantResults]) -> Iterator[Notice]:
     """Say where steps were taken and not trusted, or asked for and not taken."""
-    baseline, *others = run.experiment.names
-    for variant, case in product(others, run.experiment.cases):
-        if found := steps_disagree(run, baseline, variant, case):
+    run, cases = baseline.run, baseline.run.experiment.cases
+    for other, case in product(others, cases):
+        if found := steps_disagree(run, baseline.variant, other.variant, case):
             metric, by_steps, by_trials = found
+            names = {"baseline": baseline.label, "variant": other.label, "case": str(case), "metric": metric.label}
             values = {"steps": by_steps.overall.figure()["value"], "trials": by_trials.overall.figure()["value"]}
-            yield notice(
-                "steps_disagree", baseline=baseline, variant=variant, case=str(case), metric=metric.label, **values
-            )
-    was_asked = run.experiment.options.get("interleave") == "steps" and figures["comparisons"]
-    if was_asked and not any(run.stepped_trials(baseline, case) for case in run.experiment.cases):
+            yield notice("steps_disagree", **names, **values)
+    was_compared = any(baseline.was_measured(case) and one.was_measured(case) for one, case in product(others, cases))
+    was_asked = run.experiment.options.get("interleave") == "steps" and was_compared
+    if was_asked and not any(run.stepped_trials(baseline.variant, case) for case in cases):
         yield notice("no_effect.steps")
 
 

@@ -1,0 +1,32 @@
+"""A summary's figures with the short names that people read."""
+
+import re
+from typing import Any, cast
+
+from tokenpace.summary.names import short_names
+from tokenpace.summary.schema import Figures
+
+_NAME_FIELDS = ("name", "variant", "baseline", "order", "tied")
+_SENTENCE_FIELDS = ("message", "text", "reasons", "doubts")
+_PARTS = ("variants", "rows", "comparisons", "rankings", "findings", "service_levels", "warnings", "gate")
+
+
+def with_short_names(figures: Figures) -> Figures:
+    """Rename the variants everywhere. Figures that already have short names come back as they are."""
+    names = short_names(figures["variants"])
+    if all(name == short for name, short in names.items()):
+        return figures
+    # A name that is a plain word could be any word of a sentence, and its short name still holds it.
+    spelled = sorted((name for name in names if "=" in name), key=len, reverse=True)
+    in_sentence = re.compile(rf"(?<![^\s(])(?:{'|'.join(map(re.escape, spelled)) or '(?!)'})(?=[.,:;)]*(?:\s|$))")
+
+    def renamed(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [renamed(key, one) for one in value]
+        if isinstance(value, dict) and key in (*_PARTS, "against_best"):
+            return {inner: renamed(inner, one) for inner, one in value.items()}
+        if key in _SENTENCE_FIELDS and value:
+            return in_sentence.sub(lambda found: names[found[0]], value)
+        return names[value] if key in _NAME_FIELDS else value
+
+    return cast(Figures, {key: renamed(key, value) for key, value in figures.items()})

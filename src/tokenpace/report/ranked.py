@@ -1,0 +1,112 @@
+"""The ranked table: each case's variants from the fastest down, with their speedups."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tokenpace.metrics.table import METRICS, Metric
+from tokenpace.report import tables
+from tokenpace.report.document import Column, Table, column
+from tokenpace.report.numbers import NOTHING, ratio, rough
+from tokenpace.summary.schema import Comparison, Figures, Ranking, Row
+from tokenpace.summary.sentences import listed
+
+TIE_MARK = "="
+
+
+@dataclass(frozen=True)
+class _Line:
+    row: Row
+    place: str = NOTHING
+    speedup: str = NOTHING
+    is_rough: bool = False  # Its case was measured by steps, which leave few whole trials.
+
+
+def contests(figures: Figures) -> list[list[Ranking]]:
+    """Group the rankings that share variants. One run makes one group, and `compare` one for each pair."""
+    groups: list[tuple[set[str], list[Ranking]]] = []
+    for ranking in sorted(figures["rankings"], key=lambda one: len(one["order"]) == 1):
+        group = next((one for one in groups if one[0].intersection(ranking["order"])), None)
+        if group is None:
+            groups.append(group := (set(), []))
+        group[0].update(ranking["order"])
+        group[1].append(ranking)
+    return [rankings for _, rankings in groups]
+
+
+def shown_speedups(figures: Figures) -> Callable[[Ranking], list[Comparison]]:
+    """Give a ranking's speedups: against the baseline or, if its variants have none in common, against the best."""
+    known = {(one["variant"], str(one["case"]), one["metric"]): one for one in figures["comparisons"]}
+
+    def speedups(ranking: Ranking) -> list[Comparison]:
+        keys = ((name, str(ranking["case"]), ranking["metric"]) for name in ranking["order"])
+        found = [known[key] for key in keys if key in known]
+        is_complete = len(found) == len(ranking["order"]) - 1 and len({one["baseline"] for one in found}) == 1
+        return found if is_complete else ranking["against_best"]
+
+    return speedups
+
+
+def table(figures: Figures) -> Table:
+    lines = _lines(figures)
+    rows = [line.row for line in lines]
+    keys = tables.key_columns(rows)
+    sizes, names = [one for one in keys if not one.is_text], [one for one in keys if one.is_text]
+    labels = [METRICS[name].label for name in dict.fromkeys(ranking["metric"] for ranking in figures["rankings"])]
+    speedups = column(f"{labels[0]}\nspeedup" if len(labels) == 1 else "speedup", lines, lambda line: line.speedup)
+    places = Column("#", [line.place for line in lines])
+    metrics = [_metric_column(metric, lines, figures) for metric in _metrics(figures, lines)]
+    return Table([*sizes, places, *names, *tables.filled([*metrics, *tables.caveats(rows), speedups])])
+
+
+def legend(figures: Figures) -> str:
+    """Say what the table's order, marks and speedups mean."""
+    lines = _lines(figures)
+    metrics = (METRICS[name] for name in dict.fromkeys(ranking["metric"] for ranking in figures["rankings"]))
+    parts = [f"Ranked by {listed(f'{metric.label} {metric.unit}' for metric in metrics)}; intervals are 95%."]
+    if any(line.place.startswith(TIE_MARK) for line in lines):
+        parts.append(f"{TIE_MARK}1 is not told apart from the first.")
+    if any(line.is_rough for line in lines):
+        parts.append("~ is rough, from a few whole trials: go by the speedup, measured step by step.")
+    return " ".join(parts)
+
+
+def _lines(figures: Figures) -> list[_Line]:
+    """The rows by case: each ranking's in its order, and then those that have no place."""
+    rows = {(row["variant"], str(row["case"])): row for row in figures["rows"]}
+    by_case: dict[str, list[_Line]] = {case: [] for _, case in rows}
+    baselines, speedups = {one["baseline"] for one in figures["comparisons"]}, shown_speedups(figures)
+    for ranking in figures["rankings"]:
+        shown, case = speedups(ranking), str(ranking["case"])
+        cells = {one["variant"]: ratio(one["speedup"]) for one in shown}
+        cells |= {one["baseline"]: "baseline" if one["baseline"] in baselines else "1x" for one in shown}
+        is_rough = any(one["method"] == "steps" for one in shown)
+        for place, name in enumerate(ranking["order"], start=1):
+            is_tied = name in ranking["tied"] or (place == 1 and ranking["tied"])
+            mark = f"{TIE_MARK}1" if is_tied else str(place)
+            by_case[case].append(_Line(rows.pop((name, case)), mark, cells.get(name, NOTHING), is_rough))
+    for (_, case), row in rows.items():
+        by_case[case].append(_Line(row, speedup=NOTHING if row["status"] == "ok" else row["status"]))
+    return [line for lines in by_case.values() for line in lines]
+
+
+def _metrics(figures: Figures, lines: Sequence[_Line]) -> list[Metric]:
+    """The main table's metrics, less those that would mislead beside a speedup."""
+    metrics = [metric for metric in METRICS.values() if figures["command"] in metric.column_in]
+    if any(warning["code"] == "phases_differ" for warning in figures["warnings"]):
+        return [metric for metric in metrics if not metric.phase or metric.per_request]
+    if figures["command"] == "run" and all(line.is_rough for line in lines if line.row["status"] == "ok"):
+        return [metric for metric in metrics if metric.name != "output_tps"]  # The speedup says it better.
+    return metrics
+
+
+def _metric_column(metric: Metric, lines: Sequence[_Line], figures: Figures) -> Column:
+    is_judged = figures["command"] in metric.judged_by
+    plain = tables.metric_column(metric, [line.row for line in lines], has_intervals=is_judged)
+    if metric.unit in ("bytes", "share"):
+        return plain
+    values = (line.row["metrics"][metric.name]["value"] for line in lines)
+    cells = [
+        rough(value) if line.is_rough else cell for line, value, cell in zip(lines, values, plain.cells, strict=True)
+    ]
+    is_ranked = any(ranking["metric"] == metric.name for ranking in figures["rankings"])
+    return replace(plain, cells=cells, is_spare=not (is_judged or is_ranked))

@@ -1,0 +1,30 @@
+"""What it would take to turn unclear verdicts into clear ones."""
+
+from collections.abc import Sequence
+
+from tokenpace.report.numbers import duration
+from tokenpace.summary.schema import Comparison
+from tokenpace.summary.sentences import is_vague
+
+_WITHIN_REACH_SECONDS = 3600
+
+
+def seconds_to_settle(unclear: Sequence[Comparison]) -> float | None:
+    """How much longer a case must be measured to settle all of these, or None if that is out of reach."""
+    seconds = [one["more_seconds"] for one in unclear]
+    known = [one for one in seconds if one is not None and one <= _WITHIN_REACH_SECONDS]
+    return max(known) if known and len(known) == len(seconds) else None
+
+
+def what_would_settle(unclear: Sequence[Comparison]) -> str:
+    """One sentence of advice for these unclear comparisons."""
+    if any(one["method"] == "files" for one in unclear):
+        return "Separate runs drift apart, so to settle it, measure them as variants of one run."
+    if any(is_vague(one["speedup"]) for one in unclear):
+        return "There were too few trials to tell: repeat it with --resume and a higher --max-time or -n."
+    within_reach = [one for one in unclear if seconds_to_settle([one])]
+    if seconds := seconds_to_settle(within_reach):
+        each = " a case" if any(one["case"] != unclear[0]["case"] for one in unclear) else ""
+        what = "it" if len(within_reach) == len(unclear) else "some of it"
+        return f"About {duration(seconds)} more{each} may settle {what}: --resume with a higher --max-time or -n."
+    return "Settling it with more trials is out of reach: try more --rounds, a quieter machine or a wider --margin."

@@ -1,0 +1,69 @@
+"""Short names for variants, which say what differs. The JSON keeps the names that they were given."""
+
+import re
+from collections.abc import Sequence
+
+from tokenpace.naming import variant_named
+from tokenpace.summary.schema import VariantInfo
+
+_BEFORE_A_SETTING = re.compile(r" (?=[\w.]+=)")
+_PATHS = ("model", "tokenizer")
+_PLAIN_VALUES = ("dtype", "quantization", *_PATHS)  # Beside an engine's name, these need no key.
+
+
+def short_names(variants: Sequence[VariantInfo]) -> dict[str, str]:
+    """Map each variant's name to the one that reports show. No two are the same."""
+    for shortens_paths in (True, False):
+        names = {one["name"]: _short_name(one, variants, shortens_paths) for one in variants}
+        if len(set(names.values())) == len(names):
+            return names
+    return {one["name"]: one["name"] for one in variants}
+
+
+def named(given: str, variants: Sequence[VariantInfo]) -> str:
+    """Find the variant that a user means, by its full name, its short name or a word of its name."""
+    names = short_names(variants)
+    shown = [name for name, short in names.items() if given == short]
+    return shown[0] if shown and given not in names else variant_named(given, list(names))
+
+
+def _parts(variant: VariantInfo) -> tuple[str, dict[str, str]]:
+    """Split a name into its own words, such as a file's label, and the settings that follow them."""
+    own, *settings = _BEFORE_A_SETTING.split(f" {variant['name']}")
+    return own.strip(), dict(one.split("=", 1) for one in settings)
+
+
+def _short_name(variant: VariantInfo, variants: Sequence[VariantInfo], shortens_paths: bool) -> str:
+    def differs(key: str) -> bool:
+        return len({str(one["settings"][key]) for one in variants if key in one["settings"]}) > 1
+
+    (own, given), settings = _parts(variant), variant["settings"]
+    everyone = [_parts(one)[1] for one in variants]
+    is_own_name = own not in ("", "default") and not own.endswith(":")
+    if len(variants) == 1 or (is_own_name and not differs("engine")):
+        return variant["name"]
+    engine = str(settings.get("engine", "")) if differs("engine") else ""
+    if is_own_name:
+        return variant["name"] if engine in variant["name"] else f"{variant['name']} ({engine})"
+    if own == "default":  # It is named by its own values for what the others set.
+        given = {key: str(settings[key]) for other in everyone for key in other if key in settings}
+    shown = {key: value for key, value in given.items() if any(other.get(key) != value for other in everyone)}
+    if shortens_paths:
+        shown |= {key: shown[key].rstrip("/").rpartition("/")[2] for key in _PATHS if key in shown}
+    if engine:
+        shown.pop("engine", None)
+        if "dtype" in settings and not shown.keys() & {"dtype", "quantization"} and not _is_a_file(settings):
+            shown["dtype"] = str(settings["dtype"])
+    words = [
+        value if engine and key in _PLAIN_VALUES and value != "none" else f"{key}={value}"
+        for key, value in shown.items()
+    ]
+    name = " ".join(filter(None, [engine, *words]))
+    if own == "default":
+        return f"default ({name})" if name else own
+    return f"{own} {name}".strip().removesuffix(":") or variant["name"]
+
+
+def _is_a_file(settings: dict[str, object]) -> bool:
+    """Whether the model is a GGUF file, whose name says more of its weights than a dtype does."""
+    return str(settings.get("model")).endswith(".gguf")
