@@ -10,14 +10,14 @@ from markdown_it import MarkdownIt
 
 import tokenpace
 from tokenpace.report.layout import service_levels
-from tokenpace.report.numbers import number, size, with_interval
+from tokenpace.report.numbers import number, ratio, size, with_interval
 from tokenpace.summary.sentences import crossovers
 
 
 def test_the_table_shows_only_what_varies():
     text = scripted(prompt_tokens="64,512").render()
     assert re.search(r"^prompt +tok/s", text, re.MULTILINE)
-    assert "Every row: generation 5, batch 1" in text
+    assert text.split("\n\n")[0].replace("\n", " ").endswith("; generation 5, batch 1")
     assert re.search(r"^ +512 +51\d ±\d\.\d% +(100|99\.\d) ±", text, re.MULTILINE)
 
 
@@ -26,7 +26,7 @@ def test_a_wide_table_fits_100_columns_with_its_numbers_whole():
     sizes = {"prompt_tokens": "8,4000", "generation_tokens": "2,300", "batch_size": "1,32"}
     text = scripted({"prefill_s": 0.1}, vary=f"model={names}", num_trials=2, **sizes).render()
     assert max(map(len, text.splitlines())) <= 100
-    assert "…" not in text and re.search(r"1,2\d\d,\d\d\d ±", text)
+    assert "…" not in text and re.search(r"1,2\d\d,\d\d\d\s", text)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,13 @@ def test_a_wide_table_fits_100_columns_with_its_numbers_whole():
         (with_interval({"value": 100, "low": 99, "high": 103}), "100 ±3.0%"),
         (with_interval({"value": 100, "low": 99.999, "high": 100.001}), "100 ±0.1%"),
         (with_interval({"value": None, "low": None, "high": None}), "-"),
+        (with_interval({"value": 166, "low": 10, "high": 176}), "166 (10.0-176)"),
+        (with_interval({"value": 166, "low": 1e-4, "high": 2e5}), "~170"),
+        (ratio({"value": 1.25, "low": 1.21, "high": 1.29}), "1.25x (1.21-1.29)"),
+        (ratio({"value": 1.01, "low": 1.002, "high": 1.02}), "1.010x (1.002-1.020)"),
+        (ratio({"value": 0.004, "low": 0.003, "high": 0.005}), "0.0040x (0.0030-0.0050)"),
+        (ratio({"value": 9, "low": 1.5, "high": 2e5}), "at least 1.50x"),
+        (ratio({"value": 3.86, "low": 0.001, "high": 2e5}), "too few trials"),
     ],
 )
 def test_rounding(shown, expected):
@@ -64,9 +71,12 @@ def test_a_gate_leads_a_comment_and_is_told_beside_a_file():
 
 def test_a_service_level_says_when_it_rests_on_too_few_requests():
     figures = tokenpace.read(SAVED / "1-load.jsonl").to_dict()
-    level = {"kind": "concurrency", "target": 0.99, "highest": 2, "limits": {"ttft": 0.8}}
-    (thin,), (enough,) = (service_levels(figures | {"service_levels": [level | {"requests": n}]}) for n in (16, 100))
-    assert enough.text.endswith(": 2. The SLO is ttft 800 ms.") and "16 requests, too few to show 99%" in thin.text
+    level = figures["service_levels"][0] | {"highest": 1}
+    thin, enough = (service_levels(figures | {"service_levels": [level | {"requests": n}]}) for n in (16, 100))
+    assert (
+        enough[0].text.endswith("SLO: 1.") and "At concurrency 4, 0% of requests met it: TTFT missed" in enough[1].text
+    )
+    assert "16 requests, too few to show 99%" in thin[1].text and "too few" not in enough[1].text
 
 
 def test_names_stay_text_in_every_format():
@@ -103,9 +113,9 @@ def test_the_format_follows_the_output_file(tmp_path):
 def test_a_crossover_is_spelled_out():
     def at(batch, verdict):
         case = {"prompt_tokens": None, "batch_size": batch}
-        return {"variant": "kernels=true", "metric": "decode_tps", "case": case, "verdict": verdict}
+        return {"variant": "kernels=true", "baseline": "a", "metric": "decode_tps", "case": case, "verdict": verdict}
 
     assert crossovers([at(32, "slower"), at(64, "same")]) == []
     assert crossovers([at(32, "slower"), at(64, "same"), at(256, "faster")]) == [
-        "Crossover: kernels=true decodes slower at batch 32, but faster at batch 256."
+        "Crossover in decode: kernels=true is slower than a at batch 32, but faster at batch 256."
     ]

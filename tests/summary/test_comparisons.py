@@ -19,7 +19,10 @@ def test_verdicts_and_their_sentence():
     assert verdicts(summary) == {"prefill_tps": "faster", "decode_tps": "slower", "output_tps": "faster"}
     assert [one["speedup"]["value"] for one in summary.comparisons] == pytest.approx([4, 0.5, 1.04 / 0.33], rel=0.01)
     text = summary.to_dict()["findings"][0]["text"]
-    assert text.startswith("new prefills 4.0x faster (") and "decodes 2.0" in text and "x slower" in text
+    assert (
+        text.startswith("new against old: prefill 4.0x as fast (")
+        and "), slower; output" in text.split("decode 0.50x")[1]
+    )
 
 
 def test_identical_variants_are_the_same():
@@ -73,7 +76,11 @@ def test_compare_finds_a_regression_and_prints_markdown():
     assert (summary.exit_code, verdicts(summary)["decode_tps"]) == (0, "slower")
     assert "scripted version 1 -> 2" in warning(summary, "environment_differs")
     done = cli("compare", "main.jsonl", "branch.jsonl", "--fail-if-slower", "5%")
-    assert (done.returncode, "| decode | 0.77x |" in done.stdout, "The gate tripped" in done.stdout) == (3, True, True)
+    assert (
+        done.returncode,
+        "slower than main: decode 0.77x as fast" in done.stdout,
+        "The gate tripped" in done.stdout,
+    ) == (3, True, True)
     assert cli("compare", "branch.jsonl", "main.jsonl", "--fail-if-slower", "15%").returncode == 0
 
 
@@ -106,7 +113,7 @@ def test_compare_matches_variants_by_name_and_lists_the_rest():
 def test_the_gate_goes_by_its_own_limit_whatever_the_margin():
     summary = scripted(vary="token_s=0.01,0.0108", num_trials=18, margin="20%", fail_if_slower="5%")
     assert (verdicts(summary)["decode_tps"], summary.exit_code) == ("same", 3)
-    assert "decodes 1.08" in summary.to_dict()["gate"]["reasons"][0]
+    assert "decode 0.93x as fast" in summary.to_dict()["gate"]["reasons"][0]
 
 
 def test_static_against_continuous_batching_is_judged_only_by_the_whole_pass():

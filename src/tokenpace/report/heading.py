@@ -38,13 +38,20 @@ def _shared(variants: Sequence[VariantInfo]) -> dict[str, Any]:
     return {key: value for key, value in loaded[0].items() if all(one.get(key) == value for one in loaded)}
 
 
+def _title_parts(figures: Figures) -> list[str]:
+    """The model, or both of two, or else the command."""
+    variants = figures["variants"]
+    if model := _shared(variants).get("model"):
+        return [str(model)]
+    models = list(dict.fromkeys(str(one["settings"]["model"]) for one in variants if "model" in one["settings"]))
+    return models if len(models) == 2 else [f"tokenpace {figures['command']}"]
+
+
 def heading(figures: Figures) -> Section:
     machine, variants = figures["environment"], figures["variants"]
     shared = _shared(variants)
-    models = list(dict.fromkeys(str(one["settings"]["model"]) for one in variants if "model" in one["settings"]))
-    title = str(
-        shared.pop("model", None) or (" and ".join(models) if len(models) == 2 else f"tokenpace {figures['command']}")
-    )
+    shared.pop("model", None)
+    title = " and ".join(_title_parts(figures))
     versions = [f"{key.removesuffix(' version')} {shared.pop(key)}" for key in list(shared) if key.endswith(" version")]
     settings = {key: value for key, value in shared.items() if not _is_usual(key, value)}
     lines = [" ".join(pairs(settings)), "; ".join(filter(None, [hardware_text(machine), ", ".join(versions)]))]
@@ -59,16 +66,15 @@ def heading(figures: Figures) -> Section:
 def short_heading(figures: Figures) -> Section:
     """The model, the hardware and the work, on one line."""
     machine, shared = figures["environment"], _shared(figures["variants"])
-    title = heading(figures)[0]
-    assert isinstance(title, Paragraph)
+    title = " and ".join(name.rstrip("/").rpartition("/")[2] for name in _title_parts(figures))
     how = ", ".join(str(shared[key]) for key in ("engine", "dtype") if key in shared)
     cpu = f"{machine['cpu']} ({machine['cores']} core{'s' * (machine['cores'] != 1)})"
     devices = {str(one["settings"].get("device")) for one in figures["variants"]}
     hardware = hardware_text(machine) if machine["gpus"] and devices != {"cpu"} else cpu
-    where = f", {'from' if COMMANDS[figures['command']].measures_a_server else 'on'} {hardware}"
+    where = f", from a client on {hardware}" if COMMANDS[figures["command"]].measures_a_server else f" on {hardware}"
     if any(warning["code"] == "environment_differs" for warning in figures["warnings"]):
         where = ""  # The hardware is that of the first file alone.
-    what = f"{title.text} ({how})" if how else title.text
+    what = f"{title} ({how})" if how else title
     return [Paragraph("; ".join(filter(None, [what + where, _fixed_sizes(figures)])), "quiet")]
 
 

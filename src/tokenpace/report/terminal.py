@@ -1,5 +1,6 @@
 """A report for a terminal, or as plain text."""
 
+from dataclasses import replace
 from io import StringIO
 
 from rich import box
@@ -7,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from tokenpace.report.document import Paragraph, Section, Table, printable
+from tokenpace.report.document import Column, Paragraph, Section, Table, printable
 
 WIDTH = 100
 _STYLES = {"plain": "", "title": "bold", "quiet": "dim", "warning": "yellow", "bad": "red", "good": "green"}
@@ -24,40 +25,48 @@ def render(sections: list[Section], colour: bool = False, width: int = WIDTH) ->
                 console.width = min(width, WIDTH)
                 console.print(Text(printable(block.text), _STYLES[block.tone]))
             else:
-                table = _fitted(block, width)
-                console.width = max(width, _width(table, _LEAST_TEXT_WIDTH))  # a cut number would be a wrong number
-                console.print(_table(table))
+                columns = _fitted(block, width)
+                console.width = max(width, _width(columns, _LEAST_TEXT_WIDTH))  # a cut number would be a wrong number
+                console.print(_table(columns))
         console.print()
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines()).rstrip() + "\n"
 
 
-def _fitted(table: Table, width: int) -> Table:
-    """Drop spare columns, from the right, while they would make names wrap."""
-    columns = list(table.columns)
+def _fitted(table: Table, width: int) -> list[Column]:
+    """Narrow a table in steps: drop spare columns, let names wrap at spaces, then put intervals under their values."""
+    columns = [replace(one, cells=list(map(printable, one.cells))) for one in table.columns]
     for spare in reversed([one for one in columns if one.is_spare]):
-        if _width(Table(columns), width) > width:
+        if _width(columns, width) > width:
             columns.remove(spare)
-    return Table(columns)
+    words = (word for one in columns if one.is_text for cell in one.cells for word in cell.split())
+    if _width(columns, max(_LEAST_TEXT_WIDTH, *map(len, words), 0)) <= width:
+        return columns
+    return [one if one.is_text else replace(one, cells=[_stacked(cell) for cell in one.cells]) for one in columns]
 
 
-def _width(table: Table, text_width: int) -> int:
+def _stacked(cell: str) -> str:
+    return cell.replace(" (", "\n(").replace(" ±", "\n±")
+
+
+def _width(columns: list[Column], text_width: int) -> int:
     """A table's width, if its text wraps at `text_width`."""
 
-    def widest(texts: list[str], is_text: bool) -> int:
-        return min(max(map(len, texts)), text_width) if is_text else max(map(len, texts))
+    def widest(column: Column) -> int:
+        longest = max(len(line) for text in (column.title, *column.cells) for line in text.split("\n"))
+        return min(longest, text_width) if column.is_text else longest
 
-    return sum(widest([*one.title.split("\n"), *one.cells], one.is_text) + 2 for one in table.columns) - 2
+    return sum(widest(one) + 2 for one in columns) - 2
 
 
-def _table(table: Table) -> RichTable:
-    has_titles = any(one.title for one in table.columns)
+def _table(columns: list[Column]) -> RichTable:
+    has_titles = any(one.title for one in columns)
     drawn = RichTable(
         box=box.SIMPLE_HEAD, show_header=has_titles, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
     )
-    for one in table.columns:
+    for one in columns:
         drawn.add_column(
             Text(one.title), justify="left" if one.is_text else "right", no_wrap=not one.is_text, overflow="fold"
         )
-    for row in table.rows():
-        drawn.add_row(*(Text(printable(cell), _VERDICT_STYLES.get(cell, "")) for cell in row))
+    for row in Table(columns).rows():
+        drawn.add_row(*(Text(cell, _VERDICT_STYLES.get(cell, "")) for cell in row))
     return drawn

@@ -21,7 +21,7 @@ _LATENCY_OF = {"prefill_tps": "ttft_ms", "decode_tps": "tpot_ms"}
 def listed(words: Iterable[str]) -> str:
     """Join words as in "a, b and c". Of many, only the first few are named."""
     items = list(words)
-    separator = "; " if any("," in item for item in items) else ", "
+    separator = "; " if any(", " in item for item in items) else ", "
     if len(items) > _MOST_LISTED + 1:
         items[_MOST_LISTED:] = [f"{len(items) - _MOST_LISTED:,} more"]
     last = "; and " if separator == "; " else " and "
@@ -43,7 +43,7 @@ def cases_text(cases: Iterable[dict[str, Any]], varying: set[str]) -> str:
     """Name some cases by the sizes that vary, as in "batch 1, 2 and 4"."""
     texts = list(dict.fromkeys(case_text({key: case[key] for key in varying & case.keys()}) for case in cases))
     if len(varying) == 1:
-        return listed([*texts[:1], *(text.partition(" ")[2] for text in texts[1:])]).replace("; and", " and")
+        return listed([*texts[:1], *(text.partition(" ")[2] for text in texts[1:])])
     return listed(texts)
 
 

@@ -129,9 +129,14 @@ class _Contest:
         gaps = [one for ranking in ties for one in ranking["against_best"] if one["variant"] in ranking["tied"]]
         unclear = [one for one in gaps if one["verdict"] != "same"]
         place = f" at {self._cases(ties)}" if follows_a_winner else " in any case" if len(ties) > 1 else ""
-        state = "cannot be told apart" if unclear or not gaps else "are the same speed, to within --margin"
-        who = listed(names) if len(ties) == 1 or len(names) == 2 else "the leaders"
-        sentences = [f"No clear winner{self._by}{place}: {who} {state}."]
+        if gaps and not unclear:
+            who = listed(names) if len(ties) == 1 or len(names) == 2 else "the leaders"
+            state = f"{who} are the same speed, to within --margin"
+        elif len(ties) == 1 or len(names) == 2:
+            state = f"{listed(names[1:])} cannot be told apart from {names[0]}"
+        else:
+            state = f"the lead is shared among {listed(names)}"
+        sentences = [f"No clear winner{self._by}{place}: {state}."]
         if not follows_a_winner:
             # The best of those that have a speedup, which the baseline has not.
             challenger = next((name for name in names if self._speedups(name, ties)), names[0])

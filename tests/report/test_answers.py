@@ -1,0 +1,206 @@
+"""The answer that a report opens with, its ranking, and its one table."""
+
+import re
+from math import exp
+
+import numpy as np
+import pytest
+from helpers import SAVED, cli, figures_of, made_run, scripted
+
+import tokenpace
+from tokenpace import InputError
+from tokenpace.records import Case, End, Failure, Loaded, Notice, Trace, Trial, Turn
+from tokenpace.report import terminal
+from tokenpace.report.answer import answer, ranked_table
+from tokenpace.report.layout import layout
+from tokenpace.report.settling import what_would_settle
+from tokenpace.summary.names import named, short_names
+from tokenpace.summary.single import summarize
+
+ONE, EIGHT = Case(64, 3, 1), Case(64, 3, 8)
+
+
+def race(seconds, trials=12, jitter=0.002, seed=0, records=(), steps=0, **options):
+    """A made-up run. `seconds` gives each variant's time in each case, or None where it fails."""
+    random, cases = np.random.default_rng(seed), [ONE, EIGHT][: len(next(iter(seconds.values())))]
+    made = [Loaded({}, variant=name, memory_kind="rss") for name in seconds]
+
+    def trial(name, case, time, index, **more):
+        ticks = [time / 2, time * 0.75, time]
+        return Trial(
+            name, case, [Trace(0, ticks, 64, 3)], index=index, cost_s=1, readings={"peak_memory_bytes": 2**29}, **more
+        )
+
+    for name, times in seconds.items():
+        for case, time in zip(cases, times, strict=True):
+            if time is None:
+                made.append(Failure(name, case, "out_of_memory", f"Tried to allocate {len(made)} GiB"))
+                continue
+            made += [trial(name, case, time * exp(random.normal(0, jitter)), index) for index in range(trials)]
+            for index in range(steps):
+                took = time * exp(random.normal(0, 0.001))
+                turns = [Turn(took * share, 0) for share in (0.5, 0.75, 1)]
+                made.append(trial(name, case, took, index, round=index, turns=turns))
+    return made_run(cases, [*made, *records, End()], names=list(seconds), **options)
+
+
+def said(run):
+    return " ".join(paragraph.text for paragraph in answer(figures_of(run)))
+
+
+def printed(run, width=100, **options):
+    return terminal.render(layout(figures_of(run), **options), width=width)
+
+
+def test_the_winner_is_named_with_its_lead_and_its_cost():
+    summary = scripted(variant=["name=old", "name=new prefill_s=0.25 token_s=0.02 parts_at=4"], num_trials=10)
+    headline, cost = (paragraph.text for paragraph in answer(summary.to_dict()))
+    assert re.fullmatch(r"Fastest: new, 3\.\d+x as fast as old \([\d.]+-[\d.]+\)\.", headline)
+    assert re.search(r"memory and gives different tokens, but has decode 0\.50x as fast", cost)
+    assert summary.render().splitlines()[2] == headline
+    assert summary.render("markdown").split("\n\n")[1] == f"**{headline}**"
+
+
+def test_a_baseline_that_wins_is_told_with_the_next():
+    assert said(race({"a": [1], "b": [4], "c": [2]})).startswith(
+        "Fastest: a, the baseline. The next, c, is 0.50x as fast"
+    )
+
+
+def test_two_that_beat_the_baseline_alike_are_tied():
+    run = race({"a": [2], "b": [1], "c": [1.01], "d": [1.5]})
+    (ranking,) = figures_of(run)["rankings"]
+    assert (ranking["metric"], ranking["order"], ranking["tied"]) == ("output_tps", ["b", "c", "d", "a"], ["c"])
+    assert re.match(r"No clear winner: c cannot be told apart from b\. b is 2\.\d+x as fast as a ", said(run))
+    assert ranked_table(figures_of(run)).columns[0].cells == ["=1", "=1", "3", "4"]
+
+
+def test_one_of_several_equal_variants_is_seldom_said_to_be_beaten():
+    equals = {"a": [2], "b": [1], "c": [1], "d": [1], "e": [1]}
+    found = [summarize(race(equals, jitter=0.2, seed=seed)).figures["rankings"][0] for seed in range(100)]
+    assert sum("b" not in (one["order"][0], *one["tied"]) for one in found) <= 5
+    assert sum("a" not in one["tied"] for one in found) >= 80
+
+
+def test_a_crossover_is_the_headline():
+    assert said(race({"a": [1, 2], "b": [2, 1]})).startswith(
+        "Crossover: a is fastest at batch 1, but b is fastest at batch 8."
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"more_seconds": 100}, "About 2 min more"),
+        ({"more_seconds": 1e5}, "out of reach"),
+        ({}, "out of reach"),
+        ({"method": "files"}, "one run"),
+        ({"speedup": {"value": 3.86, "low": None, "high": None}}, "too few trials"),
+    ],
+)
+def test_what_would_settle_a_tie(changes, words):
+    unclear = {"method": "trials", "case": {}, "more_seconds": None, "speedup": {"value": 1, "low": 0.9, "high": 1.1}}
+    assert words in what_would_settle([unclear | changes])
+
+
+def test_no_ratio_is_printed_from_one_trial():
+    text = printed(race({"a": [3.86], "b": [1]}, trials=1), details=True)
+    assert "No clear winner" in text and "too few trials" in text and not re.search(r"3\.\d+x", text)
+
+
+def test_the_others_are_ranked_where_the_baseline_failed():
+    assert said(race({"a": [None], "b": [2], "c": [1]})).startswith("Fastest: c. b is 0.50x as fast")
+
+
+def test_like_failures_are_one_line():
+    text = printed(race({"a": [1, 1], "b": [2, None], "c": [3, None]}))
+    assert text.count("Tried to allocate") == 1 and "out_of_memory for b and c at batch 8" in text
+    assert "Only a has a result at batch 8." in " ".join(text.split())
+
+
+def test_a_warning_for_several_variants_is_told_once():
+    counts = {"b": 1, "c": 2}
+    notices = [Notice("buffered_stream", {"count": n, "total": 9}, name) for name, n in counts.items()]
+    text = " ".join(printed(race({"a": [1], "b": [2], "c": [3]}, records=notices)).split())
+    assert text.count("proxy_buffering") == 1 and "b: 1 of 9" in text and "c: 2 of 9" in text
+
+
+def test_the_gate_lists_one_slowdown_once():
+    gate = figures_of(race({"a": [1, 1], "b": [1.5, 2]}, fail_if_slower=0.05))["gate"]
+    (reason,) = gate["reasons"]
+    assert reason.startswith("b against a at batch 8: prefill 0.50x") and reason.endswith("Also at batch 1.")
+
+
+def test_rough_rows_of_a_stepped_run_do_not_contradict_its_speedup():
+    run = race({"a": [1], "b": [0.95]}, trials=3, jitter=0.15, steps=8)
+    assert {one["method"] for one in figures_of(run)["comparisons"]} == {"steps"}
+    table = ranked_table(figures_of(run))
+    assert said(run).startswith("Fastest: b, 1.05") and "output\ntok/s" not in [one.title for one in table.columns]
+    assert all(cell.startswith("~") for cell in table.columns[2].cells) and "go by the speedup" in printed(run).replace(
+        "\n", " "
+    )
+
+
+@pytest.mark.parametrize("steps", [0, 8])
+def test_another_baseline_gives_what_a_run_with_that_baseline_would(steps):
+    run = race({"a": [1], "b": [2], "c": [3]}, steps=steps)
+    trials = run.all_trials("abc", ONE)
+    reordered = made_run([ONE], [*run.loaded.values(), *trials, End()], names="cab")
+    rebased = summarize(run, "c").figures["comparisons"]
+    assert rebased == summarize(reordered).figures["comparisons"]
+    assert {(one["baseline"], one["method"]) for one in rebased} == {("c", "steps" if steps else "trials")}
+
+
+def test_report_takes_a_baseline_and_details():
+    path = SAVED / "1-comparison.jsonl"
+    brief, full = (cli("report", path, "--baseline", "bfloat16", *more).stdout for more in ([], ["--details"]))
+    assert re.search(r"dtype=bfloat16 .* baseline$", brief, re.MULTILINE)
+    assert brief.count("\n─") == 1 < full.count("\n─") and "Against dtype=bfloat16" in full
+    with pytest.raises(InputError, match="no variant is named 'int4'"):
+        tokenpace.read(path, baseline="int4")
+
+
+def test_several_files_are_ranked_and_compare_says_what_changed():
+    old, new = (scripted({"prefill_s": s}, output=f"{n}.jsonl", num_trials=6).path for n, s in (("old", 1), ("new", 2)))
+    assert "Fastest: old. new is 0.5" in tokenpace.read(old, new).render()
+    assert "new is slower than old: prefill 0.50x as fast" in tokenpace.compare(old, new).render()
+    assert {one["baseline"] for one in tokenpace.read(old, new, baseline="new").comparisons} == {"new"}
+
+
+@pytest.mark.parametrize("width", [100, 80])
+def test_four_variants_fit_a_screen(width):
+    names = [f"dtype={dtype} attention={kind}" for dtype in ("float32", "bfloat16") for kind in ("sdpa", "eager")]
+    facts = {"differing": 3, "requests": 12, "first": 7, "unit": "token", "baseline": names[0]}
+    differing = [Notice("outputs_differ.rounding", facts | {"variant": name}) for name in names[1:]]
+    text = printed(race({name: [1 / n] for n, name in enumerate(names, 1)}, jitter=0.06, records=differing), width)
+    assert max(map(len, text.splitlines())) <= width and "noisy" in text
+    assert all(text.split("─\n")[1].split("Ranked")[0].count(word) == 2 for word in names[3].split())
+    assert width < 100 or len(text.splitlines()) + 2 <= 30  # Two lines say where the results were saved.
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [("dataset", "Decode runs at 20.4"), ("tokenize", "Fastest in 1 of 2"), ("load", "No concurrency had 99%")],
+)
+def test_every_command_opens_with_an_answer(name, opening):
+    assert answer(tokenpace.read(SAVED / f"1-{name}.jsonl").to_dict())[0].text.startswith(opening)
+
+
+def test_a_load_test_without_an_slo_answers_with_its_throughput():
+    figures = tokenpace.read(SAVED / "1-load.jsonl").to_dict() | {"service_levels": []}
+    assert re.match(
+        r"The highest throughput is .* at concurrency 4, with TTFT 1,091 ms and TPOT", answer(figures)[0].text
+    )
+
+
+def test_variants_are_named_by_what_differs():
+    variants = [
+        {"name": "default", "settings": {"engine": "transformers", "dtype": "float32", "model": "a/b"}},
+        {"name": "model=/models/q8.gguf", "settings": {"engine": "llama.cpp", "model": "/models/q8.gguf"}},
+        {"name": "mine", "settings": {"engine": "mlx"}},
+    ]
+    shown = list(short_names(variants).values())
+    assert shown == ["default (transformers b float32)", "llama.cpp q8.gguf", "mine (mlx)"]
+    assert named("llama.cpp q8.gguf", variants) == "model=/models/q8.gguf"
+    twins = [{"name": f"model={org}/m", "settings": {}} for org in "ab"]
+    assert list(short_names(twins).values()) == ["model=a/m", "model=b/m"]
