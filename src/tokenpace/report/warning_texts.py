@@ -132,7 +132,7 @@ _COMPARISONS = {
         _BOTH + "one prefills some requests while it decodes others. So their prefill and decode speeds mean "
         "different things. Only their overall speed is compared."
     ),
-    "work_differs": _BOTH + "their prompts were not the same tokens. The work differs, and outputs are not compared.",
+    "work_differs": _BOTH + "their prompts were not the same tokens, so the work differs. Outputs are not compared.",
     "outputs_differ.too_few": _OUTPUTS + "That is too little to tell rounding from a fault.",
     "outputs_differ.fault": (
         _OUTPUTS + "They differ at once, which rounding does not explain: this is another model, or a broken one. "
