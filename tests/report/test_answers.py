@@ -57,7 +57,7 @@ def test_the_winner_is_named_with_its_lead_and_its_cost():
     headline, cost = (paragraph.text for paragraph in answer(summary.to_dict()))
     assert re.fullmatch(r"Fastest: new, 3\.\d+x as fast as old \([\d.]+-[\d.]+\)\.", headline)
     assert re.search(r"memory and gives different tokens, but has decode 0\.50x as fast", cost)
-    assert summary.render().splitlines()[2] == headline
+    assert summary.render().split("\n\n")[1].startswith(headline)
     assert summary.render("markdown").split("\n\n")[1] == f"**{headline}**"
 
 

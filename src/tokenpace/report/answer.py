@@ -20,7 +20,7 @@ def answer(figures: Figures) -> Section:
 
 
 def _speeds(figures: Figures) -> Section:
-    if change.is_before_and_after(figures):
+    if ranked.is_before_and_after(figures):
         return change.answer(figures)
     if any(len(ranking["order"]) > 1 for ranking in figures["rankings"]):
         return winner.answer(figures)

@@ -5,11 +5,12 @@ import re
 from tokenpace.report.document import Paragraph, Section, Table, printable
 
 # An underscore inside a word means nothing to Markdown, and names are full of them.
-_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )")
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]")
+_LIST_NUMBER = re.compile(r"^(\d+)(?=[.)](?: |$))")
 
 
 def _escaped(text: str) -> str:
-    return _MARKUP.sub(lambda found: "\\" + found[0], printable(text))
+    return _LIST_NUMBER.sub(r"\1\\", _MARKUP.sub(lambda found: "\\" + found[0], printable(text)))
 
 
 def render(sections: list[Section]) -> str:

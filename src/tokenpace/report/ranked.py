@@ -8,7 +8,7 @@ from tokenpace.report import tables
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, ratio, rough
 from tokenpace.summary.schema import Comparison, Figures, Ranking, Row
-from tokenpace.summary.sentences import listed
+from tokenpace.summary.sentences import distinct, listed
 
 TIE_MARK = "="
 
@@ -19,6 +19,12 @@ class _Line:
     place: str = NOTHING
     speedup: str = NOTHING
     is_rough: bool = False  # Its case was measured by steps, which leave few whole trials.
+
+
+def is_before_and_after(figures: Figures) -> bool:
+    """Whether each variant was compared with one counterpart in another run."""
+    methods = {one["method"] for one in figures["comparisons"]}
+    return methods == {"files"} and all(len(ranking["order"]) <= 2 for ranking in figures["rankings"])
 
 
 def contests(figures: Figures) -> list[list[Ranking]]:
@@ -55,7 +61,23 @@ def table(figures: Figures) -> Table:
     speedups = column(f"{labels[0]}\nspeedup" if len(labels) == 1 else "speedup", lines, lambda line: line.speedup)
     places = Column("#", [line.place for line in lines])
     metrics = [_metric_column(metric, lines, figures) for metric in _metrics(figures, lines)]
-    return Table([*sizes, places, *names, *tables.filled([*metrics, *tables.caveats(rows), speedups])])
+    measured = [*metrics, *tables.caveats(rows)]
+    if is_before_and_after(figures):
+        return Table([*keys, *tables.filled([*measured, *_changed_phases(figures, rows), speedups])])
+    return Table([*sizes, places, *names, *tables.filled([*measured, speedups])])
+
+
+def _changed_phases(figures: Figures, rows: Sequence[Row]) -> list[Column]:
+    """A speedup for each phase that changed, since that is a regression even where the whole hides it."""
+    columns = []
+    for name in dict.fromkeys(one["metric"] for one in distinct(figures["comparisons"])):
+        own = [one for one in figures["comparisons"] if one["metric"] == name]
+        is_ranked = all(ranking["metric"] == name for ranking in figures["rankings"])
+        if METRICS[name].phase and not is_ranked and any(one["verdict"] in ("faster", "slower") for one in own):
+            speedups = {(one["variant"], str(one["case"])): ratio(one["speedup"]) for one in own}
+            cells = [speedups.get((row["variant"], str(row["case"])), NOTHING) for row in rows]
+            columns.append(Column(f"{METRICS[name].label}\nspeedup", cells))
+    return columns
 
 
 def legend(figures: Figures) -> str:
@@ -63,7 +85,7 @@ def legend(figures: Figures) -> str:
     lines = _lines(figures)
     metrics = (METRICS[name] for name in dict.fromkeys(ranking["metric"] for ranking in figures["rankings"]))
     parts = [f"Ranked by {listed(f'{metric.label} {metric.unit}' for metric in metrics)}; intervals are 95%."]
-    if any(line.place.startswith(TIE_MARK) for line in lines):
+    if not is_before_and_after(figures) and any(line.place.startswith(TIE_MARK) for line in lines):
         parts.append(f"{TIE_MARK}1 is not told apart from the first.")
     if any(line.is_rough for line in lines):
         parts.append("~ is rough, from a few whole trials: go by the speedup, measured step by step.")
@@ -92,10 +114,10 @@ def _lines(figures: Figures) -> list[_Line]:
 def _metrics(figures: Figures, lines: Sequence[_Line]) -> list[Metric]:
     """The main table's metrics, less those that would mislead beside a speedup."""
     metrics = [metric for metric in METRICS.values() if figures["command"] in metric.column_in]
-    if any(warning["code"] == "phases_differ" for warning in figures["warnings"]):
+    if _phases_differ(figures):
         return [metric for metric in metrics if not metric.phase or metric.per_request]
-    if figures["command"] == "run" and all(line.is_rough for line in lines if line.row["status"] == "ok"):
-        return [metric for metric in metrics if metric.name != "output_tps"]  # The speedup says it better.
+    if all(line.is_rough for line in lines if line.row["status"] == "ok"):
+        return [metric for metric in metrics if not _is_summed_up(metric, figures)]
     return metrics
 
 
@@ -108,5 +130,13 @@ def _metric_column(metric: Metric, lines: Sequence[_Line], figures: Figures) -> 
     cells = [
         rough(value) if line.is_rough else cell for line, value, cell in zip(lines, values, plain.cells, strict=True)
     ]
-    is_ranked = any(ranking["metric"] == metric.name for ranking in figures["rankings"])
-    return replace(plain, cells=cells, is_spare=not (is_judged or is_ranked))
+    return replace(plain, cells=cells, is_spare=not is_judged or _is_summed_up(metric, figures))
+
+
+def _is_summed_up(metric: Metric, figures: Figures) -> bool:
+    """Whether this is a local run's overall speed, which its two phases and the speedup beside them already tell."""
+    return figures["command"] == "run" and metric.name == "output_tps" and not _phases_differ(figures)
+
+
+def _phases_differ(figures: Figures) -> bool:
+    return any(warning["code"] == "phases_differ" for warning in figures["warnings"])

@@ -138,9 +138,7 @@ _COMPARISONS = {
         _OUTPUTS + "They differ at once, which rounding does not explain: this is another model, or a broken one. "
         "Read its output before you trust its speed."
     ),
-    "outputs_differ.suspect": (
-        _OUTPUTS + "They differ sooner than rounding usually makes them: check this variant's quality."
-    ),
+    "outputs_differ.suspect": (_OUTPUTS + "They differ sooner than rounding usually makes them: check their quality."),
     "outputs_differ.rounding": _OUTPUTS + "They differ only now and then, as rounding drift does at a near tie.",
     "outputs_differ.ids": (
         _BOTH + "the same text gave different ids. Where their number differs too, MB a second is compared."

@@ -10,12 +10,6 @@ from tokenpace.summary.schema import Comparison, Figures
 from tokenpace.summary.sentences import clause, crossovers, distinct, listed, varying_sizes
 
 
-def is_before_and_after(figures: Figures) -> bool:
-    """Whether each variant was compared with one counterpart in another run."""
-    methods = {one["method"] for one in figures["comparisons"]}
-    return methods == {"files"} and all(len(ranking["order"]) <= 2 for ranking in figures["rankings"])
-
-
 def answer(figures: Figures) -> Section:
     """A verdict for each pair, the greatest slowdown first."""
     varying = varying_sizes(row["case"] for row in figures["rows"])

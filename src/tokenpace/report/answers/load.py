@@ -34,7 +34,7 @@ def service_levels(figures: Figures) -> Section:
     """For each variant and size of request, the highest level that met the SLO, and what happened above it."""
     levels = sorted(figures["service_levels"], key=lambda level: -(level["highest"] or 0))
     varying = varying_sizes(level["case"] for level in levels)
-    has_variants = len({level["variant"] for level in levels}) > 1
+    has_variants = len(figures["variants"]) > 1
     section: Section = []
     said = None
     for level in levels:

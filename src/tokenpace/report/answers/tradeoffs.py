@@ -27,7 +27,9 @@ def clear_phases(comparisons: Sequence[Comparison], verdicts: Sequence[str], var
         for metric in dict.fromkeys(one["metric"] for one in phases):
             if found := [one for one in phases if (one["metric"], one["verdict"]) == (metric, verdict)]:
                 furthest = (min if verdict == "slower" else max)(found, key=speedup_of)
-                clauses.append(clause(furthest) + at([furthest], varying))
+                others = [one for one in found if one is not furthest]
+                also = f" (also {verdict}{at(others, varying)})" if others else ""
+                clauses.append(clause(furthest) + at([furthest], varying) + also)
     return clauses
 
 

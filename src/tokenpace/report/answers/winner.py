@@ -56,6 +56,9 @@ class _Contest:
             margins = [f"{name} is {lead}." for name, won in wins.items() if (lead := self._lead(name, won))]
             costs = [text for name in wins for text in self._costs(name, name)]
             opening = [f"Crossover{self._by}: {', but '.join(places)}.", *(margins + costs)[: 2 * _MOST_CROSSOVERS]]
+            for name in wins:
+                if missed := [ranking for ranking in self.rankings if name not in ranking["order"]]:
+                    opening.append(f"{name} has no result at {self._cases(missed)}.")
         else:
             opening = [text for name, won in wins.items() for text in self._victory(name, won)]
         return [*opening, *(self._ties(ties, bool(wins)) if ties else []), *self._crossovers(list(wins))]
