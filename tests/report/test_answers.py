@@ -125,6 +125,11 @@ def test_a_warning_for_several_variants_is_told_once():
     assert text.count("proxy_buffering") == 1 and "b: 1 of 9" in text and "c: 2 of 9" in text
 
 
+def test_a_warning_about_limits_is_shown_only_with_them():
+    run = race({"a": [1], "b": [2]}, records=[Notice("disturbed_limits")])
+    assert [printed(run, details=details).count("disturbed_limits") for details in (False, True)] == [0, 1]
+
+
 def test_the_gate_lists_one_slowdown_once():
     gate = figures_of(race({"a": [1, 1], "b": [1.5, 2]}, fail_if_slower=0.05))["gate"]
     (reason,) = gate["reasons"]

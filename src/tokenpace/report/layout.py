@@ -14,6 +14,7 @@ from tokenpace.report.numbers import number
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import case_text, crossovers
 
+_ABOUT_LIMITS = ("disturbed_limits", "no_limits")
 _METHODS = {
     "steps": "The variants took turns step by step, so a speedup is sharper than the ratio of two rows.",
     "trials": "A speedup from whole trials is the median of paired trials' ratios, not the ratio of two rows.",
@@ -41,7 +42,7 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
         _one_table(figures) if figures["rankings"] or not details else [],
         *([*measurements(figures), speedups(figures), verdicts(figures)] if details else []),
         row_notes(figures) if details else problems.failures(figures),
-        problems.warnings(figures, details),
+        _warnings(figures, about_limits=False, details=details),
         [] if gate_first else gate(figures),
     ]
     return [section for section in sections if section]
@@ -64,7 +65,7 @@ def measurements(figures: Figures) -> list[Section]:
         [tables.main_table(figures), _legend(rows)] if rows else [],
         [tables.percentiles_table(answered)] if answered and COMMANDS[figures["command"]].measures_a_server else [],
         [work] if work else [],
-        [limits, *_limit_sentences(figures)] if limits else [],
+        [*([limits, *_limit_sentences(figures)] if limits else []), *_warnings(figures, about_limits=True)],
     ]
 
 
@@ -73,7 +74,14 @@ def service_levels(figures: Figures) -> Section:
 
 
 def warnings(figures: Figures) -> Section:
-    return problems.warnings(with_short_names(figures))
+    return _warnings(with_short_names(figures), about_limits=False)
+
+
+def _warnings(figures: Figures, about_limits: bool, details: bool = True) -> Section:
+    """A comparison shows the device's limits only among its details, so warnings about them go there too."""
+    codes = _ABOUT_LIMITS if figures["rankings"] else ()
+    chosen = [warning for warning in figures["warnings"] if (warning["code"] in codes) == about_limits]
+    return problems.warnings({**figures, "warnings": chosen}, details)
 
 
 def _limit_sentences(figures: Figures) -> Section:
