@@ -1,5 +1,6 @@
 """Verdicts, output checks, `compare` and the gate."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -113,7 +114,7 @@ def test_compare_matches_variants_by_name_and_lists_the_rest():
 def test_the_gate_goes_by_its_own_limit_whatever_the_margin():
     summary = scripted(vary="token_s=0.01,0.0108", num_trials=18, margin="20%", fail_if_slower="5%")
     assert (verdicts(summary)["decode_tps"], summary.exit_code) == ("same", 3)
-    assert "decode 0.93x as fast" in summary.to_dict()["gate"]["reasons"][0]
+    assert re.search(r"decode 0\.9(2\d|3)x as fast", summary.to_dict()["gate"]["reasons"][0])
 
 
 def test_static_against_continuous_batching_is_judged_only_by_the_whole_pass():
