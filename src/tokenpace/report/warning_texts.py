@@ -2,10 +2,7 @@
 
 _UNCHANGED = "{setting}={value} changed nothing: "
 _BOTH = "{variant} against {baseline}: "
-_OUTPUTS = (
-    _BOTH + "{differing} of {requests} outputs differ, the earliest at {unit} {first}; "
-    "{share:.0%} of {unit}s come before the first difference. "
-)
+_OUTPUTS = _BOTH + "{differing} of {requests} outputs differ, the earliest at {unit} {first}. "
 
 _SETTINGS = {
     "no_effect.overridden": _UNCHANGED + "{setting} is {found}.",
@@ -132,18 +129,16 @@ _COMPARISONS = {
         "Pausing changes the speed of one of them, so the verdicts are those of whole trials."
     ),
     "phases_differ": (
-        _BOTH + "one prefills some requests while it decodes others, so their prefill and decode speeds mean "
+        _BOTH + "one prefills some requests while it decodes others. So their prefill and decode speeds mean "
         "different things. Only their overall speed is compared."
     ),
-    "work_differs": _BOTH + "their prompts were not the same tokens, so the work differs and outputs are not compared.",
+    "work_differs": _BOTH + "their prompts were not the same tokens, so the work differs. Outputs are not compared.",
     "outputs_differ.too_few": _OUTPUTS + "That is too little to tell rounding from a fault.",
     "outputs_differ.fault": (
         _OUTPUTS + "They differ at once, which rounding does not explain: this is another model, or a broken one. "
         "Read its output before you trust its speed."
     ),
-    "outputs_differ.suspect": (
-        _OUTPUTS + "They differ sooner than rounding usually makes them: check this variant's quality."
-    ),
+    "outputs_differ.suspect": (_OUTPUTS + "They differ sooner than rounding usually makes them: check their quality."),
     "outputs_differ.rounding": _OUTPUTS + "They differ only now and then, as rounding drift does at a near tie.",
     "outputs_differ.ids": (
         _BOTH + "the same text gave different ids. Where their number differs too, MB a second is compared."
@@ -157,7 +152,7 @@ _RUN = {
     "single_trial.no_time": (
         "{rows_have} one trial, and so no interval. There was time for only one: raise --max-time, or set -n."
     ),
-    "noisy": "{rows_have} an interval wider than ±{limit}, up to ±{width:.1%} ({metric} at {where}). {cause}",
+    "noisy": "{rows_have} an interval wider than ±{limit}; the widest is of {metric} at {where}. {cause}",
     "incomplete": "The run stopped early, with {begun} of {planned} rows begun. Repeat it with --resume.",
     "incomplete.restart": "A worker could not be restarted: {error}",
     "unsaved": "{error}. Make room, then pass --resume.",
