@@ -56,7 +56,9 @@ class QueueingServer:
 
     async def page(self, request: web.Request) -> web.Response:
         if request.path == "/metrics":
-            return web.Response(text=f"vllm:num_requests_running {self.running}\nvllm:num_requests_waiting {self.waiting}\n")
+            return web.Response(
+                text=f"vllm:num_requests_running {self.running}\nvllm:num_requests_waiting {self.waiting}\n"
+            )
         return web.json_response(self.arrivals if request.path == "/arrivals" else {"data": [{"id": "queueing"}]})
 
 

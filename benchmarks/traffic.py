@@ -53,7 +53,10 @@ def steady(folder: Path, _: argparse.Namespace) -> None:
     rows = ({"prompt": f"question {n}", "max_tokens": 400 if n % 8 == 3 else 25} for n in range(64))
     (mixed := folder / "mixed.jsonl").write_text("\n".join(map(json.dumps, rows)))
     slow, mean = {"prefill": 0.15, "step": 0.05}, (400 + 7 * 25) / 8
-    narrow, over = {"slots": 1, "prefill": 0.056, "step": 0.05}, {"rate": 1.5, "generation_tokens": 16, "slo": "ttft=5s"}
+    narrow, over = (
+        {"slots": 1, "prefill": 0.056, "step": 0.05},
+        {"rate": 1.5, "generation_tokens": 16, "slo": "ttft=5s"},
+    )
     cases = {
         "4 a second, each 6.5 s long": (slow, {"rate": 4}, 4 * 128),
         "the same, in one trial of 10 s": (slow, {"rate": 4, "duration": 10, "num_trials": 1}, 4 * 128),
@@ -72,7 +75,9 @@ def steady(folder: Path, _: argparse.Namespace) -> None:
             (row,) = tokenpace.load(url, output=folder / f"{list(cases).index(name)}.jsonl", **options).rows
         found, whole = (row["metrics"][metric]["value"] for metric in ("steady_tps", "output_tps"))
         figure = f"{found:.1f} ({found / truth - 1:+.1%})" if found else "none"
-        verdict = f"; SLO missed by {row['slo']['limited_by']}, queue_growing {row['queue_growing']}" if row["slo"] else ""
+        verdict = (
+            f"; SLO missed by {row['slo']['limited_by']}, queue_growing {row['queue_growing']}" if row["slo"] else ""
+        )
         return f"{name}: truth {truth:.1f} tok/s, steady {figure}, whole trials {whole:.1f}{verdict}"
 
     with ThreadPoolExecutor(len(cases)) as pool:
@@ -126,7 +131,9 @@ def million(folder: Path, arguments: argparse.Namespace) -> None:
     with server(prefill=0.01, step=0.01) as url:
         command = ["load", url, "--trace", trace, "--tokenizer", TOKENIZER, "--warmup", 0, "-o", "million-run.jsonl"]
         started, first = time.perf_counter(), None
-        client = psutil.Popen([sys.executable, "-m", "tokenpace", *map(str, command)], cwd=folder, stdout=subprocess.DEVNULL)
+        client = psutil.Popen(
+            [sys.executable, "-m", "tokenpace", *map(str, command)], cwd=folder, stdout=subprocess.DEVNULL
+        )
         while client.poll() is None and time.perf_counter() - started < arguments.seconds:
             with suppress(psutil.Error):
                 processes = (client, *client.children(recursive=True))

@@ -299,7 +299,7 @@ def test_goodput_and_the_highest_level_within_the_slo(serve):
     summary = load(server, concurrency="1,2,4", generation_tokens=64, slo="ttft=1.4s,tpot=1s")
     assert [value(row, "slo_share") for row in summary.rows[:2]] == [1, 1] and value(summary.rows[2], "slo_share") < 1
     assert value(summary.rows[0], "goodput_per_s") == value(summary.rows[0], "requests_per_s")
-    assert "The highest concurrency with 99% of requests within the SLO: 2." in summary.render()
+    assert "It holds 2 users within the SLO." in summary.render()
 
 
 def test_real_prompts_go_as_they_are_and_may_end_early(serve):

@@ -63,7 +63,9 @@ def real_template(tiny):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tiny("bpe"))
-    return Chat(tokenize=lambda chat: tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]), tiny("bpe")
+    return Chat(
+        tokenize=lambda chat: tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    ), tiny("bpe")
 
 
 def load(server, **options):
@@ -133,8 +135,16 @@ def test_a_conversation_sends_the_servers_own_answers_back(serve):
     assert [one["content"] for one in last[1::2]] == chat.answers[-6:-4] and len(server.measured[3]["messages"]) == 1
     assert min(after - before for before, after in itertools.pairwise(chat.times[-6:])) >= 0.195
     turns = summary.rows[0]["turns"]
-    assert [(one["turn"], one["requests"], one["prompt_tokens"]) for one in turns] == [(1, 2, 20), (2, 2, 44), (3, 2, 68)]
-    assert [one["cache_hit_share"] for one in turns[1:]] == [one["shared_share"] for one in turns[1:]] == [24 / 44, 48 / 68]
+    assert [(one["turn"], one["requests"], one["prompt_tokens"]) for one in turns] == [
+        (1, 2, 20),
+        (2, 2, 44),
+        (3, 2, 68),
+    ]
+    assert (
+        [one["cache_hit_share"] for one in turns[1:]]
+        == [one["shared_share"] for one in turns[1:]]
+        == [24 / 44, 48 / 68]
+    )
     assert "By turn" in summary.render() and "By turn" in summary.render("html")
     assert not warning(summary, "cached_prompt") and not warning(summary, "truncated_prompt")
     assert "--turns 3 --think-time 0.2" in repeated(summary)
@@ -167,7 +177,9 @@ def test_a_conversation_that_outgrows_the_context_is_named_as_that(serve):
 @pytest.mark.parametrize(("turns", "sent"), [("all", ["a", "b", "c", "d", "e"]), (2, ["a", "b", "d", "e"])])
 def test_a_data_sets_conversations(serve, turns, sent):
     roles = ("system", "user", "assistant", "user", "assistant")
-    recorded = [{"role": role, "content": text} for role, text in zip(roles, ("s", "d", "old", "e", "old"), strict=True)]
+    recorded = [
+        {"role": role, "content": text} for role, text in zip(roles, ("s", "d", "old", "e", "old"), strict=True)
+    ]
     Path("p.jsonl").write_text(json.dumps({"turns": ["a", "b", "c"]}) + "\n" + json.dumps({"messages": recorded}))
     server = serve(Chat())
     summary = load(server, dataset="p.jsonl", turns=turns, prompt_tokens=None, requests=None)
@@ -282,7 +294,24 @@ def test_the_servers_counters_stand_in_for_hits_that_it_does_not_report(serve):
 @pytest.mark.parametrize("how", ["Ctrl-C", "the client dies", "the parent dies"])
 def test_finished_requests_outlive_a_trial_that_is_cut_short(serve, how, no_orphans):
     server = serve(lambda body: ordinary(body, ttft=60 if len(server.measured) in (13, 14) else 0.01))
-    options = ["load", server.url, "-p", 8, "-g", 3, "-c", 2, "--requests", 30, "-n", 1, "--warmup", 0, "-o", "run.jsonl"]
+    options = [
+        "load",
+        server.url,
+        "-p",
+        8,
+        "-g",
+        3,
+        "-c",
+        2,
+        "--requests",
+        30,
+        "-n",
+        1,
+        "--warmup",
+        0,
+        "-o",
+        "run.jsonl",
+    ]
     with psutil.Popen([*COMMAND, *map(str, options)], stdout=subprocess.DEVNULL) as parent:
         wait_until(lambda: len(server.measured) == 14)
         if how == "Ctrl-C":
@@ -312,7 +341,14 @@ def test_a_long_trial_is_saved_in_parts_that_add_up_and_has_a_live_line(serve):
     lines, turns = [], itertools.count()
     display = SimpleNamespace(stage=print, warn=print, log=print, detail=lines.append)
     server = serve(lambda body: web.Response(status=500) if next(turns) == 4 else ordinary(body, ttft=0.1))
-    options = {"url": server.url, "concurrency": 2, "requests": 50, "generation_tokens": 4, "num_trials": 1, "warmup": 0}
+    options = {
+        "url": server.url,
+        "concurrency": 2,
+        "requests": 50,
+        "generation_tokens": 4,
+        "num_trials": 1,
+        "warmup": 0,
+    }
     summary = api.measure(LoadPlan, options, display)
     assert summary.path.read_text().count('"partial":true') >= 2 and summary.rows[0]["counts"]["requests"] == 50
     assert tokenpace.read(summary.path).to_dict() == summary.to_dict()
@@ -330,6 +366,9 @@ def test_an_open_loop_is_sized_by_how_long_requests_take_and_grows_if_it_did_not
 
 @pytest.mark.parametrize(("longest", "is_warned"), [(0.1, False), (1.5, True)])
 def test_a_client_that_starts_its_streams_late_says_so(longest, is_warned):
-    case, readings = Case(8, 1, concurrency=4096), {"client_wait_mean_s": longest / 10, "client_wait_longest_s": longest}
+    case, readings = (
+        Case(8, 1, concurrency=4096),
+        {"client_wait_mean_s": longest / 10, "client_wait_longest_s": longest},
+    )
     run = made_run([case], [Trial("a", case, [Trace(0, [3], 8, 1)], readings=readings)], command="load")
     assert ("late_starts" in {one["code"] for one in figures_of(run)["warnings"]}) == is_warned

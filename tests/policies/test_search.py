@@ -55,7 +55,9 @@ def test_a_resumed_search_ends_as_an_unbroken_one():
     servers = {"a": Slots(21)}
     whole, trials = search(servers)
     broken = search(servers, most_steps=3)[0]
-    assert not level_of(broken)["search"]["finished"] and "stopped before" in formats.render(figures_of(broken), "table")
+    assert not level_of(broken)["search"]["finished"] and "stopped before" in formats.render(
+        figures_of(broken), "table"
+    )
     assert figures_of(search(servers, records=trials[:3])[0]) == figures_of(whole)
     assert next_step(Run(whole.header, trials)) is None
 
@@ -69,7 +71,11 @@ def test_a_server_that_never_fails_stops_at_the_ceiling():
 
 def test_it_stops_when_its_time_is_up():
     run, trials = search({"a": Slots(100)}, max_search_time=2.5)
-    assert (len(trials), level_of(run)["search"]["stopped_by"], level_of(run)["confirmed"]) == (3, "max_search_time", False)
+    assert (len(trials), level_of(run)["search"]["stopped_by"], level_of(run)["confirmed"]) == (
+        3,
+        "max_search_time",
+        False,
+    )
 
 
 @pytest.mark.parametrize("first", [with_users(8), at_rate(2)])

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenpace.cli.flags import with_flags
+from tokenpace.cli.optional_values import LoadCommand
 from tokenpace.cli.output import plain_errors, show, show_answer
 from tokenpace.cli.progress import StderrDisplay
 from tokenpace.errors import InputError
@@ -115,7 +116,7 @@ def tokenize(
     )
 
 
-@app.command()
+@app.command(cls=LoadCommand)
 @with_flags(LoadPlan)
 def load(
     subject: Annotated[str | None, typer.Argument(metavar="URL", help="The server, with or without /v1.")] = None,
@@ -132,6 +133,8 @@ def load(
     Examples:
       tokenpace load http://127.0.0.1:8000 -p 512 -g 128 -c 1,8,64
       tokenpace load URL --rate 2,4,8 --duration 30 --slo ttft=500ms,tpot=50ms
+      tokenpace load URL --turns 5 --think-time 5 -p 50..400 --find concurrency --slo ttft.p90=1s,tpot=100ms
+      tokenpace load URL --trace azure.csv --speed 1,2,4 --server-metrics
       tokenpace load --set 'launch=llama-server -m a.gguf --port {port}'
     """
     _measure(LoadPlan, "url", subject, options | {"plan": plan}, as_json=as_json, verbose=verbose, details=details)

@@ -30,6 +30,7 @@ class Metric:
     verb: str = ""  # for a verdict's sentence: "B decodes 1.2x faster"
     phase: str | None = None  # "prefill" or "decode", if it times only that part of a request
     charted_against: tuple[str, ...] = ()  # sizes of a case
+    steady_form_of: str | None = None  # the metric that it stands in for, where a trial has a steady part
 
 
 # fmt: off
@@ -103,12 +104,13 @@ _TABLE = (
     ),
     Metric("slo_share", "within SLO", "share", "requests within the SLO, over all requests", _LOAD, column_in=_LOAD),
     Metric(
-        "steady_tps", "steady output", "tok/s", "generated tokens a second, with ramp-up and drain left out",
-        _LOAD, column_in=_LOAD, charted_against=("concurrency", "rate", "speed"),
+        "steady_tps", "steady", "tok/s", "generated tokens a second, with ramp-up and drain left out",
+        _LOAD, column_in=_LOAD, charted_against=("concurrency", "rate", "speed"), steady_form_of="output_tps",
     ),
     Metric(
-        "steady_requests_per_s", "steady requests", "/s",
-        "completed requests a second, with ramp-up and drain left out", _LOAD, column_in=_LOAD,
+        "steady_requests_per_s", "steady", "req/s",
+        "completed requests a second, with ramp-up and drain left out",
+        _LOAD, column_in=_LOAD, steady_form_of="requests_per_s",
     ),
     Metric(
         "cache_hit_share", "cache hits", "share",

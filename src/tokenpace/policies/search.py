@@ -117,4 +117,4 @@ def _title(search: Search, level: float) -> str:
     probes, name = search.probes(), f"{search.variant}: " if len(search.run.experiment.names) > 1 else ""
     action = "Confirming" if level in probes else f"Probe {len(probes) + 1}:"
     spent = f"{search.seconds / 60:.0f} of {search.max_seconds / 60:.3g} min used"
-    return f"{name}{action} {search.first.level_kind} {level:,} (at most {search.max_level:,g}; {spent})"
+    return f"{name}{action} {search.first.level_kind} {level:,.10g} (at most {search.max_level:,.10g}; {spent})"

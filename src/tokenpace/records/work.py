@@ -51,8 +51,8 @@ class Case:
 
     def size_text(self, name: str) -> str:
         """One of the sizes as the command line takes it, but with thousands separated."""
-        least = getattr(self, f"min_{name}", None)
-        return f"{least:,}..{getattr(self, name):,}" if least else f"{getattr(self, name):,}"
+        least, size = getattr(self, f"min_{name}", None), f"{getattr(self, name):,.15g}"
+        return f"{least:,}..{size}" if least else size
 
     def sizes(self) -> dict[str, Any]:
         return {k: v for k, v in asdict(self).items() if v is not None or k == "prompt_tokens"}

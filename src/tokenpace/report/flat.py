@@ -5,7 +5,7 @@ import json
 from io import StringIO
 from typing import Any
 
-from tokenpace.summary.schema import Figures
+from tokenpace.summary.schema import Figures, Row
 
 
 def flat_rows(figures: Figures) -> list[dict[str, Any]]:
@@ -25,10 +25,22 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
             **row.get("memory", {}),
             **{k: v for k, v in row.get("limit", {}).items() if k not in ("text", "advice")},
         }
+        flat |= _of_traffic(row) if "partial" in row else {}
         flat |= judged.get((row["variant"], str(row["case"])), {})
         rows.append(flat | {key: _scalar(value) for key, value in row["settings"].items() if key not in flat})
     blank = dict.fromkeys(key for row in rows for key in row)
     return [blank | row for row in rows]
+
+
+def _of_traffic(row: Row) -> dict[str, Any]:
+    flat: dict[str, Any] = {
+        "partial": row["partial"],
+        "queue_growing": row["queue_growing"],
+        "shared_share": row["shared_share"],
+    }
+    if slo := row["slo"]:
+        flat |= {"slo_met": slo["met"], "slo_confirmed": slo["confirmed"], "slo_limited_by": slo["limited_by"]}
+    return flat | {f"server_{name}": reading for name, reading in (row["server"] or {}).items()}
 
 
 def _spread(name: str, figure: Any) -> dict[str, Any]:

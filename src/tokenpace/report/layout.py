@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tokenpace.commands import COMMANDS
-from tokenpace.report import problems, ranked, tables
+from tokenpace.report import problems, ranked, tables, traffic_tables
 from tokenpace.report.answer import answer, ranked_table
-from tokenpace.report.answers import load
+from tokenpace.report.answers import capacity
 from tokenpace.report.answers.tradeoffs import memory_and_outputs
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.heading import heading, short_heading, variants_table
@@ -40,6 +40,7 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
         answer(figures),
         gate(figures) if gate_first else [],
         _one_table(figures) if figures["rankings"] or not details else [],
+        [] if details else traffic_tables.by_turn(figures, details=False),
         *([*measurements(figures), speedups(figures), verdicts(figures)] if details else []),
         row_notes(figures) if details else problems.failures(figures),
         _warnings(figures, about_limits=False, details=details),
@@ -49,7 +50,7 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
 
 
 def _one_table(figures: Figures) -> Section:
-    if not any(row["trials"] for row in figures["rows"]):
+    if not any(row["trials"] or row.get("partial") for row in figures["rows"]):
         return []
     legend = Paragraph(ranked.legend(figures), "quiet") if figures["rankings"] else _legend(figures["rows"])
     return [ranked_table(figures), legend]
@@ -62,15 +63,17 @@ def measurements(figures: Figures) -> list[Section]:
     work, limits = tables.work_table(rows), tables.limits_table(rows)
     return [
         [variants_table(figures["variants"])] if len(figures["variants"]) > 1 else [],
-        [tables.main_table(figures), _legend(rows)] if rows else [],
+        [tables.main_table(figures, details=True), _legend(rows)] if rows else [],
         [tables.percentiles_table(answered)] if answered and COMMANDS[figures["command"]].measures_a_server else [],
+        traffic_tables.by_turn(figures),
+        traffic_tables.server_table(figures),
         [work] if work else [],
         [*([limits, *_limit_sentences(figures)] if limits else []), *_warnings(figures, about_limits=True)],
     ]
 
 
 def service_levels(figures: Figures) -> Section:
-    return load.service_levels(with_short_names(figures))
+    return capacity.service_levels(with_short_names(figures))
 
 
 def warnings(figures: Figures) -> Section:
@@ -101,7 +104,8 @@ def _lowered(sentence: str) -> str:
 def _legend(rows: Sequence[Row]) -> Paragraph:
     kinds = [_MEMORY_KINDS.get(kind, kind) for kind in dict.fromkeys(row["memory_kind"] for row in rows) if kind]
     memory = f" Memory is {', or '.join(kinds)}." if kinds and "prefill_tps" in rows[0]["metrics"] else ""
-    return Paragraph(f"Medians over trials, with 95% intervals.{memory}", "quiet")
+    steady = " Steady figures leave out each trial's ramp-up and drain." * any(tables.is_steady(row) for row in rows)
+    return Paragraph(f"Medians over trials, with 95% intervals.{memory}{steady}", "quiet")
 
 
 def row_notes(figures: Figures) -> Section:

@@ -27,6 +27,6 @@ def with_short_names(figures: Figures) -> Figures:
             return {inner: renamed(inner, one) for inner, one in value.items()}
         if key in _SENTENCE_FIELDS and value:
             return in_sentence.sub(lambda found: names[found[0]], value)
-        return names[value] if key in _NAME_FIELDS else value
+        return names[value] if key in _NAME_FIELDS and value is not None else value
 
     return cast(Figures, {key: renamed(key, value) for key, value in figures.items()})

@@ -113,7 +113,7 @@ def _lines(figures: Figures) -> list[_Line]:
 
 def _metrics(figures: Figures, lines: Sequence[_Line]) -> list[Metric]:
     """The main table's metrics, less those that would mislead beside a speedup."""
-    metrics = [metric for metric in METRICS.values() if figures["command"] in metric.column_in]
+    metrics = tables.main_metrics(figures)
     if _phases_differ(figures):
         return [metric for metric in metrics if not metric.phase or metric.per_request]
     if all(line.is_rough for line in lines if line.row["status"] == "ok"):
@@ -122,7 +122,7 @@ def _metrics(figures: Figures, lines: Sequence[_Line]) -> list[Metric]:
 
 
 def _metric_column(metric: Metric, lines: Sequence[_Line], figures: Figures) -> Column:
-    is_judged = figures["command"] in metric.judged_by
+    is_judged = tables.has_interval(metric, figures["command"])
     plain = tables.metric_column(metric, [line.row for line in lines], has_intervals=is_judged)
     if metric.unit in ("bytes", "share"):
         return plain

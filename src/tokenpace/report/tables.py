@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenpace.metrics.table import METRICS, Metric
+from tokenpace.records import Case, CommandName
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, duration, number, percent, ratio, size, with_interval
 from tokenpace.report.settling import seconds_to_settle
@@ -16,6 +17,7 @@ DIMENSIONS = {
     "batch_size": "batch",
     "concurrency": "conc",
     "rate": "rate",
+    "speed": "speed",
 }
 _UNITS_IN_CELLS: dict[str, Callable[[Any], str]] = {"bytes": size, "share": percent}
 
@@ -28,7 +30,7 @@ def is_unfilled(item: Any) -> bool:
 def _size(item: Any, key: str) -> str:
     if key == "batch_size" and is_unfilled(item):
         return f"{item['counts']['requests']:,} of {item['case'][key]:,}"
-    return NOTHING if item["case"].get(key) is None else f"{item['case'][key]:,}"
+    return NOTHING if item["case"].get(key) is None else Case(**item["case"]).size_text(key)
 
 
 def key_columns(items: Sequence[Row] | Sequence[Comparison]) -> list[Column]:
@@ -45,6 +47,11 @@ def _plain(metric: str, show: Callable[[Any], str] = number) -> Callable[[Row], 
 def _by_rank(row: Row) -> str:
     peaks = row["rank_peak_bytes"] or []
     return f"{size(min(peaks))} to {size(max(peaks))}" if len(peaks) > 2 else " + ".join(map(size, peaks)) or NOTHING
+
+
+def has_interval(metric: Metric, command: CommandName) -> bool:
+    """Whether a table shows a metric's interval: where it gets a verdict, or stands in for one that does."""
+    return command in METRICS[metric.steady_form_of or metric.name].judged_by
 
 
 def metric_column(metric: Metric, rows: Sequence[Row], has_intervals: bool) -> Column:
@@ -64,19 +71,48 @@ def filled(columns: list[Column]) -> list[Column]:
     return [one for one in columns if set(one.cells) != {NOTHING}]
 
 
-def main_table(figures: Figures) -> Table:
+def is_steady(row: Row) -> bool:
+    return "steady_tps" in row["metrics"] and row["metrics"]["steady_tps"]["value"] is not None
+
+
+def main_metrics(figures: Figures, with_whole_trials: bool = True) -> list[Metric]:
+    """The metrics of the main table. A steady figure goes before that of whole trials, or else in its place."""
+    shown = [metric for metric in METRICS.values() if figures["command"] in metric.column_in]
+    names = [metric.name for metric in shown]
+    shown.sort(key=lambda metric: (names.index(metric.steady_form_of or metric.name), not metric.steady_form_of))
+    # A search's failing probes are often cut short, and their throughput is not the point.
+    is_search = any(level["search"] for level in figures["service_levels"])
+    measured = [row for row in figures["rows"] if row["trials"] and not (is_search and _verdict(row) != "met")]
+    if with_whole_trials or not all(map(is_steady, measured)):
+        return shown
+    left_out = {"goodput_per_s", *(metric.steady_form_of for metric in shown)}
+    return [metric for metric in shown if metric.name not in left_out]
+
+
+def _verdict(row: Row) -> str:
+    """Whether a row met the SLO or, if not, what it broke."""
+    if not (slo := row.get("slo")):
+        return NOTHING
+    return "met" if slo["met"] else f"no: {slo['limited_by']}"
+
+
+def _trials(row: Row) -> str:
+    return row["status"] if row["status"] != "ok" else "part" if row.get("partial") else str(row["trials"])
+
+
+def main_table(figures: Figures, details: bool = False) -> Table:
     """Every row's own figures, in the order that they were measured."""
     rows, command = figures["rows"], figures["command"]
-    shown = [metric for metric in METRICS.values() if command in metric.column_in]
-    metrics = [metric_column(metric, rows, has_intervals=command in metric.judged_by) for metric in shown]
-    last = column("trials", rows, lambda row: row["trials"] if row["status"] == "ok" else row["status"])
+    metrics = [metric_column(one, rows, has_interval(one, command)) for one in main_metrics(figures, details)]
+    last = column("trials", rows, _trials)
     return Table([*key_columns(rows), *filled([*metrics, column("by\nrank", rows, _by_rank), *caveats(rows)]), last])
 
 
 def caveats(rows: Sequence[Row]) -> list[Column]:
     """The columns without which rows would look more alike than they are."""
     kinds = column("memory\nkind", rows, lambda row: row["memory_kind"] or NOTHING)
-    return [column("failed", rows, _failed), *([kinds] if len(set(kinds.cells) - {NOTHING}) > 1 else [])]
+    verdicts = column("SLO", rows, _verdict, is_text=True)
+    return [column("failed", rows, _failed), verdicts, *([kinds] if len(set(kinds.cells) - {NOTHING}) > 1 else [])]
 
 
 def percentiles_table(rows: Sequence[Row]) -> Table:
@@ -89,9 +125,14 @@ def percentiles_table(rows: Sequence[Row]) -> Table:
     return Table(key_columns(rows) + filled(columns))
 
 
+def _has_own_lengths(row: Row) -> bool:
+    case = Case(**row["case"])
+    return bool(not case.prompt_tokens or case.min_prompt_tokens or case.min_generation_tokens or row.get("turns"))
+
+
 def work_table(rows: Sequence[Row]) -> Table | None:
-    """What real prompts came to, which explains their speed."""
-    rows = [row for row in rows if row["case"]["prompt_tokens"] is None and row["trials"]]
+    """What prompts of differing lengths came to, which explains their speed."""
+    rows = [row for row in rows if _has_own_lengths(row) and row["trials"]]
     if not rows:
         return None
 

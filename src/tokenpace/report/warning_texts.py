@@ -1,5 +1,7 @@
 """The text of every kind of warning, with its fields in braces. docs/formats.md lists the codes."""
 
+from tokenpace.report.traffic_warnings import TRAFFIC_TEXTS
+
 _UNCHANGED = "{setting}={value} changed nothing: "
 _BOTH = "{variant} against {baseline}: "
 _OUTPUTS = _BOTH + "{differing} of {requests} outputs differ, the earliest at {unit} {first}. "
@@ -154,12 +156,13 @@ _RUN = {
     ),
     "noisy": "{rows_have} an interval wider than ±{limit}; the widest is of {metric} at {where}. {cause}",
     "incomplete": "The run stopped early, with {begun} of {planned} rows begun. Repeat it with --resume.",
+    "incomplete.search": "The search stopped early. Repeat the command with --resume.",
     "incomplete.restart": "A worker could not be restarted: {error}",
     "unsaved": "{error}. Make room, then pass --resume.",
     "torn_line": "The last line of {path} was cut short, and is left out.",
 }
 
-TEXTS = _SETTINGS | _PROMPTS | _SERVERS | _MACHINE | _COMPARISONS | _RUN
+TEXTS = _SETTINGS | _PROMPTS | _SERVERS | TRAFFIC_TEXTS | _MACHINE | _COMPARISONS | _RUN
 
 NOISE_CAUSES = {
     "few_trials": "{amount} trials are few: {more}.",

@@ -7,6 +7,7 @@ from typing import Any
 from tokenpace.metrics.failures import listed
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Notice
+from tokenpace.report.traffic_warnings import TRAFFIC_PHRASES
 from tokenpace.report.warning_texts import NOISE_CAUSES, TEXTS
 from tokenpace.summary.schema import Analysis, Figures, Warning
 
@@ -76,6 +77,7 @@ def _changes(fields: dict[str, Any]) -> dict[str, str]:
 
 # By code: the parts of a text that take more than formatting one field.
 _PHRASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    **TRAFFIC_PHRASES,
     "rows_skipped": _names,
     "unused_columns": _names,
     "unmatched_rows": lambda fields: _names(fields, "; "),

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tokenpace.commands import COMMANDS
-from tokenpace.metrics.values import of_trial
-from tokenpace.runner.long_trial import LongTrial
 from tokenpace.errors import InputError, MeasureError
+from tokenpace.metrics.values import of_trial
 from tokenpace.plan.options import Plan
 from tokenpace.policies.step import Round, Step
 from tokenpace.records import Case, Compilation, Failure, Job, Run, Trial, WarmUp, notice
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
+from tokenpace.runner.long_trial import LongTrial
 from tokenpace.runner.pool import WorkerPool
 from tokenpace.runner.warm_up import WarmUps
 from tokenpace.worker.handle import Worker

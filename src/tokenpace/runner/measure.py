@@ -15,10 +15,8 @@ from tokenpace.plan import grid
 from tokenpace.plan.build import build
 from tokenpace.plan.header import header_of
 from tokenpace.plan.options import LoadPlan, Plan
-from tokenpace.prompts.trace_files import read_trace
-from tokenpace.workloads import Source
-from tokenpace.workloads.replay import trace_notices
 from tokenpace.prompts.dataset import Dataset, read_dataset
+from tokenpace.prompts.trace_files import read_trace
 from tokenpace.records import Case, End, Header, Notice, Retry, Run, Variant
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile, SaveError, latest_like
@@ -29,6 +27,8 @@ from tokenpace.runner.pool import WorkerPool
 from tokenpace.worker import launchers
 from tokenpace.worker.follower import Follower
 from tokenpace.worker.placement import Placement
+from tokenpace.workloads import Source
+from tokenpace.workloads.replay import trace_notices
 
 
 @dataclass(frozen=True)

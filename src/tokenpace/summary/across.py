@@ -22,7 +22,10 @@ from tokenpace.summary.single import describe, paired_speedups, step_notices, su
 # Facts of the environment that change by themselves, or are compared as a variant's settings.
 _INCIDENTAL = ("date", "label", "commit", "load_average", "threads", "libraries", "cpu_cache_bytes")
 # Options that change the work of a case.
-_WORK = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "requests", "duration", "arrivals")
+_WORK = (
+    *("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "requests", "duration", "arrivals"),
+    *("trace_digest", "shared_prefix", "prefixes", "turns", "think_time"),
+)
 _LISTED = 6
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from tokenpace.records import CommandName, Notice, Settings, Status
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.speedups import Method, Verdict
+from tokenpace.summary.traffic_schema import ServerState, ServiceLevel, SloResult, TurnFigures
 
 
 class MetricValue(Figure, total=False):
@@ -45,6 +46,12 @@ class Row(TypedDict):
     metrics: dict[str, MetricValue]
     limit: NotRequired[Limit]  # these two are of `run` alone
     memory: NotRequired[Memory]
+    partial: NotRequired[bool]  # these are of `load` alone
+    queue_growing: NotRequired[bool | None]
+    shared_share: NotRequired[float | None]
+    turns: NotRequired[list[TurnFigures]]
+    server: NotRequired[ServerState | None]
+    slo: NotRequired[SloResult | None]
 
 
 class VariantInfo(TypedDict):
@@ -91,16 +98,6 @@ class Finding(TypedDict):
     memory_ratio: float | None
     outputs: Outputs | None
     text: str
-
-
-class ServiceLevel(TypedDict):
-    variant: str
-    case: dict[str, Any]
-    kind: str
-    target: float
-    highest: float | None
-    requests: int | None  # how many that level was judged on
-    limits: dict[str, float]  # seconds
 
 
 class Warning(TypedDict):

@@ -36,13 +36,14 @@ def varying_sizes(cases: Iterable[dict[str, Any]]) -> set[str]:
     """The sizes that tell these cases apart."""
     cases = list(cases)
     keys = {key for case in cases for key in case}
-    return {key for key in keys if any(case.get(key) != cases[0].get(key) for case in cases)}
+    varying = {key.removeprefix("min_") for key in keys if any(case.get(key) != cases[0].get(key) for case in cases)}
+    return {key for key in keys if key.removeprefix("min_") in varying}  # The two ends of a range go together.
 
 
 def cases_text(cases: Iterable[dict[str, Any]], varying: set[str]) -> str:
     """Name some cases by the sizes that vary, as in "batch 1, 2 and 4"."""
     texts = list(dict.fromkeys(case_text({key: case[key] for key in varying & case.keys()}) for case in cases))
-    if len(varying) == 1:
+    if len({key.removeprefix("min_") for key in varying}) == 1:
         return listed([*texts[:1], *(text.partition(" ")[2] for text in texts[1:])])
     return listed(texts)
 

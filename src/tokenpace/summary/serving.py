@@ -4,16 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import Any
 
 from tokenpace.commands import COMMANDS
-from tokenpace.metrics.formulas import completed, total_s
-from tokenpace.metrics.table import METRICS
+from tokenpace.metrics.formulas import completed
+from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Notice, Run, Trace, Trial, first_few, notice
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT
-from tokenpace.metrics.values import of_trial
-from tokenpace.stats.intervals import figure
-from tokenpace.summary.schema import MetricValue, Row, ServiceLevel
+from tokenpace.summary.schema import Row
 
 _MOST_BUSY = 0.9
 _MOST_WAIT_SECONDS = 0.5
@@ -42,7 +39,11 @@ def serving_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     for name in run.experiment.names:
         trials = [trial for case in run.experiment.cases for trial in run.shown_trials(name, case)]
         found = [*_trace_problems([trace for trial in trials for trace in completed(trial)]), *_saturation(trials)]
-        found += [*_late_starts(trials), *_too_long(trials), *_unsettled(run, [one for one in rows if one["variant"] == name])]
+        found += [
+            *_late_starts(trials),
+            *_too_long(trials),
+            *_unsettled(run, [one for one in rows if one["variant"] == name]),
+        ]
         has_repeats = 0 < run.experiment.options.get("dataset_rows", 0) < run.requests_sent(name)
         if has_repeats and all(one.code != "cached_prompt" for one in found):
             found.append(notice("cached_prompt.repeated"))

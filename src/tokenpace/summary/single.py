@@ -9,7 +9,7 @@ from itertools import product
 from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.stats.paired import speedups, steps_disagree
 from tokenpace.stats.speedups import Speedup
-from tokenpace.summary import rows, serving
+from tokenpace.summary import capacity, rows, serving
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
@@ -37,7 +37,7 @@ def describe(run: Run) -> Analysis:
         rankings=[],
         findings=[],
         warnings=[],
-        service_levels=serving.service_levels(run, found) if experiment.options.get("slo") else [],
+        service_levels=capacity.service_levels(run),
     )
     notices = [*run.notices, *_run_notices(run, len(found)), *serving.serving_notices(run, found)]
     return Analysis(figures, _once_each(notices, len(variants)) + noise_notices(run, found))
@@ -51,6 +51,9 @@ def summarize(run: Run, baseline: str | None = None) -> Analysis:
     analysis, experiment = describe(run), run.experiment
     chosen = experiment.names[0] if baseline is None else named(baseline, analysis.figures["variants"])
     names = sorted(experiment.names, key=lambda name: name != chosen)
+    capacity.add_ratios(analysis.figures["service_levels"], chosen)
+    if experiment.options.get("find"):
+        return analysis  # Each variant had probes of its own, so what is compared is the load that each holds.
     first, *others = variants = [VariantResults(run, name, name) for name in names]
     estimate, margin = cache(paired_speedups), experiment.options["margin"]
     for other in others:
@@ -69,7 +72,9 @@ def paired_speedups(baseline: VariantResults, variant: VariantResults, case: Cas
 def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
     if any(limits.disturbed for limits in run.limits.values()):
         yield notice("disturbed_limits")
-    if not run.finished:
+    if not run.finished and run.experiment.options.get("find"):
+        yield notice("incomplete.search")
+    elif not run.finished:
         yield notice("incomplete", begun=rows_begun, planned=len(run.experiment.cases) * len(run.experiment.variants))
 
 

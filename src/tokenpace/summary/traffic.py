@@ -44,7 +44,11 @@ def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None
     row["server"] = server
     found = judge(run, row["variant"], case)
     row["slo"] = found and SloResult(
-        met=found.is_met, confirmed=found.is_sure, limited_by=found.limited_by, requests=found.requests, within=found.within
+        met=found.is_met,
+        confirmed=found.is_sure,
+        limited_by=found.limited_by,
+        requests=found.requests,
+        within=found.within,
     )
 
 

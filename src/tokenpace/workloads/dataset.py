@@ -5,8 +5,8 @@ from dataclasses import replace
 from tokenpace.errors import MeasureError
 from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import Plan
-from tokenpace.prompts.dataset import Dataset
 from tokenpace.prompts.chats import split_turns
+from tokenpace.prompts.dataset import Dataset
 from tokenpace.prompts.rows import Sample
 from tokenpace.prompts.synthetic import Cycle, Lengths
 from tokenpace.records import Case, Conversation, Job, Notice, Prompt, Request, first_few, fits_context

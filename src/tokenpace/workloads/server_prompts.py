@@ -1,7 +1,6 @@
 """Synthetic prompts for a server, which must never meet one that it has already seen."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tokenpace.plan.options import LoadPlan
 from tokenpace.prompts.chats import ServerLexicon, SharedPrefixes, SyntheticChats
@@ -37,7 +36,9 @@ class ServerPrompts:
     def prefixes(self, worker: Worker, case: Case) -> SharedPrefixes | None:
         """The case's system prompts. They last from trial to trial, as a real service's stay in its cache."""
         plan, seed = self._plan, self.seed(worker, case, "prefix")
-        return SharedPrefixes(lexicon_of(worker), seed, plan.prefixes, plan.shared_prefix) if plan.shared_prefix else None
+        return (
+            SharedPrefixes(lexicon_of(worker), seed, plan.prefixes, plan.shared_prefix) if plan.shared_prefix else None
+        )
 
     def requests(self, worker: Worker, case: Case, key: str, count: int) -> SyntheticChats:
         turns = self._plan.turns if isinstance(self._plan.turns, int) else None

@@ -16,24 +16,22 @@ from typing import Any
 from yarl import URL
 
 from tokenpace.client import dialect
-from tokenpace.client.answers import content_text
-from tokenpace.client.capture import Capture
 from tokenpace.client.driver import Driver
 from tokenpace.client.http import Client, api_root, azure_deployment
 from tokenpace.client.metrics_sampler import MetricsSampler, metrics_url
 from tokenpace.client.server_metrics import ServerMetrics, ServerReading
-from tokenpace.engines.outlet import Ending, Outlet
-from tokenpace.engines.server.context import context_tokens
-from tokenpace.engines.server.live import LiveReader
-from tokenpace.engines.server.tracing import Tracer
-from tokenpace.prompts.chats import ServerLexicon
 from tokenpace.engines import Progress, family
 from tokenpace.engines.launch import LaunchedServer, raise_file_limit
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.outlet import Ending, Outlet
 from tokenpace.engines.server import template, vocabulary
+from tokenpace.engines.server.context import context_tokens
+from tokenpace.engines.server.live import LiveReader
+from tokenpace.engines.server.tracing import Tracer
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError, MeasureError
 from tokenpace.meters import Meter
+from tokenpace.prompts.chats import ServerLexicon
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Pausing, Prompt, Readings, Series, Settings, Trace
 from tokenpace.redaction import Redactor
@@ -207,7 +205,9 @@ class ServerEngine:
         """Return what the server reported, and warn of each reason that a reading is missing."""
         for cause in found.failures:
             self.notices.add("no_server_metrics.gaps" if found.readings else "no_server_metrics", cause=cause)
-        columns = {one.name: [getattr(reading, one.name) for reading in found.readings] for one in fields(ServerReading)}
+        columns = {
+            one.name: [getattr(reading, one.name) for reading in found.readings] for one in fields(ServerReading)
+        }
         reported = {name: values for name, values in columns.items() if any(value is not None for value in values)}
         return {"time_s": list(found.times), **reported} if reported else None
 

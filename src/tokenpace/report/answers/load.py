@@ -1,85 +1,58 @@
-"""How much does this server hold? The answer of a load test."""
-
-from collections.abc import Sequence
-from typing import Any
+"""How fast is this server under load? The answer of a load test with no SLO, and the second one of a test with."""
 
 from tokenpace.metrics.table import METRICS
-from tokenpace.report.answers.speed import having, measured_rows, value, where
+from tokenpace.report.answers.capacity import server_cause
+from tokenpace.report.answers.speed import measured_rows, value, where
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, percent, with_interval
-from tokenpace.summary.schema import Figures, Row, ServiceLevel
-from tokenpace.summary.sentences import cases_text, listed, varying_sizes
+from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.sentences import listed
+from tokenpace.summary.traffic_schema import ServiceLevel
 
 
 def answer(figures: Figures) -> Section:
     """The highest throughput, and the latency that it costs. Under an SLO that comes second."""
-    if not (rows := having("output_tps", measured_rows(figures))):
+    everything, levels = figures["rows"], figures["service_levels"]
+    rows = sorted((row for row in measured_rows(figures) if value(row, _speed(row))), key=lambda r: value(r, _speed(r)))
+    if any(level["search"] for level in levels):
+        found = [row for row in rows if any(_is_at(row, level) for level in levels)]
+        return [Paragraph(f"{_kind(row).capitalize()} is {_told(row, everything)}.{_hits(row)}") for row in found]
+    if not rows:
         return []
-    least, most, everything = rows[0], rows[-1], figures["rows"]
-
-    def told(row: Row) -> str:
-        waits = [
-            f"{METRICS[key].label} {number(value(row, key))} ms" for key in ("ttft_ms", "tpot_ms") if value(row, key)
-        ]
-        speed = with_interval(row["metrics"]["output_tps"], "tok/s")
-        return speed + where(row, everything) + (f", with {listed(waits)}" if waits else "")
-
-    headline = f"{'The highest throughput' if len(rows) > 1 else 'Throughput'} is {told(most)}."
-    if figures["service_levels"]:
-        return [Paragraph(headline)]
-    return [Paragraph(headline, "title"), *([Paragraph(f"The lowest is {told(least)}.")] if len(rows) > 1 else [])]
+    least, most = rows[0], rows[-1]
+    subject = f"The highest {_kind(most)}" if len(rows) > 1 else _kind(most).capitalize()
+    headline = f"{subject} is {_told(most, everything)}."
+    if levels:
+        return [Paragraph(headline + _hits(most))]
+    notes = [f"The lowest is {_told(least, everything)}." * (len(rows) > 1), _hits(most).strip()]
+    if most.get("queue_growing"):
+        notes += ["The server did not keep up there.", server_cause(most)]
+    return [Paragraph(headline, "title"), *([Paragraph(" ".join(filter(None, notes)))] if any(notes) else [])]
 
 
-def service_levels(figures: Figures) -> Section:
-    """For each variant and size of request, the highest level that met the SLO, and what happened above it."""
-    levels = sorted(figures["service_levels"], key=lambda level: -(level["highest"] or 0))
-    varying = varying_sizes(level["case"] for level in levels)
-    has_variants = len(figures["variants"]) > 1
-    section: Section = []
-    said = None
-    for level in levels:
-        names = ", ".join(filter(None, [level["variant"] * has_variants, cases_text([level["case"]], varying)]))
-        within = f"{percent(level['target'])} of requests within the SLO" + (f" ({names})" if names else "")
-        if level["highest"] is None:
-            headline = f"No {level['kind']} had {within}."
-        else:
-            headline = f"The highest {level['kind']} with {within}: {level['highest']:,}."
-        slo = f"The SLO is {_limits(level)}." if level["limits"] != said else ""
-        said = level["limits"]
-        notes = " ".join(filter(None, [slo, _above(level, figures["rows"]), _doubt(level)]))
-        section += [Paragraph(headline, "title"), Paragraph(notes)]
-    return section
+def _is_at(row: Row, level: ServiceLevel) -> bool:
+    return row["variant"] == level["variant"] and row["case"] == level["case"] | {level["kind"]: level["highest"]}
 
 
-def _limits(level: ServiceLevel) -> str:
-    return listed(f"{METRICS[f'{name}_ms'].label} {seconds * 1000:,g} ms" for name, seconds in level["limits"].items())
+def _speed(row: Row) -> str:
+    return "steady_tps" if value(row, "steady_tps") else "output_tps"
 
 
-def _above(level: ServiceLevel, rows: Sequence[Row]) -> str:
-    """Say how the next level missed the SLO, or that none was tried."""
-    kind = level["kind"]
-    own = [row for row in rows if row["variant"] == level["variant"] and row["case"].items() >= level["case"].items()]
-    higher = [row for row in own if row["case"].get(kind, 0) > (level["highest"] or 0)]
-    if not higher:
-        return "That is the highest level tried, so the server may hold more."
-    row = min(higher, key=lambda row: row["case"][kind])
-    if row["status"] != "ok":
-        return f"The row at {kind} {row['case'][kind]:,} failed."
-    causes = list(filter(None, (_missed(row, name, seconds) for name, seconds in level["limits"].items())))
-    causes += [f"{sum(row['failures'].values()):,} failed"] if row["failures"] else []
-    share = f"At {kind} {row['case'][kind]:,}, {percent(value(row, 'slo_share'))} of requests met it"
-    return f"{share}: {listed(causes)}." if causes else f"{share}."
+def _kind(row: Row) -> str:
+    return "steady throughput" if value(row, "steady_tps") else "throughput"
 
 
-def _missed(row: Row, name: str, seconds: float) -> str | None:
-    """The lowest percentile that is over a limit."""
-    percentiles: dict[str, Any] = dict(row["metrics"][f"{name}_ms"])
-    rank = next((rank for rank in ("p50", "p90", "p99") if (percentiles.get(rank) or 0) > seconds * 1000), None)
-    return rank and f"{METRICS[f'{name}_ms'].label} missed its limit ({rank} {number(percentiles[rank])} ms)"
+def _told(row: Row, rows: list[Row]) -> str:
+    waits = [f"{METRICS[key].label} {number(value(row, key))} ms" for key in ("ttft_ms", "tpot_ms") if value(row, key)]
+    speed = with_interval(row["metrics"][_speed(row)], "tok/s")
+    return speed + where(row, rows) + (f", with {listed(waits)}" if waits else "")
 
 
-def _doubt(level: ServiceLevel) -> str:
-    sent = level["requests"] or 0
-    if level["highest"] is None or level["target"] == 1 or sent * (1 - level["target"]) >= 1 - 1e-9:
+def _hits(row: Row) -> str:
+    """Where sharing was asked for, how much of it the server's cache caught."""
+    hits, shared = row["metrics"].get("cache_hit_share", {}).get("value"), row.get("shared_share")
+    if not shared:
         return ""
-    return f"The answer rests on {sent:,} requests, too few to show {percent(level['target'])}: raise --requests."
+    if hits is None:
+        return f" {percent(shared)} of prompt tokens were shared; the server does not say how many its cache hit."
+    return f" The server's cache hit {percent(hits)} of prompt tokens, where {percent(shared)} were shared."

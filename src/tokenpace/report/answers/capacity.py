@@ -46,10 +46,10 @@ def _rows_by_level(level: ServiceLevel, rows: Sequence[Row]) -> dict[float, Row]
 
 def _amount(kind: str, level: float, row: Row | None) -> str:
     if kind == "concurrency":
-        return f"{level:,} user{'s' * (level != 1)}"
+        return f"{level:,.10g} user{'s' * (level != 1)}"
     if kind == "speed":
-        return f"{level:,}x the trace's speed"
-    return f"{level:,} {'new conversation' if row and row['turns'] else 'request'}{'s' * (level != 1)} a second"
+        return f"{level:,.10g}x the trace's speed"
+    return f"{level:,.10g} {'new conversation' if row and row['turns'] else 'request'}{'s' * (level != 1)} a second"
 
 
 def _headline(level: ServiceLevel, rows: dict[float, Row], subject: str) -> str:
@@ -142,7 +142,7 @@ def _search_end(level: ServiceLevel) -> str:
     if not (search := level["search"]):
         return ""
     if search["stopped_by"] == "max_level":
-        return f"The search stopped at its ceiling of {search['max_level']:,g}: raise --max-level, and add --resume."
+        return f"The search stopped at its ceiling of {search['max_level']:,.10g}: raise --max-level, and add --resume."
     if search["stopped_by"] == "max_search_time":
         spent = duration(search["max_seconds"])
         return f"The search used up its {spent} before it was done: raise --max-search-time, and add --resume."
