@@ -1,99 +1,204 @@
-"""Charts as SVG. Colour never stands alone: each series has a marker of its own, for print too."""
+"""Draws charts as SVG. Colour never stands alone: each series has a marker of its own, for print too.
+
+A chart is drawn in light colours, as it is saved. `page.css` swaps the inks below for the dark theme.
+"""
 
 import warnings
+from dataclasses import dataclass, field
+from html import escape
 from io import StringIO
 from textwrap import fill
 from typing import Any
 
 import matplotlib
 from matplotlib import ticker
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from tokenpace.report.document import printable
-from tokenpace.report.html.charts import Chart, Forest, Series
+from tokenpace.report.html.shapes import Bar, Bars, Chart, Point, Series
 
 MOST_SERIES = 14
-MOST_FOREST_LINES = 40
+MOST_BARS = 40
 _WIDTH = 4.6  # inches, at which the text can be read on a phone
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
-_MARKERS = "os^DvP*X"
+_DPI = 72  # so that matplotlib's pixels are the SVG's units
+_LINE = 48  # characters of small text that fit across a chart, if they are wide ones
+_INK, _MUTED, _GRID, _PAPER = "#1a1a1a", "#666666", "#e4e4e4", "#ffffff"
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", _INK)  # Okabe and Ito's
+_MARKERS = "osDP*Xph"  # There are no triangles, which stand for an interval that is cut.
 _DASHES = ("-", "--", ":", "-.")
-_VERDICTS = {
-    "faster": (_COLOURS[0], ">"),
-    "slower": (_COLOURS[1], "<"),
-    "same": ("#000000", "s"),
-    "unclear": ("#767676", "o"),
+_VERDICT_COLOURS = {"faster": _COLOURS[0], "slower": _COLOURS[1], "same": _INK, "unclear": _MUTED}
+_CUT = "interval runs off the chart"
+_SLO_MARKS: dict[bool, dict[str, Any]] = {
+    True: {"label": "meets the SLO", "marker": "o", "markersize": 11, "markerfacecolor": "none", "gid": "meets"},
+    False: {"label": "misses the SLO", "marker": "x", "markersize": 11, "gid": "misses"},
 }
 _STYLE = {
     "font.size": 9.5,
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
     "svg.fonttype": "none",
-    "text.parse_math": False,  # a name may hold dollar signs
+    "text.parse_math": False,  # A name may hold dollar signs.
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), _INK),
+    **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color"), _MUTED),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "grid.color": "#e4e4e4",
+    "grid.color": _GRID,
     "legend.frameon": False,
     "legend.fontsize": 8.5,
 }
 
 
-def svg(chart: Chart | Forest) -> str:
+@dataclass
+class _Drawing:
+    """A chart's axes, and what can be settled only once they are laid out."""
+
+    axes: Any
+    tips: list[tuple[float, float, str]] = field(default_factory=list)  # x and y in the data's units, and the text
+    labels: list[Any] = field(default_factory=list)  # those beside points
+
+
+def svg(chart: Chart | Bars) -> str:
+    """Draw a chart as an `<svg>` element. Each point has a `.spot` over it, whose title gives its exact figures."""
     style: Any = matplotlib.rcParamsDefault | _STYLE | {"svg.hashsalt": chart.title + chart.caption}
     style.pop("backend")
     with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the reader's own fonts draw the text
-        figure = _forest(chart) if isinstance(chart, Forest) else _plot(chart)
-        figure.suptitle(_wrapped(chart.title, 48), x=0.02, ha="left", fontsize=10.5, fontweight="bold")
+        warnings.filterwarnings("ignore", "Glyph")  # The reader's own fonts draw the text.
+        drawing = _bars(chart) if isinstance(chart, Bars) else _plot(chart)
+        figure = drawing.axes.figure
+        figure.suptitle(_wrapped(chart.title, 46), x=0.02, ha="left", fontsize=10.5, fontweight="bold")
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")
+        _thin_x_ticks(drawing.axes, keep=1 if isinstance(chart, Bars) and chart.are_speedups else None)
+        _hide_overlaps(drawing.labels)
         output = StringIO()
-        figure.savefig(output, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        figure.canvas.print_svg(output, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     text = output.getvalue()
-    return text[text.index("<svg") :]
+    return f"{text[text.index('<svg') : text.rindex('</svg>')]}{_spots(drawing)}</svg>"
 
 
-def left_out(chart: Chart | Forest) -> int:
-    return max(
-        0, len(chart.lines) - MOST_FOREST_LINES if isinstance(chart, Forest) else len(chart.series) - MOST_SERIES
-    )
+def left_out(chart: Chart | Bars) -> int:
+    """Count the series or bars that a chart has no room for."""
+    return max(0, len(chart.bars) - MOST_BARS if isinstance(chart, Bars) else len(chart.series) - MOST_SERIES)
+
+
+def _axes(height: float) -> Any:
+    figure = Figure((_WIDTH, height), _DPI, layout="constrained")
+    FigureCanvasSVG(figure)
+    return figure.add_subplot()
+
+
+def _spots(drawing: _Drawing) -> str:
+    """Write an invisible circle over each point, for the pointer and the keyboard to land on."""
+    circles = []
+    for x, y, tip in drawing.tips:
+        left, bottom = drawing.axes.transData.transform((x, y))
+        top = drawing.axes.figure.bbox.height - bottom
+        title = escape("\n".join(map(printable, tip.split("\n"))))
+        circles.append(f'<circle class="spot" cx="{left:.1f}" cy="{top:.1f}" r="8"><title>{title}</title></circle>')
+    return f'<g class="spots" fill="none" pointer-events="all">{"".join(circles)}</g>'
 
 
 def _wrapped(text: str, width: int) -> str:
+    """Wrap text to about three lines. A longer one loses its middle, as names tend to differ at their ends."""
     text = printable(text)
-    return fill(text if len(text) <= 3 * width else f"{text[:width]}…{text[-2 * width + 9 :]}", width)
+    if len(text) > 3 * width:
+        text = f"{text[:width]}…{text[-2 * width + 9 :]}"
+    return fill(text, width, break_on_hyphens=False)
 
 
 def _plain(value: float, _: Any = None) -> str:
     return f"{value / 1e6:g}M" if value >= 1e6 else f"{value:,.6g}"
 
 
-def _log_ticks(axis: Any, low: float, high: float) -> None:
-    decade = (1, 2, 5) if high < 300 * low else (1,)
-    axis.set_major_locator(ticker.LogLocator(subs=decade) if high > 4 * low else ticker.MaxNLocator(5))
+def _log_scale(axes: Any, which: str) -> None:
+    """Make an axis logarithmic, and say so in its label."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = getattr(axes, f"{which}axis")
+    axis.set_label_text(f"{axis.get_label_text()} (log scale)".strip())
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _plot(chart: Chart) -> Figure:
+def _log_locator(low: float, high: float) -> ticker.Locator:
+    if high <= 4 * low:
+        return ticker.MaxNLocator(5, steps=[1, 2, 5, 10])
+    return ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
+
+
+def _thin_x_ticks(axes: Any, keep: float | None) -> None:
+    """Blank each label on the x axis that would touch another. The one at `keep` always stays."""
+    low, high = axes.get_xlim()
+    ticks = [(x, label) for x, label in zip(axes.get_xticks(), axes.get_xticklabels(), strict=True) if low <= x <= high]
+    _hide_overlaps([label for x, label in sorted(ticks, key=lambda tick: tick[0] != keep)], gap=3)
+
+
+def _hide_overlaps(texts: list[Any], gap: float = 0) -> None:
+    """Hide each text that would overlap an earlier one."""
+    taken: list[Any] = []
+    for text in texts:
+        box = text.get_window_extent().padded(gap)
+        if box.count_overlaps(taken):
+            text.set_visible(False)
+        else:
+            taken.append(box)
+
+
+def _mark_cut(axes: Any, x: float, y: float, marker: str, colour: str) -> None:
+    axes.plot(x, y, marker=marker, markersize=6, color=colour, clip_on=False, gid="cut", scalex=False, scaley=False)
+
+
+def _legend(axes: Any, entries: dict[str, Any]) -> None:
+    """Put a legend under the axes, and make the chart taller by as much."""
+    if not entries:
+        return
+    labels = [_wrapped(name, _LINE) for name in entries]
+    columns = 2 if all(len(label) <= _LINE // 2 for label in labels) else 1
+    lines = sum(label.count("\n") + 1 for label in labels) / columns
+    axes.figure.set_figheight(axes.figure.get_figheight() + 0.19 * lines)
+    axes.figure.legend(entries.values(), labels, loc="outside lower center", ncols=columns)
+
+
+def _key(**style: Any) -> Line2D:
+    """Make a legend's entry for a kind of mark."""
+    return Line2D([], [], linestyle="none", color=_INK, **style | {"gid": None})
+
+
+def _plot(chart: Chart) -> _Drawing:
     shown = sorted(chart.series, key=lambda one: one.style != "limit")[:MOST_SERIES]
-    labels = [_wrapped(one.name, 52) for one in shown if one.name]
-    columns = 2 if all(len(label) <= 26 for label in labels) else 1
-    legend_lines = sum(label.count("\n") + 1 for label in labels) / columns
-    figure = Figure((_WIDTH, 3.1 + 0.19 * legend_lines), layout="constrained")
-    axes = figure.add_subplot(xlabel=chart.x_label, ylabel=chart.y_label)
-    handles = [_draw(axes, one) for one in shown]
-    _scale(axes, chart, shown)
-    if labels:
-        named = [handle for handle, one in zip(handles, shown, strict=True) if one.name]
-        figure.legend(named, labels, loc="outside lower center", ncols=columns)
-    return figure
+    drawing = _Drawing(axes := _axes(3.1))
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+    handles = {one.name: _draw_series(drawing, chart, one) for one in shown}
+    for place, (name, y) in enumerate(chart.thresholds.items(), start=1):
+        handles[name] = axes.axhline(y, color=_INK, linewidth=1.1, linestyle=_DASHES[place % 4], gid="threshold")
+    points = [point for one in shown for point in one.points]
+    _scale_x(axes, chart, sorted({point.x for point in points}))
+    _scale_y(axes, chart, max(point.y for point in points))
+    for meets, mark in _SLO_MARKS.items():
+        if marked := [(point.x, point.y) for point in points if point.meets_slo is meets]:
+            axes.plot(*zip(*marked, strict=True), linestyle="none", color=_INK, **mark)
+            handles[mark["label"]] = _key(**mark | {"markersize": 8})
+    top = axes.get_ylim()[1]
+    for one in shown:
+        for point in (point for point in one.points if (point.high or 0) > top):
+            _mark_cut(axes, point.x, top, "^", _colour(one.colour))
+            handles[_CUT] = _key(marker="^")
+    _legend(axes, {name: handle for name, handle in handles.items() if name})
+    return drawing
 
 
-def _draw(axes: Any, series: Series) -> Any:
+def _colour(place: int) -> str:
+    return _COLOURS[place % len(_COLOURS)]
+
+
+def _draw_series(drawing: _Drawing, chart: Chart, series: Series) -> Any:
+    """Draw a series with its intervals and labels, and return its handle for the legend."""
+    axes, colour = drawing.axes, _colour(series.colour)
     xs, ys = [point.x for point in series.points], [point.y for point in series.points]
     if series.style == "limit":
-        return axes.plot(xs, ys, color="#444444", linestyle=_DASHES[series.colour % len(_DASHES)], linewidth=1.2)[0]
-    colour = _COLOURS[series.colour % len(_COLOURS)]
+        return axes.plot(xs, ys, color=_MUTED, linestyle=_DASHES[series.colour % len(_DASHES)], linewidth=1.2)[0]
     (handle,) = axes.plot(
         xs,
         ys,
@@ -101,64 +206,127 @@ def _draw(axes: Any, series: Series) -> Any:
         linestyle=_DASHES[series.colour // len(_COLOURS) % len(_DASHES)] if series.style == "line" else "none",
         marker=_MARKERS[series.colour % len(_MARKERS)],
         markersize=3 if len(xs) > 40 else 5,
-        markerfacecolor="white" if series.style == "hollow dots" else colour,
+        markerfacecolor=_PAPER if series.style == "hollow dots" else colour,
     )
-    if sure := [(point.x, point.low, point.high) for point in series.points if point.low]:
-        axes.vlines(*zip(*sure, strict=True), color=colour, alpha=0.55, linewidth=2)
-    for point in (point for point in series.points if point.label):
-        axes.annotate(point.label, (point.x, point.y), (-4, 4), textcoords="offset points", ha="right", fontsize=8)
+    if intervals := [(point.x, point.low, point.high) for point in series.points if point.low and point.high]:
+        axes.vlines(*zip(*intervals, strict=True), color=colour, alpha=0.55, linewidth=2)
+    for point in series.points:
+        drawing.tips.append((point.x, point.y, point.tip or _coordinates(chart, series, point)))
+        if point.label:
+            text = _wrapped(point.label, _LINE // 2)
+            label = axes.annotate(text, (point.x, point.y), (-6, 5), textcoords="offset points", ha="right", fontsize=8)
+            drawing.labels.append(label)
     return handle
 
 
-def _scale(axes: Any, chart: Chart, shown: list[Series]) -> None:
-    points = [point for one in shown for point in one.points]
-    xs, top = sorted({point.x for point in points}), max(point.y for point in points)
-    if chart.x_scale != "linear":
-        axes.set_xscale("log")
-        _log_ticks(axes.xaxis, *axes.get_xlim())
-    if chart.x_scale == "sizes":
-        axes.set_xticks(xs[:: len(xs) // 9 + 1])
-    if chart.y_scale == "log":
-        axes.set_yscale("log")
-        _log_ticks(axes.yaxis, *axes.get_ylim())
-    elif chart.y_scale == "ratio":
-        axes.axhline(1, color="#444444", linewidth=0.8)
-        axes.set_ylim(min(0.9, axes.get_ylim()[0]), max(1.1, axes.get_ylim()[1]))
-    else:  # an interval from two trials may run off the top, where it would flatten all the rest
-        axes.set_ylim(0, max(1.12 * top, min(1.5 * top, axes.get_ylim()[1])))
-    if chart.x_scale == "linear" and not chart.x_names:
-        axes.set_xlim(left=0 if xs[0] > 0 else None)
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=xs[-1] >= 4, steps=[1, 2, 5, 10]))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(_plain)
+def _coordinates(chart: Chart, series: Series, point: Point) -> str:
+    """Word a point that has no tip of its own."""
+
+    def digits(value: float) -> str:
+        return _plain(float(f"{value:.4g}"))
+
+    y = f"{chart.y_label}: {digits(point.y)}"
+    if point.low and point.high:
+        y += f" (95% interval {digits(point.low)} to {digits(point.high)})"
+    x = chart.x_names[round(point.x)] if chart.x_names else f"{chart.x_label}: {digits(point.x)}"
+    return "\n".join(filter(None, [series.name, point.label, y, x]))
+
+
+def _scale_x(axes: Any, chart: Chart, xs: list[float]) -> None:
     if chart.x_names:
-        axes.set_xticks(range(len(chart.x_names)), chart.x_names)
+        axes.set_xticks(range(len(chart.x_names)), list(map(printable, chart.x_names)))
         axes.set_xlim(-0.3, len(chart.x_names) - 0.7)
+        return
+    if chart.x_scale == "linear":
+        axes.set_xlim(0 if xs[0] > 0 else None, 1.06 * xs[-1] if xs[-1] > 0 else None)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=xs[-1] >= 4, steps=[1, 2, 5, 10]))
+    else:
+        _log_scale(axes, "x")
+        sizes = ticker.FixedLocator(xs[:: len(xs) // 20 + 1])
+        axes.xaxis.set_major_locator(sizes if chart.x_scale == "sizes" else _log_locator(*axes.get_xlim()))
+    axes.xaxis.set_major_formatter(_plain)
 
 
-def _forest(chart: Forest) -> Figure:
-    lines = chart.lines[:MOST_FOREST_LINES]
-    names = [_wrapped(name, 22) for name, _ in lines]
-    height = 0.16 * (1.8 + max(name.count("\n") for name in names))
-    figure = Figure((_WIDTH, 1.1 + height * len(lines)), layout="constrained")
-    axes = figure.add_subplot(xlabel="speedup", xscale="log")
-    axes.axvline(1, color="#444444", linewidth=0.8)
-    values = [one["speedup"]["value"] or 1 for _, one in lines]
-    for place, ((_, one), value) in enumerate(zip(lines, values, strict=True)):
-        colour, marker = _VERDICTS[one["verdict"]]
-        axes.plot([one["speedup"]["low"] or value, one["speedup"]["high"] or value], [place] * 2, color=colour)
-        axes.plot(value, place, color=colour, marker=marker, markerfacecolor="white" if marker == "o" else colour)
-    low, high = axes.get_xlim()
-    axes.set_xlim(max(min(low, 0.95), min(1, *values) / 3), min(max(high, 1.05), max(1, *values) * 3))
-    _log_ticks(axes.xaxis, *axes.get_xlim())
-    if axes.get_xlim()[1] <= 4 * axes.get_xlim()[0]:
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(3))
-    axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}x")
-    axes.set_yticks(range(len(lines)), names, fontsize=8.5)
-    axes.set_ylim(len(lines) - 0.5, -0.5)
-    verdicts = axes.secondary_yaxis("right")
-    texts = [f"{value:.2f}x: {one['verdict']}" for value, (_, one) in zip(values, lines, strict=True)]
-    verdicts.set_yticks(range(len(lines)), texts, fontsize=8.5)
-    verdicts.spines["right"].set_visible(False)
-    verdicts.tick_params(length=0)
-    return figure
+def _scale_y(axes: Any, chart: Chart, top: float) -> None:
+    threshold = max(chart.thresholds.values(), default=0)
+    if chart.y_scale == "log" or threshold > 10 * top:  # A line that far above the points would flatten them.
+        _log_scale(axes, "y")
+        axes.margins(y=0.1)
+        axes.yaxis.set_major_locator(_log_locator(*axes.get_ylim()))
+    elif chart.y_scale == "ratio":
+        axes.axhline(1, color=_MUTED, linewidth=0.8)
+        axes.set_ylim(min(0.9, axes.get_ylim()[0]), max(1.1, axes.get_ylim()[1]))
+    else:
+        axes.set_ylim(0, max(1.1 * threshold, _room(top, axes.get_ylim()[1])))
+    axes.yaxis.set_major_formatter(_plain)
+
+
+def _room(largest: float, interval_end: float) -> float:
+    """Choose where an axis from 0 ends. An interval from two trials may be cut, as it would flatten all the rest."""
+    return max(1.12 * largest, min(1.5 * largest, interval_end))
+
+
+def _bars(chart: Bars) -> _Drawing:
+    """Draw each bar under a line with its name and its figure, which leaves the bars the chart's whole width."""
+    bars = chart.bars[:MOST_BARS]
+    names = [_wrapped(bar.name, max(16, _LINE + 4 - len(bar.text))) for bar in bars]
+    # The y axis counts lines of text, downwards.
+    heights = [name.count("\n") + 2.6 for name in names]
+    x_label = _wrapped(chart.x_label, _LINE - 12)
+    drawing = _Drawing(axes := _axes(0.85 + 0.16 * (sum(heights) + x_label.count("\n"))))
+    axes.set(xlabel=x_label, ylim=(sum(heights), 0), yticks=[])
+    axes.spines["left"].set_visible(False)
+    if chart.are_speedups:
+        _scale_speedups(axes, bars)
+    else:
+        largest = max(bar.figure["value"] or 0 for bar in bars)
+        axes.set_xlim(0, _room(largest, 1.02 * max(bar.figure["high"] or 0 for bar in bars)))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(_plain)
+    lettering = {"va": "bottom", "fontsize": 8.5, "transform": axes.get_yaxis_transform()}
+    lettering["bbox"] = {"facecolor": _PAPER, "edgecolor": "none", "pad": 1}
+    is_cut, bottom = False, 0.0
+    for bar, name, height in zip(bars, names, heights, strict=True):
+        bottom += height
+        axes.text(0, bottom - 1.35, name, **lettering)
+        axes.text(1, bottom - 1.35, bar.text, ha="right", **lettering)
+        is_cut |= _draw_bar(drawing, bar, bottom - 0.75)
+    _legend(axes, {_CUT: _key(marker=">")} if is_cut else {})
+    return drawing
+
+
+def _scale_speedups(axes: Any, bars: list[Bar]) -> None:
+    """Set a log axis that holds 1x and every speedup, and their intervals up to three times beyond."""
+    values = [1, *(bar.figure["value"] or 1 for bar in bars)]
+    low = max(min(0.97, *values, *(bar.figure["low"] or 1 for bar in bars)), min(values) / 3)
+    high = min(max(1.03, *values, *(bar.figure["high"] or 1 for bar in bars)), max(values) * 3)
+    margin = (high / low) ** 0.05
+    low, high = low / margin, high * margin
+    _log_scale(axes, "x")
+    axes.set_xlim(low, high)
+    ticks = {1.0, *(round(float(x), 9) for x in _log_locator(low, high).tick_values(low, high))}
+    axes.set_xticks(sorted(x for x in ticks if low <= x <= high))
+    axes.xaxis.set_major_formatter(lambda value, _: f"{_plain(value)}x")
+    axes.axvline(1, color=_MUTED, linewidth=1)
+
+
+def _draw_bar(drawing: _Drawing, bar: Bar, y: float) -> bool:
+    """Draw a speed as a bar or a speedup as a dot, with its interval. Return whether an edge cuts the interval."""
+    axes, (left, right) = drawing.axes, drawing.axes.get_xlim()
+    value = bar.figure["value"] or 1
+    low, high = bar.figure["low"] or value, bar.figure["high"] or value
+    if bar.verdict:
+        colour = _VERDICT_COLOURS[bar.verdict]
+        face = _PAPER if bar.verdict == "unclear" else colour
+        axes.plot(value, y, color=colour, marker="o", markerfacecolor=face, zorder=3)
+    else:
+        colour = _INK
+        axes.barh(y, value, height=0.9, color=_colour(bar.colour))
+    if low < high:
+        axes.plot([low, high], [y, y], color=colour, linewidth=1.3, marker="|", markersize=6)
+    if low < left:
+        _mark_cut(axes, left, y, "<", colour)
+    if high > right:
+        _mark_cut(axes, right, y, ">", colour)
+    drawing.tips.append((value, y, bar.tip))
+    return bool(low < left or high > right)

@@ -1,4 +1,31 @@
+// Saves a chart as SVG or PNG. The file gains the lines in its figure's data-notes, so that it stands alone.
 const PNG_WIDTH = 1380;
+const NOTE_HEIGHT = 9.5;
+
+function svgElement(name, attributes) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", name);
+  for (const [key, value] of Object.entries(attributes)) element.setAttribute(key, value);
+  return element;
+}
+
+function standalone(figure) {
+  const shown = figure.querySelector("svg");
+  const { width, height } = shown.viewBox.baseVal;
+  const notes = JSON.parse(figure.dataset.notes ?? "[]");
+  const fullHeight = height + NOTE_HEIGHT * (notes.length + 1);
+  const chart = shown.cloneNode(true);
+  chart.querySelector(".spots").remove();
+  chart.setAttribute("viewBox", `0 0 ${width} ${fullHeight}`);
+  chart.setAttribute("height", `${fullHeight}pt`);
+  chart.prepend(svgElement("rect", { width, height: fullHeight, fill: "#fff" }));
+  notes.forEach((note, line) => {
+    const style = "font: 7px 'DejaVu Sans', Verdana, sans-serif; fill: #555";
+    const text = svgElement("text", { x: 7, y: height + NOTE_HEIGHT * (line + 1), style });
+    text.textContent = note;
+    chart.append(text);
+  });
+  return "data:image/svg+xml," + encodeURIComponent(new XMLSerializer().serializeToString(chart));
+}
 
 async function asPng(source) {
   const image = new Image();
@@ -14,11 +41,11 @@ async function asPng(source) {
 for (const button of document.querySelectorAll("figure button")) {
   button.addEventListener("click", async () => {
     const figure = button.closest("figure");
-    const markup = new XMLSerializer().serializeToString(figure.querySelector("svg"));
-    const source = "data:image/svg+xml," + encodeURIComponent(markup);
+    const source = standalone(figure);
+    const name = figure.dataset.file ?? figure.getAttribute("aria-label").toLowerCase().replace(/\W+/g, "-");
     const link = document.createElement("a");
     link.href = button.value === "png" ? await asPng(source) : source;
-    link.download = `${figure.getAttribute("aria-label").toLowerCase().replace(/\W+/g, "-")}.${button.value}`;
+    link.download = `${name}.${button.value}`;
     link.click();
   });
 }
