@@ -14,8 +14,6 @@ from tokenpace.stats.intervals import Figure
 from tokenpace.summary.schema import Comparison, Figures, Row, ServiceLevel
 from tokenpace.summary.sentences import case_text
 
-__all__ = ["Bars", "Chart", "Point", "Series", "charts"]
-
 _MOST_TRIALS_SHOWN = 1000
 _MOST_LEADING_BARS = 8  # With more rows than this, a sweep's lines are the quicker to read.
 _MEMORY = "peak_memory_bytes"

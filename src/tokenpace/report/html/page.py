@@ -1,87 +1,53 @@
-"""The page: findings, charts, tables, and then what is needed to check or repeat them."""
+"""Lays out the report: the answer and its table, the charts that bear on it, and the rest folded below."""
 
-from base64 import b64encode
 from collections.abc import Mapping
-from hashlib import sha256
-from importlib.resources import files
-from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from tokenpace.metrics.table import METRICS
+from tokenpace.plan.command import commands
 from tokenpace.records import Run
-from tokenpace.report import heading, layout
-from tokenpace.report.document import Column, Table, printable
+from tokenpace.report import layout
+from tokenpace.report.answer import answer, ranked_table
+from tokenpace.report.document import Section
+from tokenpace.report.heading import heading
+from tokenpace.report.html import origin
 from tokenpace.report.html.charts import charts
+from tokenpace.report.html.definitions import definitions
 from tokenpace.report.html.details import details
-from tokenpace.report.html.findings import findings
-from tokenpace.report.numbers import NOTHING, number, size
+from tokenpace.report.html.frame import drawn, render_page, templates
 from tokenpace.summary.schema import Figures
-
-_templates = Environment(
-    loader=PackageLoader(__package__ or "", "."),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.filters["printable"] = printable
-_templates.tests["table"] = lambda block: isinstance(block, Table)
 
 
 def fragment(figures: Figures) -> str:
-    """The terminal's report as HTML, for a notebook."""
-    blocks: Any = _templates.get_template("blocks.html").module
-    return "".join(blocks.section(section) for section in layout.layout(figures))
+    """Return the report without charts or scripts, for a notebook."""
+    opening = [heading(figures), *_opening(figures)]
+    return templates.get_template("notebook.html").render(opening=opening, details=_details(figures))
 
 
-def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> str:
-    from tokenpace.report.html import plots  # matplotlib takes half a second to import
-
-    script = files(__package__).joinpath("save.js").read_text()
-    known = {name for row in figures["rows"] for name, metric in row["metrics"].items() if metric["value"] is not None}
-    title, *subtitles = heading.heading(figures)
-    return _templates.get_template("page.html").render(
-        title=title,
+def render(figures: Figures, runs: Mapping[str, Run], _: object = None) -> str:
+    """Return the report as a whole page."""
+    opening, rest = _opening(figures), _details(figures)
+    leading, others = charts(figures, details(runs))
+    pictures = drawn([*leading, *others], origin.chart_notes(figures, runs), origin.file_stem(figures, runs))
+    repeats = [line for run in runs.values() for line in commands(run.experiment, run.budget, run.loaded)]
+    title, *subtitles = heading(figures)
+    return render_page(
+        "page.html",
+        origin.title(figures, runs),
+        heading=title,
         subtitles=subtitles,
-        findings=findings(figures),
-        charts=[(chart, plots.svg(chart), plots.left_out(chart)) for chart in charts(figures, details(runs))],
-        tables=[*layout.measurements(figures), layout.speedups(figures)],
-        problems=layout.row_notes(figures) + layout.warnings(figures),
-        environment=[_environments(runs), _software(figures)],
-        definitions=[(metric.label, metric.definition) for name, metric in METRICS.items() if name in known],
-        commands=commands,
-        script=script,
-        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+        opening=opening,
+        charts=pictures[: len(leading)],
+        more_charts=pictures[len(leading) :],
+        details=rest,
+        environment=[origin.machines_table(runs), origin.software_table(figures)],
+        definitions=definitions([*opening, *rest], [*leading, *others]),
+        commands=list(dict.fromkeys(repeats)),
     )
 
 
-def _environments(runs: Mapping[str, Run]) -> Table:
-    def facts(run: Run) -> dict[str, str]:
-        machine = run.environment
-        found = {"hardware": heading.hardware_text(machine), "CPU cache": size(machine.get("cpu_cache_bytes"))}
-        found |= {
-            key.replace("_", " "): str(machine.get(key) or NOTHING)
-            for key in ("driver", "os", "load_average", "date", "tokenpace")
-        }
-        for limits in run.limits.values():
-            speeds = ", ".join(f"{number(speed / 1e9)} in {dtype}" for dtype, speed in limits.matmul.items())
-            found[f"limits of {limits.device}"] = f"{number(limits.bandwidth / 1e9)} GB/s; GFLOP/s: {speeds}"
-        return found
-
-    described = {label: facts(run) for label, run in runs.items()}
-    keys = list(dict.fromkeys(key for one in described.values() for key in one if one[key] != NOTHING))
-    columns = (Column(label, [one.get(key, NOTHING) for key in keys], True) for label, one in described.items())
-    return Table([Column("", keys, True), *columns])
+def _opening(figures: Figures) -> list[Section]:
+    table: Section = [ranked_table(figures)] if figures["rows"] else []
+    return [layout.gate(figures), answer(figures), table, layout.row_notes(figures), layout.warnings(figures)]
 
 
-def _software(figures: Figures) -> Table:
-    variants = figures["variants"]
-    libraries = [", ".join(map(" ".join, variant["libraries"].items())) or NOTHING for variant in variants]
-    return Table(
-        [
-            Column("variant", [variant["name"] for variant in variants], True),
-            Column("settings in effect", [" ".join(heading.pairs(variant["settings"])) for variant in variants], True),
-            Column("libraries", libraries, True),
-        ]
-    )
+def _details(figures: Figures) -> list[Section]:
+    return [*layout.measurements(figures), layout.speedups(figures)]

@@ -3,6 +3,7 @@
 A chart is drawn in light colours, as it is saved. `page.css` swaps the inks below for the dark theme.
 """
 
+import re
 import warnings
 from dataclasses import dataclass, field
 from html import escape
@@ -17,10 +18,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from tokenpace.report.document import printable
-from tokenpace.report.html.shapes import Bar, Bars, Chart, Point, Series
+from tokenpace.report.html.shapes import Bar, Bars, Chart, Mark, Point, Series
 
 MOST_SERIES = 14
 MOST_BARS = 40
+_MOST_TICKS = 20
 _WIDTH = 4.6  # inches, at which the text can be read on a phone
 _DPI = 72  # so that matplotlib's pixels are the SVG's units
 _LINE = 48  # characters of small text that fit across a chart, if they are wide ones
@@ -77,12 +79,19 @@ def svg(chart: Chart | Bars) -> str:
         output = StringIO()
         figure.canvas.print_svg(output, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     text = output.getvalue()
-    return f"{text[text.index('<svg') : text.rindex('</svg>')]}{_spots(drawing)}</svg>"
+    return f"{_tidied(text[text.index('<svg') : text.rindex('</svg>')])}{_spots(drawing)}</svg>"
 
 
 def left_out(chart: Chart | Bars) -> int:
     """Count the series or bars that a chart has no room for."""
     return max(0, len(chart.bars) - MOST_BARS if isinstance(chart, Bars) else len(chart.series) - MOST_SERIES)
+
+
+def _tidied(markup: str) -> str:
+    """Shorten matplotlib's SVG. Its groups' ids would repeat in a page, so ours become classes and its own go."""
+    markup = re.sub(r'<g id="[\w.]+_\d+"', "<g", markup).replace('<g id="', '<g class="')
+    markup = re.sub(r"<(?:path|use|rect) [^>]*>", lambda tag: re.sub(r"(\.\d\d)\d+", r"\1", tag[0]), markup)
+    return re.sub(r" *\n *", "\n", markup)
 
 
 def _axes(height: float) -> Any:
@@ -173,6 +182,7 @@ def _plot(chart: Chart) -> _Drawing:
     handles = {one.name: _draw_series(drawing, chart, one) for one in shown}
     for place, (name, y) in enumerate(chart.thresholds.items(), start=1):
         handles[name] = axes.axhline(y, color=_INK, linewidth=1.1, linestyle=_DASHES[place % 4], gid="threshold")
+    handles |= _draw_marks(axes, chart.marks)
     points = [point for one in shown for point in one.points]
     _scale_x(axes, chart, sorted({point.x for point in points}))
     _scale_y(axes, chart, max(point.y for point in points))
@@ -181,12 +191,21 @@ def _plot(chart: Chart) -> _Drawing:
             axes.plot(*zip(*marked, strict=True), linestyle="none", color=_INK, **mark)
             handles[mark["label"]] = _key(**mark | {"markersize": 8})
     top = axes.get_ylim()[1]
+    drawing.tips += [(mark.x, top, mark.tip) for mark in chart.marks]
     for one in shown:
         for point in (point for point in one.points if (point.high or 0) > top):
             _mark_cut(axes, point.x, top, "^", _colour(one.colour))
             handles[_CUT] = _key(marker="^")
     _legend(axes, {name: handle for name, handle in handles.items() if name})
     return drawing
+
+
+def _draw_marks(axes: Any, marks: list[Mark]) -> dict[str, Any]:
+    """Draw a vertical line at each mark, and return a handle for each of their names."""
+    names = dict.fromkeys(mark.name for mark in marks)
+    dashes = {name: _DASHES[place % len(_DASHES)] for place, name in enumerate(names, start=1)}
+    style = {"color": _MUTED, "linewidth": 1, "zorder": 1, "gid": "mark"}
+    return {mark.name: axes.axvline(mark.x, linestyle=dashes[mark.name], **style) for mark in marks}
 
 
 def _colour(place: int) -> str:
@@ -234,7 +253,8 @@ def _coordinates(chart: Chart, series: Series, point: Point) -> str:
 
 def _scale_x(axes: Any, chart: Chart, xs: list[float]) -> None:
     if chart.x_names:
-        axes.set_xticks(range(len(chart.x_names)), list(map(printable, chart.x_names)))
+        places = range(0, len(chart.x_names), len(chart.x_names) // _MOST_TICKS + 1)
+        axes.set_xticks(places, [printable(chart.x_names[place]) for place in places])
         axes.set_xlim(-0.3, len(chart.x_names) - 0.7)
         return
     if chart.x_scale == "linear":
@@ -242,7 +262,7 @@ def _scale_x(axes: Any, chart: Chart, xs: list[float]) -> None:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=xs[-1] >= 4, steps=[1, 2, 5, 10]))
     else:
         _log_scale(axes, "x")
-        sizes = ticker.FixedLocator(xs[:: len(xs) // 20 + 1])
+        sizes = ticker.FixedLocator(xs[:: len(xs) // _MOST_TICKS + 1])
         axes.xaxis.set_major_locator(sizes if chart.x_scale == "sizes" else _log_locator(*axes.get_xlim()))
     axes.xaxis.set_major_formatter(_plain)
 

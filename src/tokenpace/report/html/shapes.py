@@ -27,6 +27,15 @@ class Series:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """An event at some `x`, drawn as a vertical line. Marks of one name share a style and an entry in the legend."""
+
+    x: float
+    name: str
+    tip: str
+
+
+@dataclass(frozen=True)
 class Chart:
     """Series of points on two axes."""
 
@@ -40,6 +49,7 @@ class Chart:
     x_names: list[str] = field(default_factory=list)
     thresholds: dict[str, float] = field(default_factory=dict)  # horizontal lines, by their names in the legend
     metrics: tuple[str, ...] = ()  # the names of those that it shows
+    marks: list[Mark] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,54 @@
+"""Prepares a table's columns for HTML, so that a row keeps its name while its figures scroll on a phone."""
+
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+
+from markupsafe import Markup
+
+from tokenpace.report.document import Column, Table, printable
+from tokenpace.report.numbers import NOTHING
+from tokenpace.report.tables import DIMENSIONS
+
+_KEY_TITLES = {"", "variant", "metric", *DIMENSIONS.values()}
+
+
+@dataclass(frozen=True)
+class StyledColumn:
+    title: str
+    cells: list[str]
+    css_class: str | None
+    wraps: bool
+    names_row: bool
+
+
+def styled_columns(table: Table, for_phones: bool) -> list[StyledColumn]:
+    """Give each column its classes in `page.css`.
+
+    If several columns name a row, one more joins them. A phone shows it in their place.
+    """
+    keys = list(takewhile(lambda column: column.title in _KEY_TITLES, table.columns))
+    rest = [_styled(column, None) for column in table.columns[len(keys) :]]
+    if len(keys) == 1:
+        return [_styled(keys[0], "label"), *rest]
+    joined = [_styled(_joined(keys), "label joined")] if keys and for_phones else []
+    return [*joined, *(_styled(column, "key") for column in keys), *rest]
+
+
+def breakable(text: str) -> Markup:
+    """Escape a name, and let it wrap after its punctuation, so that it need not wrap within a word."""
+    return Markup("<wbr>").join(re.split(r"(?<=[/=_])(?=\w)", printable(text)))
+
+
+def _styled(column: Column, role: str | None) -> StyledColumn:
+    classes = " ".join(filter(None, [role, "text" if column.is_text else None]))
+    return StyledColumn(column.title.replace("\n", " "), column.cells, classes or None, column.is_text, bool(role))
+
+
+def _joined(keys: list[Column]) -> Column:
+    def part(column: Column, row: int) -> str:
+        cell = column.cells[row]
+        return "" if cell == NOTHING else cell if column.is_text or not cell else f"{column.title} {cell}"
+
+    rows = range(len(keys[0].cells))
+    return Column("", [", ".join(filter(None, (part(key, row) for key in keys))) for row in rows], is_text=True)
