@@ -35,7 +35,8 @@ def commands(experiment: Experiment, budget: Budget, loaded: Mapping[str, Loaded
     variants = [_pinned(experiment.command, one, (loaded or {}).get(one.name)) for one in experiment.variants]
     rest = _variants(variants) + _options(_PLANS[experiment.command], experiment.options | asdict(budget))
     grids = _grids(experiment.cases)
-    lines = [shlex.join(["tokenpace", experiment.command, *_sizes(grid), *rest]) for grid in grids[:_MOST_COMMANDS]]
+    words = (["tokenpace", experiment.command, *_sizes(grid), *rest] for grid in grids[:_MOST_COMMANDS])
+    lines = [" ".join(map(_for_shell, line)) for line in words]
     if len(grids) > _MOST_COMMANDS:
         lines.append(f"# and so on, for {len(grids) - _MOST_COMMANDS:,} more")
     return lines
@@ -82,6 +83,23 @@ def _is_safe_to_name(key: str, in_effect: Settings) -> bool:
     return True
 
 
+def _for_shell(word: str) -> str:
+    """Quote a word. Line breaks and control characters are spelled out, so that they survive being shown and copied."""
+    if word.isprintable():
+        return shlex.quote(word)
+
+    def spelled(letter: str) -> str:
+        is_plain = letter.isprintable() and letter not in "\\'"
+        return letter if is_plain else "".join(f"\\x{byte:02x}" for byte in letter.encode(errors="surrogateescape"))
+
+    return f"$'{''.join(map(spelled, word))}'"
+
+
+def _within_variant(pair: str) -> str:
+    """Quote a pair for `--variant` to split. Double quotes stay readable inside the shell's single ones."""
+    return pair if shlex.quote(pair) == pair else '"' + pair.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
@@ -99,7 +117,8 @@ def _variants(variants: list[Variant]) -> list[str]:
         return words
     for variant in variants:
         own = _pairs({key: value for key, value in variant.settings.items() if key not in shared})
-        words += ["--variant", shlex.join(own if " ".join(own) == variant.name else [f"name={variant.name}", *own])]
+        named = own if " ".join(own) == variant.name else [f"name={variant.name}", *own]
+        words += ["--variant", " ".join(map(_within_variant, named))]
     return words
 
 

@@ -81,7 +81,7 @@ def _names(items: Sequence[Row] | Sequence[Comparison], *left_out: str) -> list[
     has_variants = len({one["variant"] for one in items}) > 1
     names = []
     for one in items:
-        sizes = case_text({"prompt_tokens": None} | {key: one["case"].get(key) for key in varied})
+        sizes = case_text({key: value for key, value in one["case"].items() if key in varied})
         names.append(", ".join(filter(None, [one["variant"] if has_variants else "", sizes])))
     return names
 

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from itertools import takewhile
 
 from markupsafe import Markup
 
@@ -10,7 +9,7 @@ from tokenpace.report.document import Column, Table, printable
 from tokenpace.report.numbers import NOTHING
 from tokenpace.report.tables import DIMENSIONS
 
-_KEY_TITLES = {"", "variant", "metric", *DIMENSIONS.values()}
+_KEY_TITLES = {"variant", "metric", *DIMENSIONS.values()}
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,12 @@ def styled_columns(table: Table, for_phones: bool) -> list[StyledColumn]:
 
     If several columns name a row, one more joins them. A phone shows it in their place.
     """
-    keys = list(takewhile(lambda column: column.title in _KEY_TITLES, table.columns))
-    rest = [_styled(column, None) for column in table.columns[len(keys) :]]
-    if len(keys) == 1:
-        return [_styled(keys[0], "label"), *rest]
+    is_corner_blank = bool(table.columns) and not table.columns[0].title
+    keys = table.columns[:1] if is_corner_blank else [one for one in table.columns if one.title in _KEY_TITLES]
+    if keys and keys == table.columns[:1]:
+        return [_styled(keys[0], "label"), *(_styled(one, None) for one in table.columns[1:])]
     joined = [_styled(_joined(keys), "label joined")] if keys and for_phones else []
-    return [*joined, *(_styled(column, "key") for column in keys), *rest]
+    return [*joined, *(_styled(one, "key" if one in keys else None) for one in table.columns)]
 
 
 def breakable(text: str) -> Markup:
@@ -48,7 +47,7 @@ def _styled(column: Column, role: str | None) -> StyledColumn:
 def _joined(keys: list[Column]) -> Column:
     def part(column: Column, row: int) -> str:
         cell = column.cells[row]
-        return "" if cell == NOTHING else cell if column.is_text or not cell else f"{column.title} {cell}"
+        return "" if cell == NOTHING else cell if column.is_text else f"{column.title} {cell}"
 
     rows = range(len(keys[0].cells))
     return Column("", [", ".join(filter(None, (part(key, row) for key in keys))) for row in rows], is_text=True)

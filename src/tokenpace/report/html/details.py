@@ -21,15 +21,15 @@ class Details:
     roofs: dict[Point, str] = field(default_factory=dict)  # bytes and operations a second
 
 
-def details(runs: Mapping[str, Run]) -> Details:
-    """Gather the details under the variants' names in the summary. A run on its own has an empty label."""
+def details(runs: Mapping[str, Run], short_names: Mapping[str, str]) -> Details:
+    """Gather the details under the variants' short names. A run on its own has an empty label."""
     found = Details()
     for label, run in runs.items():
         rows = [(name, case) for name in run.experiment.names for case in run.experiment.cases]
         start = min((trial.started for row in rows for trial in run.trials(*row)), default=0)
         metric = COMMANDS[run.experiment.command].main_metric
         for variant, case in rows:
-            name = label_of(label, variant) if label else variant
+            name = short_names[label_of(label, variant) if label else variant]
             found.drift.setdefault(name, []).extend(_drift(run.trials(variant, case), metric, start))
             if isinstance(roof := roofline(run, variant, case), Roofline):
                 _add_roofline(found, name, roof)

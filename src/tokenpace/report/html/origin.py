@@ -38,7 +38,7 @@ def chart_notes(figures: Figures, runs: Mapping[str, Run]) -> list[str]:
     )
     notes = {
         "Model": _listed(_models(figures)),
-        "Sizes": case_text({"prompt_tokens": None} | fixed) if any(fixed.values()) else "",
+        "Sizes": case_text(fixed),
         "Baseline": _listed(one["baseline"] for one in figures["comparisons"]),
         "Hardware": _listed(hardware, "; "),
         "Measured with tokenpace": ", ".join(filter(None, [_dates(runs), _labels(runs)])),

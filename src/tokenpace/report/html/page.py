@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from tokenpace.plan.command import commands
 from tokenpace.records import Run
 from tokenpace.report import layout
-from tokenpace.report.answer import answer, ranked_table
 from tokenpace.report.document import Section
 from tokenpace.report.heading import heading
 from tokenpace.report.html import origin
@@ -13,19 +12,24 @@ from tokenpace.report.html.charts import charts
 from tokenpace.report.html.definitions import definitions
 from tokenpace.report.html.details import details
 from tokenpace.report.html.frame import drawn, render_page, templates
+from tokenpace.report.naming import with_short_names
+from tokenpace.summary.names import short_names
 from tokenpace.summary.schema import Figures
 
 
 def fragment(figures: Figures) -> str:
     """Return the report without charts or scripts, for a notebook."""
-    opening = [heading(figures), *_opening(figures)]
-    return templates.get_template("notebook.html").render(opening=opening, details=_details(figures))
+    opening = layout.layout(figures, gate_first=True)
+    return templates.get_template("notebook.html").render(opening=opening, details=_details(figures, opening))
 
 
 def render(figures: Figures, runs: Mapping[str, Run], _: object = None) -> str:
     """Return the report as a whole page."""
-    opening, rest = _opening(figures), _details(figures)
-    leading, others = charts(figures, details(runs))
+    trials = details(runs, short_names(figures["variants"]))
+    figures = with_short_names(figures)
+    opening = layout.layout(figures, gate_first=True)[1:]  # The page has a fuller heading than the terminal's.
+    rest = _details(figures, opening)
+    leading, others = charts(figures, trials)
     pictures = drawn([*leading, *others], origin.chart_notes(figures, runs), origin.file_stem(figures, runs))
     repeats = [line for run in runs.values() for line in commands(run.experiment, run.budget, run.loaded)]
     title, *subtitles = heading(figures)
@@ -44,10 +48,8 @@ def render(figures: Figures, runs: Mapping[str, Run], _: object = None) -> str:
     )
 
 
-def _opening(figures: Figures) -> list[Section]:
-    table: Section = [ranked_table(figures)] if figures["rows"] else []
-    return [layout.gate(figures), answer(figures), table, layout.row_notes(figures), layout.warnings(figures)]
-
-
-def _details(figures: Figures) -> list[Section]:
-    return [*layout.measurements(figures), layout.speedups(figures)]
+def _details(figures: Figures, opening: list[Section]) -> list[Section]:
+    """Return the tables that `--details` adds, less any that the page opens with."""
+    compiling: Section = [note for note in layout.row_notes(figures) if all(note not in shown for shown in opening)]
+    sections = [*layout.measurements(figures), layout.speedups(figures), layout.verdicts(figures), compiling]
+    return [section for section in sections if section and section not in opening]
