@@ -10,7 +10,7 @@ from tokenpace.report.heading import heading
 from tokenpace.report.html import origin
 from tokenpace.report.html.charts import charts
 from tokenpace.report.html.definitions import definitions
-from tokenpace.report.html.details import details
+from tokenpace.report.html.charts.trials import details
 from tokenpace.report.html.frame import drawn, render_page, templates
 from tokenpace.report.naming import with_short_names
 from tokenpace.summary.names import short_names

@@ -1,0 +1,85 @@
+"""Turns a summary's rows into named points and lines, with the exact figures that show on hover."""
+
+from collections.abc import Callable, Sequence
+
+from tokenpace.metrics.table import METRICS
+from tokenpace.report.html.shapes import Point, Series
+from tokenpace.report.numbers import size
+from tokenpace.summary.schema import Comparison, Figures, Row
+from tokenpace.summary.sentences import case_text, varying_sizes
+
+INTERVALS = "Medians with 95% intervals."
+
+
+def value(row: Row, metric: str) -> float | None:
+    return row["metrics"][metric]["value"]
+
+
+def colours(figures: Figures) -> dict[str, int]:
+    """Number the variants, so that each keeps its colour from one chart to the next."""
+    return {variant["name"]: place for place, variant in enumerate(figures["variants"])}
+
+
+def case_names(items: Sequence[Row] | Sequence[Comparison], *left_out: str) -> list[str]:
+    """Name each item's case by the sizes that differ between them."""
+    varying = varying_sizes(one["case"] for one in items) - set(left_out)
+    return [case_text({key: one["case"][key] for key in varying & one["case"].keys()}) for one in items]
+
+
+def names(items: Sequence[Row] | Sequence[Comparison], *left_out: str) -> list[str]:
+    """Name each item by its variant and sizes, as far as those differ between them."""
+    has_variants = len({one["variant"] for one in items}) > 1
+    variants = [one["variant"] if has_variants else "" for one in items]
+    return [", ".join(filter(None, parts)) for parts in zip(variants, case_names(items, *left_out), strict=True)]
+
+
+def full_name(item: Row | Comparison) -> str:
+    sizes = case_text(item["case"])
+    return sizes if item["variant"] == "default" else f"{item['variant']}\n{sizes}"
+
+
+def digits(number: float) -> str:
+    """Give a digit more than the tables have."""
+    return f"{number:,.0f}" if number >= 1000 else f"{number:.4g}"
+
+
+def tip(row: Row, *metrics: str) -> str:
+    return "\n".join([full_name(row), *(_exact(row, metric) for metric in metrics), f"trials: {row['trials']:,}"])
+
+
+def point(row: Row, x: float | None, metric: str, *also: str, scale: float = 1) -> Point | None:
+    """Place a row's figure at `x`. Its tip gives the metrics in `also` too."""
+    figure = row["metrics"][metric]
+    y, low, high = (one and one * scale for one in (figure["value"], figure["low"], figure["high"]))
+    return Point(x, y, low, high, tip=tip(row, metric, *also)) if x and y else None
+
+
+def lines(figures: Figures, rows: Sequence[Row], along: str, point_of: Callable[[Row], Point | None]) -> list[Series]:
+    """Make a line of each group of rows that differ only in the size `along`."""
+    rows = sorted((row for row in rows if row["case"].get(along)), key=lambda row: row["case"][along])
+    colour_of = colours(figures)
+    groups: dict[tuple[str, str], list[Point]] = {}
+    for name, row in zip(names(rows, along), rows, strict=True):
+        if found := point_of(row):
+            shown = name or (row["variant"] if len(colour_of) > 1 else "")
+            groups.setdefault((shown, row["variant"]), []).append(found)
+    has_one_line_each = len({variant for _, variant in groups}) == len(groups)
+    return [
+        Series(name, points, colour_of[variant] if has_one_line_each else place)
+        for place, ((name, variant), points) in enumerate(groups.items())
+    ]
+
+
+def if_swept(series: list[Series]) -> list[Series]:
+    """Keep these lines only if one of them has more than a point."""
+    return series if any(len(one.points) > 1 for one in series) else []
+
+
+def _exact(row: Row, metric: str) -> str:
+    """Give a row's figure with the ends of its interval."""
+    label, unit, figure = METRICS[metric].label, METRICS[metric].unit, row["metrics"][metric]
+    if unit == "bytes":
+        return f"{label}: {size(figure['value'])}"
+    low, high = figure["low"], figure["high"]
+    interval = "no interval" if low is None or high is None else f"95% interval {digits(low)} to {digits(high)}"
+    return f"{label}: {digits(figure['value'] or 0)} {unit} ({interval})"
