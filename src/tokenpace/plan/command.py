@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from tokenpace import engines
 from tokenpace.errors import InputError
 from tokenpace.plan.build import flag_name
+from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.records import Budget, Case, CommandName, Experiment, Loaded, Settings, Variant
 
@@ -32,7 +33,7 @@ def commands(experiment: Experiment, budget: Budget, loaded: Mapping[str, Loaded
     With `loaded`, the command also fixes what each engine chose by itself, such as the device and the number of
     threads. Secrets were never saved, and show as ***.
     """
-    variants = [_pinned(experiment.command, one, (loaded or {}).get(one.name)) for one in experiment.variants]
+    variants = [_as_typed(experiment.command, one, (loaded or {}).get(one.name)) for one in experiment.variants]
     rest = _variants(variants) + _options(_PLANS[experiment.command], experiment.options | asdict(budget))
     grids = _grids(experiment.cases)
     words = (["tokenpace", experiment.command, *_sizes(grid), *rest] for grid in grids[:_MOST_COMMANDS])
@@ -42,30 +43,40 @@ def commands(experiment: Experiment, budget: Budget, loaded: Mapping[str, Loaded
     return lines
 
 
-def _pinned(command: CommandName, variant: Variant, loaded: Loaded | None) -> Variant:
-    """Add to a variant the settings that it left to its engine, at the values that were in effect."""
-    if not loaded:
-        return variant
+def _as_typed(command: CommandName, variant: Variant, loaded: Loaded | None) -> Variant:
+    """Return a variant with all the settings that repeat it, each as the text that gives its value."""
     try:
-        accepted = engines.for_command(command, variant.settings).SETTINGS | {"env.*": str}
+        accepted = engines.for_command(command, variant.settings).SETTINGS
     except InputError:  # The run used a plug-in that is not installed here, so what it accepts is unknown.
-        return variant
+        accepted = {}
+    texts = {}
+    for key, value in (variant.settings | _chosen(variant, loaded.settings if loaded else {}, accepted)).items():
+        would_read_as_json = _kind(key, accepted) is Any and json_or_text(_text(value)) != value
+        texts[key] = json.dumps(value) if would_read_as_json else _text(value)
+    return Variant(variant.name, texts)
+
+
+def _chosen(variant: Variant, in_effect: Settings, accepted: dict[str, Any]) -> Settings:
+    """Return the settings that a variant left to its engine, at the values that were in effect."""
     chosen = {
         key: value
-        for key, value in loaded.settings.items()
+        for key, value in in_effect.items()
         if variant.settings.get(key, "auto") == "auto"
-        and _is_accepted(key, value, accepted)
-        and _is_safe_to_name(key, loaded.settings)
+        and _can_be_asked_for(value, _kind(key, accepted))
+        and _is_safe_to_name(key, in_effect)
     }
-    if loaded.settings.get("tf32"):
+    if in_effect.get("tf32"):
         chosen["env.TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
-    return Variant(variant.name, variant.settings | chosen)
+    return chosen
 
 
-def _is_accepted(key: str, value: Any, accepted: dict[str, Any]) -> bool:
-    """Tell whether an engine takes this setting at this value. Some of what it reports cannot be asked for."""
+def _kind(key: str, accepted: dict[str, Any]) -> Any:
+    """Return the type that an engine declares for a setting, or None if it has no such setting."""
     family, dot, _ = key.partition(".")
-    kind = accepted.get(f"{family}.*" if dot else key)
+    return (accepted | {"env.*": str}).get(f"{family}.*" if dot else key)
+
+
+def _can_be_asked_for(value: Any, kind: Any) -> bool:
     if kind is None or value is None:
         return False
     return value in get_args(kind) if get_origin(kind) is Literal else True
