@@ -1,14 +1,12 @@
 """The command that a report shows, run in a real shell and compared with the run that it repeats."""
 
-import html
-import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, ROOT, scripted
+from helpers import COMMAND, ROOT, SAVED, scripted
 from scripted_server import Server
 
 import tokenpace
@@ -23,12 +21,14 @@ BRIEF = {"prompt_tokens": 8, "generation_tokens": 3, "num_trials": 1}
 
 
 def repeated(summary):
-    """Run the command in a summary's page, and return the first run and the second."""
-    (shown,) = re.findall(r"<pre>(.*?)</pre>", summary.render("html"), re.DOTALL)
-    command = html.unescape(re.sub(r"</?span>", "", shown)).replace("tokenpace", shlex.join(COMMAND), 1)
+    """Run the command that repeats a summary's run, and return the first run and the second."""
+    first = read_run(summary.path)
+    (line,) = commands(first.experiment, first.budget, first.loaded)
+    assert line.isprintable()  # A page would show anything else as an escape, which the shell would not read back.
+    command = line.replace("tokenpace", shlex.join(COMMAND), 1)
     done = subprocess.run(["bash", "-c", f"{command} -o again.jsonl"], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr + done.stdout
-    return read_run(summary.path), read_run(Path("again.jsonl"))
+    return first, read_run(Path("again.jsonl"))
 
 
 def in_effect(run):
@@ -52,6 +52,11 @@ def test_what_the_engines_chose_holds_where_the_defaults_differ(tiny, gguf, monk
     assert in_effect(first) == in_effect(again)
     assert all("threads" in variant.settings for variant in again.experiment.variants)
     assert not again.has_notice("no_effect")
+
+
+def test_a_page_shows_the_settings_that_were_in_effect():
+    page = tokenpace.read(SAVED / "1-run.jsonl").render("html")
+    assert "threads=" in page[page.index("<pre>") : page.index("</pre>")]
 
 
 def test_a_tokenizer_run_repeats(tiny):

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 
-from tokenpace.plan.command import commands
 from tokenpace.records import Run
 from tokenpace.report import layout
 from tokenpace.report.document import Section
 from tokenpace.report.heading import heading
 from tokenpace.report.html import origin
 from tokenpace.report.html.charts import charts
-from tokenpace.report.html.definitions import definitions
 from tokenpace.report.html.charts.trials import details
+from tokenpace.report.html.definitions import definitions
 from tokenpace.report.html.frame import drawn, render_page, templates
 from tokenpace.report.naming import with_short_names
 from tokenpace.summary.names import short_names
@@ -23,15 +22,14 @@ def fragment(figures: Figures) -> str:
     return templates.get_template("notebook.html").render(opening=opening, details=_details(figures, opening))
 
 
-def render(figures: Figures, runs: Mapping[str, Run], _: object = None) -> str:
-    """Return the report as a whole page."""
+def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> str:
+    """Return the report as a whole page, which ends with the commands that repeat its runs."""
     trials = details(runs, short_names(figures["variants"]))
     figures = with_short_names(figures)
     opening = layout.layout(figures, gate_first=True)[1:]  # The page has a fuller heading than the terminal's.
     rest = _details(figures, opening)
     leading, others = charts(figures, trials)
     pictures = drawn([*leading, *others], origin.chart_notes(figures, runs), origin.file_stem(figures, runs))
-    repeats = [line for run in runs.values() for line in commands(run.experiment, run.budget, run.loaded)]
     title, *subtitles = heading(figures)
     return render_page(
         "page.html",
@@ -44,7 +42,7 @@ def render(figures: Figures, runs: Mapping[str, Run], _: object = None) -> str:
         details=rest,
         environment=[origin.machines_table(runs), origin.software_table(figures)],
         definitions=definitions([*opening, *rest], [*leading, *others]),
-        commands=list(dict.fromkeys(repeats)),
+        commands=commands,
     )
 
 

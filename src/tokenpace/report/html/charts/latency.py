@@ -40,7 +40,9 @@ def percentiles(figures: Figures, rows: Sequence[Row]) -> list[Chart]:
 
     def tail(row: Row, metric: str) -> list[Point]:
         return [
-            Point(_PERCENTILES.index(rank), ms, tip=f"{full_name(row)}\n{METRICS[metric].label} {rank}: {digits(ms)} ms")
+            Point(
+                _PERCENTILES.index(rank), ms, tip=f"{full_name(row)}\n{METRICS[metric].label} {rank}: {digits(ms)} ms"
+            )
             for rank, ms in _known_percentiles(row, metric).items()
         ]
 
