@@ -132,15 +132,13 @@ _COMPARISONS = {
         _BOTH + "one prefills some requests while it decodes others. So their prefill and decode speeds mean "
         "different things. Only their overall speed is compared."
     ),
-    "work_differs": _BOTH + "their prompts were not the same tokens. The work differs, and outputs are not compared.",
+    "work_differs": _BOTH + "their prompts were not the same tokens, so the work differs. Outputs are not compared.",
     "outputs_differ.too_few": _OUTPUTS + "That is too little to tell rounding from a fault.",
     "outputs_differ.fault": (
         _OUTPUTS + "They differ at once, which rounding does not explain: this is another model, or a broken one. "
         "Read its output before you trust its speed."
     ),
-    "outputs_differ.suspect": (
-        _OUTPUTS + "They differ sooner than rounding usually makes them: check this variant's quality."
-    ),
+    "outputs_differ.suspect": (_OUTPUTS + "They differ sooner than rounding usually makes them: check their quality."),
     "outputs_differ.rounding": _OUTPUTS + "They differ only now and then, as rounding drift does at a near tie.",
     "outputs_differ.ids": (
         _BOTH + "the same text gave different ids. Where their number differs too, MB a second is compared."
