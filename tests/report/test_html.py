@@ -1,6 +1,7 @@
 """The HTML report and its charts, in a real browser."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import combinations
 from pathlib import Path
@@ -42,8 +43,9 @@ def comparison(folder):
 
 @pytest.fixture(scope="module")
 def load_test(folder):
-    """A server that answers at once, until four requests are under way and one of them waits 1.2 s."""
-    server = Server(lambda body: ordinary(body, 1.2 if server.open >= 3 else 0.1))
+    """A server that answers in 0.1 s, but keeps the fourth request under way waiting for 1.2 s."""
+    with ThreadPoolExecutor() as pool:  # The browser's event loop may be running in this thread.
+        server = pool.submit(Server, lambda body: ordinary(body, 1.2 if server.open >= 3 else 0.1)).result()
     options = {"prompt_tokens": 8, "generation_tokens": 3, "num_trials": 1, "requests": 4, "slo": "ttft=1s"}
     try:
         return tokenpace.load(server.url, concurrency="1,2,4", output=folder / "server.jsonl", **options)
@@ -95,8 +97,8 @@ def test_a_comparison_opens_with_the_answer_and_one_ranked_table(opened, compari
     (table,) = page.locator("table:visible").all()
     assert table.locator("tbody th:visible").all_inner_texts() == ["quantization=int8", "tuned", "plain"]
     assert table.bounding_box()["y"] < 400
-    assert titles(page, "#charts") == ["Speedup in decode", "Decode speed", "Decode speed against memory"]
-    assert {"1x", "speedup over plain (log scale)"} <= set(texts(chart(page, "Speedup in decode")))
+    assert titles(page, "#charts") == ["Speedup in output", "Output speed", "Output speed against memory"]
+    assert {"1x", "speedup over plain (log scale)"} <= set(texts(chart(page, "Speedup in output")))
     assert not overlapping_texts(page)
 
 
@@ -116,7 +118,7 @@ def test_one_row_has_a_chart_with_exact_figures_on_hover_and_focus(opened, one_r
 
 def test_arrow_keys_move_between_points(opened, comparison):
     page = opened(html(comparison))
-    chart(page, "Decode speed").locator(".spot").first.focus()
+    chart(page, "Output speed").locator(".spot").first.focus()
     page.keyboard.press("ArrowDown")
     assert page.inner_text("#tip").startswith("tuned")
 
@@ -211,10 +213,10 @@ def test_a_saved_chart_stands_alone(opened, comparison):
     page.emulate_media(color_scheme="dark")
     for kind in ("SVG", "PNG"):
         with page.expect_download() as download:
-            chart(page, "Decode speed").get_by_text(f"Save {kind}").click()
+            chart(page, "Output speed").get_by_text(f"Save {kind}").click()
         saved[kind] = download.value.suggested_filename
         download.value.save_as(saved[kind])
-    assert re.fullmatch(r"tiny-model-\d{8}t\d{6}-decode-speed\.svg", saved["SVG"])
+    assert re.fullmatch(r"tiny-model-\d{8}t\d{6}-output-speed\.svg", saved["SVG"])
     text = " ".join(ElementTree.parse(saved["SVG"]).getroot().itertext())
     for fact in ("Model: org/tiny-model", "Baseline: plain", f"Hardware: {comparison.environment['cpu'][:8]}", "95%"):
         assert fact in text
