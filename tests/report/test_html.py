@@ -43,12 +43,12 @@ def comparison(folder):
 
 @pytest.fixture(scope="module")
 def load_test(folder):
-    """A server that answers in 0.1 s, but keeps the fourth request under way waiting for 1.2 s."""
+    """A server that answers in 0.1 s, but in 1.2 s once three requests are under way."""
     with ThreadPoolExecutor() as pool:  # The browser's event loop may be running in this thread.
         server = pool.submit(Server, lambda body: ordinary(body, 1.2 if server.open >= 3 else 0.1)).result()
-    options = {"prompt_tokens": 8, "generation_tokens": 3, "num_trials": 1, "requests": 4, "slo": "ttft=1s"}
+    options = {"prompt_tokens": 8, "generation_tokens": 3, "num_trials": 1, "requests": 8, "slo": "ttft=1s"}
     try:
-        return tokenpace.load(server.url, concurrency="1,2,4", output=folder / "server.jsonl", **options)
+        return tokenpace.load(server.url, concurrency="1,2,8", output=folder / "server.jsonl", **options)
     finally:
         server.stop()
 
@@ -138,7 +138,7 @@ def test_a_sweep_with_failures_keeps_its_row_labels_on_a_phone(opened):
 
 
 def test_a_long_name_wraps_only_at_its_punctuation(opened):
-    name = "model=HuggingFaceTB/SmolLM2-135M-Instruct,quantize_activations=true"
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct/quantize_activations=true"
     page = opened(html(scripted(variant=[{"name": "a"}, {"name": name}], rounds=1)))
     lines = page.locator("#answer .label span", has_text="Hugging").evaluate(
         """(cell) => {
@@ -152,11 +152,13 @@ def test_a_long_name_wraps_only_at_its_punctuation(opened):
         }"""
     )
     assert "".join(lines) == name and len(lines) > 1 and not any(line[-1].isalnum() for line in lines[:-1])
+    drawn_lines = [line for line in texts(page) if line.startswith("Hugging")]
+    assert drawn_lines and not any(line[-1].isalnum() for line in drawn_lines)
 
 
 def test_latency_charts_draw_the_slo_and_mark_who_meets_it(opened, load_test):
     page = opened(html(load_test))
-    assert re.search(r"SLO: 2\..*At concurrency 4.*TTFT", page.inner_text("#answer"), re.DOTALL)
+    assert re.search(r"SLO: 2\..*At concurrency 8.*TTFT missed its limit", page.inner_text("#answer"), re.DOTALL)
     figure = chart(page, "TTFT against throughput")
     assert titles(page)[0] == "TTFT against throughput" and "SLO: 1,000 ms" in texts(figure)
     assert [figure.locator(marks).count() for marks in (".threshold", ".meets use", ".misses use")] == [1, 2, 1]

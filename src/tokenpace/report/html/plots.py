@@ -8,7 +8,6 @@ import warnings
 from dataclasses import dataclass, field
 from html import escape
 from io import StringIO
-from textwrap import fill
 from typing import Any
 
 import matplotlib
@@ -112,11 +111,15 @@ def _spots(drawing: _Drawing) -> str:
 
 
 def _wrapped(text: str, width: int) -> str:
-    """Wrap text to about three lines. A longer one loses its middle, as names tend to differ at their ends."""
+    """Wrap text to about three lines, at spaces or else after punctuation.
+
+    A longer text loses its middle, as names tend to differ at their ends.
+    """
     text = printable(text)
     if len(text) > 3 * width:
         text = f"{text[:width]}…{text[-2 * width + 9 :]}"
-    return fill(text, width, break_on_hyphens=False)
+    a_line = rf".{{1,{width}}}(?= |$)|.{{1,{width - 1}}}[-/=_,]|.{{1,{width}}}"
+    return "\n".join(line.strip() for line in re.findall(a_line, text))
 
 
 def _plain(value: float, _: Any = None) -> str:
