@@ -103,9 +103,7 @@ def report(scenario: str, files: list[Path]) -> None:
         return f"±{median(log(run[metric]['speedup']['high'] / run[metric]['speedup']['low']) / 2 for run in runs):.2%}"
 
     print(f"{scenario}: {len(runs)} runs, a median of {median(seconds):.0f} s (at most {max(seconds):.0f})")
-    print(
-        f"  median intervals: decode {reach('decode_tps')}, prefill {reach('prefill_tps')}, output {reach('output_tps')}"
-    )
+    print("  median intervals:", ", ".join(f"{metric} {reach(metric)}" for metric in runs[0]))
     print(f"  judged by steps in {sum(run['decode_tps']['method'] == 'steps' for run in runs)}")
     decodes = [run["decode_tps"] for run in runs]
     if scenario == "twins":

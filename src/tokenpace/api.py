@@ -60,7 +60,9 @@ class Summary:
         """
         if format != "html":
             return formats.render(self._figures, format, details)
-        repeats = [command for run in self._runs.values() for command in commands(run.experiment, run.budget)]
+        repeats = [
+            command for run in self._runs.values() for command in commands(run.experiment, run.budget, run.loaded)
+        ]
         return page.render(self._figures, self._runs, list(dict.fromkeys(repeats)))
 
     def __repr__(self) -> str:

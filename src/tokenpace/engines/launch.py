@@ -1,5 +1,6 @@
 """Starts and watches a server. It is in the worker's process group, and so ends with the worker."""
 
+import os
 import resource
 import signal
 import socket
@@ -30,6 +31,12 @@ def raise_file_limit() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             break
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _has_left_our_group(process: psutil.Process) -> bool:
+    with suppress(ProcessLookupError):
+        return os.getpgid(process.pid) != os.getpgrp()
+    return False
 
 
 class LaunchedServer:
@@ -69,6 +76,9 @@ class LaunchedServer:
             yield
             return
         processes = self._processes()
+        if any(_has_left_our_group(process) for process in processes):
+            # Only this group is woken and ended when a run is killed, so such a process could stay stopped for ever.
+            raise MeasureError("error", "the server has a process in a group of its own: use --interleave trials")
 
         def signal_all(number: int) -> None:
             for process in processes:

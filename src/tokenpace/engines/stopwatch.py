@@ -68,7 +68,7 @@ class Stopwatch:
         return layer > 0 and layer * turns // layers > (layer - 1) * turns // layers
 
     def pause_with(self, at_rest: AtRest, pid: int | None = None) -> None:
-        """Say how to stop work that would go on during a pause, and in which process it runs if not in this."""
+        """Set the context manager that halts background work during a pause, and the process that does that work."""
         self._at_rest = at_rest
         if self._plan and pid:
             self._contention = Contention(pid, self._cores)

@@ -51,7 +51,7 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     step = min(max(map(_step_seconds, traces)) for traces in requests) or seconds
     return TurnPlan(
         seconds,
-        prefill_turns=max(1, int(2 * prefill / seconds)),  # Its turns are shorter, as there are so few of them.
+        prefill_turns=max(1, int(2 * prefill / seconds)),  # Half as long, so that a short prefill still has several.
         decode_turns=max(1, int(step / seconds)),
         decode_steps=ceil(seconds / step),
         variants=len(variants),
@@ -71,7 +71,7 @@ def _turn_seconds(loaded: Loaded, run: Run) -> float:
 
 def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns: TurnPlan) -> Step | None:
     """The next trial of a case in this round, or None if the round has had its share."""
-    # The variant with the fewest is the one to go by, as after a retry the others have some from before.
+    # Count by the variant with the fewest, since an interruption can fall between the saving of two trials.
     stepped = min((run.stepped_trials(name, case) for name in variants), key=len)
     full = [trial for trial in stepped if not trial.prefill_only]
     whole, prefills = min(len(run.trials(name, case)) for name in variants), len(stepped) - len(full)
@@ -79,7 +79,9 @@ def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns
     full_step = replace(step_for(run, variants, case, round, alike=len(full)), turns=turns)
     if run.budget.num_trials:
         due = budget.trials_due(run, round)
-        return full_step if len(full) < due else whole_step if whole < due else None
+        if len(full) < due:
+            return full_step
+        return whole_step if whole < due else None
     if budget.seconds_spent(run, variants, case) + _restart_seconds(run) >= run.budget.max_time:
         return None
     # A round opens with a stepped trial, so that its whole one meets workers that have done the full work before.

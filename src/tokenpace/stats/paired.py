@@ -26,7 +26,8 @@ def speedups(run: Run, baseline: str, variant: str, case: Case) -> dict[str, Spe
     for metric in _metrics(run, baseline, variant, case):
         by_steps = _from_steps(run, baseline, variant, case, metric, alpha) if trusts_steps else None
         by_trials = _from_trials(run, baseline, variant, case, metric, alpha)
-        if speedup := by_steps if by_steps and (by_steps.overall.reach or not by_trials) else by_trials:
+        has_an_interval = by_steps and by_steps.overall.reach
+        if speedup := by_steps if has_an_interval else (by_trials or by_steps):
             overall = speedup.overall.widened(normal_reach(_unrenewed_deviation(run, baseline, variant), alpha))
             found[metric.name] = replace(speedup, overall=overall)
     return found

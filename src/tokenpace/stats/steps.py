@@ -83,14 +83,14 @@ def paired_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, n
     Trials whose steps do not match, as when their answers differ in length, are one step.
     """
     values = of_trial(metric.name, first), of_trial(metric.name, second)
-    if not (values[0] and values[1]):
+    if not (values[0] and values[1]) or any(trace.error for trace in (*first.traces, *second.traces)):
         return None
     speedup = values[0] / values[1] if metric.lower_is_better else values[1] / values[0]
     by_turns = _turns_match(first, second)
     (times, calm), (other_times, other_calm) = _steps(metric, first, by_turns), _steps(metric, second, by_turns)
     if len(times) != len(other_times) or metric.per_request:
         return np.array([[times.sum(), times.sum() / speedup]]), np.array([calm.all() and other_calm.all()])
-    # The scale is 1 unless the two did different amounts of work in these steps.
+    # Scale the variant's times so that the totals give the metric's own ratio, which allows for its token counts.
     scale = times.sum() / speedup / other_times.sum()
     counted = (times > 0) | (other_times > 0)
     return np.column_stack([times, other_times * scale])[counted], (calm & other_calm)[counted]
@@ -111,13 +111,13 @@ def _steps(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, np.nda
     leaders = traces[:: trial.case.batch_size or 1]  # The rest of a batch has the same ticks.
     ends = [min(trace.start for trace in traces), max(trace.ticks[-1] for trace in traces)]
     ticks = np.unique(np.concatenate([ends, *(trace.ticks for trace in leaders)]))
-    moments = np.array([0.0, *(turn.end for turn in turns)]) if by_turns else ticks
+    starts = [0.0, *(turn.end for turn in turns)]
+    moments = np.array(starts) if by_turns else ticks
     spans = {
         "prefill": [(trace.start, trace.ticks[0]) for trace in traces],
         "decode": [(trace.ticks[0], trace.ticks[-1]) for trace in traces],
     }.get(metric.phase or "", [(ends[0], ends[1])])
     seconds = _covered_between(moments, spans)
-    starts = [0.0, *(turn.end for turn in turns)]
     disturbed = [
         (start, turn.end)
         for start, turn in zip(starts, turns, strict=False)

@@ -34,19 +34,21 @@ def row_is_precise(run: Run, variant: str, case: Case) -> bool:
 def pairs_are_precise(run: Run, variants: Sequence[str], case: Case) -> bool:
     """Whether more trials of these same processes would narrow no speedup beyond --precision."""
     first, *others = (run.trials(variant, case) for variant in variants)
-    speedups = (
+    found = (
         paired(log_speeds(metric.name, first), log_speeds(metric.name, other), paired_alpha(run.experiment))
         for other in others
         for metric in comparable(run.experiment.command, first, other)
     )
-    return all(_is_within(one.sampling, row_precision(run)) for one in speedups if one)
+    return all(_is_within(one.sampling, row_precision(run)) for one in found if one)
 
 
 def is_settled(run: Run, variants: Sequence[str], case: Case) -> bool:
     """Whether every speedup is known well enough to need no further round."""
     first, *others = variants
-    found = [speedup for other in others for speedup in speedups(run, first, other, case).values()]
-    return bool(found) and all(_is_settled(speedup, run.budget.precision) for speedup in found)
+    found = [speedups(run, first, other, case).values() for other in others]
+    if not (found and all(found)):
+        return False
+    return all(_is_settled(speedup, run.budget.precision) for by_metric in found for speedup in by_metric)
 
 
 def _is_settled(speedup: Speedup, precision: float | None) -> bool:

@@ -24,6 +24,8 @@ def add_gate(
     doubts: list[str] = []
     if not figures["comparisons"]:
         reasons.append("There is nothing to compare.")
+    else:
+        reasons += [text for baseline, variant in pairs if variant for text in _uncompared(figures, baseline, variant)]
     if slower is not None:
         least_speedup = 1 / (1 + slower)
         for own in _by_variant(figures["comparisons"]):
@@ -76,6 +78,14 @@ def _told(worst: T, what: str, everywhere: Sequence[T], varying: set[str]) -> st
     where = f" at {sentences.cases_text([worst['case']], varying)}" if varying else ""
     also = f" Also at {sentences.cases_text(others, varying)}." if others else ""
     return f"{worst['variant']} against {worst['baseline']}{where}: {what}.{also}"
+
+
+def _uncompared(figures: Figures, baseline: VariantResults, variant: VariantResults) -> Iterator[str]:
+    """Name the cases that both measured, but in no pair of trials, as when a run was interrupted between them."""
+    compared = {Case(**one["case"]) for one in figures["comparisons"] if one["variant"] == variant.label}
+    measured = [case for case in baseline.run.experiment.cases if baseline.was_measured(case)]
+    if cases := [str(case) for case in measured if variant.was_measured(case) and case not in compared]:
+        yield f"At {sentences.listed(cases)}: {variant.label} has too few trials to compare with {baseline.label}."
 
 
 def _lost_rows(baseline: VariantResults, variant: VariantResults | None) -> list[str]:

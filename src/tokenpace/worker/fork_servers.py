@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenpace.worker.protocol import Call, Failed, Fork, Invoke, Load, Value
 from tokenpace.worker.spawning import Child, process_settings, spawn_anew
 
 _FORKING = "tokenpace.worker.forking"
+_LONGEST_IMPORT_SECONDS = 300
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's
 
 
@@ -30,6 +32,7 @@ class ForkServer:
     def __init__(self, load: Load, log: Log) -> None:
         self._process = Process(partial(spawn_anew, load.settings), log, "the fork server")
         self.pid = self._process.pid
+        self._settings = load.settings
         self._unanswered = 0
         self._can_fork = True
         self._exit_codes: dict[int, int | None] = {}
@@ -46,13 +49,18 @@ class ForkServer:
         """
         while self._can_fork and self._unanswered:
             self._unanswered -= 1
-            self._can_fork = self._process.receive() == Value(True)
+            has_answered = bool(wait([self._process.fileno()], _LONGEST_IMPORT_SECONDS))
+            self._can_fork = has_answered and self._process.receive() == Value(True)
         if not self._can_fork:
             self.stop()
         return self._can_fork
 
     def spawn(self, channel: int, lifeline: int, output: int) -> Child:
-        pid = self._ask(Fork(), channel, lifeline, output)
+        """Fork a worker, or start one anew if this server has died."""
+        try:
+            pid = self._ask(Fork(), channel, lifeline, output)
+        except MeasureError:
+            return spawn_anew(self._settings, channel, lifeline, output)
         return Child(pid, partial(self._exit_code, pid))
 
     def _exit_code(self, pid: int, timeout: float) -> int | None:

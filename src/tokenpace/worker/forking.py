@@ -42,6 +42,7 @@ def fork_worker(channel: int, lifeline: int, output: int, serve: Callable[[], No
         for descriptor in (channel, lifeline, output):
             os.close(descriptor)
         return pid
+    code = 1
     try:
         os.setsid()
         for source, target in ((lifeline, 0), (output, 1), (output, 2)):
@@ -54,9 +55,12 @@ def fork_worker(channel: int, lifeline: int, output: int, serve: Callable[[], No
         for address in _resident_library_pages:
             ctypes.string_at(address, 1)
         serve()
+        code = 0
+    except SystemExit as exiting:
+        code = exiting.code if isinstance(exiting.code, int) else int(exiting.code is not None)
     finally:
         sys.stdout.flush()
-        os._exit(0)
+        os._exit(code)
 
 
 def exit_code(pid: int, timeout: float) -> int | None:

@@ -22,7 +22,7 @@ from tokenpace.engines.transformers.continuous import ContinuousBatches
 from tokenpace.engines.transformers.shape import main_dtype, model_shape, tensors_of
 from tokenpace.engines.transformers.static import StaticBatches
 from tokenpace.meters import Meter
-from tokenpace.meters.cpu import Growth
+from tokenpace.meters.cpu import Growth, usable_cores
 from tokenpace.records import (
     SHARDED,
     Case,
@@ -182,7 +182,8 @@ class TransformersEngine:
         """Whether a trial can pause. It cannot over several ranks, or in continuous batching's own thread."""
         if "place" in self._settings or found["batching"] == "continuous":
             return None
-        return "fair" if found["device"] == "cpu" else "possible"
+        # Pinning would crowd the surplus threads together, and so slow a variant that has more of them than cores.
+        return "fair" if found["device"] == "cpu" and found["threads"] <= len(usable_cores()) else "possible"
 
     def _libraries(self) -> dict[str, str]:
         libraries = {"torch": str(torch.__version__), "transformers": transformers.__version__}
