@@ -61,7 +61,9 @@ class Summary:
         if format != "html":
             return formats.render(self._figures, format, details)
         repeats = [
-            command for run in self._runs.values() for command in commands(run.header.experiment, run.budget, run.loaded)
+            command
+            for run in self._runs.values()
+            for command in commands(run.header.experiment, run.budget, run.loaded)
         ]
         return page.render(self._figures, self._runs, list(dict.fromkeys(repeats)))
 

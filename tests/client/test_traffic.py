@@ -39,7 +39,7 @@ class Chat:
         if self.context and len(tokens) + count > self.context:
             message = f"This model's maximum context length is {self.context} tokens."
             return web.json_response({"error": {"message": message}}, status=400)
-        cached = max((len(commonprefix([tokens, earlier])) for earlier in self.seen), default=0)
+        cached = max((len(commonprefix([tokens, earlier])) for earlier in self.seen), default=0)  # noqa: RUF071
         words = [f" answer{len(self.seen)}.{number}" for number in range(count)]
         self.seen.append(tokens + [word.strip() for word in words if isinstance(tokens[0], str)])
         self.answers.append("".join(words))

@@ -194,7 +194,7 @@ def test_every_command_opens_with_an_answer(name, opening):
 def test_a_load_test_without_an_slo_answers_with_its_throughput():
     figures = tokenpace.read(SAVED / "1-load.jsonl").to_dict() | {"service_levels": []}
     assert re.match(
-        r"The highest throughput is .* at concurrency 4, with TTFT 1,091 ms and TPOT", answer(figures)[0].text
+        r"The highest steady throughput is .* at concurrency 4, with TTFT 1,091 ms and TPOT", answer(figures)[0].text
     )
 
 

@@ -71,12 +71,12 @@ def test_a_gate_leads_a_comment_and_is_told_beside_a_file():
 
 def test_a_service_level_says_when_it_rests_on_too_few_requests():
     figures = tokenpace.read(SAVED / "1-load.jsonl").to_dict()
-    level = figures["service_levels"][0] | {"highest": 1}
-    thin, enough = (service_levels(figures | {"service_levels": [level | {"requests": n}]}) for n in (16, 100))
-    assert (
-        enough[0].text.endswith("SLO: 1.") and "At concurrency 4, 0% of requests met it: TTFT missed" in enough[1].text
-    )
-    assert "16 requests, too few to show 99%" in thin[1].text and "too few" not in enough[1].text
+    level = figures["service_levels"][0] | {"highest": 1, "lowest_failing": 4}
+    levels = (level | {"requests": 16}, level | {"requests": 299, "confirmed": True})
+    thin, enough = (service_levels(figures | {"service_levels": [one]}) for one in levels)
+    assert enough[0].text == "It holds 1 user within the SLO."
+    assert "At 4 users, the limit on TTFT broke: 0% of 32 requests were within it" in enough[1].text
+    assert "16 requests, and this SLO needs 299" in thin[1].text and "not yet shown" not in enough[1].text
 
 
 def test_names_stay_text_in_every_format():

@@ -62,11 +62,6 @@ def _delays(line: Timeline) -> Floats:
 
     Tokens after the last arrival are left out where there are others, since the drain speeds them up.
     """
-    steps = np.divide(line.ends - line.first_ticks, np.maximum(1, line.tokens - 1))
-    for index in np.flatnonzero((line.first_ticks < line.last_arrival) & (line.last_arrival < line.ends)):
-        trace = line.traces[index]
-        if (ticks := int(np.searchsorted(trace.ticks, line.last_arrival))) > 1:
-            tokens = sum(trace.tick_tokens[1:ticks]) if trace.tick_tokens else ticks - 1
-            steps[index] = (trace.ticks[ticks - 1] - trace.ticks[0]) / max(1, tokens)
+    steps = line.decode_seconds_at_pace_before(line.last_arrival) / np.maximum(1, line.tokens - 1)
     delays: Floats = line.first_ticks - line.starts + steps * (line.tokens.mean() - 1)
     return delays

@@ -108,23 +108,24 @@ def _at_capacity(line: Timeline, queue: Backlog) -> list[float]:
 
 
 def _closed_loop(line: Timeline, users: int, think_time: float) -> list[float]:
-    """Tokens a second while every user was at work.
+    """Tokens a second while every user was at work: the number at work, times what one gets a second (Little's law).
 
-    Each request's tokens are spread evenly over its time and the pause after it. Counting them as they came would
-    depend on where the window cuts the waves in which such requests often move.
+    Counting tokens as they came would depend on where the window cuts the waves in which such requests often move,
+    and would favour short answers, since long ones take a while to gather in the streams that they go on to hold.
     """
     if len(line.visit_ends) <= users:
         return []
-    cycles = np.maximum(line.ends + think_time - line.starts, 1e-9)
-    typical = float(np.median(cycles))
-    first_wave_over = np.sort(line.visit_ends)[users - 1]
-    # Long answers take a while to gather in the share of streams that they will go on to hold.
-    long_ones_gathered = line.origin + min(np.percentile(cycles, 90), (line.last_arrival - line.origin) / 2)
-    # The drain begins when a user first ends and is not replaced. It speeds up the requests that are then under way.
-    drain = np.min(line.visit_ends, where=line.visit_ends > line.last_arrival, initial=line.ends.max()) + think_time
-    begin, end = float(max(first_wave_over, long_ones_gathered)), float(drain - typical)
-    if end - begin < _LEAST_WINDOW * typical:
+    typical = float(np.median(line.ends - line.starts)) + think_time
+    # The drain begins when a user first ends and is not replaced.
+    drain = float(np.min(line.visit_ends, where=line.visit_ends > line.last_arrival, initial=line.ends.max()))
+    begin, end = float(np.sort(line.visit_ends)[users - 1]), drain + think_time - typical
+    counted = np.flatnonzero((line.starts >= line.visit_starts[users]) & (line.starts <= end))
+    if end - begin <= _LEAST_WINDOW * typical or not len(counted):
         return []
-    edges = _edges(begin, end, typical)
-    done = [np.dot(line.tokens, np.clip((edge - line.starts) / cycles, 0, 1)) for edge in edges]
-    return list(map(float, np.diff(done) / np.diff(edges)))
+    at_work = np.sum(np.clip(line.ends + think_time, begin, end) - np.clip(line.starts, begin, end)) / (end - begin)
+    # The drain speeds up the requests that are still under way, so they are taken to have kept their earlier pace.
+    seconds = line.first_ticks - line.starts + line.decode_seconds_at_pace_before(drain + think_time) + think_time
+    stretches = np.array_split(counted, min(len(counted), len(_edges(begin, end, typical)) - 1))
+    paces = np.array([line.tokens[part].sum() / seconds[part].sum() for part in stretches])
+    overall = at_work * line.tokens[counted].sum() / seconds[counted].sum()
+    return list(map(float, overall * paces / paces.mean()))

@@ -104,11 +104,11 @@ _TABLE = (
     ),
     Metric("slo_share", "within SLO", "share", "requests within the SLO, over all requests", _LOAD, column_in=_LOAD),
     Metric(
-        "steady_tps", "steady", "tok/s", "generated tokens a second, with ramp-up and drain left out",
+        "steady_tps", "steady output", "tok/s", "generated tokens a second, with ramp-up and drain left out",
         _LOAD, column_in=_LOAD, charted_against=("concurrency", "rate", "speed"), steady_form_of="output_tps",
     ),
     Metric(
-        "steady_requests_per_s", "steady", "req/s",
+        "steady_requests_per_s", "steady requests", "/s",
         "completed requests a second, with ramp-up and drain left out",
         _LOAD, column_in=_LOAD, steady_form_of="requests_per_s",
     ),

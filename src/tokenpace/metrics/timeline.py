@@ -34,6 +34,16 @@ class Timeline:
                 total[place] += sum(trace.tick_tokens[:ticks]) if trace.tick_tokens else ticks
         return total
 
+    def decode_seconds_at_pace_before(self, moment: float) -> Floats:
+        """How long each request decoded or, if it was doing so at a moment, would have at the pace it had till then."""
+        seconds = self.ends - self.first_ticks
+        for index in np.flatnonzero((self.first_ticks < moment) & (moment < self.ends)):
+            trace = self.traces[index]
+            ticks = int(np.searchsorted(trace.ticks, moment))
+            if tokens := sum(trace.tick_tokens[1:ticks]) if trace.tick_tokens else ticks - 1:
+                seconds[index] = (trace.ticks[ticks - 1] - trace.ticks[0]) * trace.decoded_tokens / tokens
+        return seconds
+
 
 def timeline(trial: Trial) -> Timeline | None:
     """Lay a trial out in time, or return None if it has too few requests for that."""

@@ -36,7 +36,8 @@ def of_trial(name: str, trial: Trial) -> float | None:
             trial.known[name] = float(np.median(samples, overwrite_input=True))
         else:
             trial.known[name] = metric.per_trial(trial) if metric.per_trial and not trial.partial else None
-    return trial.known[name]
+    value: float | None = trial.known[name]
+    return value
 
 
 def values(name: str, trials: Iterable[Trial]) -> list[float]:

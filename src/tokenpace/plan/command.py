@@ -152,7 +152,7 @@ def _options(kind: type[Plan], saved: dict[str, Any]) -> list[str]:
 
 def _grids(cases: list[Case]) -> list[dict[str, list[Any]]]:
     """Split the cases, in order, into groups that are each a product of lists, and as long as they can be."""
-    waiting = [{key: value for key, value in case.sizes().items() if value} for case in cases]
+    waiting = [{key: case.size_text(key).replace(",", "") for key in case.size_names()} for case in cases]
     grids = []
     while waiting:
         seen: dict[str, dict[Any, None]] = {key: {} for key in waiting[0]}

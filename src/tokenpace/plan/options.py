@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from tokenpace import redaction
 from tokenpace.plan.values import (
     Choices,
     Fraction,
@@ -257,18 +258,19 @@ class LoadPlan(GeneratingPlan):
     seed: Annotated[int, Flag(METHOD, "N", "Fixes the prompts, which are otherwise new in each run.")] = 0
     timeout: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "A request that takes longer has failed.")] = 600
     slo: Annotated[SloLimits, Flag(
-        GATE, "ttft=500ms,...", "Limits on each request's ttft, tpot or latency, or on a percentile: ttft.p90=1s.")] = {}
+        GATE, "ttft=500ms,...", "Limits on ttft, tpot or latency: of each request, or as ttft.p90=1s.")] = {}
     slo_target: Annotated[Fraction, Field(gt=0, le=1), Flag(
         GATE, "PERCENT", "A level meets --slo if this many of its requests do.")] = 0.99
     max_error_rate: Annotated[Fraction, Flag(GATE, "PERCENT", "A row is an error if more requests fail.")] = 0.01
 
     def hidden_settings(self) -> dict[str, Any]:
         access = {"headers": self.header, "api_key_env": self.api_key_env, "timeout": self.timeout}
-        needs = {"conversations": bool(self.turns), "system_prompts": bool(self.shared_prefix), "trace": bool(self.trace)}
+        needs = {"conversations": self.turns, "system_prompts": self.shared_prefix, "trace": self.trace}
         return {"client": access | needs | {"server_metrics": self.server_metrics}}
 
     def secrets(self) -> list[str]:
-        return [*self.header.values(), os.environ.get(self.api_key_env or "", "").strip()]
+        key = os.environ.get(self.api_key_env or "", "").strip()
+        return [*self.header.values(), key, *redaction.find(self.server_metrics)]
 
     def worker_timeout(self) -> float:
         return self.timeout + 120  # the client times requests out by itself

@@ -49,6 +49,10 @@ class Case:
     def at_level(self, level: Any) -> "Case":
         return replace(self, **{self.level_kind: level})
 
+    def size_names(self) -> list[str]:
+        """The sizes that it has, with a range as one."""
+        return [name for name, size in asdict(self).items() if size and not name.startswith("min_")]
+
     def size_text(self, name: str) -> str:
         """One of the sizes as the command line takes it, but with thousands separated."""
         least, size = getattr(self, f"min_{name}", None), f"{getattr(self, name):,.15g}"
@@ -58,8 +62,7 @@ class Case:
         return {k: v for k, v in asdict(self).items() if v is not None or k == "prompt_tokens"}
 
     def __str__(self) -> str:
-        names = [name for name, size in asdict(self).items() if size and not name.startswith("min_")]
-        return ", ".join(f"{name.split('_')[0]} {self.size_text(name)}" for name in names)
+        return ", ".join(f"{name.split('_')[0]} {self.size_text(name)}" for name in self.size_names())
 
 
 def fits_context(prompt_tokens: int, max_tokens: int, context: int | None) -> bool:

@@ -57,7 +57,7 @@ def has_interval(metric: Metric, command: CommandName) -> bool:
 def metric_column(metric: Metric, rows: Sequence[Row], has_intervals: bool) -> Column:
     if metric.unit in _UNITS_IN_CELLS:
         return column(metric.label.replace(" ", "\n"), rows, _plain(metric.name, _UNITS_IN_CELLS[metric.unit]))
-    title = f"{metric.label}\n{metric.unit}"
+    title = metric.label.replace(" ", "\n") + f"\n{metric.unit}"
     if has_intervals:
         return column(title, rows, lambda row: with_interval(row["metrics"][metric.name]))
     return column(title, rows, _plain(metric.name))

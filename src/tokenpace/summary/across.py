@@ -26,6 +26,7 @@ _WORK = (
     *("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "requests", "duration", "arrivals"),
     *("trace_digest", "shared_prefix", "prefixes", "turns", "think_time"),
 )
+_UNSAVED_DEFAULTS = {"prefixes": 1, "think_time": 0}  # Local runs and older files do not have these options.
 _LISTED = 6
 
 
@@ -164,6 +165,9 @@ def _merged(parts: dict[str, Analysis]) -> Analysis:
         service_levels=gathered("service_levels", "variant"),
         warnings=[],
     )
+    levels = ((label, level) for label, part in parts.items() for level in part.figures["service_levels"])
+    for merged, (label, level) in zip(figures["service_levels"], levels, strict=True):
+        merged["baseline"] = level["baseline"] and label_of(label, level["baseline"])
     notices = [
         replace(one, variant=label_of(label, one.variant or "default"))
         for label, part in parts.items()
@@ -177,7 +181,7 @@ def _machine(run: Run) -> dict[str, Any]:
 
 
 def _work(run: Run) -> dict[str, Any]:
-    return {key: run.experiment.options.get(key) for key in _WORK}
+    return {key: run.experiment.options.get(key, _UNSAVED_DEFAULTS.get(key)) for key in _WORK}
 
 
 def _setup(results: VariantResults) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def _service_level(run: Run, slo: Slo, variant: str, cases: list[Case]) -> Servi
         limited_by=probes[missed].limited_by if missed else None,
         baseline=None,
         ratio=None,
-        search=search and _search_result(search, probes),
+        search=_search_result(search, probes) if search else None,
     )
 
 

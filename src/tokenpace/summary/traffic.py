@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenpace.metrics import formulas
 from tokenpace.metrics.formulas import completed, finished, total_s
-from tokenpace.metrics.slo import EVERY_LIMIT, Slo, judge, trial_misses
+from tokenpace.metrics.slo import EVERY_LIMIT, Judgement, Slo, judge, trial_misses
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.metrics.table import METRICS
 from tokenpace.metrics.values import values
@@ -42,8 +42,11 @@ def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None
     row["shared_share"] = _shared_share(traces)
     row["turns"] = _by_turn(trials)
     row["server"] = server
-    found = judge(run, row["variant"], case)
-    row["slo"] = found and SloResult(
+    row["slo"] = _slo_result(found) if (found := judge(run, row["variant"], case)) else None
+
+
+def _slo_result(found: Judgement) -> SloResult:
+    return SloResult(
         met=found.is_met,
         confirmed=found.is_sure,
         limited_by=found.limited_by,

@@ -50,9 +50,8 @@ def _told(row: Row, rows: list[Row]) -> str:
 
 def _hits(row: Row) -> str:
     """Where sharing was asked for, how much of it the server's cache caught."""
-    hits, shared = row["metrics"].get("cache_hit_share", {}).get("value"), row.get("shared_share")
-    if not shared:
+    if not (shared := row.get("shared_share")):
         return ""
-    if hits is None:
+    if (hits := row["metrics"]["cache_hit_share"]["value"]) is None:
         return f" {percent(shared)} of prompt tokens were shared; the server does not say how many its cache hit."
     return f" The server's cache hit {percent(hits)} of prompt tokens, where {percent(shared)} were shared."

@@ -11,7 +11,7 @@ _TERMS = {
     "±": "the longer arm of a 95% interval for the median over trials",
     "speedup": "how many times as fast as the baseline a variant is, with a 95% interval; below 1x is slower",
     "verdict": "faster or slower if a speedup's interval leaves out 1, same if it is within the margin, else unclear",
-    "SLO": "the limits on each request's latency that --slo set",
+    "SLO": "the limits on latency that --slo set",
 }
 
 

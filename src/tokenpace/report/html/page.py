@@ -8,6 +8,7 @@ from tokenpace.report.document import Section
 from tokenpace.report.heading import heading
 from tokenpace.report.html import origin
 from tokenpace.report.html.charts import charts
+from tokenpace.report.html.charts.over_time import longest_trials
 from tokenpace.report.html.charts.trials import details
 from tokenpace.report.html.definitions import definitions
 from tokenpace.report.html.frame import drawn, render_page, templates
@@ -24,11 +25,12 @@ def fragment(figures: Figures) -> str:
 
 def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> str:
     """Return the report as a whole page, which ends with the commands that repeat its runs."""
-    trials = details(runs, short_names(figures["variants"]))
+    names = short_names(figures["variants"])
+    trials, longest = details(runs, names), longest_trials(runs, names)
     figures = with_short_names(figures)
     opening = layout.layout(figures, gate_first=True)[1:]  # The page has a fuller heading than the terminal's.
     rest = _details(figures, opening)
-    leading, others = charts(figures, trials)
+    leading, others = charts(figures, trials, longest)
     pictures = drawn([*leading, *others], origin.chart_notes(figures, runs), origin.file_stem(figures, runs))
     title, *subtitles = heading(figures)
     return render_page(

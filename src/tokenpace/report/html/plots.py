@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from tokenpace.report.document import printable
-from tokenpace.report.html.shapes import Bar, Bars, Chart, Mark, Point, Series
+from tokenpace.report.html.shapes import Bar, Bars, Chart, Mark, Panel, Point, Series
 
 MOST_SERIES = 14
 MOST_BARS = 40
@@ -180,14 +180,19 @@ def _key(**style: Any) -> Line2D:
 
 def _plot(chart: Chart) -> _Drawing:
     shown = sorted(chart.series, key=lambda one: one.style != "limit")[:MOST_SERIES]
-    drawing = _Drawing(axes := _axes(3.1))
-    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+    axes, *lower = _stacked_axes(len(chart.panels)) if chart.panels else [_axes(3.1)]
+    drawing = _Drawing(axes)
+    axes.set(ylabel=chart.y_label)
+    [axes, *lower][-1].set(xlabel=chart.x_label)
+    for panel_axes, panel in zip(lower, chart.panels, strict=True):
+        _draw_panel(panel_axes, panel)
     handles = {one.name: _draw_series(drawing, chart, one) for one in shown}
     for place, (name, y) in enumerate(chart.thresholds.items(), start=1):
         handles[name] = axes.axhline(y, color=_INK, linewidth=1.1, linestyle=_DASHES[place % 4], gid="threshold")
     handles |= _draw_marks(axes, chart.marks)
     points = [point for one in shown for point in one.points]
-    _scale_x(axes, chart, sorted({point.x for point in points}))
+    below = [point for panel in chart.panels for one in panel.series for point in one.points]
+    _scale_x(axes, chart, sorted({point.x for point in (*points, *below)}))
     _scale_y(axes, chart, max(point.y for point in points))
     for meets, mark in _SLO_MARKS.items():
         if marked := [(point.x, point.y) for point in points if point.meets_slo is meets]:
@@ -201,6 +206,27 @@ def _plot(chart: Chart) -> _Drawing:
             handles[_CUT] = _key(marker="^")
     _legend(axes, {name: handle for name, handle in handles.items() if name})
     return drawing
+
+
+def _stacked_axes(panels: int) -> list[Any]:
+    figure = Figure((_WIDTH, 2.3 + 1.05 * panels), _DPI, layout="constrained")
+    FigureCanvasSVG(figure)
+    return list(figure.subplots(1 + panels, sharex=True, height_ratios=[1.6, *[1] * panels]))
+
+
+def _draw_panel(axes: Any, panel: Panel) -> None:
+    for series in panel.series:
+        xs, ys = [point.x for point in series.points], [point.y for point in series.points]
+        style = (
+            {"linewidth": 1.3} if series.style == "line" else {"linestyle": "none", "marker": "o", "markersize": 2.5}
+        )
+        axes.plot(xs, ys, color=_colour(series.colour), label=series.name, **style)
+    top = max(point.y for series in panel.series for point in series.points) or 1
+    has_names = any(series.name for series in panel.series)
+    axes.set(ylabel=panel.y_label, ylim=(0, top * (1.55 if has_names else 1.15)))
+    axes.yaxis.set_major_formatter(_plain)
+    if has_names:
+        axes.legend(loc="upper left", ncols=2, fontsize=7.5, borderpad=0, frameon=False)
 
 
 def _draw_marks(axes: Any, marks: list[Mark]) -> dict[str, Any]:

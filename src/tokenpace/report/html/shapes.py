@@ -36,6 +36,14 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class Panel:
+    """A small chart under another, on the same x axis."""
+
+    y_label: str
+    series: list[Series]
+
+
+@dataclass(frozen=True)
 class Chart:
     """Series of points on two axes."""
 
@@ -50,6 +58,7 @@ class Chart:
     thresholds: dict[str, float] = field(default_factory=dict)  # horizontal lines, by their names in the legend
     metrics: tuple[str, ...] = ()  # the names of those that it shows
     marks: list[Mark] = field(default_factory=list)
+    panels: list[Panel] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

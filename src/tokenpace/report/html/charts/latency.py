@@ -20,19 +20,41 @@ def curves(figures: Figures, rows: Sequence[Row]) -> list[Chart]:
     has_slo = bool(figures["service_levels"])
 
     def curve(metric: str, along: str) -> Chart:
-        series = lines(figures, rows, along, lambda row: _point(figures, row, metric, along))
+        series = lines(figures, rows, along, lambda row: _point(row, metric, along))
         return Chart(
             f"{_TITLES[metric]} against throughput",
-            f"{INTERVALS} Each point is labelled with its {along}.{_SLO_CAPTION if has_slo else ''}",
+            f"{INTERVALS} Each point is labelled with its {along}. Throughput is the steady figure, where there is one."
+            f"{_SLO_CAPTION if has_slo else ''}",
             "output tok/s",
             "ms",
             series if has_slo else if_swept(series),
-            thresholds=_limits(figures, metric),
+            thresholds=limits_on(figures, metric),
             metrics=(metric, "output_tps"),
         )
 
-    metrics = ["ttft_ms", "tpot_ms", "latency_ms"] if _limits(figures, "latency_ms") else ["ttft_ms", "tpot_ms"]
-    return [curve(metric, along) for along in ("concurrency", "rate") for metric in metrics]
+    metrics = ["ttft_ms", "tpot_ms", "latency_ms"] if limits_on(figures, "latency_ms") else ["ttft_ms", "tpot_ms"]
+    return [curve(metric, along) for along in ("concurrency", "rate", "speed") for metric in metrics]
+
+
+def by_turn(rows: Sequence[Row]) -> list[Chart]:
+    """Chart TTFT and cache hits at each turn of the conversations."""
+    rows = [row for row in rows if len(row.get("turns", ())) > 1]
+
+    def chart(title: str, caption: str, key: str, unit: str, scale: float) -> Chart:
+        turns: list[Any] = [row["turns"] for row in rows]
+        points = ([Point(one["turn"] - 1, scale * one[key]) for one in own if one[key] is not None] for own in turns)
+        series = [
+            Series(name, own, colour) for colour, (name, own) in enumerate(zip(names(rows), points, strict=True)) if own
+        ]
+        count = max(map(len, turns), default=0)
+        return Chart(title, caption, "turn", unit, series, x_names=[str(turn + 1) for turn in range(count)])
+
+    return [
+        chart("TTFT by turn", "Medians. Each turn's prompt holds all the earlier turns.", "ttft_ms", "ms", 1),
+        chart(
+            "Cache hits by turn", "The share of prompt tokens that came from the cache.", "cache_hit_share", "%", 100
+        ),
+    ]
 
 
 def percentiles(figures: Figures, rows: Sequence[Row]) -> list[Chart]:
@@ -58,7 +80,7 @@ def percentiles(figures: Figures, rows: Sequence[Row]) -> list[Chart]:
             series,
             y_scale="log",
             x_names=_PERCENTILES[: last + 1],
-            thresholds=_limits(figures, metric),
+            thresholds=limits_on(figures, metric),
             metrics=(metric,),
         )
 
@@ -70,24 +92,24 @@ def _known_percentiles(row: Row, metric: str) -> dict[str, float]:
     return {rank: figure[rank] for rank in _PERCENTILES if figure.get(rank)}
 
 
-def _point(figures: Figures, row: Row, metric: str, along: str) -> Point | None:
+def _point(row: Row, metric: str, along: str) -> Point | None:
     """Place a row's latency at its throughput, and say whether the row meets its SLO."""
-    if not (found := point(row, value(row, "output_tps"), metric, "output_tps")):
+    speed = "steady_tps" if value(row, "steady_tps") else "output_tps"
+    if not (found := point(row, value(row, speed), metric, speed)):
         return None
     tail = ", ".join(f"{rank} {digits(ms)}" for rank, ms in _known_percentiles(row, metric).items())
     tip = f"{found.tip}\n{METRICS[metric].label} of requests: {tail} ms" if tail else found.tip
-    found = replace(found, label=f"{row['case'][along]:,}", tip=tip)
-    slo = next((level for level in figures["service_levels"] if level["variant"] == row["variant"]), None)
-    if not slo:
+    found = replace(found, label=f"{row['case'][along]:,.10g}", tip=tip)
+    if not (slo := row.get("slo")):
         return found
-    share = value(row, "slo_share") or 0
-    meets = share >= slo["target"]
-    verdict = f"{'meets' if meets else 'misses'} the SLO: {percent(share)} of requests are within it"
-    return replace(found, meets_slo=meets, tip=f"{tip}\n{verdict}")
+    verdict = "meets the SLO" if slo["met"] else f"misses the SLO ({slo['limited_by']})"
+    if (share := value(row, "slo_share")) is not None:
+        verdict += f": {percent(share)} of requests are within its limits on each"
+    return replace(found, meets_slo=slo["met"], tip=f"{tip}\n{verdict}")
 
 
-def _limits(figures: Figures, metric: str) -> dict[str, float]:
+def limits_on(figures: Figures, metric: str) -> dict[str, float]:
     """Return the SLO's limit on a latency, in ms. Files that are shown together may each have their own."""
     key = metric.removesuffix("_ms")
-    limits = [1000 * slo["limits"][key] for slo in figures["service_levels"] if key in slo["limits"]]
-    return {f"SLO: {limit:,g} ms": limit for limit in limits}
+    limits = ((name.partition("."), 1000 * s) for slo in figures["service_levels"] for name, s in slo["limits"].items())
+    return {f"SLO: {rank} {ms:,g} ms".replace("  ", " "): ms for (name, _, rank), ms in limits if name == key}

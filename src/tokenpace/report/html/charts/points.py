@@ -56,7 +56,9 @@ def point(row: Row, x: float | None, metric: str, *also: str, scale: float = 1) 
 
 def lines(figures: Figures, rows: Sequence[Row], along: str, point_of: Callable[[Row], Point | None]) -> list[Series]:
     """Make a line of each group of rows that differ only in the size `along`."""
-    rows = sorted((row for row in rows if row["case"].get(along)), key=lambda row: row["case"][along])
+    # A range of lengths has no one place on an axis.
+    rows = [row for row in rows if row["case"].get(along) and f"min_{along}" not in row["case"]]
+    rows.sort(key=lambda row: row["case"][along])
     colour_of = colours(figures)
     groups: dict[tuple[str, str], list[Point]] = {}
     for name, row in zip(names(rows, along), rows, strict=True):

@@ -15,6 +15,7 @@ _AXES = {
     "generation_tokens": "generated tokens",
     "concurrency": "concurrency",
     "rate": "requests a second offered",
+    "speed": "the replay's speed",
 }
 
 

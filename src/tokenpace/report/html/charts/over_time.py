@@ -1,0 +1,110 @@
+"""Charts of what happened within a trial: latency, and under it what the server said of itself."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from tokenpace.metrics import formulas
+from tokenpace.records import Case, Run, Trial
+from tokenpace.report.answers.capacity import server_cause
+from tokenpace.report.html.charts.latency import limits_on
+from tokenpace.report.html.charts.points import names
+from tokenpace.report.html.shapes import Chart, Panel, Point, Series
+from tokenpace.summary.across import label_of
+from tokenpace.summary.schema import Figures, Row
+
+_MOST_POINTS = 120
+_MOST_CHARTS = 6
+
+# Each row's longest trial, by its variant's short name and its case.
+Longest = dict[tuple[str, Case], Trial]
+
+
+def longest_trials(runs: Mapping[str, Run], short_names: Mapping[str, str]) -> Longest:
+    return {
+        (short_names[label_of(label, name) if label else name], case): max(trials, key=lambda one: len(one.traces))
+        for label, run in runs.items()
+        for name in run.experiment.names
+        for case in run.experiment.cases
+        if (trials := run.shown_trials(name, case))
+    }
+
+
+def over_time(figures: Figures, longest: Longest) -> list[Chart]:
+    """Chart the rows that say most: those on each side of the SLO, and then the heaviest loads."""
+    rows = [row for row in figures["rows"] if row.get("server") or row.get("queue_growing") or _edge(row, figures)]
+    named = sorted(zip(names(rows), rows, strict=True), key=lambda one: (-_edge(one[1], figures), -_case(one[1]).level))
+    trials = ((name, row, longest.get((row["variant"], _case(row)))) for name, row in named[:_MOST_CHARTS])
+    return [_chart(figures, name, row, trial) for name, row, trial in trials if trial]
+
+
+def _case(row: Row) -> Case:
+    return Case(**row["case"])
+
+
+def _edge(row: Row, figures: Figures) -> int:
+    """2 for the lowest level that missed the SLO, 1 for the highest that met it, and 0 for any other."""
+    for level in figures["service_levels"]:
+        if level["variant"] == row["variant"]:
+            for rank, edge in ((2, level["lowest_failing"]), (1, level["highest"])):
+                if row["case"] == level["case"] | {level["kind"]: edge}:
+                    return rank
+    return 0
+
+
+def _chart(figures: Figures, name: str, row: Row, trial: Trial) -> Chart:
+    traces = formulas.completed(trial)
+    ttfts = [(trace.start, 1000 * seconds) for trace in traces for seconds in formulas.ttft(trace)]
+    tpots = [(trace.start, 1000 * seconds) for trace in traces for seconds in formulas.tpot(trace)]
+    panels = [Panel("TPOT ms", [Series("", _worst(tpots), 0, "dots")])] if tpots else []
+    caption = "Each request of the row's longest trial, by when it started."
+    if len(ttfts) > _MOST_POINTS:
+        caption = "The slowest request in each stretch of the row's longest trial."
+    return Chart(
+        f"Over time, at {name or f'{trial.case.level_kind} {trial.case.size_text(trial.case.level_kind)}'}",
+        f"{caption} {server_cause(row)}".strip(),
+        "seconds into the trial",
+        "TTFT ms",
+        [Series("", _worst(ttfts), 0, "dots")] if ttfts else [],
+        thresholds=limits_on(figures, "ttft_ms"),
+        metrics=("ttft_ms", "tpot_ms"),
+        panels=panels + _server_panels(trial),
+    )
+
+
+def _server_panels(trial: Trial) -> list[Panel]:
+    readings = trial.server_metrics or {}
+
+    def gauge(name: str) -> list[tuple[float, float]]:
+        pairs = zip(readings.get("time_s", ()), readings.get(name, ()), strict=False)
+        return [(max(0.0, time), value) for time, value in pairs if time is not None and value is not None]
+
+    def so_far(name: str) -> list[tuple[float, float]]:
+        """A counter's rise since the trial began, or nothing if a restart set it back."""
+        counts = gauge(name)
+        has_risen = all(before[1] <= after[1] for before, after in pairwise(counts))
+        return [(time, count - counts[0][1]) for time, count in counts] if has_risen else []
+
+    queries = dict(so_far("prefix_query_tokens"))
+    hits = [(time, 100 * count / queries[time]) for time, count in so_far("prefix_hit_tokens") if queries.get(time)]
+    preemptions = so_far("preemptions")
+    groups = {
+        "requests": {"running": gauge("running"), "waiting": gauge("waiting")},
+        "%": {"KV cache in use": [(time, 100 * share) for time, share in gauge("kv_cache_share")], "prefix hits": hits},
+        "preemptions": {"": preemptions if preemptions and preemptions[-1][1] else []},
+    }
+    panels = [
+        Panel(
+            label, [Series(name, _worst(pairs), colour) for colour, (name, pairs) in enumerate(own.items(), 1) if pairs]
+        )
+        for label, own in groups.items()
+    ]
+    return [panel for panel in panels if panel.series]
+
+
+def _worst(pairs: Sequence[tuple[float, float]]) -> list[Point]:
+    """The points in time order or, where they are many, the highest in each stretch."""
+    ordered = np.array(sorted(pairs)).reshape(-1, 2)
+    stretches = np.array_split(ordered, min(_MOST_POINTS, len(ordered))) if len(ordered) else []
+    return [Point(float(x), float(y)) for x, y in (stretch[stretch[:, 1].argmax()] for stretch in stretches)]
