@@ -19,6 +19,7 @@ from tokenpace.results.reading import read_run
 from tokenpace.runner import measure as runner
 from tokenpace.runner.display import Display
 from tokenpace.summary import across
+from tokenpace.summary.capacity import unmeasured_rows
 from tokenpace.summary.schema import Analysis, Comparison, Row, Warning
 from tokenpace.summary.single import summarize
 
@@ -43,7 +44,7 @@ class Summary:
         if "gate" in self._figures and not self._figures["gate"]["passed"]:
             return 3
         is_partial = any(warning["code"] == "incomplete" for warning in self.warnings)
-        return int(is_partial or any(row["status"] != "ok" for row in self.rows))
+        return int(is_partial or bool(unmeasured_rows(self._figures)))
 
     def to_dict(self) -> dict[str, Any]:
         """All that `--json` prints."""

@@ -293,7 +293,7 @@ def test_the_servers_counters_stand_in_for_hits_that_it_does_not_report(serve):
 
 @pytest.mark.parametrize("how", ["Ctrl-C", "the client dies", "the parent dies"])
 def test_finished_requests_outlive_a_trial_that_is_cut_short(serve, how, no_orphans):
-    server = serve(lambda body: ordinary(body, ttft=60 if len(server.measured) in (13, 14) else 0.01))
+    server = serve(lambda body: ordinary(body, ttft=60 if body in server.measured[12:14] else 0.01))
     options = [
         "load",
         server.url,

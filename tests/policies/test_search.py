@@ -7,6 +7,8 @@ import pytest
 from helpers import figures_of, made_run
 from simulated_server import Slots, at_rate, simulate, with_users
 
+from tokenpace import Summary
+from tokenpace.summary.single import summarize
 from tokenpace.plan.options import LoadPlan
 from tokenpace.policies import next_step
 from tokenpace.records import End, Failure, Run
@@ -85,7 +87,9 @@ def test_an_slo_that_one_request_misses(first):
 
 
 def test_a_level_at_which_the_server_died_has_failed():
-    level = level_of(search({"a": Slots()}, records=[Failure("a", with_users(8), "error", "it died")])[0])
+    run, _ = search({"a": Slots()}, records=[Failure("a", with_users(8), "error", "it died")])
+    level = level_of(run)
+    assert Summary(summarize(run)).exit_code == 0
     assert (level["highest"], level["lowest_failing"], level["limited_by"]) == (7, 8, "errors")
 
 

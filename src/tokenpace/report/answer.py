@@ -5,6 +5,7 @@ from tokenpace.report import ranked, tables
 from tokenpace.report.answers import capacity, change, load, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.naming import with_short_names
+from tokenpace.summary.capacity import unmeasured_rows
 from tokenpace.summary.schema import Figures
 
 
@@ -12,7 +13,7 @@ def answer(figures: Figures) -> Section:
     """The answer as a title, and then what it costs or what would settle it."""
     figures = with_short_names(figures)
     rows = figures["rows"]
-    failed = sum(row["status"] != "ok" for row in rows)
+    failed = len(unmeasured_rows(figures))
     if failed == len(rows):
         return [Paragraph("Nothing was measured." if not rows else "No result: every row failed.", "bad")]
     failures = [Paragraph(f"{failed:,} of {len(rows):,} rows failed.", "bad")] if failed else []

@@ -22,6 +22,10 @@ TRAFFIC_TEXTS = {
         "At {case}, the figures are of part of a trial: the {requests:,} requests that had finished. "
         "Any that were still under way are left out, and may have been the slower ones."
     ),
+    "partial_trial.unused": (
+        "At {case}, a trial was cut short. Its {requests:,} finished requests are in the results file, and the figures "
+        "are those of the whole trials."
+    ),
     "late_starts": (
         "At {case}, the client started requests {mean_ms:,.0f} ms late on average and up to {longest_ms:,.0f} ms, so "
         "fewer were under way than -c says. Give it a core of its own, or lower the load."

@@ -166,6 +166,7 @@ TEXTS = _SETTINGS | _PROMPTS | _SERVERS | TRAFFIC_TEXTS | _MACHINE | _COMPARISON
 
 NOISE_CAUSES = {
     "few_trials": "{amount} trials are few: {more}.",
+    "few_requests": "It rests on {amount:,} requests: {more}.",
     "other_processes": "Other processes kept {amount:.1f} cores busy: stop them, or leave them room with --threads.",
     "server_or_others": "Other processes, which may be the server, kept {amount:.1f} cores busy: {more}.",
     "hypervisor": "The hypervisor took {amount:.2f} cores away: use a dedicated machine, or {more}.",

@@ -4,6 +4,7 @@ from tokenpace.metrics.slo import Judgement, Slo, judge
 from tokenpace.policies.search import Search, bracket
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Figure
+from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.traffic_schema import SearchResult, ServiceLevel
 
 
@@ -18,6 +19,18 @@ def service_levels(run: Run) -> list[ServiceLevel]:
     for cases in sweeps.values():
         found += [level for name in run.experiment.names if (level := _service_level(run, slo, name, cases))]
     return found
+
+
+def unmeasured_rows(figures: Figures) -> list[Row]:
+    """The rows that failed, other than a search's probes above its answer. Those found what they were sent for."""
+    answers = [level for level in figures["service_levels"] if level["search"] and level["highest"]]
+
+    def is_above(row: Row, level: ServiceLevel) -> bool:
+        kind, case = level["kind"], row["case"]
+        is_own = row["variant"] == level["variant"] and case == level["case"] | {kind: case.get(kind)}
+        return is_own and case[kind] > level["highest"]
+
+    return [row for row in figures["rows"] if row["status"] != "ok" and not any(is_above(row, one) for one in answers)]
 
 
 def add_ratios(levels: list[ServiceLevel], baseline: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from tokenpace.commands import COMMANDS
-from tokenpace.metrics.table import judged
+from tokenpace.metrics.table import METRICS, judged
 from tokenpace.metrics.values import values
 from tokenpace.records import Case, Notice, Run, Trial, notice
 from tokenpace.stats.intervals import relative_width
@@ -30,15 +30,14 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
         kind = "single_trial.asked" if budget.num_trials else "single_trial.no_time"
         notices.append(notice(kind, count=len(single), rows=len(rows)))
 
-    names = [metric.name for metric in judged(run.experiment.command, None)]
-    widest = [max((relative_width(row["metrics"][name]) or 0, name) for name in names) for row in measured]
+    widest = [max((relative_width(row["metrics"][name]) or 0, name) for name in _leading(run, row)) for row in measured]
     noisy = [(width, name, row) for (width, name), row in zip(widest, measured, strict=True) if width > limit]
     # A stepped case spends its time on the speedups, so its rows are rough by design.
     if noisy := [entry for entry in noisy if not run.stepped_trials(entry[2]["variant"], Case(**entry[2]["case"]))]:
         width, metric, row = max(noisy, key=lambda entry: entry[0])
         case = Case(**row["case"])
         trials = run.trials(row["variant"], case)
-        cause, amount = _cause(trials, values(metric, trials), COMMANDS[run.experiment.command].measures_a_server)
+        cause, amount = _cause(trials, values(METRICS[metric].steady_form_of or metric, trials), COMMANDS[run.experiment.command].measures_a_server)
         worst = {
             "width": width,
             "metric": metric,
@@ -51,6 +50,13 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
             )
         )
     return notices
+
+
+def _leading(run: Run, row: Row) -> list[str]:
+    """The metrics whose precision matters. Those of a load test are its throughput, steady if it can be, and latencies."""
+    if "steady_tps" not in row["metrics"]:
+        return [metric.name for metric in judged(run.experiment.command, None)]
+    return ["steady_tps" if row["metrics"]["steady_tps"]["value"] else "output_tps", "ttft_ms", "tpot_ms"]
 
 
 def _has_an_interval(row: Row) -> bool:
@@ -67,6 +73,8 @@ def _cause(trials: Sequence[Trial], speeds: Sequence[float], is_server: bool) ->
     wall = total("wall_s") or 1
     own, stolen = total("worker_cpu_s") / wall, total("stolen_cpu_s") / wall
     others = total("machine_cpu_s") / wall - own if wall > _LEAST_WALL_SECONDS else 0
+    if is_server and len(trials) < 6:
+        return "few_requests", sum(len(trial.traces) for trial in trials)
     if len(speeds) < 6:
         return "few_trials", len(speeds)
     if others > _BUSY_CORES and not is_server:

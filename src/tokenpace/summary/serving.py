@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import median
 
 from tokenpace.commands import COMMANDS
-from tokenpace.metrics.formulas import completed
+from tokenpace.metrics.formulas import completed, finished
 from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Notice, Run, Trace, Trial, first_few, notice
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT
@@ -92,6 +92,9 @@ def _unsettled(run: Run, rows: Sequence[Row]) -> Iterator[Notice]:
     """Warn of rows that have no steady state, or were cut short. A search's failing probes are meant to be so."""
     if partial := [row for row in rows if row["partial"]]:
         yield notice("partial_trial", case=str(Case(**partial[0]["case"])), requests=partial[0]["counts"]["requests"])
+    for row in rows if not run.finished else ():
+        if row["trials"] and (parts := run.partial_trials(row["variant"], case := Case(**row["case"]))):
+            yield notice("partial_trial.unused", case=str(case), requests=len(finished(parts[-1])))
     if run.experiment.options.get("find"):
         rows = [row for row in rows if row["slo"] and row["slo"]["met"]]
     if growing := [row for row in rows if row["queue_growing"]]:

@@ -73,7 +73,7 @@ def svg(chart: Chart | Bars) -> str:
         figure.suptitle(_wrapped(chart.title, 46), x=0.02, ha="left", fontsize=10.5, fontweight="bold")
         figure.draw_without_rendering()
         figure.set_layout_engine("none")
-        _thin_x_ticks(drawing.axes, keep=1 if isinstance(chart, Bars) and chart.are_speedups else None)
+        _thin_x_ticks(figure.axes[-1], keep=1 if isinstance(chart, Bars) and chart.are_speedups else None)
         _hide_overlaps(drawing.labels)
         output = StringIO()
         figure.canvas.print_svg(output, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
