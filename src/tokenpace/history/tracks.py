@@ -1,0 +1,71 @@
+"""Follows each variant from run to run, and notes where its environment changed."""
+
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+from tokenpace.history.schema import EnvironmentChange
+from tokenpace.history.snapshot import Snapshot, VariantSnapshot, canonical
+
+Track = dict[int, VariantSnapshot]  # by the numbers of the runs that have the variant, from 1
+
+
+def tracks(snapshots: Sequence[Snapshot]) -> dict[str, Track]:
+    """Each variant's runs, under the name that it had last."""
+    found: dict[str, Track] = {}
+    renamed: dict[str, str] = {}
+    for number, run in reversed(list(enumerate(snapshots, start=1))):
+        for name, variant in run.variants.items():
+            own = name if name in found else renamed.get(name) or _later_name(variant, found, run) or name
+            if own != name and (own in run.variants or number in found[own]):
+                own = name
+            renamed[name] = own
+            found.setdefault(own, {})[number] = variant
+    split = (_split(name, dict(reversed(track.items()))) for name, track in found.items())
+    return {name: track for parts in split for name, track in parts.items()}
+
+
+def _later_name(variant: VariantSnapshot, later: dict[str, Track], run: Snapshot) -> str | None:
+    """The name that a variant went on under. "default" becomes "dtype=float32" once there is a second dtype."""
+    earliest = {name: track[min(track)] for name, track in later.items() if name not in run.variants}
+    return next((name for name, other in earliest.items() if other.settings == variant.settings), None)
+
+
+def _split(name: str, track: Track) -> dict[str, Track]:
+    """Give a track of its own to each machine or setting that takes turns with others, as in a pool of CI runners.
+
+    Their differences would otherwise pass for drift, and hide the real changes.
+    """
+    keys = dict.fromkeys(key for variant in track.values() for key in variant.chosen)
+    columns = {key: [canonical(variant.chosen.get(key)) for variant in track.values()] for key in keys}
+    alternating = [key for key, column in columns.items() if _alternates(column)]
+    parts: dict[str, Track] = {}
+    for number, variant in track.items():
+        words = [f"{key}={spelled(variant.chosen.get(key))}" for key in alternating]
+        parts.setdefault(" ".join(words if words and name == "default" else [name, *words]), {})[number] = variant
+    return parts
+
+
+def _alternates(column: list[str]) -> bool:
+    """Whether a few values keep coming back. To come back once is only to undo a change."""
+    distinct = len(set(column))
+    return len(list(groupby(column))) - distinct >= max(2, distinct - 1)
+
+
+def spelled(value: Any) -> str:
+    return "unset" if value is None else value if isinstance(value, str) else canonical(value)
+
+
+def environment_changes(all_tracks: dict[str, Track]) -> list[EnvironmentChange]:
+    """Each fact that differs from its variant's run before, in the order of the runs."""
+    found: dict[tuple[int, str, str, str], EnvironmentChange] = {}
+    for variant, track in all_tracks.items():
+        for (_, old), (run, new) in pairwise(track.items()):
+            for name in old.facts | new.facts if old.facts != new.facts else ():
+                before, after = old.facts.get(name), new.facts.get(name)
+                # A file that lacks an option is older than the option.
+                is_new_option = name.startswith("--") and not (name in old.facts and name in new.facts)
+                if before != after and not is_new_option:
+                    change = EnvironmentChange(run=run, name=name, before=before, after=after, variants=[])
+                    found.setdefault((run, name, canonical(before), canonical(after)), change)["variants"].append(variant)
+    return sorted(found.values(), key=lambda change: change["run"])

@@ -1,0 +1,21 @@
+"""The formats that a history comes in."""
+
+import json
+
+from tokenpace.errors import InputError, suggestion
+from tokenpace.history.schema import History
+from tokenpace.report import markdown, terminal
+from tokenpace.report.history import page
+from tokenpace.report.history.layout import layout
+
+FORMATS = ("table", "markdown", "json", "html")
+
+
+def render(history: History, format: str, details: bool = False) -> str:
+    if format not in FORMATS:
+        raise InputError(f"a history has no format {format!r}. {suggestion(format, FORMATS)}")
+    if format == "json":
+        return json.dumps(history, indent=2) + "\n"
+    if format == "html":
+        return page.render(history)
+    return (markdown if format == "markdown" else terminal).render(layout(history, details))

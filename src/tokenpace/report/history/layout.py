@@ -1,0 +1,151 @@
+"""Lays a history out: the answer, a trend for each row, and then what to watch."""
+
+from collections.abc import Iterator, Sequence
+from math import log
+from statistics import median
+
+from tokenpace.commands import COMMANDS
+from tokenpace.history.schema import Change, EnvironmentChange, History, TrendInfo
+from tokenpace.metrics.table import METRICS
+from tokenpace.report.document import Column, Paragraph, Section, Table, column
+from tokenpace.report.heading import hardware_text
+from tokenpace.report.history.answer import answer
+from tokenpace.report.history.words import Names, amount, counted, fact_changes, restless_facts, series_key, size_of
+from tokenpace.report.numbers import NOTHING
+from tokenpace.report.tables import DIMENSIONS
+from tokenpace.stats.changes import LEAST_RUNS
+from tokenpace.summary.sentences import case_text, listed
+
+BARS = "▁▂▃▄▅▆▇█"
+GAP = "·"
+_SPARK_WIDTH = 20
+_LEAST_SPAN = 0.08  # of a sparkline, on the log scale
+_MOST_TRENDS = 16
+_MOST_LISTED = 5
+
+
+def layout(history: History, details: bool = False) -> list[Section]:
+    names = Names(history)
+    sections = [
+        [Paragraph(heading(history), "quiet")],
+        answer(history, names, details),
+        trends_table(history, names, details),
+        environment(history, names, details),
+        warnings(history, names, details),
+        runs_table(history) if details else [],
+    ]
+    return [section for section in sections if section]
+
+
+def heading(history: History) -> str:
+    names = Names(history)
+    days = " to ".join(dict.fromkeys([names.day(1), names.day(len(names.runs))]))
+    where = "from a client on" if COMMANDS[history["command"]].measures_a_server else "on"
+    subject = f"{listed(history['models']) or history['command']} {where} {hardware_text(history['environment'])}"
+    fixed = case_text({key: size for key, size in history["trends"][0]["case"].items() if key not in names.sizes})
+    return "; ".join(filter(None, [subject, fixed, f"{counted(len(names.runs), 'run')}, {days}"]))
+
+
+def sparkline(trend: TrendInfo, runs: int) -> str:
+    """Draw a trend in a few characters: the median of each few runs, and last the latest run alone."""
+    width = min(runs, _SPARK_WIDTH)
+    buckets: list[list[float]] = [[] for _ in range(width)]
+    for run, value in zip(trend["runs"], trend["values"], strict=True):
+        buckets[-1 if run == runs else (run - 1) * (width - 1) // (runs - 1)].append(log(value))
+    heights = [median(bucket) if bucket else None for bucket in buckets]
+    low, high = (extreme(one for one in heights if one is not None) for extreme in (min, max))
+    # Stretched to the full height, mere drift would look like a change.
+    span = max(high - low, _LEAST_SPAN, 10 * (trend["drift"] or 0))
+    places = (one if one is None else 0.5 + (one - (low + high) / 2) / span for one in heights)
+    return "".join(GAP if place is None else BARS[round(place * (len(BARS) - 1))] for place in places)
+
+
+def trends_table(history: History, names: Names, details: bool) -> Section:
+    changes: dict[object, list[Change]] = {}
+    for change in history["changes"]:
+        changes.setdefault(series_key(change), []).append(change)
+    trends = history["trends"]
+    if len(trends) > _MOST_TRENDS and not details:
+        main = COMMANDS[history["command"]].main_metric
+        trends = [trend for trend in trends if trend["metric"] == main or series_key(trend) in changes]
+
+    def last_change(trend: TrendInfo) -> str:
+        if not (own := changes.get(series_key(trend))):
+            return "none" if trend["levels"] else f"only {counted(len(trend['runs']), 'run')}"
+        when = f"at {names.run(own[-1]['run'])}" if own[-1]["kind"] == "step" else "gradually"
+        return f"{size_of(own[-1], with_words=False)} {when}" + (f", {len(own) - 1} earlier" if own[1:] else "")
+
+    drifts = [NOTHING if trend["drift"] is None else f"{trend['drift']:.1%}" for trend in trends]
+    columns = [
+        *([column("variant", trends, lambda trend: trend["variant"], True)] if names.has_variants else []),
+        *(
+            Column(title, [f"{size:,}" if (size := trend["case"].get(key)) else NOTHING for trend in trends])
+            for key, title in DIMENSIONS.items()
+            if key in names.sizes
+        ),
+        column("metric", trends, lambda trend: METRICS[trend["metric"]].label, True),
+        column("trend", trends, lambda trend: sparkline(trend, len(names.runs))),
+        column("latest", trends, lambda trend: amount(trend["metric"], trend["values"][-1])),
+        Column("drift", drifts, is_spare=True),
+        column("last change", trends, last_change, True),
+    ]
+    hidden = len(history["trends"]) - len(trends)
+    note = [Paragraph(f"Add --details for {counted(hidden, 'more trend')} with no change.", "quiet")] if hidden else []
+    return [Table(columns), *note]
+
+
+def environment(history: History, names: Names, details: bool) -> Section:
+    """The changes of environment. Without `details`, only the latest few that the answer has not named."""
+    restless = set() if details else restless_facts(history)
+    told = {(fact["run"], fact["name"]) for change in history["changes"] for fact in change["environment"] if change["kind"] == "step"}
+    by_run: dict[int, list[EnvironmentChange]] = {}
+    for change in history["environment_changes"]:
+        if details or not ((change["run"], change["name"]) in told or change["name"] in restless):
+            by_run.setdefault(change["run"], []).append(change)
+    lines = [f"Changed at {names.dated_run(run)}: {'; '.join(fact_changes(own))}." for run, own in by_run.items()]
+    lines = _first_few(lines[::-1], details, "earlier changes of environment")
+    lines += [f"Changed at most runs: {listed(sorted(restless))}."] if restless else []
+    return [Paragraph(line, "quiet") for line in lines]
+
+
+def warnings(history: History, names: Names, details: bool) -> Section:
+    # Damaged files come first, so that many of another experiment cannot hide them.
+    left_out = sorted(history["left_out"], key=lambda one: one["reason"] != "unusable")
+    files = _first_few([f"Left out: {one['message']}." for one in left_out], details, "more files that were left out")
+    return [Paragraph(line, "warning") for line in (*_cautions(history, names), *files)]
+
+
+def _cautions(history: History, names: Names) -> Iterator[str]:
+    latest = len(names.runs)
+    if failed := [one for one in history["failed_rows"] if one["run"] == latest]:
+        rows = (f"{names.row(one['variant'], one['case']) or case_text(one['case'])} ({one['status']})" for one in failed)
+        yield f"Failed in the latest run, {names.run(latest)}: {listed(rows)}."
+    if odd := sorted({one["run"] for one in history["odd_runs"]} - {latest}, reverse=True):
+        yield f"Far from the runs around them, but not for long enough to be a change: {listed(map(names.run, odd))}."
+    if unfinished := [run["file"] for run in reversed(names.runs) if not run["finished"]]:
+        yield f"Interrupted or cut short, and used as far as they go: {listed(unfinished)}."
+    if cut := [trend for trend in history["trends"] if trend["incomparable_runs"]]:
+        metrics = listed(dict.fromkeys(METRICS[trend["metric"]].label for trend in cut))
+        runs = counted(len({run for trend in cut for run in trend["incomparable_runs"]}), "run")
+        yield f"The trends of {metrics} leave out {runs} in which another device or batching gave them another meaning."
+    young = [trend for trend in history["trends"] if trend["drift"] is None]
+    if young and len(young) < len(history["trends"]):
+        yield f"Not judged, with fewer than {LEAST_RUNS} runs: {len(young):,} of the {len(history['trends']):,} trends."
+
+
+def _first_few(lines: Sequence[str], details: bool, rest: str) -> list[str]:
+    if details or len(lines) <= _MOST_LISTED + 1:
+        return list(lines)
+    return [*lines[:_MOST_LISTED], f"Add --details for {len(lines) - _MOST_LISTED:,} {rest}."]
+
+
+def runs_table(history: History) -> Section:
+    runs = history["runs"]
+    columns = [
+        column("run", runs, lambda run: run["run"]),
+        column("label", runs, lambda run: run["label"], True),
+        column("date (UTC)", runs, lambda run: run["date"][:16].replace("T", " ")),
+        column("commit", runs, lambda run: run["commit"] or NOTHING, True),
+        column("file", runs, lambda run: run["file"], True),
+    ]
+    return [Table(columns)]
