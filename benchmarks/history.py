@@ -30,10 +30,10 @@ SIZES = {
 
 
 def errors() -> None:
-    print("| noise | false alarms: 1 figure | 4 | 16 | placed: 1 figure | 1 of 4 | 1 of 16 |")
+    print("| noise | false alarms: 1 figure | 4 figures | placed: 1 figure | 1 of 4 figures |")
     for noise in NOISES:
-        alarms = (false_alarms(noise, figures, histories) for figures, histories in ((1, 1000), (4, 400), (16, 200)))
-        placed = (well_placed(noise, figures, histories) for figures, histories in ((1, 400), (4, 200), (16, 100)))
+        alarms = (false_alarms(noise, figures, histories=300) for figures in (1, 4))
+        placed = (well_placed(noise, figures, histories=100) for figures in (1, 4))
         cells = [*(f"{share:.1%}" for share in alarms), *(f"{share:.0%}" for share in placed)]
         print(f"| {noise.__name__} | {' | '.join(cells)} |", flush=True)
 

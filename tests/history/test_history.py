@@ -13,6 +13,7 @@ import tokenpace
 from tokenpace.history.analysis import read_history
 from tokenpace.records import Case, End, Failure
 from tokenpace.report.history.formats import render
+from tokenpace.report.numbers import ratio
 
 LONG = Case(1024, 8, 1)
 
@@ -42,7 +43,7 @@ def test_a_slowdown_is_named_with_its_run_its_size_and_what_else_changed():
     assert change["speedup"]["low"] < 0.8 < change["speedup"]["high"] < 0.83
     assert [(one["name"], one["before"], one["after"]) for one in change["environment"]] == [("torch", "2.13", "2.14")]
     assert not changes("prefill_tps")
-    assert "Slower at night-13 (2026-01-13): decode 0.8" in text()
+    assert f"Slower at night-13 (2026-01-13): decode {ratio(change['speedup'], 'as fast')}" in text()
     assert "Commits: c000012..c000013. Also changed: torch from 2.13 to 2.14." in text()
     assert not history(margin=0.3)["changes"]
 
@@ -52,7 +53,7 @@ def test_more_memory_is_a_speedup_below_one():
     nights(7, 12, memory=1.5 * 2**30)
     (change,) = history()["changes"]
     assert change["speedup"]["value"] == pytest.approx(1 / 1.5, rel=0.01)
-    assert "More memory at night-7 (2026-01-07): peak memory 1.50" in text()
+    assert "More memory at night-7 (2026-01-07): peak memory 1.499x as large" in text()
 
 
 def test_a_flat_history_says_so_with_the_drift_that_it_learnt():

@@ -20,9 +20,9 @@ LEAST_RUNS = 5  # Fewer say too little about the drift to judge a step by.
 _ODD = 3  # A run this many drifts from its neighbours counts for less.
 _TAILS = 6  # Single runs are judged by Student's t with so many degrees of freedom, since timing has heavy tails.
 _PLAUSIBLE = log(20)  # A place for a step is plausible if it is at least a twentieth as likely as the best.
-# These two were set by the simulations in benchmarks/history.py, so that flat series keep to their alpha.
-_PRICE = -0.5
-_PROPOSAL_PRICE = 3.0
+_PRICE = -0.5  # added to each change's price. Simulations set it, so that flat series that wander keep to their alpha.
+_PROPOSAL_PRICE = 3.0  # low enough that a step of three drifts is nearly always proposed
+_LARGEST = log(1000)  # step that is worth trying
 _HINT_PLACES = 3  # A hint is only good to within a run.
 _LEVEL, _SLOPE, _FIRST_STEP = range(3)  # the numbers of a regression's terms
 
@@ -103,7 +103,7 @@ class Series:
             return gain > _price(runs, [runs // 2], False, standard)
 
         size = max(self._scale, standard.margin)
-        while not (is_found(size) and is_found(-size)):
+        while size < _LARGEST and not (is_found(size) and is_found(-size)):
             size *= 1.2
         return size
 
@@ -207,8 +207,10 @@ def _price(runs: int, cuts: Collection[int], creeps: bool, standard: Standard) -
 
     A step that could have been anywhere costs more than one at a hint.
     """
-    choices = [len(standard.hints) * _HINT_PLACES if cut in standard.hints else runs for cut in cuts] + [runs] * creeps
-    price = sum(log(min(count, runs) / standard.alpha) + _PRICE for count in choices)
+    anywhere = runs - 3  # Each level needs two runs.
+    at_hints = min(anywhere, len(standard.hints) * _HINT_PLACES)
+    choices = [at_hints if cut in standard.hints else anywhere for cut in cuts] + [anywhere] * creeps
+    price = sum(log(places / standard.alpha) + _PRICE for places in choices)
     return price * (runs - 1) / max(1, runs - 1 - len(choices))
 
 

@@ -8,7 +8,7 @@ from tokenpace.history.schema import Change, History, OddRun
 from tokenpace.history.snapshot import MEMORY
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.history.words import Names, amount, counted, fact_changes, from_to, series_key, size_of
+from tokenpace.report.history.words import Names, amount, capital, counted, fact_changes, from_to, series_key, size_of
 from tokenpace.stats.changes import LEAST_RUNS
 from tokenpace.summary.sentences import listed
 
@@ -84,10 +84,13 @@ def _latest_run(history: History, names: Names) -> Section:
         f"{amount(one['metric'], one['level'])}{names.where(one)}"
         for one in furthest.values()
     ]
+    named = {names.where(one) for one in furthest.values()}
+    others = [one for one in odd if names.where(one) not in named]
+    rest = f"It stands out too for {names.rows(others)}. " if others else ""
     how = _direction([(one["metric"], is_better(one)) for one in odd])
     return [
         Paragraph(f"Unconfirmed: {how} in the latest run, {names.dated_run(latest)}: {'; '.join(clauses)}.", "title"),
-        Paragraph("That is far outside the drift, but one run can be an accident. Run it again to find out."),
+        Paragraph(f"{rest}That is far outside the drift, but one run can be an accident: run it again."),
     ]
 
 
@@ -111,15 +114,18 @@ def _event(changes: list[Change], history: History, names: Names) -> Section:
     for change in sorted(changes, key=lambda change: -abs(log(_speedup(change)))):
         if not any((*series_key(change)[:2], other) in keys for other in _IMPLIED_BY.get(change["metric"], ())):
             groups.setdefault((change["metric"], _speedup(change) > 1), []).append(change)
-    clauses = []
+    clauses, sentences = [], []
     for (metric, _), (largest, *others) in groups.items():
-        moved = from_to(metric, largest["before"], largest["after"])
-        rest = f", and by less in {counted(len(others), 'other row')}" if others else ""
-        clauses.append(f"{METRICS[metric].label} {size_of(largest)}, {moved}{names.where(largest)}{rest}")
-    run, is_step = changes[0]["run"], changes[0]["kind"] == "step"
-    when = f"at {names.dated_run(run)}" if is_step else f"little by little up to {names.dated_run(run)}"
-    section: Section = [Paragraph(f"{_direction(list(groups)).capitalize()} {when}: {'; '.join(clauses)}.", "title")]
-    return [*section, Paragraph(_circumstances(changes, history, names))] if is_step else section
+        label = METRICS[metric].label
+        clauses.append(f"{label} {size_of(largest)}{names.where(largest)}")
+        rest = f", and changed too for {names.rows(others)}" if others else ""
+        sentences.append(f"{capital(label)} went from {from_to(metric, largest['before'], largest['after'])}{rest}.")
+    when = f"little by little up to {names.dated_run(changes[0]['run'])}"
+    if changes[0]["kind"] == "step":
+        when = f"at {names.dated_run(changes[0]['run'])}"
+        sentences.append(_circumstances(changes, history, names))
+    lead = f"{capital(_direction(list(groups)))} {when}: {'; '.join(clauses)}."
+    return [Paragraph(lead, "title"), Paragraph(" ".join(sentences))]
 
 
 def _circumstances(changes: list[Change], history: History, names: Names) -> str:

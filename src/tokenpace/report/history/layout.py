@@ -60,7 +60,7 @@ def sparkline(trend: TrendInfo, runs: int) -> str:
     return "".join(GAP if place is None else BARS[round(place * (len(BARS) - 1))] for place in places)
 
 
-def trends_table(history: History, names: Names, details: bool) -> Section:
+def trends_table(history: History, names: Names, details: bool, sparklines: bool = True) -> Section:
     changes: dict[object, list[Change]] = {}
     for change in history["changes"]:
         changes.setdefault(series_key(change), []).append(change)
@@ -73,7 +73,7 @@ def trends_table(history: History, names: Names, details: bool) -> Section:
         if not (own := changes.get(series_key(trend))):
             return "none" if trend["levels"] else f"only {counted(len(trend['runs']), 'run')}"
         when = f"at {names.run(own[-1]['run'])}" if own[-1]["kind"] == "step" else "gradually"
-        return f"{size_of(own[-1], with_words=False)} {when}" + (f", {len(own) - 1} earlier" if own[1:] else "")
+        return f"{size_of(own[-1], is_brief=True)} {when}" + (f", {len(own) - 1} earlier" if own[1:] else "")
 
     drifts = [NOTHING if trend["drift"] is None else f"{trend['drift']:.1%}" for trend in trends]
     columns = [
@@ -84,7 +84,7 @@ def trends_table(history: History, names: Names, details: bool) -> Section:
             if key in names.sizes
         ),
         column("metric", trends, lambda trend: METRICS[trend["metric"]].label, True),
-        column("trend", trends, lambda trend: sparkline(trend, len(names.runs))),
+        *([column("trend", trends, lambda trend: sparkline(trend, len(names.runs)))] if sparklines else []),
         column("latest", trends, lambda trend: amount(trend["metric"], trend["values"][-1])),
         Column("drift", drifts, is_spare=True),
         column("last change", trends, last_change, True),
@@ -97,7 +97,8 @@ def trends_table(history: History, names: Names, details: bool) -> Section:
 def environment(history: History, names: Names, details: bool) -> Section:
     """The changes of environment. Without `details`, only the latest few that the answer has not named."""
     restless = set() if details else restless_facts(history)
-    told = {(fact["run"], fact["name"]) for change in history["changes"] for fact in change["environment"] if change["kind"] == "step"}
+    steps = (change for change in history["changes"] if change["kind"] == "step")
+    told = {(fact["run"], fact["name"]) for change in steps for fact in change["environment"]}
     by_run: dict[int, list[EnvironmentChange]] = {}
     for change in history["environment_changes"]:
         if details or not ((change["run"], change["name"]) in told or change["name"] in restless):
@@ -121,13 +122,13 @@ def _cautions(history: History, names: Names) -> Iterator[str]:
         rows = (f"{names.row(one['variant'], one['case']) or case_text(one['case'])} ({one['status']})" for one in failed)
         yield f"Failed in the latest run, {names.run(latest)}: {listed(rows)}."
     if odd := sorted({one["run"] for one in history["odd_runs"]} - {latest}, reverse=True):
-        yield f"Far from the runs around them, but not for long enough to be a change: {listed(map(names.run, odd))}."
+        yield f"Far from the usual level, but not for long enough to be a change: {listed(map(names.run, odd))}."
     if unfinished := [run["file"] for run in reversed(names.runs) if not run["finished"]]:
         yield f"Interrupted or cut short, and used as far as they go: {listed(unfinished)}."
     if cut := [trend for trend in history["trends"] if trend["incomparable_runs"]]:
         metrics = listed(dict.fromkeys(METRICS[trend["metric"]].label for trend in cut))
         runs = counted(len({run for trend in cut for run in trend["incomparable_runs"]}), "run")
-        yield f"The trends of {metrics} leave out {runs} in which another device or batching gave them another meaning."
+        yield f"The trends of {metrics} leave out {runs}, in which another device or batching changed their meaning."
     young = [trend for trend in history["trends"] if trend["drift"] is None]
     if young and len(young) < len(history["trends"]):
         yield f"Not judged, with fewer than {LEAST_RUNS} runs: {len(young):,} of the {len(history['trends']):,} trends."

@@ -4,7 +4,7 @@ from tokenpace.history.schema import EnvironmentChange, History, TrendInfo
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.history import layout
 from tokenpace.report.history.answer import answer
-from tokenpace.report.history.words import Names, amount, fact_changes, restless_facts, series_key, size_of
+from tokenpace.report.history.words import Names, amount, capital, fact_changes, restless_facts, series_key, size_of
 from tokenpace.report.html.frame import drawn, render_page
 from tokenpace.report.html.shapes import Chart, Mark, Point, Series
 from tokenpace.summary.sentences import listed
@@ -25,11 +25,11 @@ def render(history: History) -> str:
         f"{title} · {names.day(1)} to {last_day}",
         heading=title,
         subtitle=heading,
-        opening=[answer(history, names, True), layout.trends_table(history, names, True)],
-        warnings=layout.warnings(history, names, False),
+        opening=[answer(history, names, details=True), layout.trends_table(history, names, details=True, sparklines=False)],
+        warnings=layout.warnings(history, names, details=False),
         charts=drawn(charts, [heading], f"{title} {last_day}"),
         uncharted=len(trends) - len(charts),
-        environment=layout.environment(history, names, True),
+        environment=layout.environment(history, names, details=True),
         runs=layout.runs_table(history),
         left_out=[one["message"] for one in history["left_out"]],
         metrics=[METRICS[name] for name in dict.fromkeys(trend["metric"] for trend in history["trends"])],
@@ -53,7 +53,7 @@ def _chart(history: History, trend: TrendInfo, names: Names) -> Chart:
     sizes = (f"{size_of(one)} {'at' if run in steps else 'gradually up to'} {names.run(run)}" for run, one in changes.items())
     verdict = f"Changes: {listed(sizes)}." if changes else "No lasting change." if levels else "Too few runs to judge."
     return Chart(
-        title=f"{label[0].upper()}{label[1:]}{names.where(trend)}",
+        title=capital(label) + names.where(trend),
         caption=verdict + ("" if trend["drift"] is None else f" Drift: {trend['drift']:.1%}."),
         x_label="run, in date order",
         y_label=f"{label} (1 = {amount(metric, first)})",

@@ -10,7 +10,7 @@ from tokenpace.history.tracks import spelled
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.numbers import number, ratio, size
 from tokenpace.stats.intervals import Figure
-from tokenpace.summary.sentences import case_text, varying_sizes
+from tokenpace.summary.sentences import case_text, listed, varying_sizes
 
 _LONGEST_VALUE = 60
 
@@ -39,6 +39,9 @@ class Names:
         sizes = case_text({key: value for key, value in case.items() if key in self.sizes})
         return ", ".join(filter(None, [variant if self.has_variants else "", sizes]))
 
+    def rows(self, many: Sequence[SeriesName]) -> str:
+        return listed(dict.fromkeys(self.row(one["variant"], one["case"]) for one in many))
+
     def where(self, series: SeriesName) -> str:
         row = self.row(series["variant"], series["case"])
         return row and f" for {row}"
@@ -46,6 +49,10 @@ class Names:
 
 def series_key(series: SeriesName) -> tuple[str, str, str]:
     return series["variant"], case_text(series["case"]), series["metric"]
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def counted(count: int, noun: str) -> str:
@@ -61,13 +68,13 @@ def from_to(metric: str, before: float, after: float) -> str:
     return f"{old.removesuffix(' ' + new.partition(' ')[2])} to {new}"
 
 
-def size_of(change: Change, with_words: bool = True) -> str:
+def size_of(change: Change, is_brief: bool = False) -> str:
     """A change as a ratio. Memory is said as it is everywhere else: how many times as much is needed."""
     speedup = change["speedup"]
     if change["metric"] != MEMORY:
-        return ratio(speedup, "as fast" * with_words)
+        return ratio(speedup, "" if is_brief else "as fast")
     value, low, high = (one and 1 / one for one in (speedup["value"], speedup["high"], speedup["low"]))
-    return ratio(Figure(value=value, low=low, high=high), "as large" * with_words)
+    return ratio(Figure(value=value, low=low, high=high), "as large")
 
 
 def fact_changes(changes: Sequence[EnvironmentChange]) -> list[str]:
