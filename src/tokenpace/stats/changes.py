@@ -46,7 +46,6 @@ class Trend:
     creep: Estimate | None  # a gradual change, from the first run to the last
     drift: float  # the standard deviation of runs around their levels, odd runs aside
     odd: list[int]  # the runs that are far from their level
-    odds: Floats  # of each kind of noise
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,8 @@ class Series:
         self.values = np.asarray(values, dtype=np.float64)
         # Differences between neighbours show the noise whatever the steps are, since few of them span a step. For
         # normal noise these two agree. The second is larger where runs fall into two groups.
-        middle, upper = np.quantile(np.abs(np.diff(self.values)), [0.5, 0.75], method="lower")
+        gaps = np.sort(np.abs(np.diff(self.values)))
+        middle, upper = (gaps[int(share * (len(gaps) - 1))] for share in (0.5, 0.75))
         self._scale = float(max(LEAST_DRIFT, middle / 0.954, upper / 1.627))
         variances = np.square(errors if errors is not None else np.zeros(len(values))) / self._scale**2
         self._own_excess = np.maximum(0, variances - np.median(variances))
@@ -83,14 +83,19 @@ class Series:
         cuts = [place for place, _, _ in places]
         terms = _terms(cuts, creeps)
         fit = self._regression(cuts).fit(terms, standard.prior)
-        sizes = {term: fit.estimate(number, ALPHA) for number, term in enumerate(terms)}
+        sizes = {term: fit.estimate(number, ALPHA) for number, term in enumerate(terms) if term != _LEVEL}
         sizes = {term: size for term, size in sizes.items() if abs(size.centre) > standard.margin}
         steps = [Step(*where, sizes[term]) for term, where in enumerate(places, _FIRST_STEP) if term in sizes]
         levels = self._levels(cuts, creeps)
         residuals = self.values - levels
         drift = self._drift(residuals, len(terms))
         odd = self._odd_runs(residuals, drift, len(terms), standard)
-        return Trend(levels.tolist(), steps, sizes.get(_SLOPE), drift, odd, fit.odds)
+        return Trend(levels.tolist(), steps, sizes.get(_SLOPE), drift, odd)
+
+    def odds(self, standard: Standard) -> Floats:
+        """How likely each kind of noise is, in what is left of the series once its changes are taken out."""
+        cuts, creeps = self._changes(standard)
+        return self._regression(cuts).fit(_terms(cuts, creeps), standard.prior).odds
 
     def detectable(self, standard: Standard) -> float:
         """The smallest step, up or down, that would have been found had it come in the middle of this series."""
@@ -174,6 +179,8 @@ class Series:
 
     def _placed(self, cuts: list[int], creeps: bool, hints: Sequence[int]) -> list[tuple[int, int, int]]:
         """Each cut's likeliest place between its neighbours, with the earliest and latest plausible ones."""
+        if not cuts:
+            return []
         levels, start, found = self._levels(cuts, creeps), 0, []
         for cut, stop in pairwise([*cuts, len(self.values)]):
             jump, places = levels[cut] - levels[cut - 1], np.arange(start, stop - 1)
@@ -228,5 +235,5 @@ def _running_median(values: Floats) -> Floats:
 
     At each end it is the median of three, so that the two latest runs can make a step.
     """
-    middle = np.median(sliding_window_view(values, 5), axis=1)
-    return np.concatenate([[np.median(values[:3])] * 2, middle, [np.median(values[-3:])] * 2])
+    middle = np.sort(sliding_window_view(values, 5))[:, 2]
+    return np.concatenate([[sorted(values[:3])[1]] * 2, middle, [sorted(values[-3:])[1]] * 2])

@@ -30,7 +30,7 @@ def trends(measured: Sequence[Measured], margin: float) -> list[tuple[Trend, Sta
     # A series that stays within the margin, as memory often does, can raise no alarm and so takes no share.
     tests = {group for group, one in zip(groups, measured, strict=True) if np.ptp(one.series.values) > margin}
     alone = Standard(ALPHA / max(1, len(tests)), margin, EVEN_ODDS)
-    odds = {group: measured[group].series.trend(alone).odds for group in tests}
+    odds = {group: measured[group].series.odds(alone) for group in tests}
     # They ran on one machine, so if the others do not wander, this one probably does not either.
     priors = [np.mean([EVEN_ODDS, *(odds[other] for other in tests - {group})], axis=0) for group in groups]
     standards = [replace(alone, prior=prior) for prior in priors]

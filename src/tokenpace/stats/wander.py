@@ -7,9 +7,11 @@ series. A slow spell then counts as one piece of evidence, however many runs it 
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from math import sqrt
 
 import numpy as np
+from scipy.linalg.lapack import dptsv
 
 from tokenpace.metrics.formulas import Floats
 from tokenpace.stats.intervals import Estimate, student_reach
@@ -31,12 +33,12 @@ class Fit:
     prior: Floats  # how likely each kind was, before this series was seen
     runs: int
 
-    @property
+    @cached_property
     def evidence(self) -> float:
         """The log likelihood, with the sizes, the scale of the noise and its kind integrated out."""
         return float(np.logaddexp.reduce(self._evidences(self.log_determinants, self.squares)))
 
-    @property
+    @cached_property
     def odds(self) -> Floats:
         """How likely each kind of noise is, given the series."""
         return np.exp(self._evidences(self.log_determinants, self.squares) - self.evidence)
@@ -65,8 +67,7 @@ class Regression:
 
     def __init__(self, values: Floats, terms: Floats, excess: Floats) -> None:
         """`terms` has a column for each term. `excess` is each run's variance beyond the usual, in units of that."""
-        whitened, self._log_determinants = _whitened(np.column_stack([terms, values]), excess)
-        self._products = whitened.transpose(0, 2, 1) @ whitened
+        self._products, self._log_determinants = _weighted_products(np.column_stack([terms, values]), excess)
         self._runs = len(values)
 
     def with_added(self, term: int, size: float) -> "Regression":
@@ -93,21 +94,18 @@ class Regression:
         )
 
 
-def _whitened(columns: Floats, excess: Floats) -> tuple[Floats, Floats]:
-    """Take from each row what the rows before it predict (a Kalman filter), for each kind of noise.
+def _weighted_products(columns: Floats, excess: Floats) -> tuple[Floats, Floats]:
+    """For each kind of noise, with covariance C: the columns' products X' inverse(C) X, and the log determinant of C.
 
-    Returns the rows, which now have independent noise of one size, and the log determinant of each kind's covariance.
+    Taking from each row what lasts of the row before leaves noise that only neighbours share. Its covariance is
+    tridiagonal, so all the kinds are solved end to end in one pass, in time that grows only as the number of runs.
     """
-    own = 1 - _SHARES + excess[:, None]
-    variances, uncertainty = np.empty_like(own), _SHARES
-    surprises = np.empty((len(columns), len(_SHARES), columns.shape[1]))
-    predicted = np.zeros_like(surprises[0])
-    lasting = _PERSISTENCES**2
-    renewed = _SHARES * (1 - lasting)
-    for run, row in enumerate(columns):
-        variances[run] = uncertainty + own[run]
-        surprises[run] = row - predicted
-        gain = uncertainty / variances[run]
-        predicted = _PERSISTENCES[:, None] * (predicted + gain[:, None] * surprises[run])
-        uncertainty = lasting * gain * own[run] + renewed
-    return (surprises / np.sqrt(variances)[:, :, None]).transpose(1, 0, 2), np.log(variances).sum(axis=0)
+    shares, persistences = _SHARES[:, None], _PERSISTENCES[:, None]
+    rows = np.tile(columns, (len(shares), 1, 1))
+    rows[:, 1:] -= persistences[:, :, None] * columns[:-1]
+    own = 1 - shares + excess  # the variance that a run shares with no other
+    diagonal, beside = shares + own, -persistences * own
+    diagonal[:, 1:] += persistences**2 * (own[:, :-1] - shares)
+    beside[:, -1] = 0  # One kind's last run is no neighbour of the next kind's first.
+    pivots, _, solved, _ = dptsv(diagonal.ravel(), beside.ravel()[:-1], rows.reshape(-1, columns.shape[1]))
+    return rows.transpose(0, 2, 1) @ solved.reshape(rows.shape), np.log(pivots).reshape(own.shape).sum(axis=1)
