@@ -67,6 +67,12 @@ def test_a_creep_is_one_gradual_change():
     assert trend.creep.centre == pytest.approx(-0.5, abs=trend.creep.half_width)
 
 
+def test_steps_within_the_margin_add_up_to_a_gradual_change():
+    (trend,) = trends_of([np.repeat([0, 0.015, 0.03, 0.045], 10)])
+    assert not trend.steps
+    assert trend.creep.centre == pytest.approx(0.045)
+
+
 def test_a_figure_that_repeats_exactly_changes_only_past_the_margin():
     flat, small, large = trends_of([np.repeat([20, 20 + step], 10) for step in (0, 0.01, 0.03)])
     assert (flat.steps, flat.odd, small.steps, [step.place for step in large.steps]) == ([], [], [], [10])

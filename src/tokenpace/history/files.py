@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from signal import SIG_IGN, SIGINT, signal
 
 from tokenpace.errors import InputError
 from tokenpace.history.schema import LeftOut
@@ -20,7 +21,8 @@ def read_snapshots(paths: Sequence[Path]) -> tuple[list[Snapshot], list[LeftOut]
     files = list({os.path.realpath(file): file for path in paths for file in _files(path.expanduser())}.values())
     processes = min(len(usable_cores()), len(files), sum(map(_size, files)) // _BYTES_A_PROCESS)
     if processes > 1:
-        with ProcessPoolExecutor(processes) as pool:
+        # Only this process answers Ctrl-C, or each would print a traceback.
+        with ProcessPoolExecutor(processes, initializer=signal, initargs=(SIGINT, SIG_IGN)) as pool:
             read = list(pool.map(_read, files, chunksize=len(files) // (16 * processes) + 1))
     else:
         read = list(map(_read, files))

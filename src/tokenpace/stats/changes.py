@@ -7,7 +7,7 @@ noise. Steps are proposed generously, and each is kept only if it explains the s
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from math import log, sqrt
+from math import hypot, log, sqrt
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -84,13 +84,16 @@ class Series:
         terms = _terms(cuts, creeps)
         fit = self._regression(cuts).fit(terms, standard.prior)
         sizes = {term: fit.estimate(number, ALPHA) for number, term in enumerate(terms) if term != _LEVEL}
-        sizes = {term: size for term, size in sizes.items() if abs(size.centre) > standard.margin}
-        steps = [Step(*where, sizes[term]) for term, where in enumerate(places, _FIRST_STEP) if term in sizes]
+        large = {term for term, size in sizes.items() if term != _SLOPE and abs(size.centre) > standard.margin}
+        steps = [Step(*where, sizes[term]) for term, where in enumerate(places, _FIRST_STEP) if term in large]
+        # Steps that are each within the margin can add up to more, as with a leak.
+        rest = _total([size for term, size in sizes.items() if term not in large])
+        creep = rest if abs(rest.centre) > standard.margin else None
         levels = self._levels(cuts, creeps)
         residuals = self.values - levels
         drift = self._drift(residuals, len(terms))
         odd = self._odd_runs(residuals, drift, len(terms), standard)
-        return Trend(levels.tolist(), steps, sizes.get(_SLOPE), drift, odd)
+        return Trend(levels.tolist(), steps, creep, drift, odd)
 
     def odds(self, standard: Standard) -> Floats:
         """How likely each kind of noise is, in what is left of the series once its changes are taken out."""
@@ -207,6 +210,11 @@ class Series:
 
 def _terms(cuts: Sequence[int], creeps: bool) -> list[int]:
     return [_LEVEL, *[_SLOPE] * creeps, *range(_FIRST_STEP, _FIRST_STEP + len(cuts))]
+
+
+def _total(sizes: Sequence[Estimate]) -> Estimate:
+    reach = hypot(*(size.half_width or 0 for size in sizes))
+    return Estimate(sum(size.centre for size in sizes), (reach, reach))
 
 
 def _price(runs: int, cuts: Collection[int], creeps: bool, standard: Standard) -> float:
