@@ -67,5 +67,7 @@ def environment_changes(all_tracks: dict[str, Track]) -> list[EnvironmentChange]
                 is_new_option = name.startswith("--") and not (name in old.facts and name in new.facts)
                 if before != after and not is_new_option:
                     change = EnvironmentChange(run=run, name=name, before=before, after=after, variants=[])
-                    found.setdefault((run, name, canonical(before), canonical(after)), change)["variants"].append(variant)
+                    found.setdefault((run, name, canonical(before), canonical(after)), change)["variants"].append(
+                        variant
+                    )
     return sorted(found.values(), key=lambda change: change["run"])

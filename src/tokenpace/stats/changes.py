@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tokenpace.metrics.formulas import Floats
 from tokenpace.stats.intervals import ALPHA, Estimate, student_reach
-from tokenpace.stats.wander import EVEN_ODDS, LEAST_DRIFT, Regression
+from tokenpace.stats.wander import LEAST_DRIFT, Regression
 
 LEAST_RUNS = 5  # Fewer say too little about the drift to judge a step by.
 _ODD = 3  # A run this many drifts from its neighbours counts for less.

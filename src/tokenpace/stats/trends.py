@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,7 +45,7 @@ def trends(measured: Sequence[Measured], margin: float) -> list[tuple[Trend, Sta
 
 def _groups(measured: Sequence[Measured]) -> list[int]:
     """For each series, the first one that has the same runs and much the same noise."""
-    leaders: dict[tuple[int, ...], dict[int, NDArray[np.float64]]] = {}
+    leaders: dict[tuple[int, ...], dict[int, NDArray[np.floating[Any]]]] = {}
     groups = []
     for number, one in enumerate(measured):
         # Ranks, since one large step would make any two series look alike.

@@ -44,7 +44,8 @@ class Fit:
         return np.exp(self._evidences(self.log_determinants, self.squares) - self.evidence)
 
     def _evidences(self, log_determinants: Floats, squares: Floats) -> Floats:
-        return np.log(self.prior) - (log_determinants + (self.runs - 1) * np.log(squares)) / 2
+        found: Floats = np.log(self.prior) - (log_determinants + (self.runs - 1) * np.log(squares)) / 2
+        return found
 
     def evidence_without_each(self) -> Floats:
         """What the evidence would be with each one of the terms left out."""
@@ -81,7 +82,7 @@ class Regression:
     def fit(self, terms: Sequence[int], prior: Floats) -> Fit:
         chosen = self._products[:, terms]
         gram, with_values = chosen[:, :, terms], chosen[:, :, -1]
-        inverse = np.linalg.inv(gram)
+        inverse = np.asarray(np.linalg.inv(gram), dtype=np.float64)
         sizes = (inverse @ with_values[:, :, None])[:, :, 0]
         squares = self._products[:, -1, -1] - (sizes * with_values).sum(axis=1)
         return Fit(

@@ -96,7 +96,12 @@ def _latest_run(history: History, names: Names) -> Section:
 
 def _direction(moves: Sequence[tuple[str, bool]]) -> str:
     """Sum up some metrics, each with whether it got better, as in "slower and more memory"."""
-    words = {(False, False): "slower", (False, True): "faster", (True, False): "more memory", (True, True): "less memory"}
+    words = {
+        (False, False): "slower",
+        (False, True): "faster",
+        (True, False): "more memory",
+        (True, True): "less memory",
+    }
     found = {(metric == MEMORY, is_better) for metric, is_better in moves}
     return listed(word for kind, word in words.items() if kind in found).replace(
         "slower and faster", "partly slower and partly faster"

@@ -18,4 +18,5 @@ def render(history: History, format: str, details: bool = False) -> str:
         return json.dumps(history, indent=2) + "\n"
     if format == "html":
         return page.render(history)
-    return (markdown if format == "markdown" else terminal).render(layout(history, details))
+    sections = layout(history, details)
+    return markdown.render(sections) if format == "markdown" else terminal.render(sections)

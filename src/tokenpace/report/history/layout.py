@@ -26,7 +26,7 @@ _MOST_LISTED = 5
 
 def layout(history: History, details: bool = False) -> list[Section]:
     names = Names(history)
-    sections = [
+    sections: list[Section] = [
         [Paragraph(heading(history), "quiet")],
         answer(history, names, details),
         trends_table(history, names, details),
@@ -119,7 +119,9 @@ def warnings(history: History, names: Names, details: bool) -> Section:
 def _cautions(history: History, names: Names) -> Iterator[str]:
     latest = len(names.runs)
     if failed := [one for one in history["failed_rows"] if one["run"] == latest]:
-        rows = (f"{names.row(one['variant'], one['case']) or case_text(one['case'])} ({one['status']})" for one in failed)
+        rows = (
+            f"{names.row(one['variant'], one['case']) or case_text(one['case'])} ({one['status']})" for one in failed
+        )
         yield f"Failed in the latest run, {names.run(latest)}: {listed(rows)}."
     if odd := sorted({one["run"] for one in history["odd_runs"]} - {latest}, reverse=True):
         yield f"Far from the usual level, but not for long enough to be a change: {listed(map(names.run, odd))}."

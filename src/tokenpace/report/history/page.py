@@ -25,7 +25,10 @@ def render(history: History) -> str:
         f"{title} · {names.day(1)} to {last_day}",
         heading=title,
         subtitle=heading,
-        opening=[answer(history, names, details=True), layout.trends_table(history, names, details=True, sparklines=False)],
+        opening=[
+            answer(history, names, details=True),
+            layout.trends_table(history, names, details=True, sparklines=False),
+        ],
         warnings=layout.warnings(history, names, details=False),
         charts=drawn(charts, [heading], f"{title} {last_day}"),
         uncharted=len(trends) - len(charts),
@@ -49,8 +52,12 @@ def _chart(history: History, trend: TrendInfo, names: Names) -> Chart:
         points.append(Point(run, value / first, label=names.run(run) if run in steps else "", tip=tip))
     series = [Series("runs", points, 0, "dots")]
     if levels:
-        series.append(Series("level", [Point(run, one / first) for run, one in zip(runs, levels, strict=True)], 0, "limit"))
-    sizes = (f"{size_of(one)} {'at' if run in steps else 'gradually up to'} {names.run(run)}" for run, one in changes.items())
+        series.append(
+            Series("level", [Point(run, one / first) for run, one in zip(runs, levels, strict=True)], 0, "limit")
+        )
+    sizes = (
+        f"{size_of(one)} {'at' if run in steps else 'gradually up to'} {names.run(run)}" for run, one in changes.items()
+    )
     verdict = f"Changes: {listed(sizes)}." if changes else "No lasting change." if levels else "Too few runs to judge."
     return Chart(
         title=capital(label) + names.where(trend),
