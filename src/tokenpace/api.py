@@ -8,9 +8,11 @@ from typing import Any, cast
 
 from tokenpace.advice import fit as fitting
 from tokenpace.advice.doctor import examine
+from tokenpace.history.analysis import read_history
+from tokenpace.history.schema import History
 from tokenpace.plan.build import check_gate, validate
 from tokenpace.plan.command import commands
-from tokenpace.plan.options import CompareOptions, FitOptions, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.options import CompareOptions, FitOptions, Gate, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats
 from tokenpace.report.html import page
@@ -123,6 +125,10 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display | None =
     if measurement.interrupted:
         raise Interrupted(summary)
     return summary
+
+
+def history(paths: list[Path], **options: Any) -> History:
+    return read_history(paths, validate(Gate, options).margin)
 
 
 def fit(model: str, **options: Any) -> dict[str, Any]:

@@ -194,6 +194,30 @@ def report(
 
 
 @app.command()
+def history(
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE|FOLDER...", help="Results files, or folders of them.")],
+    *,
+    margin: Annotated[str, typer.Option(metavar="PERCENT", help="Report no change that is smaller than this.")] = "2%",
+    format: Annotated[str | None, typer.Option(metavar="NAME", help="table, markdown, json or html.")] = None,
+    target: Target = None,
+    details: Details = False,
+    as_json: Json = False,
+) -> None:
+    """Find the runs of one experiment at which speed or memory really changed.
+
+    \b
+    Examples:
+      tokenpace history tokenpace-results/
+      tokenpace history nightly/ -o history.html
+    """
+    from tokenpace import api
+    from tokenpace.cli.history import show_history
+
+    with plain_errors():
+        show_history(api.history(paths, margin=margin), _format(format, as_json, target, "table"), target, details)
+
+
+@app.command()
 @with_flags(FitOptions)
 def fit(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")],
