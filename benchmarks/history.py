@@ -5,6 +5,7 @@ one run; 1,000 files take under 10 s. Give `errors` or `time` to run only that p
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -42,12 +43,12 @@ def timing() -> None:
     for name, options in SIZES.items():
         with TemporaryDirectory() as folder:
             files = [save_night(n, 100 if n <= 600 else 90, folder=folder, **options) for n in range(1, FILES + 1)]
-            start = time.perf_counter()
+            start, used = time.perf_counter(), sum(os.times()[2:4])
             output = subprocess.check_output([sys.executable, "-m", "tokenpace", "history", folder, "--json"])
-            seconds = time.perf_counter() - start
+            took = f"{time.perf_counter() - start:.1f} s | {sum(os.times()[2:4]) - used:.1f} s of CPU"
             megabytes = sum(file.stat().st_size for file in files) / 1e6
         found = sorted({change["run"] for change in json.loads(output)["changes"]})
-        print(f"| {name} | {megabytes:.0f} MB | {seconds:.1f} s | a step at run 601 was found at {found} |", flush=True)
+        print(f"| {name} | {megabytes:.0f} MB | {took} | a step at run 601 was found at {found} |", flush=True)
 
 
 if __name__ == "__main__":

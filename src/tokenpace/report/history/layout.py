@@ -57,7 +57,8 @@ def sparkline(trend: TrendInfo, runs: int) -> str:
     # Stretched to the full height, mere drift would look like a change.
     span = max(high - low, _LEAST_SPAN, 10 * (trend["drift"] or 0))
     places = (one if one is None else 0.5 + (one - (low + high) / 2) / span for one in heights)
-    return "".join(GAP if place is None else BARS[round(place * (len(BARS) - 1))] for place in places)
+    # The middle must not fall between two bars, or a flat trend would flicker between them.
+    return "".join(GAP if place is None else BARS[int(place * (len(BARS) - 0.9))] for place in places)
 
 
 def trends_table(history: History, names: Names, details: bool, sparklines: bool = True) -> Section:
