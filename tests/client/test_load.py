@@ -22,6 +22,7 @@ from scripted_server import DONE, Server, delta, event, ordinary, usage, words
 import tokenpace
 from tokenpace import InputError
 from tokenpace.engines.server.engine import ServerEngine
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.records import Case, Conversation, Job, Request, Trace, Trial
 from tokenpace.results.reading import read_run
 from tokenpace.workloads.traffic import arrivals
@@ -351,7 +352,7 @@ def test_a_conversations_tools_reach_the_server(serve, tokens_a_tool):
     (prompt,) = engine.encode([Conversation(messages, tools)], {})
     job = Job(Case(None, 4, concurrency=1), [Request(prompt, 4)])
     engine.prepare(job)
-    (trace,) = engine.run(job, print).traces
+    (trace,) = engine.run(job, Stopwatch())
     assert (server.measured[0]["tools"], server.measured[0]["messages"]) == (tools, messages)
     assert (trace.generated_tokens, trace.least_prompt_tokens) == (4, 3)
     assert [notice.code for notice in engine.notices.take()] == ([] if tokens_a_tool else ["no_effect"])

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from tokenpace import InputError
@@ -31,6 +32,10 @@ SETTINGS = {
     "compiles": int,  # so many jobs
     "ranks": int,
     "faulty_rank": int,
+    "pausing": str,  # With this, it really takes its time, and can take turns.
+    "tenth_s": float,  # more on every tenth step
+    "paused_s": float,  # more on each step of a trial that takes turns
+    "paused_fault": str,  # in the middle of such a trial
     "load.*": str,
 }
 
@@ -61,6 +66,7 @@ class Scripted:
         self.notices, self.compile_s = Notices(settings), 0
         libraries = {"scripted": os.environ.get("SCRIPTED_VERSION", "1")}
         self.loaded = Loaded(settings, libraries, 0.5, int(settings.get("weights", 1 << 20)), 8192, "rss")
+        self.loaded = replace(self.loaded, pausing=settings.get("pausing"))
         self.compiles = settings.get("compiles", 0)
         if "room" in settings:
             if any(is_alive(int(path.name)) for path in Path(settings["room"]).iterdir()):
@@ -80,6 +86,8 @@ class Scripted:
             "faulty_rank", 0
         ):
             self.fail(self.settings.get("fault"))
+        if self.loaded.pausing:
+            return [self.live_trace(request, stopwatch) for request in job.requests]
         time.sleep(self.settings.get("sleep", 0))
         self.held = [b"x" * (self.settings.get("mib", 0) << 20) for _ in job.requests]
         self.compiles -= 1
@@ -92,6 +100,17 @@ class Scripted:
         ticks = [slowness * (prefill + step * n) for n in range(request.max_tokens)]
         output = [n + 1 >= self.settings.get("parts_at", 1e9) for n in range(request.max_tokens)]
         return Trace(0.0, ticks, len(request.prompt), len(ticks), fingerprint=fingerprint(request.prompt, output))
+
+    def live_trace(self, request, stopwatch):
+        sent, ticks = stopwatch.start(), []
+        for step in range(request.max_tokens):
+            if stopwatch.takes_turns and step == 2:
+                self.fail(self.settings.get("paused_fault"))
+            seconds = self.settings.get("token_s" if step else "prefill_s", 0.02)
+            seconds += self.settings.get("tenth_s", 0) * (step % 10 == 9)
+            time.sleep(seconds + self.settings.get("paused_s", 0) * stopwatch.takes_turns)
+            ticks.append(stopwatch.tick())
+        return Trace(sent, ticks, len(request.prompt), len(ticks), fingerprint=fingerprint(request.prompt, ticks[:0]))
 
     def fail(self, fault):
         match fault:

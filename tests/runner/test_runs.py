@@ -143,7 +143,7 @@ def test_a_worker_that_cannot_be_restarted_ends_the_run_with_its_figures(tmp_pat
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nrm "$0"\nexec "{sys.executable}" "$@"\n')
     python.chmod(0o755)
-    summary = scripted({"python": python}, rounds=2, num_trials=4)
+    summary = scripted({"python": python}, rounds=2, num_trials=4, cold_starts=True)
     assert (summary.exit_code, summary.rows[0]["trials"]) == (1, 2)
     assert "could not be restarted" in warning(summary, "incomplete")
 

@@ -1,5 +1,6 @@
 """A variant's speedups over the baseline of its own run: from steps where they can be trusted, else from trials."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import sqrt
 
@@ -21,16 +22,20 @@ _CHECK_STRICTNESS = 5
 
 def speedups(run: Run, baseline: str, variant: str, case: Case) -> dict[str, Speedup]:
     """The speedup by each metric that the two can be compared by."""
-    alpha, found = paired_alpha(run.experiment), {}
+    return dict(each_speedup(run, baseline, variant, case))
+
+
+def each_speedup(run: Run, baseline: str, variant: str, case: Case) -> Iterator[tuple[str, Speedup]]:
+    """Yield those speedups one by one, with their metrics' names, for a caller that may need only the first."""
+    alpha = paired_alpha(run.experiment)
+    unrenewed = normal_reach(_unrenewed_deviation(run, baseline, variant), alpha)
     trusts_steps = not steps_disagree(run, baseline, variant, case)
     for metric in _metrics(run, baseline, variant, case):
-        by_steps = _from_steps(run, baseline, variant, case, metric, alpha) if trusts_steps else None
-        by_trials = _from_trials(run, baseline, variant, case, metric, alpha)
-        has_an_interval = by_steps and by_steps.overall.reach
-        if speedup := by_steps if has_an_interval else (by_trials or by_steps):
-            overall = speedup.overall.widened(normal_reach(_unrenewed_deviation(run, baseline, variant), alpha))
-            found[metric.name] = replace(speedup, overall=overall)
-    return found
+        speedup = _from_steps(run, baseline, variant, case, metric, alpha) if trusts_steps else None
+        if not (speedup and speedup.overall.reach):
+            speedup = _from_trials(run, baseline, variant, case, metric, alpha) or speedup
+        if speedup:
+            yield metric.name, replace(speedup, overall=speedup.overall.widened(unrenewed))
 
 
 def steps_disagree(run: Run, baseline: str, variant: str, case: Case) -> tuple[Metric, Speedup, Speedup] | None:

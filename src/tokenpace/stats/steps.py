@@ -7,6 +7,7 @@ out for being slow: only for having shared its cores with another program, which
 from collections import defaultdict
 from collections.abc import Sequence
 from math import sqrt
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
     twins = {(trial.round, trial.index): trial for trial in variant}
     pairs = [(trial, twins[key]) for trial in baseline if (key := (trial.round, trial.index)) in twins]
     pairs = [pair for pair in pairs if metric.phase == "prefill" or not pair[0].prefill_only]
-    timed = [(first.round, *steps) for first, second in pairs if (steps := paired_steps(metric, first, second))]
+    timed = [(first.round, *steps) for first, second in pairs if (steps := _cached_steps(metric, first, second))]
     if not timed:
         return None
     kept_share = sum(times[calm].sum() for _, times, calm in timed) / sum(times.sum() for _, times, _ in timed)
@@ -75,6 +76,14 @@ def _ratio_of_totals(times: Floats, alpha: float) -> Estimate:
     sizes = times.sum(axis=1)
     reach = error * student_reach(max(2.0, float(sizes.sum() ** 2 / (sizes**2).sum())), alpha)
     return Estimate(centre, (reach, reach))
+
+
+def _cached_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, np.ndarray] | None:
+    """Return `paired_steps`, worked out only once, since a policy asks for every pair again after each trial."""
+    known: dict[str, Any] = second.known
+    if (key := f"steps of {metric.name} against {first.variant}") not in known:
+        known[key] = paired_steps(metric, first, second)
+    return cast("tuple[Floats, np.ndarray] | None", known[key])
 
 
 def paired_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, np.ndarray] | None:

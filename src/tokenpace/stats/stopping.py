@@ -9,7 +9,7 @@ from tokenpace.metrics.values import log_speeds
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Estimate, median
 from tokenpace.stats.multiplicity import paired_alpha
-from tokenpace.stats.paired import speedups
+from tokenpace.stats.paired import each_speedup
 from tokenpace.stats.speedups import Speedup, paired, process_reach
 
 ROW_PRECISION = 0.02
@@ -45,10 +45,12 @@ def pairs_are_precise(run: Run, variants: Sequence[str], case: Case) -> bool:
 def is_settled(run: Run, variants: Sequence[str], case: Case) -> bool:
     """Whether every speedup is known well enough to need no further round."""
     first, *others = variants
-    found = [speedups(run, first, other, case).values() for other in others]
-    if not (found and all(found)):
-        return False
-    return all(_is_settled(speedup, run.budget.precision) for by_metric in found for speedup in by_metric)
+
+    def is_variant_settled(other: str) -> bool:
+        settled = (_is_settled(one, run.budget.precision) for _, one in each_speedup(run, first, other, case))
+        return next(settled, False) and all(settled)  # A variant with no speedup yet is not settled.
+
+    return bool(others) and all(map(is_variant_settled, others))
 
 
 def _is_settled(speedup: Speedup, precision: float | None) -> bool:

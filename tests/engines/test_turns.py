@@ -1,0 +1,49 @@
+"""Real engines taking turns, on tiny models."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, require, value
+
+import tokenpace
+from tokenpace.results.reading import read_run
+
+
+def stepped_run(*variants, **options):
+    defaults = {"interleave": "steps", "num_trials": 2, "generation_tokens": 6, "no_limits": True}
+    summary = tokenpace.run(variant=list(variants), **defaults | options)
+    assert [row["message"] for row in summary.rows if row["status"] != "ok"] == []
+    assert "no_effect" not in [one["code"] for one in summary.warnings]
+    return read_run(summary.path)
+
+
+def check_pausing_changed_no_token(run):
+    """With a data set, every trial has the same prompts."""
+    for name in run.experiment.names:
+        for case in run.experiment.cases:
+            whole, paused = run.trials(name, case)[0], run.stepped_trials(name, case)[0]
+            assert len(paused.turns) >= 2
+            assert [one.fingerprint for one in paused.traces] == [one.fingerprint for one in whole.traces]
+            assert all(0 <= one.sent <= one.ticks[0] <= one.ticks[-1] <= paused.turns[-1].end for one in paused.traces)
+
+
+def test_every_engine_gives_the_same_tokens_when_it_takes_turns(tiny, gguf, no_orphans):
+    pytest.importorskip("mlx_lm")
+    require((old := ROOT / ".venv/old/bin/python").exists(), "the environment that `make test` sets up")
+    Path("prompts.txt").write_text("one two three\nfour\nfive six\n")
+    variants = [{"model": tiny(), "engine": engine, "device": "cpu"} for engine in ("transformers", "mlx")]
+    config = Path(shutil.copytree(tiny(), "older"), "tokenizer_config.json")
+    config.write_text(config.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
+    variants += [{"model": "older", "python": str(old), "device": "cpu"}, {"model": gguf}]
+    check_pausing_changed_no_token(stepped_run(*variants, dataset="prompts.txt", ignore_eos=True, batch_size="1,2"))
+
+
+def test_a_forked_worker_reports_the_memory_that_a_new_one_does(tiny):
+    def peak(**options):
+        summary = tokenpace.run(tiny(), device="cpu", prompt_tokens=8, generation_tokens=2, num_trials=2, **options)
+        return value(summary.rows[0], "peak_memory_bytes"), read_run(summary.path).starts["default"][0].fork_server
+
+    (forked, server), (new, no_server) = peak(rounds=2, no_limits=True), peak(no_limits=True)
+    assert server and not no_server
+    assert forked == pytest.approx(new, rel=0.05)

@@ -1,0 +1,125 @@
+"""Seeded simulations of variants that take turns, through the real policy and summary."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from helpers import figures_of, made_run
+
+from tokenpace import policies
+from tokenpace.records import Case, End, Loaded, Trace, Trial, Turn, WorkerStart
+
+TOKENS, PREFILL_S, STEP_S, RESTART_S = 21, 0.2, 0.06, 1.2
+RUNS = 40
+
+
+class Machine:
+    """Its speed wanders by 15% over seconds, with heavy-tailed jitter from one step to the next."""
+
+    def __init__(self, seed, hog):
+        self.random, self.level, self.hog, self.is_hogged = np.random.default_rng(seed), 0.0, hog, False
+
+    def take(self, seconds):
+        """How long this much work takes now, and how much of that another program had."""
+        self.level = 0.995 * self.level + self.random.normal(0, 0.015)
+        self.is_hogged = self.hog and self.random.random() < (0.95 if self.is_hogged else 0.02)
+        seconds *= np.exp(self.level + 0.01 * self.random.standard_t(3))
+        lost = seconds * self.random.uniform(0.5, 4) * self.is_hogged
+        return seconds + lost, lost
+
+
+def even(share):
+    return lambda step, paused: 1 + share
+
+
+def every_tenth(share):
+    return lambda step, paused: 1 + 10 * share * (step % 10 == 0 < step)
+
+
+def take_step(machine, step, slowness):
+    """Make up a step's trials. `slowness` gives a variant's share of the usual time for a token."""
+    tokens = range(1 if step.prefill_only else TOKENS)
+    order = [(name, token) for name in step.variants for token in tokens]
+    turns = {name: [Turn(0, 0)] for name in step.variants}
+    for name, token in sorted(order, key=lambda turn: turn[1]) if step.turns else order:
+        seconds, lost = machine.take((STEP_S if token else PREFILL_S) * slowness(name, token))
+        turns[name].append(Turn(turns[name][-1].end + seconds, lost))
+    for name, own in turns.items():
+        trace = Trace(0, [turn.end for turn in own[1:]], 64, len(tokens))
+        paused = {"turns": own, "prefill_only": step.prefill_only} if step.turns else {}
+        yield Trial(name, step.case, [trace], step.round.label, step.index, cost_s=own[-1].end, **paused)
+
+
+def simulate(seed, cost=even(0), hog=False, process=0.004, cases=1, **options):  # noqa: B008
+    machine, sizes = Machine(seed, hog), [Case(64 + number, TOKENS, 1) for number in range(cases)]
+    run = made_run(sizes, names="AB", seed=seed, interleave="auto", **options)
+    offsets = defaultdict(lambda: np.exp(machine.random.normal(0, process)))
+    while step := policies.next_step(run):
+        for name in (name for name in step.variants if (step.round.label, name) not in offsets):
+            run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
+
+        def slowness(name, token, step=step):
+            return offsets[step.round.label, name] * (cost(token, bool(step.turns)) if name == "B" else 1)
+
+        for trial in take_step(machine, step, slowness):
+            run.add(trial)
+    run.add(End())
+    return run
+
+
+def by_metric(run):
+    return {one["metric"]: one for one in figures_of(run)["comparisons"]}
+
+
+def holds(comparison, truth):
+    return comparison["speedup"]["low"] <= truth <= comparison["speedup"]["high"]
+
+
+def seconds_in_trials(run, case=0):
+    return sum(trial.cost_s for trial in run.all_trials("AB", run.experiment.cases[case]))
+
+
+@pytest.mark.parametrize(("hog", "process"), [(False, 0.004), (True, 0.004), (False, 0.04)])
+def test_twins_intervals_hold_together_under_the_stopping_rule(hog, process):
+    runs = [by_metric(simulate(seed, hog=hog, process=process)) for seed in range(RUNS)]
+    assert sum(not all(holds(one, 1) for one in run.values()) for run in runs) <= 0.1 * RUNS  # 5%, and chance
+    assert sum(run["decode_tps"]["method"] == "steps" for run in runs) >= 0.9 * RUNS
+
+
+@pytest.mark.parametrize(("cost", "hog"), [(even, False), (every_tenth, False), (every_tenth, True)])
+def test_three_percent_counts_in_full_wherever_it_falls(cost, hog):
+    found = [by_metric(simulate(seed, cost(0.03), hog))["decode_tps"] for seed in range(20)]
+    assert sum(one["verdict"] == "slower" and holds(one, 1 / 1.03) for one in found) >= 18
+
+
+def test_a_large_difference_is_settled_in_a_few_trials():
+    run = simulate(0, even(2))
+    assert seconds_in_trials(run) < 30 and holds(by_metric(run)["decode_tps"], 1 / 3)
+    assert len(run.trials("B", run.experiment.cases[0])) == 3
+
+
+def test_a_case_that_has_reached_its_precision_takes_no_more():
+    assert seconds_in_trials(simulate(0, precision=0.05)) < 0.6 * seconds_in_trials(simulate(0, precision=0.0001))
+
+
+def test_a_cost_that_only_pausing_causes_is_not_blamed_on_the_variant():
+    figures = figures_of(simulate(0, lambda step, paused: 3 if paused else 1))
+    assert {(one["method"], one["verdict"] == "slower") for one in figures["comparisons"]} == {("trials", False)}
+    assert "steps_disagree" in [one["code"] for one in figures["warnings"]]
+
+
+def test_the_gate_trips_on_a_case_whose_trials_were_never_paired():
+    run = simulate(0, even(2), cases=2, num_trials=2, fail_if_slower=10)
+    assert figures_of(run)["gate"]["passed"]
+    run.trials("B", run.experiment.cases[1]).clear()
+    run.add(Trial("B", run.experiment.cases[1], [Trace(0, [1, 2], 65, 2)], index=-1))
+    assert "B has too few trials to compare with A" in figures_of(run)["gate"]["reasons"][0]
+
+
+def test_learning_that_restarts_are_quick_adds_rounds_and_restarts_nobody():
+    run = made_run([Case(64, TOKENS, 1)], names="AB", interleave="auto")
+    before = policies.next_step(run).round
+    for name in "AB":
+        run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
+    after = policies.next_step(run).round
+    assert after.total > before.total and after == before
