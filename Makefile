@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test check lint
 
 demo: .venv/installed
 	$(BIN)/tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 -p 64,256 -g 16 --max-time 20
 
 test: .venv/installed .venv/old/installed
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The tests that load no model and open no browser.
+QUICK := tests/metrics tests/plan tests/policies tests/prompts/test_files.py tests/prompts/test_shapes.py tests/results \
+	tests/summary tests/runner tests/report/test_answers.py tests/report/test_formats.py tests/report/test_warnings.py
+check: lint
+	$(BIN)/pytest -n 2 --quiet $(QUICK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

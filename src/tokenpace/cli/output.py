@@ -26,38 +26,48 @@ def plain_errors() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-def _drawn(sections: list[Section]) -> str:
+def drawn(sections: list[Section]) -> str:
+    """Lay a report out for the terminal's width."""
     from tokenpace.report import terminal
 
     width = get_terminal_size((terminal.WIDTH, 25)).columns
     return terminal.render(sections, colour=sys.stdout.isatty(), width=width)
 
 
-def _print(text: str, encoding: str) -> None:
+def print_encoded(text: str, encoding: str) -> None:
+    """Print text, with a question mark for any character that the encoding lacks."""
     sys.stdout.buffer.write(text.encode(encoding, "replace"))
     sys.stdout.flush()
 
 
 def show_answer(answer: dict[str, Any], layout: Callable[[dict[str, Any]], list[Section]], as_json: bool) -> None:
-    _print(json.dumps(answer, indent=2) + "\n" if as_json else _drawn(layout(answer)), sys.stdout.encoding)
+    print_encoded(json.dumps(answer, indent=2) + "\n" if as_json else drawn(layout(answer)), sys.stdout.encoding)
 
 
-def show(summary: "Summary", format: str, target: Path | None = None, details: bool = False) -> None:
-    from tokenpace.report.layout import gate, layout
+def save_report(text: str, target: Path) -> None:
+    """Write a report to a file, unless that is a results file."""
     from tokenpace.results.reading import is_results_file
 
-    if target is None:
-        text = (
-            _drawn(layout(summary._figures, details)) if format == "table" else summary.render(format, details=details)
-        )
-        _print(text, "utf-8" if format == "html" else sys.stdout.encoding)
-        return
-    text, target = summary.render(format, details=details), target.expanduser()
+    target = target.expanduser()
     try:
         if is_results_file(target):
             raise InputError(f"{target} is a results file, which a report must not replace")
         target.write_bytes(text.encode())
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from None
-    for line in (*(block.text for block in gate(summary._figures) if isinstance(block, Paragraph)), f"Saved {target}"):
-        print(printable(line), file=sys.stderr)  # so that a log says why the job failed
+    print(printable(f"Saved {target}"), file=sys.stderr)
+
+
+def show(summary: "Summary", format: str, target: Path | None = None, details: bool = False) -> None:
+    """Print a summary, or save it."""
+    from tokenpace.report.layout import gate, layout
+
+    if target:
+        save_report(summary.render(format, details=details), target)
+        for block in gate(summary._figures):
+            if isinstance(block, Paragraph):
+                print(printable(block.text), file=sys.stderr)  # so that a log says why the job failed
+    elif format == "table":
+        print_encoded(drawn(layout(summary._figures, details)), sys.stdout.encoding)
+    else:
+        print_encoded(summary.render(format, details=details), "utf-8" if format == "html" else sys.stdout.encoding)

@@ -1,6 +1,7 @@
 """Seeded simulations of variants that take turns, through the real policy and summary."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,8 +52,12 @@ def take_step(machine, step, slowness):
 
 
 def simulate(seed, cost=even(0), hog=False, process=0.004, cases=1, **options):  # noqa: B008
-    machine, sizes = Machine(seed, hog), [Case(64 + number, TOKENS, 1) for number in range(cases)]
+    sizes = [Case(64 + number, TOKENS, 1) for number in range(cases)]
     run = made_run(sizes, names="AB", seed=seed, interleave="auto", **options)
+    return follow(run, Machine(seed, hog), cost, process)
+
+
+def follow(run, machine, cost, process):
     offsets = defaultdict(lambda: np.exp(machine.random.normal(0, process)))
     while step := policies.next_step(run):
         for name in (name for name in step.variants if (step.round.label, name) not in offsets):
@@ -123,3 +128,15 @@ def test_learning_that_restarts_are_quick_adds_rounds_and_restarts_nobody():
         run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
     after = policies.next_step(run).round
     assert after.total > before.total and after == before
+
+
+def test_more_time_on_resuming_narrows_the_interval():
+    def width(run):
+        speedup = by_metric(run)["decode_tps"]["speedup"]
+        return speedup["high"] / speedup["low"] - 1
+
+    run = simulate(0, max_time=20, precision=0.001)
+    before = width(run)
+    run.add(replace(run.budget, max_time=160))
+    follow(run, Machine(1, hog=False), even(0), process=0.004)
+    assert width(run) < 0.6 * before and 100 < seconds_in_trials(run) < 160
