@@ -28,6 +28,9 @@ def check_traffic(plan: LoadPlan) -> None:
         raise InputError(f"that is {plan.turns:,} turns, and the limit is {MAX_TURNS:,}")
     if plan.think_time and (plan.rate or plan.find == "rate") and not plan.turns:
         raise InputError("with a rate, --think-time is the pause between a conversation's turns: add --turns")
+    for name in filter(given.__contains__, ("trace", "turns", "think_time", "find")):
+        if plan.interleave == "steps":
+            raise InputError(f"{_flag(name)} cannot pause for another variant's turn: leave out --interleave steps")
     if plan.find:
         _check_search(plan, given)
     for name in given & {"max_level", "max_search_time"} if not plan.find else ():

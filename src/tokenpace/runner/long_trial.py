@@ -22,13 +22,18 @@ class LongTrial:
         try:
             trial = self._worker.run(self._job, self._watch)
         except KeyboardInterrupt:
-            with suppress(MeasureError, InputError):
-                self._save_the_rest(self._worker.abort())
+            self._save_the_rest(self._aborted())
             raise
         except MeasureError:
             self._save_the_rest(self._worker.so_far())
             raise
         self._save_the_rest(trial)
+
+    def _aborted(self) -> Trial:
+        try:
+            return self._worker.abort()
+        except (MeasureError, InputError, KeyboardInterrupt):  # A second Ctrl-C does not wait for the rest.
+            return self._worker.so_far()
 
     def _watch(self, finished: list[Trace]) -> None:
         self._save_the_rest(self._worker.so_far())

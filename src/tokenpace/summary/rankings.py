@@ -60,7 +60,7 @@ def _ranking(variants: Sequence[VariantResults], case: Case, estimate: Estimator
 
 def _metrics(command: CommandName, case: Case) -> list[str]:
     """The metrics to rank by. The first by which all the variants can be compared is taken."""
-    if case.rate:
+    if case.rate or case.speed:
         return ["ttft_ms", "output_tps"]  # Every server that keeps up with a rate has the same throughput.
     only_prefill = ["prefill_tps"] if case.generation_tokens == 1 and not COMMANDS[command].measures_a_server else []
     return [*only_prefill, COMMANDS[command].main_metric, "tokenize_mb_per_s"]

@@ -88,6 +88,8 @@ class ServerEngine:
         if access.get("system_prompts") and chat:
             self._probe_system_prompt()
         self.alphabet: Alphabet = self._lexicon
+        if "context" in settings and not access.get("trace"):
+            self.notices.no_effect("context", "needs", needed="--trace")
         context = settings.get("context") or (context_tokens(self._client, model) if access.get("trace") else None)
         found = {"model": model, "endpoint": "chat" if chat else "completions"}
         # A server may work on a GPU or wait on timers, and neither stops with its process.

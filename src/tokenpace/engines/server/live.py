@@ -14,7 +14,7 @@ from tokenpace.records import Trace
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 1
 _MOST_BUSY = 0.5  # of a core. A busier client reads only one answer for each report, and the rest after the trial.
-_WORK_SECONDS, _REST_SECONDS = 0.0003, 0.001
+_WORK_SECONDS, _REST_SECONDS = 0.001, 0.001
 _MOST_UNSAVED = 50
 _RECENT_REQUESTS = 1000
 _RECENT_REPORTS = 5
@@ -47,7 +47,7 @@ class LiveReader:
             self._learn_from(trace, captures.popleft().reads)
             self._broken_streams += bool(trace.error and not had_failed)
             self.unsaved.append(trace)
-            if perf_counter() - rested > _WORK_SECONDS + _REST_SECONDS:
+            if perf_counter() - rested > _WORK_SECONDS:
                 await asyncio.sleep(_REST_SECONDS)
                 rested = perf_counter()
             else:
@@ -65,8 +65,11 @@ class LiveReader:
             before, cpu_before = perf_counter(), process_time()
             await asyncio.sleep(_POLL_SECONDS)
             self._is_busy = process_time() - cpu_before > _MOST_BUSY * (perf_counter() - before)
-            if ending := self._outlet.ending():
-                self._driver.abort() if ending == "abort" else self._driver.drain()
+            match self._outlet.ending():
+                case "abort":
+                    self._driver.abort()
+                case "drain":
+                    self._driver.drain()
             if self.unsaved and (len(self.unsaved) >= _MOST_UNSAVED or perf_counter() - reported >= _REPORT_SECONDS):
                 self._outlet.save(self.unsaved)
                 self.unsaved = []
