@@ -8,11 +8,11 @@ from helpers import figures_of, made_run
 from simulated_server import Slots, at_rate, simulate, with_users
 
 from tokenpace import Summary
-from tokenpace.summary.single import summarize
 from tokenpace.plan.options import LoadPlan
 from tokenpace.policies import next_step
 from tokenpace.records import End, Failure, Run
 from tokenpace.report import formats
+from tokenpace.summary.single import summarize
 from tokenpace.workloads import sizing
 
 LENGTH = 4

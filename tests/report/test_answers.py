@@ -185,7 +185,11 @@ def test_four_variants_fit_a_screen(width):
 
 @pytest.mark.parametrize(
     ("name", "opening"),
-    [("dataset", "Decode runs at 20.4"), ("tokenize", "Fastest in 1 of 2"), ("load", "It met the SLO at no concurrency")],
+    [
+        ("dataset", "Decode runs at 20.4"),
+        ("tokenize", "Fastest in 1 of 2"),
+        ("load", "It met the SLO at no concurrency"),
+    ],
 )
 def test_every_command_opens_with_an_answer(name, opening):
     assert answer(tokenpace.read(SAVED / f"1-{name}.jsonl").to_dict())[0].text.startswith(opening)

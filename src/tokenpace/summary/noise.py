@@ -37,7 +37,11 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
         width, metric, row = max(noisy, key=lambda entry: entry[0])
         case = Case(**row["case"])
         trials = run.trials(row["variant"], case)
-        cause, amount = _cause(trials, values(METRICS[metric].steady_form_of or metric, trials), COMMANDS[run.experiment.command].measures_a_server)
+        cause, amount = _cause(
+            trials,
+            values(METRICS[metric].steady_form_of or metric, trials),
+            COMMANDS[run.experiment.command].measures_a_server,
+        )
         worst = {
             "width": width,
             "metric": metric,
@@ -53,7 +57,7 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
 
 
 def _leading(run: Run, row: Row) -> list[str]:
-    """The metrics whose precision matters. Those of a load test are its throughput, steady if it can be, and latencies."""
+    """The metrics whose precision matters. For a load test, those are its leading throughput and its latencies."""
     if "steady_tps" not in row["metrics"]:
         return [metric.name for metric in judged(run.experiment.command, None)]
     return ["steady_tps" if row["metrics"]["steady_tps"]["value"] else "output_tps", "ttft_ms", "tpot_ms"]
