@@ -196,7 +196,7 @@ def test_a_trace_has_exact_lengths_and_shares_its_blocks_in_fresh_text(serve, re
         assert [(one.prompt_tokens, one.generated_tokens) for one in traces] == [row[1:3] for row in rows]
         assert [one.due - traces[0].due for one in traces] == pytest.approx([row[0] / 1000 / speed for row in rows])
         assert [one.shared_tokens for one in traces] == [0, 1024, 512, 0]
-        assert [one.cached_tokens for one in traces] == pytest.approx([0, 1024, 512, 0], abs=40)
+        assert all(0 <= one.cached_tokens - one.shared_tokens < 40 for one in traces)  # the template's opening
     assert summary.rows[1]["case"] == {"prompt_tokens": None, "speed": 4} and not warning(summary, "cached_prompt")
     assert "--speed 2,4" in repeated(summary) and summary.render("html") and summary.render(details=True)
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
 from itertools import accumulate
-from math import ceil
 from random import Random
 from typing import Any
 
@@ -96,11 +95,11 @@ class TraceRequests(Sequence[Request]):
     def __getitem__(self, index: Any) -> Any:
         row = self.rows[index]
         tokens, ids = max(self.trace.input_tokens[row], self.lexicon.least), self.trace.blocks(row)
-        # The template's tokens come out of the opening, so that the later blocks lie where the trace has them.
-        parts: list[str] = []
-        for number in range(self.lexicon.added // BLOCK_TOKENS, ceil(tokens / BLOCK_TOKENS)):
+        # The template's tokens come off the end. A server caches whole pages of tokens, so a shared block that was
+        # even one token short would lose a page.
+        text_tokens, parts = tokens - self.lexicon.added, []
+        for number, start in enumerate(range(0, text_tokens, BLOCK_TOKENS)):
             name = str(ids[number]) if number < len(ids) else f"{row}/{number}"
-            length = min((number + 1) * BLOCK_TOKENS, tokens) - max(number * BLOCK_TOKENS, self.lexicon.added)
-            parts.append(self._pool.block(name, length, is_first=not parts))
+            parts.append(self._pool.block(name, min(BLOCK_TOKENS, text_tokens - start), is_first=not number))
         shared = self._sharing[index] if self._sharing else None
         return Request("".join(parts), self.trace.output_tokens[row], tokens, shared, line=self.trace.lines[row])
