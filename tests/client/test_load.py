@@ -300,7 +300,7 @@ def test_goodput_and_the_highest_level_within_the_slo(serve):
     summary = load(server, concurrency="1,2,4", generation_tokens=64, slo="ttft=1.4s,tpot=1s")
     assert [value(row, "slo_share") for row in summary.rows[:2]] == [1, 1] and value(summary.rows[2], "slo_share") < 1
     assert value(summary.rows[0], "goodput_per_s") == value(summary.rows[0], "requests_per_s")
-    assert "It holds 2 users within the SLO." in summary.render()
+    assert "It seems to hold 2 users within the SLO." in summary.render()
 
 
 def test_real_prompts_go_as_they_are_and_may_end_early(serve):

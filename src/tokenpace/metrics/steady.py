@@ -125,7 +125,7 @@ def _closed_loop(line: Timeline, users: int, think_time: float) -> list[float]:
     at_work = np.sum(np.clip(line.ends + think_time, begin, end) - np.clip(line.starts, begin, end)) / (end - begin)
     # The drain speeds up the requests that are still under way, so they are taken to have kept their earlier pace.
     seconds = line.first_ticks - line.starts + line.decode_seconds_at_pace_before(drain + think_time) + think_time
-    stretches = np.array_split(counted, min(len(counted), len(_edges(begin, end, typical)) - 1))
+    stretches = np.array_split(counted, min(len(counted), max(2, len(_edges(begin, end, typical)) - 1)))
     paces = np.array([line.tokens[part].sum() / seconds[part].sum() for part in stretches])
     overall = at_work * line.tokens[counted].sum() / seconds[counted].sum()
     return list(map(float, overall * paces / paces.mean()))

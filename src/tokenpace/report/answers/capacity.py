@@ -56,7 +56,8 @@ def _headline(level: ServiceLevel, rows: dict[float, Row], subject: str) -> str:
     if not (highest := level["highest"]):
         return f"{subject} met the SLO at no {level['kind']} that was tried."
     least = "" if level["lowest_failing"] else "at least "
-    return f"{subject} holds {least}{_amount(level['kind'], highest, rows.get(highest))} within the SLO."
+    verb = "holds" if level["confirmed"] else "seems to hold"
+    return f"{subject} {verb} {least}{_amount(level['kind'], highest, rows.get(highest))} within the SLO."
 
 
 def _ratio(level: ServiceLevel, figures: Figures, where: str) -> str:
