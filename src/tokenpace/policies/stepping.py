@@ -49,10 +49,13 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     requests = [completed(trial) for trial in trials]
     prefill = min(median(one.ticks[0] - one.start for one in traces) for traces in requests)
     step = min(max(map(_step_seconds, traces)) for traces in requests) or seconds
+    # With no more turns a pass than any model has layers, every variant has as many, and they can be paired.
+    shapes = (run.loaded[name].shape for name in variants)
+    layers = min((len(shape.windows) for shape in shapes if isinstance(shape, ModelShape)), default=inf)
     return TurnPlan(
         seconds,
-        prefill_turns=max(1, int(2 * prefill / seconds)),  # Half as long, so that a short prefill still has several.
-        decode_turns=max(1, int(step / seconds)),
+        prefill_turns=max(1, int(min(layers, 2 * prefill / seconds))),  # half as long, as prefill is short
+        decode_turns=max(1, int(min(layers, step / seconds))),
         decode_steps=ceil(seconds / step),
         variants=len(variants),
     )

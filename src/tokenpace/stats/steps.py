@@ -20,8 +20,8 @@ from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Speedup, process_reach
 
 _HAND_OVER_SECONDS = 0.001  # an allowance; benchmarks/verdicts.py holds a large speedup from steps against trials'
 _BLOCKS_A_TRIAL = 8
-_MOST_LOST = 0.1  # of a turn's time, before it counts as disturbed
-_LEAST_KEPT = 0.2  # of the time; with less, the machine is simply busy, and every step counts
+_MOST_LOST = 0.1  # of a step's time, before it counts as disturbed
+_LEAST_KEPT = 0.1  # of the time; with less, the machine is simply busy, and every step counts
 
 
 def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial], alpha: float) -> Speedup | None:
@@ -127,13 +127,8 @@ def _steps(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, np.nda
         "decode": [(trace.ticks[0], trace.ticks[-1]) for trace in traces],
     }.get(metric.phase or "", [(ends[0], ends[1])])
     seconds = _covered_between(moments, spans)
-    disturbed = [
-        (start, turn.end)
-        for start, turn in zip(starts, turns, strict=False)
-        if turn.lost_s > _MOST_LOST * (turn.end - start)
-    ]
-    # A turn ends a moment after its last tick, so a sliver of the next step lies in it.
-    calm = _covered_between(moments, disturbed) <= 0.01 * np.diff(moments)
+    lost = np.diff(np.interp(moments, starts, np.cumsum([0.0, *(turn.lost_s for turn in turns)])))
+    calm = lost <= _MOST_LOST * np.diff(moments)
     return (seconds, calm) if by_turns else (seconds[seconds > 0], calm[seconds > 0])
 
 
