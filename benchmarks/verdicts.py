@@ -24,6 +24,7 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import snapshot_download
 
 import tokenpace
+from tokenpace.metrics.formulas import total_s
 from tokenpace.metrics.values import log_speeds
 from tokenpace.results.reading import read_run
 from tokenpace.stats.intervals import Figure
@@ -91,6 +92,14 @@ def by_whole_trials(file: Path) -> Figure:
     return paired(*speeds, paired_alpha(run.experiment)).overall.figure()
 
 
+def hand_over_ms(file: Path) -> float:
+    """How much longer a turn takes than the same work does in a whole trial."""
+    run = read_run(file)
+    trials = [one for one in run.all_trials(run.experiment.names[:1], run.experiment.cases[0]) if not one.prefill_only]
+    whole = median(total_s(trial) for trial in trials if not trial.turns)
+    return 1000 * median((total_s(trial) - whole) / len(trial.turns) for trial in trials if trial.turns)
+
+
 def interval(speedup: Figure) -> str:
     return "{value:.3f} ({low:.3f}-{high:.3f})".format(**speedup) if speedup["low"] else f"{speedup['value']:.3f}"
 
@@ -108,6 +117,7 @@ def report(scenario: str, files: list[Path]) -> None:
     decodes = [run["decode_tps"] for run in runs]
     if scenario == "twins":
         false = sum(any(one["verdict"] in ("faster", "slower") for one in run.values()) for run in runs)
+        print(f"  a hand-over costs {median(map(hand_over_ms, files)):.1f} ms")
         print(f"  any false verdict in {false}; decode `same` in {sum(one['verdict'] == 'same' for one in decodes)}")
     elif scenario == "large":
         for file, one in zip(files, decodes, strict=True):

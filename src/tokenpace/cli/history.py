@@ -17,9 +17,7 @@ def show_history(history: History, format: str, target: Path | None, details: bo
     elif format == "html":
         print_encoded(formats.render(history, format), "utf-8")
     else:
-        text = (
-            drawn(layout.layout(history, details)) if format == "table" else formats.render(history, format, details)
-        )
+        text = drawn(layout.layout(history, details)) if format == "table" else formats.render(history, format, details)
         has_bars = sys.stdout.encoding.lower().startswith("utf")
         print_encoded(text if has_bars else text.translate(_ASCII_SPARKLINE), sys.stdout.encoding)
     if target or format in ("json", "html"):  # so that a log names them, though no one reads the report

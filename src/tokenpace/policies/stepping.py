@@ -6,6 +6,7 @@ sharper the ratio. Some whole trials are still needed: rows take their figures f
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from math import ceil, inf
 from statistics import median
 
@@ -22,7 +23,8 @@ _STEPPED_FOR_EACH_WHOLE = 3
 _MOST_EXTRA_PREFILLS = 2
 _LEAST_TURNS = 4  # a trial of fewer is a short turn already
 # Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
-_TURN, _CACHED_MODELS_TURN, _UNPROVEN_TURN = 0.015, 0.1, 0.25
+_TURN, _LONG_TURN, _UNPROVEN_TURN = 0.015, 0.1, 0.25
+_FAR_APART = 1.3
 
 
 def may_step(run: Run, variants: Sequence[str]) -> bool:
@@ -46,6 +48,8 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
         return None
     if any(steps_disagree(run, variants[0], other, case) for other in variants[1:]):
         return None
+    if _are_far_apart(run, variants, case):
+        seconds = max(seconds, _LONG_TURN)
     requests = [completed(trial) for trial in trials]
     prefill = min(median(one.ticks[0] - one.start for one in traces) for traces in requests)
     step = min(max(map(_step_seconds, traces)) for traces in requests) or seconds
@@ -61,6 +65,19 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     )
 
 
+def _are_far_apart(run: Run, variants: Sequence[str], case: Case) -> bool:
+    """Whether every variant's speed is far from every other's, by their latest trials.
+
+    Fine turns are then not needed, and the time that hand-overs add to both sides would shrink a large ratio.
+    """
+
+    def latest_seconds(name: str) -> float:
+        full = [trial for trial in run.all_trials([name], case) if not trial.prefill_only]
+        return total_s(full[-1]) or inf
+
+    return all(slower > _FAR_APART * quicker for quicker, slower in pairwise(sorted(map(latest_seconds, variants))))
+
+
 def _step_seconds(trace: Trace) -> float:
     return (trace.ticks[-1] - trace.ticks[0]) / max(1, len(trace.ticks) - 1)
 
@@ -69,7 +86,7 @@ def _turn_seconds(loaded: Loaded, run: Run) -> float:
     if loaded.pausing != "fair":
         return _UNPROVEN_TURN
     is_cached = isinstance(loaded.shape, ModelShape) and loaded.shape.is_cached("cpu", run.environment)
-    return _CACHED_MODELS_TURN if is_cached else _TURN
+    return _LONG_TURN if is_cached else _TURN
 
 
 def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns: TurnPlan) -> Step | None:

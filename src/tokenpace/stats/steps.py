@@ -18,7 +18,7 @@ from tokenpace.records import Trial
 from tokenpace.stats.intervals import Estimate, student_reach
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Speedup, process_reach
 
-_HAND_OVER_SECONDS = 0.001  # an allowance; benchmarks/verdicts.py holds a large speedup from steps against trials'
+_HAND_OVER_SECONDS = 0.002  # what a turn loses to cold caches; benchmarks/verdicts.py measures it
 _BLOCKS_A_TRIAL = 8
 _MOST_LOST = 0.1  # of a step's time, before it counts as disturbed
 _LEAST_KEPT = 0.1  # of the time; with less, the machine is simply busy, and every step counts
