@@ -91,10 +91,16 @@ def test_twins_intervals_hold_together_under_the_stopping_rule(hog, process):
     assert sum(run["decode_tps"]["method"] == "steps" for run in runs) >= 0.9 * RUNS
 
 
-@pytest.mark.parametrize(("cost", "hog"), [(even, False), (every_tenth, False), (every_tenth, True)])
-def test_three_percent_counts_in_full_wherever_it_falls(cost, hog):
-    found = [by_metric(simulate(seed, cost(0.03), hog))["decode_tps"] for seed in range(20)]
+@pytest.mark.parametrize("cost", [even, every_tenth])
+def test_three_percent_counts_in_full_wherever_it_falls(cost):
+    found = [by_metric(simulate(seed, cost(0.03)))["decode_tps"] for seed in range(20)]
     assert sum(one["verdict"] == "slower" and holds(one, 1 / 1.03) for one in found) >= 18
+
+
+def test_leaving_out_disturbed_turns_does_not_hide_a_cost_on_every_tenth_step():
+    found = [by_metric(simulate(seed, every_tenth(0.03), hog=True))["decode_tps"] for seed in range(20)]
+    assert sum(holds(one, 1 / 1.03) for one in found) >= 19
+    assert np.mean([one["speedup"]["value"] for one in found]) == pytest.approx(1 / 1.03, abs=0.004)
 
 
 def test_a_large_difference_is_settled_in_a_few_trials():

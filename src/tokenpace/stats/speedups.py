@@ -53,7 +53,7 @@ class Speedup:
         return max(2, needed - self.trials) if needed is not None and needed <= _MOST_ADVISED else None
 
 
-def process_reach(rounds: int, alpha: float) -> float:
+def process_reach(rounds: float, alpha: float) -> float:
     """How far the differences between processes may move a speedup, where rounds are too few to show them."""
     return normal_reach(PROCESS_DEVIATION * sqrt(2 / rounds), alpha)
 

@@ -37,9 +37,10 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
     for round, times, calm in timed:
         if len(kept := times[calm] if kept_share >= _LEAST_KEPT else times):
             rounds[round].append(kept)
-    if len(rounds) >= ROUNDS_THAT_TELL:
+    totals = [np.concatenate(trials).sum(axis=0) for trials in rounds.values()]
+    effective_rounds = _effective_count(np.array(totals))
+    if effective_rounds > ROUNDS_THAT_TELL - 0.5:
         # Each round has new processes, so the spread of rounds holds the differences between processes too.
-        totals = [np.concatenate(trials).sum(axis=0) for trials in rounds.values()]
         overall = sampling = _ratio_of_totals(np.array(totals), alpha)
     else:
         # Neighbouring steps share the machine's mood, so they are taken in blocks.
@@ -47,7 +48,7 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
         blocks = max(1, _BLOCKS_A_TRIAL // len(trials))
         totals = [part.sum(axis=0) for trial in trials for part in np.array_split(trial, min(blocks, len(trial)))]
         sampling = _ratio_of_totals(np.array(totals), alpha)
-        overall = sampling.widened(process_reach(len(rounds), alpha))
+        overall = sampling.widened(process_reach(effective_rounds, alpha))
     overall = _allowing_for_hand_overs(overall, [trial for pair in pairs for trial in pair])
     return Speedup(sampling, overall, len(timed), alpha, len(totals), len(rounds), "steps")
 
@@ -73,9 +74,14 @@ def _ratio_of_totals(times: Floats, alpha: float) -> Estimate:
         return Estimate(centre, None)
     without_each = np.log((total[0] - times[:, 0]) / (total[1] - times[:, 1]))
     error = float(np.std(without_each)) * sqrt(len(times) - 1)
-    sizes = times.sum(axis=1)
-    reach = error * student_reach(max(2.0, float(sizes.sum() ** 2 / (sizes**2).sum())), alpha)
+    reach = error * student_reach(max(2.0, _effective_count(times)), alpha)
     return Estimate(centre, (reach, reach))
+
+
+def _effective_count(times: Floats) -> float:
+    """How many rows of equal size would tell as much as these, by Kish's formula."""
+    sizes = times.sum(axis=1)
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
 def _cached_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, np.ndarray] | None:
