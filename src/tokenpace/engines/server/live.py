@@ -14,8 +14,10 @@ from tokenpace.records import Trace
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 1
 _MOST_BUSY = 0.5  # of a core. A busier client reads only one answer for each report, and the rest after the trial.
-_WORK_SECONDS, _REST_SECONDS = 0.001, 0.001
-_MOST_UNSAVED = 50
+_CALM_SECONDS = 1  # Requests that move in waves leave a lull just before their first tokens, which is no time to read.
+_WORK_SECONDS, _REST_SECONDS = 0.0003, 0.001
+_MOST_UNSAVED_TICKS = 500  # Saving more at once would hold the streams up.
+_TICKS_A_TRACE = 25  # what the rest of a trace costs to save
 _RECENT_REQUESTS = 1000
 _RECENT_REPORTS = 5
 
@@ -26,11 +28,16 @@ class LiveReader:
     def __init__(self, driver: Driver, tracer: Tracer, outlet: Outlet, progress: Progress) -> None:
         self._driver, self._tracer, self._outlet, self._progress = driver, tracer, outlet, progress
         self.unsaved: list[Trace] = []
-        self._is_busy = False
+        self._unsaved_ticks = 0
+        self._busy_until = 0.0
         self._ttfts: deque[float] = deque(maxlen=_RECENT_REQUESTS)
         self._broken_streams = 0
         self._tokens = self._reads = 0  # of the answers that were parsed
         self._reads_by_time: deque[tuple[float, int]] = deque(maxlen=1 + _RECENT_REPORTS)
+
+    @property
+    def _is_busy(self) -> bool:
+        return perf_counter() < self._busy_until
 
     async def run(self) -> None:
         await asyncio.gather(self._read(), self._attend())
@@ -47,11 +54,20 @@ class LiveReader:
             self._learn_from(trace, captures.popleft().reads)
             self._broken_streams += bool(trace.error and not had_failed)
             self.unsaved.append(trace)
+            self._unsaved_ticks += _TICKS_A_TRACE + len(trace.ticks)
+            if self._unsaved_ticks >= _MOST_UNSAVED_TICKS:
+                await asyncio.sleep(_REST_SECONDS)
+                self._save()
             if perf_counter() - rested > _WORK_SECONDS:
                 await asyncio.sleep(_REST_SECONDS)
                 rested = perf_counter()
             else:
                 await asyncio.sleep(0)
+
+    def _save(self) -> None:
+        if self.unsaved:
+            self._outlet.save(self.unsaved)
+            self.unsaved, self._unsaved_ticks = [], 0
 
     def _learn_from(self, trace: Trace, reads: int) -> None:
         if trace.ticks:
@@ -64,17 +80,16 @@ class LiveReader:
         while True:
             before, cpu_before = perf_counter(), process_time()
             await asyncio.sleep(_POLL_SECONDS)
-            self._is_busy = process_time() - cpu_before > _MOST_BUSY * (perf_counter() - before)
+            if process_time() - cpu_before > _MOST_BUSY * (perf_counter() - before):
+                self._busy_until = perf_counter() + _CALM_SECONDS
             match self._outlet.ending():
                 case "abort":
                     self._driver.abort()
                 case "drain":
                     self._driver.drain()
-            if self.unsaved and (len(self.unsaved) >= _MOST_UNSAVED or perf_counter() - reported >= _REPORT_SECONDS):
-                self._outlet.save(self.unsaved)
-                self.unsaved = []
             if perf_counter() - reported >= _REPORT_SECONDS:
                 reported = perf_counter()
+                self._save()
                 if self._is_busy and (latest := self._driver.latest_finished):
                     self._learn_from(await self._tracer.trace_in_slices(latest), latest.reads)
                 self._progress(self._line())
