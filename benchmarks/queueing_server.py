@@ -39,11 +39,11 @@ class QueueingServer:
         start = max(now, heapq.heappop(self.free_at)) if has_free_slot else now
         heapq.heappush(self.free_at, start + self.prefill + (tokens - 1) * self.step)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
         self.waiting += 1
         await asyncio.sleep(start - perf_counter())
         self.waiting, self.running = self.waiting - 1, self.running + 1
         try:
+            await response.prepare(request)
             for number in range(tokens):
                 await asyncio.sleep(start + self.prefill + number * self.step - perf_counter())
                 await response.write(TOKEN)

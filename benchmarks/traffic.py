@@ -116,7 +116,7 @@ def write_trace(path: Path, rows: int, rate: float, longest_answer: int = 400) -
 
 def replay(folder: Path, arguments: argparse.Namespace) -> None:
     for number, trace in enumerate(arguments.trace or [write_trace(folder / "made.jsonl", 1000, 3)]):
-        with server(step=0.01) as url:
+        with server() as url:
             options = {"speed": arguments.speed, "num_trials": 1, "tokenizer": TOKENIZER}
             summary = tokenpace.load(url, trace=trace, output=folder / f"replay-{number}.jsonl", **options)
         run = read_run(summary.path)

@@ -158,7 +158,7 @@ def test_a_long_name_wraps_only_at_its_punctuation(opened):
 
 def test_latency_charts_draw_the_slo_and_mark_who_meets_it(opened, load_test):
     page = opened(html(load_test))
-    assert re.search(r"SLO: 2\..*At concurrency 8.*TTFT missed its limit", page.inner_text("#answer"), re.DOTALL)
+    assert re.search(r"hold 2 users.*At 8 users, the limit on TTFT broke", page.inner_text("#answer"), re.DOTALL)
     figure = chart(page, "TTFT against throughput")
     assert titles(page)[0] == "TTFT against throughput" and "SLO: 1,000 ms" in texts(figure)
     assert [figure.locator(marks).count() for marks in (".threshold", ".meets use", ".misses use")] == [1, 2, 1]

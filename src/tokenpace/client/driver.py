@@ -27,7 +27,7 @@ _FIRST_WAVE_WAIT = 3.0  # Waiting longer for the slowest connection would get th
 _WATCH_PERIOD = 0.004
 _PACKING_SHARE = 100  # One in this many finished captures is packed at a time.
 _PREBUILT_BYTES = 64 << 20
-_PREBUILT_REQUESTS = 1 << 14
+_PREBUILT_TRACE_ROWS = 256  # The rest are quick to build, and a long trace needs the memory.
 _PREBUILT_WAVES = 8
 
 
@@ -73,7 +73,8 @@ class Driver:
         for index in range(_PREBUILT_WAVES * self._width if job.duration else len(job.requests)):
             self._prebuilt[index] = self._build(job.requests[index])
             size += len(self._prebuilt[index].body)
-            if (size > _PREBUILT_BYTES or index >= _PREBUILT_REQUESTS) and index >= self._width:
+            is_enough = size > _PREBUILT_BYTES or (job.case.speed and index >= _PREBUILT_TRACE_ROWS)
+            if is_enough and index >= self._width:
                 break
 
     def _build(self, request: Request) -> _Built:

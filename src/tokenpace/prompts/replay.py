@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
 from itertools import accumulate
+from mmap import mmap
 from random import Random
 from typing import Any
 
@@ -58,7 +59,7 @@ class _Sharing:
 
     def __init__(self, trace: TrafficTrace, rows: Sequence[int]) -> None:
         self._trace, self._rows = trace, rows
-        self._seen = bytearray(_SEEN_BITS // 8)  # A set of millions of ids would take gigabytes.
+        self._seen = mmap(-1, _SEEN_BITS // 8)  # A set of millions of ids would take gigabytes.
         self._shared = array("I")
 
     def __getitem__(self, position: int) -> int:
