@@ -30,8 +30,8 @@ def by_turn(figures: Figures, details: bool = True) -> Section:
         column("shared", turns, _cell("shared_share", percent)),
     ]
     keys = key_columns([row for row, _ in lines])
-    unsaid = [one for one in key_columns(figures["rows"]) if one.title not in {key.title for key in keys}]
-    place = figures["rows"].index(rows[0])
+    place, said = figures["rows"].index(rows[0]), {key.title for key in keys}
+    unsaid = [one for one in key_columns(figures["rows"]) if one.title not in said and one.cells[place] != NOTHING]
     where = ", ".join(one.cells[place] if one.is_text else f"{one.title} {one.cells[place]}" for one in unsaid)
     return [Paragraph(f"By turn, at {where}" if where else "By turn", "title"), Table(keys + filled(columns))]
 

@@ -54,7 +54,7 @@ def _edge(row: Row, figures: Figures) -> int:
 
 
 def _chart(figures: Figures, name: str, row: Row, trial: Trial) -> Chart:
-    traces = formulas.completed(trial)
+    traces, slo = formulas.completed(trial), row.get("slo")
     ttfts = [(trace.start, 1000 * seconds) for trace in traces for seconds in formulas.ttft(trace)]
     tpots = [(trace.start, 1000 * seconds) for trace in traces for seconds in formulas.tpot(trace)]
     panels = [Panel("TPOT ms", [Series("", _worst(tpots), 0, "dots")])] if tpots else []
@@ -63,7 +63,7 @@ def _chart(figures: Figures, name: str, row: Row, trial: Trial) -> Chart:
         caption = "The slowest request in each stretch of the row's longest trial."
     return Chart(
         f"Over time, at {name or f'{trial.case.level_kind} {trial.case.size_text(trial.case.level_kind)}'}",
-        f"{caption} {server_cause(row)}".strip(),
+        caption if slo and slo["met"] else f"{caption} {server_cause(row)}".strip(),
         "seconds into the trial",
         "TTFT ms",
         [Series("", _worst(ttfts), 0, "dots")] if ttfts else [],
