@@ -1,6 +1,6 @@
-"""A Llama whose decoding takes a known share longer. It is loaded as a model's own code.
+"""A Llama whose decoding takes a known time longer. It is loaded as a model's own code.
 
-The config's `slowdown` is that share, and `every` says on which steps the time is spent.
+Every so many steps of a request (the config's `every`), it spins for `slowdown` times as long as a step takes.
 """
 
 from collections import deque
@@ -25,8 +25,10 @@ class SlowedLlama(LlamaForCausalLM):
             self._recent_steps.append(thread_time() - self._step_began)
             self._steps += 1
             if self._steps % self.config.every == 0:
-                until = thread_time() + self.config.slowdown * self.config.every * median(self._recent_steps)
+                until = thread_time() + self.config.slowdown * median(self._recent_steps)
                 while thread_time() < until:
                     pass
+        else:
+            self._steps = 0
         self._step_began = thread_time()
         return output

@@ -33,6 +33,7 @@ from tokenpace.stats.speedups import paired
 
 MODEL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 CASE = ["--dtype", "float32", "-p", "64", "-g", "16"]
+DECODE_STEPS = 15
 SLOWDOWN = 0.03
 RUNS = {"twins": 20, "even": 5, "tenth": 5, "large": 3}
 LONGEST_HOG_SECONDS = 600
@@ -66,8 +67,9 @@ def arguments_for(scenario: str, scratch: Path) -> list[object]:
         return [MODEL, "--vary", "env.COPY=1,2"]
     if scenario == "large":
         return ["--vary", f"model={MODEL},{LARGER}"]
-    model = slowed_model(scratch, every=10 if scenario == "tenth" else 1)
-    return [model, "--trust-remote-code", "--vary", f"load.slowdown=0,{SLOWDOWN}"]
+    every = 10 if scenario == "tenth" else 1
+    on_each = SLOWDOWN * DECODE_STEPS / (DECODE_STEPS // every)
+    return [slowed_model(scratch, every), "--trust-remote-code", "--vary", f"load.slowdown=0,{on_each:g}"]
 
 
 def measure(scenario: str, seed: int, with_hog: bool, flags: list[str], output: Path) -> None:
