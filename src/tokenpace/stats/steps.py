@@ -19,6 +19,7 @@ from tokenpace.stats.intervals import Estimate, student_reach
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Speedup, process_reach
 
 _HAND_OVER_SECONDS = 0.002  # what a turn loses to cold caches; benchmarks/verdicts.py measures it
+_LEAST_SHRINKAGE = 0.2  # A virtual machine whose cores rest between turns can run slower however long the turns are.
 _BLOCKS_A_TRIAL = 8
 _MOST_LOST = 0.1  # of a step's time, before it counts as disturbed
 _LEAST_KEPT = 0.1  # of the time; with less, the machine is simply busy, and every step counts
@@ -43,10 +44,10 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
         # Each round has new processes, so the spread of rounds holds the differences between processes too.
         overall = sampling = _ratio_of_totals(np.array(totals), alpha)
     else:
-        # Neighbouring steps share the machine's mood, so they are taken in blocks.
+        # Each trial's steps are dealt out into blocks, so that every block has its share of prefill and of decoding.
         trials = [trial for one in rounds.values() for trial in one]
         blocks = max(1, _BLOCKS_A_TRIAL // len(trials))
-        totals = [part.sum(axis=0) for trial in trials for part in np.array_split(trial, min(blocks, len(trial)))]
+        totals = [trial[first::blocks].sum(axis=0) for trial in trials for first in range(min(blocks, len(trial)))]
         sampling = _ratio_of_totals(np.array(totals), alpha)
         overall = sampling.widened(process_reach(effective_rounds, alpha))
     overall = _allowing_for_hand_overs(overall, [trial for pair in pairs for trial in pair])
@@ -54,12 +55,12 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
 
 
 def _allowing_for_hand_overs(estimate: Estimate, trials: Sequence[Trial]) -> Estimate:
-    """Stretch an interval away from 1. Each turn starts with cold caches, which adds the same time to both sides."""
+    """Stretch an interval away from 1. Taking turns adds about the same time to both sides, which shrinks a ratio."""
     if not estimate.reach:
         return estimate
     share = max(_HAND_OVER_SECONDS * len(trial.turns) / trial.turns[-1].end for trial in trials if trial.turns)
     below, above = estimate.reach
-    shrinkage = abs(estimate.centre) * min(share, 1)
+    shrinkage = abs(estimate.centre) * min(max(share, _LEAST_SHRINKAGE), 1)
     return Estimate(estimate.centre, (below, above + shrinkage) if estimate.centre > 0 else (below + shrinkage, above))
 
 

@@ -61,6 +61,8 @@ def _is_settled(speedup: Speedup, precision: float | None) -> bool:
     width = speedup.overall.half_width
     if width is None or (speedup.method == "trials" and speedup.trials < _LEAST_PAIRS):
         return False
+    if speedup.method == "steps" and speedup.overall.reach:
+        width = min(speedup.overall.reach)  # The other arm allows for hand-overs, which no further trial would narrow.
     if speedup.rounds < _LEAST_ROUNDS:
         width = max(width, process_reach(speedup.rounds, speedup.alpha))
     if precision is not None:
