@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from math import inf
 from statistics import median
 from time import perf_counter, process_time
 
@@ -13,7 +14,8 @@ from tokenpace.records import Trace
 
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 1
-_MOST_BUSY = 0.5  # of a core. A busier client reads only one answer for each report, and the rest after the trial.
+_MOST_BUSY = 0.5  # of a core. A busier client reads only a sample for the live line, and the rest after the trial.
+_SAMPLE_SECONDS = 5
 _CALM_SECONDS = 1  # Requests that move in waves leave a lull just before their first tokens, which is no time to read.
 _WORK_SECONDS, _REST_SECONDS = 0.0003, 0.001
 _MOST_UNSAVED_TICKS = 500  # Saving more at once would hold the streams up.
@@ -76,7 +78,8 @@ class LiveReader:
 
     async def _attend(self) -> None:
         """Pass the parent's wishes to the driver, and finished requests and progress to the parent."""
-        self._reads_by_time.append((reported := perf_counter(), 0))
+        reported, sampled = perf_counter(), -inf
+        self._reads_by_time.append((reported, 0))
         while True:
             before, cpu_before = perf_counter(), process_time()
             await asyncio.sleep(_POLL_SECONDS)
@@ -90,7 +93,9 @@ class LiveReader:
             if perf_counter() - reported >= _REPORT_SECONDS:
                 reported = perf_counter()
                 self._save()
-                if self._is_busy and (latest := self._driver.latest_finished):
+                latest = self._driver.latest_finished
+                if self._is_busy and latest and reported - sampled >= _SAMPLE_SECONDS:
+                    sampled = reported
                     self._learn_from(await self._tracer.trace_in_slices(latest), latest.reads)
                 self._progress(self._line())
 
