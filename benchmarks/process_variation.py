@@ -21,7 +21,7 @@ def half_ratios(file: Path) -> list[list[float]]:
     first, second = (run.stepped_trials(name, run.experiment.cases[0]) for name in run.experiment.names)
     for one, other in zip(first, second, strict=True):
         if not one.prefill_only:
-            times, calm = paired_steps(METRICS["decode_tps"], one, other)
+            times, calm, _ = paired_steps(METRICS["decode_tps"], one, other)
             rounds.setdefault(one.round, []).append(times[calm])
     halves = (np.array_split(np.concatenate(times), 2) for times in rounds.values())
     return [[np.log(half[:, 0].sum() / half[:, 1].sum()) for half in round] for round in halves]

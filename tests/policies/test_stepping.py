@@ -8,7 +8,9 @@ import pytest
 from helpers import figures_of, made_run
 
 from tokenpace import policies
+from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case, End, Loaded, Trace, Trial, Turn, WorkerStart
+from tokenpace.stats.steps import stepped
 
 TOKENS, PREFILL_S, STEP_S, RESTART_S = 21, 0.2, 0.06, 1.2
 RUNS = 40
@@ -146,3 +148,14 @@ def test_more_time_on_resuming_narrows_the_interval():
     run.add(replace(run.budget, max_time=160))
     follow(run, Machine(1, hog=False), even(0), process=0.004)
     assert width(run) < 0.6 * before and 100 < seconds_in_trials(run) < 160
+
+
+@pytest.mark.parametrize("disturbed", [[], [0, 1, 2], [0, 1, 2, 3], [4, 5, 6]])
+def test_disturbed_turns_do_not_change_a_phases_share_of_the_whole(disturbed):
+    def trial(name, prefill_turn):
+        ends = np.cumsum([prefill_turn] * 4 + [1] * 4).tolist()
+        turns = [Turn(end, float(number in disturbed)) for number, end in enumerate(ends)]
+        return Trial(name, Case(8, 5, 1), [Trace(0, ends[3:], 8, 5)], turns=turns)
+
+    speedup = stepped(METRICS["output_tps"], [trial("A", 1)], [trial("B", 3)], 0.05)
+    assert speedup.overall.figure()["value"] == pytest.approx(8 / 16)

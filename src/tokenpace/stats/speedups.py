@@ -45,6 +45,8 @@ class Speedup:
         sampling, overall = self.sampling.half_width, self.overall.half_width
         if sampling is None or overall is None:
             return None
+        if self.method == "steps" and self.rounds < ROUNDS_THAT_TELL:
+            sampling = overall  # More time brings more rounds, which narrow the rest of the interval too.
         effect = abs(self.overall.centre)
         room = max(effect, log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
         # An interval from a handful of trials is wide for their fewness, on top of their scatter.

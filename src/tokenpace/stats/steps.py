@@ -7,9 +7,10 @@ out for being slow: only for having shared its cores with another program, which
 from collections import defaultdict
 from collections.abc import Sequence
 from math import sqrt
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenpace.metrics.formulas import Floats, completed
 from tokenpace.metrics.table import Metric
@@ -18,11 +19,21 @@ from tokenpace.records import Trial
 from tokenpace.stats.intervals import Estimate, student_reach
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Speedup, process_reach
 
+Mask = NDArray[np.bool_]
+
 _HAND_OVER_SECONDS = 0.002  # what a turn loses to cold caches; benchmarks/verdicts.py measures it
 _LEAST_SHRINKAGE = 0.2  # A virtual machine whose cores rest between turns can run slower however long the turns are.
 _BLOCKS_A_TRIAL = 8
 _MOST_LOST = 0.1  # of a step's time, before it counts as disturbed
-_LEAST_KEPT = 0.1  # of the time; with less, the machine is simply busy, and every step counts
+_LEAST_KEPT = 0.1  # of a phase's time; with less, the machine is simply busy, and every step counts
+
+
+class PairedSteps(NamedTuple):
+    """The steps of two trials that took turns."""
+
+    times: Floats  # a row for each step, with the two variants' seconds
+    calm: Mask  # Neither variant was disturbed in it.
+    in_prefill: Mask
 
 
 def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial], alpha: float) -> Speedup | None:
@@ -30,13 +41,12 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
     twins = {(trial.round, trial.index): trial for trial in variant}
     pairs = [(trial, twins[key]) for trial in baseline if (key := (trial.round, trial.index)) in twins]
     pairs = [pair for pair in pairs if metric.phase == "prefill" or not pair[0].prefill_only]
-    timed = [(first.round, *steps) for first, second in pairs if (steps := _cached_steps(metric, first, second))]
+    timed = [(first.round, steps) for first, second in pairs if (steps := _cached_steps(metric, first, second))]
     if not timed:
         return None
-    kept_share = sum(times[calm].sum() for _, times, calm in timed) / sum(times.sum() for _, times, _ in timed)
     rounds: dict[int, list[Floats]] = defaultdict(list)
-    for round, times, calm in timed:
-        if len(kept := times[calm] if kept_share >= _LEAST_KEPT else times):
+    for (round, _), kept in zip(timed, _undisturbed([steps for _, steps in timed]), strict=True):
+        if len(kept):
             rounds[round].append(kept)
     totals = [np.concatenate(trials).sum(axis=0) for trials in rounds.values()]
     effective_rounds = _effective_count(np.array(totals))
@@ -52,6 +62,20 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
         overall = sampling.widened(process_reach(effective_rounds, alpha))
     overall = _allowing_for_hand_overs(overall, [trial for pair in pairs for trial in pair])
     return Speedup(sampling, overall, len(timed), alpha, len(totals), len(rounds), "steps")
+
+
+def _undisturbed(pairs: Sequence[PairedSteps]) -> list[Floats]:
+    """Each pair's calm steps, weighted so that prefill and decoding keep their shares of the whole.
+
+    Otherwise a speedup of the whole would lean towards the phase that was disturbed less.
+    """
+    times, calm, in_prefill = map(np.concatenate, zip(*pairs, strict=True))
+    weights = np.ones(len(times))
+    for phase in filter(np.any, (in_prefill, ~in_prefill)):
+        if times[phase & calm].sum() > _LEAST_KEPT * times[phase].sum():
+            weights[phase] = calm[phase] / calm[phase].mean()
+    own_weights = np.split(weights, np.cumsum([len(pair.times) for pair in pairs[:-1]], dtype=int))
+    return [(pair.times * own[:, None])[own > 0] for pair, own in zip(pairs, own_weights, strict=True)]
 
 
 def _allowing_for_hand_overs(estimate: Estimate, trials: Sequence[Trial]) -> Estimate:
@@ -85,16 +109,16 @@ def _effective_count(times: Floats) -> float:
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
-def _cached_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, np.ndarray] | None:
+def _cached_steps(metric: Metric, first: Trial, second: Trial) -> PairedSteps | None:
     """Return `paired_steps`, worked out only once, since a policy asks for every pair again after each trial."""
     known: dict[str, Any] = second.known
     if (key := f"steps of {metric.name} against {first.variant}") not in known:
         known[key] = paired_steps(metric, first, second)
-    return cast("tuple[Floats, np.ndarray] | None", known[key])
+    return cast("PairedSteps | None", known[key])
 
 
-def paired_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, np.ndarray] | None:
-    """A row for each step with the two variants' seconds, and which steps were calm for both.
+def paired_steps(metric: Metric, first: Trial, second: Trial) -> PairedSteps | None:
+    """Match the steps of two trials.
 
     Trials whose steps do not match, as when their answers differ in length, are one step.
     """
@@ -103,13 +127,16 @@ def paired_steps(metric: Metric, first: Trial, second: Trial) -> tuple[Floats, n
         return None
     speedup = values[0] / values[1] if metric.lower_is_better else values[1] / values[0]
     by_turns = _turns_match(first, second)
-    (times, calm), (other_times, other_calm) = _steps(metric, first, by_turns), _steps(metric, second, by_turns)
+    times, calm, in_prefill = _steps(metric, first, by_turns)
+    other_times, other_calm, _ = _steps(metric, second, by_turns)
     if len(times) != len(other_times) or metric.per_request:
-        return np.array([[times.sum(), times.sum() / speedup]]), np.array([calm.all() and other_calm.all()])
+        whole, is_calm = np.array([[times.sum(), times.sum() / speedup]]), calm.all() and other_calm.all()
+        return PairedSteps(whole, np.array([is_calm]), np.array([False]))
     # Scale the variant's times so that the totals give the metric's own ratio, which allows for its token counts.
     scale = times.sum() / speedup / other_times.sum()
     counted = (times > 0) | (other_times > 0)
-    return np.column_stack([times, other_times * scale])[counted], (calm & other_calm)[counted]
+    both = np.column_stack([times, other_times * scale])
+    return PairedSteps(both[counted], (calm & other_calm)[counted], in_prefill[counted])
 
 
 def _turns_match(first: Trial, second: Trial) -> bool:
@@ -118,8 +145,8 @@ def _turns_match(first: Trial, second: Trial) -> bool:
     return len(turns) == len(others) and not any(turn.by_timer for turn in turns + others)
 
 
-def _steps(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, np.ndarray]:
-    """The seconds that each step of a trial adds to a metric's time, and whether each was undisturbed.
+def _steps(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, Mask, Mask]:
+    """The seconds that each step of a trial adds to a metric's time, which were undisturbed, and which are prefill.
 
     A step is a turn, or else the time from one tick to the next.
     """
@@ -132,11 +159,13 @@ def _steps(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, np.nda
     spans = {
         "prefill": [(trace.start, trace.ticks[0]) for trace in traces],
         "decode": [(trace.ticks[0], trace.ticks[-1]) for trace in traces],
-    }.get(metric.phase or "", [(ends[0], ends[1])])
-    seconds = _covered_between(moments, spans)
+    }
+    seconds = _covered_between(moments, spans.get(metric.phase or "", [(ends[0], ends[1])]))
+    in_prefill = _covered_between(moments, spans["prefill"]) > np.diff(moments) / 2
     lost = np.diff(np.interp(moments, starts, np.cumsum([0.0, *(turn.lost_s for turn in turns)])))
     calm = lost <= _MOST_LOST * np.diff(moments)
-    return (seconds, calm) if by_turns else (seconds[seconds > 0], calm[seconds > 0])
+    counted = (seconds > 0) | by_turns
+    return seconds[counted], calm[counted], in_prefill[counted]
 
 
 def _covered_between(moments: Floats, spans: Sequence[tuple[float, float]]) -> Floats:
