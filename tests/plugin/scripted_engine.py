@@ -125,6 +125,8 @@ class Scripted:
                 os.abort()
             case "flaky" if "SCRIPTED_FLAKES" in os.environ:
                 raise RuntimeError("not this time")
+            case "compile":
+                self.compile_s += 1
             case "exit":
                 os._exit(0)
             case "bug":

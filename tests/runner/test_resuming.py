@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 from platform import python_version
 
@@ -11,6 +12,7 @@ from scripted_server import Server, ordinary
 
 import tokenpace
 from tokenpace import InputError
+from tokenpace.results.reading import read_run
 
 
 def resumed(settings=None, **options):
@@ -54,7 +56,7 @@ def test_failed_rows_are_measured_again_only_when_asked_and_get_their_verdict(mo
     monkeypatch.delenv("SCRIPTED_FLAKES")
     assert resumed(**options).exit_code == 1
     summary = scripted(output="run.jsonl", retry_failed=True, **options)
-    assert ([row["trials"] for row in summary.rows], summary.exit_code) == ([6, 6, 12, 6], 0)
+    assert ([row["trials"] for row in summary.rows], summary.exit_code) == ([6, 6, 6, 6], 0)
     assert [one["verdict"] for one in summary.comparisons if one["metric"] == "decode_tps"] == ["slower"] * 2
     assert tokenpace.read("run.jsonl").to_dict() == summary.to_dict()
 
@@ -79,3 +81,14 @@ def test_a_file_of_format_1_can_be_given_more_trials():
     (row,) = resumed(num_trials=7).rows
     assert (row["trials"], value(row, "decode_tps")) == (7, pytest.approx(100, rel=0.01))
     assert tokenpace.read(path).rows == [row]
+
+
+def test_a_retried_variant_is_never_paired_with_trials_from_before(monkeypatch):
+    options = {"variant": ["name=a", "name=b fault=flaky"], "batch_size": 13, "num_trials": 4, "workers": "alternate"}
+    monkeypatch.setenv("SCRIPTED_FLAKES", "1")
+    scripted(output="run.jsonl", **options)
+    monkeypatch.delenv("SCRIPTED_FLAKES")
+    retried_at = time.time()
+    run = read_run(scripted(output="run.jsonl", retry_failed=True, **options).path)
+    trials = run.all_trials("ab", run.experiment.cases[0])
+    assert len(trials) == 8 and all(trial.started > retried_at for trial in trials)

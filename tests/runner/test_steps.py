@@ -116,3 +116,9 @@ def test_a_run_outlives_its_fork_server(no_orphans):
     killing.result()
     assert [(row["status"], row["trials"]) for row in summary.rows] == [("ok", 3)] * 2
     assert read_run(summary.path).starts["model=A"][-1].fork_server is None
+
+
+def test_the_variant_that_keeps_compiling_in_its_turns_is_the_one_that_fails():
+    for order in (["name=A", "name=B paused_fault=compile"], ["name=B paused_fault=compile", "name=A"]):
+        summary = stepped(variant=order, generation_tokens=4, num_trials=2)
+        assert {row["variant"]: row["status"] for row in summary.rows} == {"A": "ok", "B": "error"}

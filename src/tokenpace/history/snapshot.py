@@ -17,8 +17,10 @@ from tokenpace.records import Case, CommandName, Loaded, Run, Settings, Status, 
 
 MEMORY = "peak_memory_bytes"
 # Options that change the work of a case, and so make another experiment.
-_PROMPTS = ("dataset_digest", "chat", "template_arg", "ignore_eos", "samples")
-_WORK = (*_PROMPTS, "arrivals", "trace_digest", "shared_prefix", "turns", "think_time")
+_WORK = (
+    *("dataset_digest", "chat", "template_arg", "ignore_eos", "samples"),
+    *("arrivals", "trace_digest", "shared_prefix", "turns", "think_time"),
+)
 # Options that only judge the figures, or that say where the prompts are and not what they are.
 _NO_BEARING = ("margin", "fail_if_", "slo", "max_error_rate", "dataset", "trace", "split", "column")
 _HARDWARE = ("cpu", "cores", "gpus")

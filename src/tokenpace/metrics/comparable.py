@@ -37,10 +37,10 @@ def phases_overlap(trials: Sequence[Trial]) -> bool:
     """Whether much of the time went on some requests prefilling while others decoded."""
 
     def overlap(trial: Trial) -> float:
-        if "phase_overlap" not in trial.known:
+        if "phase_overlap" not in trial.cache:
             traces = completed(trial)
-            trial.known["phase_overlap"] = (prefill_seconds(traces) + decode_seconds(traces)) / (total_s(trial) or 1)
-        return trial.known["phase_overlap"] or 0
+            trial.cache["phase_overlap"] = (prefill_seconds(traces) + decode_seconds(traces)) / (total_s(trial) or 1)
+        return trial.cache["phase_overlap"] or 0
 
     return median(map(overlap, trials)) > _MOST_OVERLAP
 

@@ -107,9 +107,9 @@ def judge(run: Run, variant: str, case: Case) -> Judgement | None:
 
 
 def trial_misses(trial: Trial, slo: Slo) -> Counter[str]:
-    if "misses" not in trial.known:
-        trial.known["misses"] = slo.misses(finished(trial))
-    misses: Counter[str] = trial.known["misses"]
+    if "misses" not in trial.cache:
+        trial.cache["misses"] = slo.misses(finished(trial))
+    misses: Counter[str] = trial.cache["misses"]
     return misses
 
 

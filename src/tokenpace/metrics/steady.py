@@ -78,10 +78,10 @@ def _longest(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def _examined(trial: Trial) -> tuple[Timeline | None, Backlog | None]:
-    if "timeline" not in trial.known:
+    if "timeline" not in trial.cache:
         line = timeline(trial)
-        trial.known["timeline"] = line, backlog(line) if line and line.offered_s is not None else None
-    found: tuple[Timeline | None, Backlog | None] = trial.known["timeline"]
+        trial.cache["timeline"] = line, backlog(line) if line and line.offered_s is not None else None
+    found: tuple[Timeline | None, Backlog | None] = trial.cache["timeline"]
     return found
 
 

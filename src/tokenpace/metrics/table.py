@@ -27,7 +27,6 @@ class Metric:
     lower_is_better: bool = False
     column_in: Commands = ()  # these show it in their main table
     judged_by: Commands = ()  # these give it verdicts, and stop on its precision
-    verb: str = ""  # for a verdict's sentence: "B decodes 1.2x faster"
     phase: str | None = None  # "prefill" or "decode", if it times only that part of a request
     charted_against: tuple[str, ...] = ()  # sizes of a case
     steady_form_of: str | None = None  # the metric that it stands in for, where a trial has a steady part
@@ -39,39 +38,39 @@ _TABLE = (
         "prefill_tps", "prefill", "tok/s",
         "prompt tokens, over the time that some request was waiting for its first token",
         _GENERATING, per_trial=formulas.prefill_tps, column_in=_RUN, judged_by=_GENERATING,
-        verb="prefills", phase="prefill", charted_against=("batch_size", "prompt_tokens"),
+        phase="prefill", charted_against=("batch_size", "prompt_tokens"),
     ),
     Metric(
         "decode_tps", "decode", "tok/s",
         "tokens after the first, over the time that some request was decoding; for the whole batch",
         _GENERATING, per_trial=formulas.decode_tps, column_in=_RUN, judged_by=_GENERATING,
-        verb="decodes", phase="decode", charted_against=("batch_size", "prompt_tokens", "generation_tokens"),
+        phase="decode", charted_against=("batch_size", "prompt_tokens", "generation_tokens"),
     ),
     Metric(
         "output_tps", "output", "tok/s", "generated tokens, over the trial's duration",
         _GENERATING, per_trial=formulas.per_second(lambda trace: trace.generated_tokens),
         column_in=_GENERATING, judged_by=_GENERATING,
-        verb="generates overall", charted_against=("batch_size", "prompt_tokens", "concurrency", "rate"),
+        charted_against=("batch_size", "prompt_tokens", "concurrency", "rate"),
     ),
     Metric(
         "tokenize_tps", "tokenize", "tok/s", "tokens encoded, over the trial's duration",
         _TOKENIZE, per_trial=formulas.per_second(lambda trace: trace.prompt_tokens),
-        column_in=_TOKENIZE, judged_by=_TOKENIZE, verb="tokenizes", charted_against=("batch_size", "prompt_tokens"),
+        column_in=_TOKENIZE, judged_by=_TOKENIZE, charted_against=("batch_size", "prompt_tokens"),
     ),
     Metric(
         "tokenize_mb_per_s", "text", "MB/s", "millions of UTF-8 bytes encoded, over the trial's duration",
         _TOKENIZE, per_trial=formulas.per_second(lambda trace: (trace.prompt_bytes or 0) / 1e6),
-        column_in=_TOKENIZE, verb="gets through the same text",
+        column_in=_TOKENIZE,
     ),
     Metric(
         "ttft_ms", "TTFT", "ms", "from a request's start to its first token",
         _GENERATING, per_request=formulas.ttft, lower_is_better=True, column_in=_GENERATING, judged_by=_LOAD,
-        verb="starts to answer", phase="prefill",
+        phase="prefill",
     ),
     Metric(
         "tpot_ms", "TPOT", "ms", "from a request's first token to its last, over the tokens after the first",
         _GENERATING, per_request=formulas.tpot, lower_is_better=True, column_in=_LOAD, judged_by=_LOAD,
-        verb="streams", phase="decode",
+        phase="decode",
     ),
     Metric(
         "itl_ms", "ITL", "ms", "the gaps between a request's tokens",

@@ -30,13 +30,13 @@ def of_trial(name: str, trial: Trial) -> float | None:
 
     Part of a trial has only those, since its unfinished requests' work is missing from any total.
     """
-    if name not in trial.known:
+    if name not in trial.cache:
         metric = METRICS[name]
         if metric.per_request and len(samples := pooled(name, [trial])):
-            trial.known[name] = float(np.median(samples, overwrite_input=True))
+            trial.cache[name] = float(np.median(samples, overwrite_input=True))
         else:
-            trial.known[name] = metric.per_trial(trial) if metric.per_trial and not trial.partial else None
-    value: float | None = trial.known[name]
+            trial.cache[name] = metric.per_trial(trial) if metric.per_trial and not trial.partial else None
+    value: float | None = trial.cache[name]
     return value
 
 

@@ -6,7 +6,7 @@ from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
 
 ALTERNATING_ROUNDS = 4
-# Past those of any round that ran with all variants loaded, before they were found not to fit.
+# Added to the rounds' labels, so that they differ from those of any that ran before the variants were found not to fit.
 _FIRST_LABEL = 1000
 
 
@@ -32,6 +32,7 @@ def _rounds(run: Run) -> list[Round]:
 
 
 def _was_done_together(run: Run, case: Case) -> bool:
+    """Whether a run of one round finished this case before it switched to alternating."""
     variants, (first, *later) = run.working(case), together.rounds(run)
     if later or any(trial.alone for name in variants for trial in run.trials(name, case)):
         return False

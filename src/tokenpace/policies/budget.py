@@ -18,11 +18,11 @@ def round_count(run: Run, default: int) -> int:
 
 
 def remaining(run: Run, rounds: Sequence[Round]) -> Iterator[tuple[Round, Case]]:
-    """Each case in each round, from where the run stands."""
+    """Yield the rounds and cases still to visit, from the latest trial's, or from the top if it is in none of them."""
     latest, cases = run.latest_trial, run.experiment.cases
     first_round = next((number for number, round in enumerate(rounds) if latest and _holds(round, latest)), None)
-    is_known = first_round is not None or latest is None
-    first_case = run.experiment.case_numbers[run.latest_case] if run.latest_case and is_known else 0
+    can_skip_ahead = first_round is not None or latest is None
+    first_case = run.experiment.case_numbers[run.latest_case] if run.latest_case and can_skip_ahead else 0
     for round in rounds[first_round:]:
         yield from ((round, cases[number]) for number in range(first_case, len(cases)))
         first_case = 0

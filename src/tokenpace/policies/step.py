@@ -26,7 +26,7 @@ class Step:
     case: Case
     round: Round
     index: int  # within the round
-    is_paired: bool = True  # False if the other variants had these prompts before an interruption
+    is_paired: bool = True  # False if it finishes an interrupted step. Its trials then get a negative index.
     turns: TurnPlan | None = None  # if given, the trials run interleaved and not one after another
     prefill_only: bool = False  # each request stops at its first token
     must_meet: Slo | None = None  # A load test that has clearly missed these limits ends early.
@@ -38,13 +38,14 @@ class Step:
         return f"{self.round.label}/{self.index}"
 
 
-def step_for(run: Run, variants: Sequence[str], case: Case, round: Round, alike: int | None = None) -> Step:
+def step_for(run: Run, variants: Sequence[str], case: Case, round: Round, done: int | None = None) -> Step:
     """The step that gives each of these variants its next trial of the round.
 
-    Each kind of trial balances its own order. `alike` counts those of this kind so far, by default the whole ones.
+    Each kind of trial balances its own order. `done` counts those of this kind so far, by default the whole ones.
     """
     index = 1 + max((trial.index for trial in run.all_trials(variants, case) if trial.round == round.label), default=-1)
-    done = min(len(run.trials(name, case)) for name in variants) if alike is None else alike
+    if done is None:
+        done = min(len(run.trials(name, case)) for name in variants)
     return Step(balanced(variants, f"{run.experiment.options['seed']}/{case}", done), case, round, index)
 
 

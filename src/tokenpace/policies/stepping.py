@@ -15,8 +15,8 @@ from tokenpace.metrics.formulas import completed, decode_seconds, prefill_second
 from tokenpace.policies import budget
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, TurnPlan
-from tokenpace.stats.paired import steps_disagree
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL
+from tokenpace.stats.within_run import steps_disagree
 
 LEAST_WHOLE_TRIALS = 3  # for a row's interval
 _STEPPED_FOR_EACH_WHOLE = 3
@@ -96,7 +96,7 @@ def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns
     full = [trial for trial in stepped if not trial.prefill_only]
     whole, prefills = min(len(run.trials(name, case)) for name in variants), len(stepped) - len(full)
     whole_step = step_for(run, variants, case, round)
-    full_step = replace(step_for(run, variants, case, round, alike=len(full)), turns=turns)
+    full_step = replace(step_for(run, variants, case, round, done=len(full)), turns=turns)
     if run.budget.num_trials:
         due = budget.trials_due(run, round)
         if len(full) < due:
@@ -108,7 +108,7 @@ def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns
     if not any(trial.round == round.label for trial in stepped):
         return full_step
     if prefills < len(full) * _extra_prefills(run, variants, case):
-        return replace(step_for(run, variants, case, round, alike=prefills), turns=turns, prefill_only=True)
+        return replace(step_for(run, variants, case, round, done=prefills), turns=turns, prefill_only=True)
     if whole < min(len(full), LEAST_WHOLE_TRIALS) or whole < len(full) / _STEPPED_FOR_EACH_WHOLE:
         return whole_step
     has_had_its_share = budget.seconds_spent(run, variants, case, round) >= run.budget.max_time / round.total

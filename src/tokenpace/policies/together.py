@@ -48,7 +48,7 @@ def rounds(run: Run) -> list[Round]:
 
 
 def _affordable_rounds(run: Run) -> int:
-    """More rounds than the usual where steps make short ones worth having, and workers start quickly."""
+    """How many rounds fit in --max-time: the usual number, or more if the variants can take turns by steps."""
     if run.budget.num_trials or not stepping.may_step(run, list(run.loaded)):
         return COMPARING_ROUNDS
     restart = max(min(start.seconds or inf for start in starts) for starts in run.starts.values())
@@ -61,6 +61,7 @@ def _interrupted_step(run: Run, variants: Sequence[str], case: Case, round: Roun
     rows = {name: run.trials(name, case) for name in variants}
     longest = max(rows.values(), key=len)
     behind = [name for name, row in rows.items() if len(row) == len(longest) - 1]
+    # A negative index marks a trial that was itself such a catching up.
     if behind and longest[-1].round == round.label and longest[-1].index >= 0:
         return Step(behind, case, round, longest[-1].index, is_paired=False)
     return None

@@ -55,7 +55,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Retry:
-    """A row that failed is measured afresh: its failure and its trials so far no longer count."""
+    """A row is measured afresh: any failure, and its trials so far, no longer count."""
 
     variant: str
     case: Case

@@ -50,7 +50,7 @@ class Trial:
     partial: bool | None = None
     server_metrics: Series | None = None  # what the server's Prometheus page said
     # Metrics that were already worked out, since a policy asks for them again after every trial. It is not saved.
-    known: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    cache: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
 def merge_trials(parts: Sequence[Trial]) -> Trial:

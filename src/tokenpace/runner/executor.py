@@ -29,7 +29,7 @@ class _DoNotFitTogether(Exception):
 
 
 class Executor:
-    """Takes steps, and decides none. Whatever goes wrong becomes a record, which the policy then takes into account."""
+    """Takes the policy's steps. Whatever goes wrong becomes a record, which the policy then takes into account."""
 
     def __init__(
         self,
@@ -114,17 +114,23 @@ class Executor:
                     raise error
             return [] if errors else list(map(self._noting_compilation, trials))
 
-        with self._recovery(step.variants[0], step.case):
-            self._save(self._without_compiling(attempt), step)
+        self._save(self._without_compiling(attempt), step)
 
     def _without_compiling(self, attempt: Callable[[], list[Trial]]) -> list[Trial]:
-        """Repeat an attempt until none of its trials compiles. One that did met a new shape, and was a warm-up."""
+        """Repeat an attempt until none of its trials compiles. One that did met a new shape, and was a warm-up.
+
+        A variant that never stops compiling fails its case.
+        """
         for _ in range(_COMPILING_TRIES):
             time.sleep(self._plan.delay)
             trials = attempt()
             if not any(trial.readings.get("compile_s") for trial in trials):
                 return trials
-        raise MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
+        error = MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
+        for trial in trials:
+            if trial.readings.get("compile_s"):
+                self._fail(trial.variant, trial.case, error)
+        return []
 
     def _run_job(self, worker: Worker, job: Job) -> Trial:
         return self._noting_compilation(worker.run(job))
@@ -173,7 +179,8 @@ class Executor:
             had_company = len(self._pool) > 1 and self._plan.workers == "auto"
             if may_lack_room and had_company and self._works_alone(name, case):
                 raise _DoNotFitTogether from None
-            self._fail(name, case if has_loaded else None, error)
+            # It may have loaded only just now, alone, and then only this case is lost.
+            self._fail(name, case if name in self._run.loaded else None, error)
 
     def _works_alone(self, name: str, case: Case) -> bool:
         """Unload the other variants, and try a whole trial's work."""

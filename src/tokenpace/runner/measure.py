@@ -123,7 +123,12 @@ def _record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
         results.add(header.budget)
     if plan.retry_failed:
         rows = [(name, case) for case in run.experiment.cases for name in run.experiment.names]
-        for name, case in [row for row in rows if row_failure(run, *row)]:
+        failed = [row for row in rows if row_failure(run, *row)]
+        if not run.experiment.options.get("find"):
+            # A speedup needs trials from the same stretch of time, so the case's other variants start afresh too.
+            cases = {case for _, case in failed}
+            failed = [(name, case) for name, case in rows if case in cases]
+        for name, case in failed:
             results.add(Retry(name, case))
 
 

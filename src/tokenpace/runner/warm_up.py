@@ -32,9 +32,11 @@ class WarmUps:
         if self._warm.get(worker.variant) == (worker, step.case):
             return
         is_brief = step.turns and row in self._brief_is_enough
-        # The count is in the key because a server would remember an earlier worker's warm-up.
+        # Threads that first start within a stepped trial would all be pinned to one core.
+        count = max(1, self._count) if step.turns else self._count
+        # The number of trials is in the key because a server would remember an earlier worker's warm-up.
         key = f"warm-up/{len(self._run.trials(*row)) + len(self._run.stepped_trials(*row))}"
-        for number, job in enumerate(self._workload.warm_ups(worker, step.case, key, self._count)):
+        for number, job in enumerate(self._workload.warm_ups(worker, step.case, key, count)):
             trial = self._run_job(worker, job.cut_to(_BRIEF_TOKENS) if is_brief else job)
             if not (is_brief or number) and worker.loaded.pausing == "fair" and not _stalled_late(trial):
                 self._brief_is_enough.add(row)

@@ -7,7 +7,7 @@ out for being slow: only for having shared its cores with another program, which
 from collections import defaultdict
 from collections.abc import Sequence
 from math import sqrt
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,7 +111,7 @@ def _effective_count(times: Floats) -> float:
 
 def _cached_steps(metric: Metric, first: Trial, second: Trial) -> PairedSteps | None:
     """Return `paired_steps`, worked out only once, since a policy asks for every pair again after each trial."""
-    known: dict[str, Any] = second.known
+    known = second.cache
     if (key := f"steps of {metric.name} against {first.variant}") not in known:
         known[key] = paired_steps(metric, first, second)
     return cast("PairedSteps | None", known[key])

@@ -9,8 +9,8 @@ from tokenpace.metrics.values import log_speeds
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Estimate, median
 from tokenpace.stats.multiplicity import paired_alpha
-from tokenpace.stats.paired import each_speedup
 from tokenpace.stats.speedups import Speedup, paired, process_reach
+from tokenpace.stats.within_run import each_speedup
 
 ROW_PRECISION = 0.02
 SPEEDUP_PRECISION = 0.01  # half the default margin, which leaves room for the verdict "same"

@@ -8,7 +8,7 @@ from tokenpace.metrics.table import METRICS, judged
 from tokenpace.metrics.values import values
 from tokenpace.records import Case, Notice, Run, Trial, notice
 from tokenpace.stats.intervals import relative_width
-from tokenpace.stats.stopping import ROW_PRECISION
+from tokenpace.stats.stopping import row_precision
 from tokenpace.summary.schema import Row
 
 _TOLERATED = 0.05  # where no precision was aimed at
@@ -20,7 +20,7 @@ _LEAST_WALL_SECONDS = 1  # the kernel counts CPU time in steps of 10 ms
 def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     budget, has_variants = run.budget, len(run.experiment.variants) > 1
     aimed = not budget.num_trials and not has_variants  # at a precision for the rows, and not for speedups
-    precision = ROW_PRECISION if budget.precision is None else budget.precision
+    precision = row_precision(run)
     limit = precision if aimed else max(precision, _TOLERATED)
     if run.experiment.options.get("find"):
         return []  # A probe is only as long as its verdict needs.

@@ -7,8 +7,8 @@ from functools import cache
 from itertools import product
 
 from tokenpace.records import Case, Notice, Run, notice
-from tokenpace.stats.paired import speedups, steps_disagree
 from tokenpace.stats.speedups import Speedup
+from tokenpace.stats.within_run import speedups, steps_disagree
 from tokenpace.summary import capacity, rows, serving
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate

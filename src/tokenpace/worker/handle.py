@@ -63,7 +63,7 @@ class Worker:
         self._listener = listener
         self._traces: list[Trace] = []
         self._watcher: Watcher | None = None
-        self._silent_s = 0.0  # since its last word. A job's pauses are not counted, nor do they start it afresh.
+        self._silent_s = 0.0  # Seconds of work since its last reply other than `Paused`. --timeout limits this.
 
     def finish_loading(self) -> Loaded:
         parts: list[Loaded] = self._results(self._ranks, max(self._timeout, _LEAST_LOAD_TIMEOUT))
