@@ -120,6 +120,13 @@ def test_shared_prefixes_are_exact_and_their_hits_are_a_figure(serve, real_templ
     assert 8 * 200 / 2600 <= value(row, "cache_hit_share") < 0.8 and not warning(summary, "cached_prompt")
 
 
+def test_many_prefixes_are_all_taken_in_turn_across_trials(serve):
+    server = serve(Chat())
+    (row,) = load(server, shared_prefix=80, prefixes=100, requests=4, num_trials=3).rows
+    assert len({one["messages"][0]["content"] for one in server.measured}) == 12
+    assert row["shared_share"] == pytest.approx(0.8 / 12)
+
+
 def test_a_server_with_no_system_role_gets_the_prefix_as_text(serve):
     chat = Chat()
     server = serve(lambda body: web.Response(status=400) if len(body["messages"]) > 1 else chat(body))

@@ -1,27 +1,32 @@
 """The search for a server's capacity: the real policy and trial sizes, on simulated servers."""
 
+from collections import Counter
 from dataclasses import replace
 from random import Random
 
 import pytest
 from helpers import figures_of, made_run
-from simulated_server import Slots, at_rate, simulate, with_users
+from simulated_server import Batching, Slots, at_rate, simulate, with_users
 
 from tokenpace import Summary
+from tokenpace.metrics.comparable import comparable
+from tokenpace.metrics.slo import EVERY_LIMIT, Slo, judge
+from tokenpace.metrics.table import METRICS
 from tokenpace.plan.options import LoadPlan
 from tokenpace.policies import next_step
-from tokenpace.records import End, Failure, Run
+from tokenpace.records import Case, End, Failure, Run, Trace
 from tokenpace.report import formats
 from tokenpace.summary.single import summarize
 from tokenpace.workloads import sizing
 
 LENGTH = 4
+RATES = {"slo_target": 0.99, "max_error_rate": 0.01}
 
 
 def search(servers, first=None, slo=None, records=(), most_steps=100, **budget):
     first, slo = first or with_users(8), slo or {"ttft": 0.2}
     plan = LoadPlan.model_construct(find=first.level_kind, slo=slo)
-    run = made_run([first], records, names=servers, command="load", find=plan.find, slo=slo, slo_target=0.99)
+    run = made_run([first], records, names=servers, command="load", find=plan.find, slo=slo, **RATES)
     run.budget, made = replace(run.budget, **budget), list(records)
     while (step := next_step(run)) and len(made) < most_steps:
         (name,), case = step.variants, step.case
@@ -99,3 +104,53 @@ def test_variants_are_searched_in_turn_and_compared():
     assert {trial.variant for trial in trials[:2]} == {"a", "b"} and not figures["comparisons"]
     assert figures["service_levels"][1]["ratio"] == {"value": 1.4, "low": 1.4, "high": 1.4}
     assert "b holds 1.40x the users of a." in formats.render(figures, "table")
+
+
+def failing(trial, count, error):
+    failed = [Trace(one.sent, [], 0, 0, "failed", error=error) for one in trial.traces[-count:]]
+    return replace(trial, traces=trial.traces[:-count] + failed)
+
+
+def test_one_stray_error_does_not_cap_a_search():
+    stray = failing(simulate(Slots(40), with_users(8), [LENGTH] * 32), 1, "HTTP 502: bad gateway")
+    assert 38 <= level_of(search({"a": Slots(40)}, records=[stray])[0])["highest"] <= 40
+
+
+def test_a_search_stops_when_the_server_is_down_and_claims_no_limit():
+    before = [simulate(Slots(), with_users(users), [LENGTH] * 4 * users) for users in (8, 16)]
+    run, trials = search({"a": Slots()}, records=[before[0], failing(before[1], 64, "connection: refused")])
+    level = level_of(run)
+    assert (len(trials), level["lowest_failing"], level["search"]["stopped_by"]) == (2, None, "outage")
+    assert Summary(summarize(run)).exit_code == 1 and "at least 8 users" in formats.render(figures_of(run), "table")
+
+
+def test_the_burst_with_which_users_open_does_not_decide_a_search():
+    lengths = [Random(number).randint(20, 200) for number in range(400)]
+    trial = simulate(Batching(), with_users(50), lengths)  # The burst alone takes 1.5 s to prefill.
+
+    def is_met(**options):
+        run = made_run([trial.case], [replace(trial)], command="load", slo={"ttft": 1}, **RATES, **options)
+        return judge(run, "a", trial.case).is_met
+
+    assert is_met(find="concurrency") and not is_met()
+
+
+def test_a_level_too_short_to_judge_is_not_the_servers_limit():
+    trials = [simulate(Slots(), at_rate(rate), [201] * 300) for rate in (5, 100)]
+    run = made_run([one.case for one in trials], trials, command="load", slo={"ttft": 1}, **RATES)
+    assert level_of(run)["limited_by"] == "not_steady"
+    assert "holds at least 5 requests" in formats.render(figures_of(run), "table")
+    released = Run(replace(run.header, format=1), trials)
+    assert level_of(released)["highest"] == 100
+
+
+def test_a_trace_is_not_given_up_on_for_its_opening_rows():
+    slo, misses = Slo({"ttft": 1}, 0.99), Counter({EVERY_LIMIT: 9})
+    assert slo.is_hopeless(misses, 100, 20_000, at_rate(5))
+    assert not slo.is_hopeless(misses, 100, 20_000, Case(None, speed=1))
+
+
+def test_open_loops_of_different_lengths_get_no_verdict_on_throughput():
+    short, long = ([simulate(Slots(), at_rate(4), [128] * count)] for count in (40, 160))
+    assert METRICS["output_tps"] in comparable("load", short, short)
+    assert METRICS["output_tps"] not in comparable("load", short, long)

@@ -1,19 +1,23 @@
 """Which metrics mean the same thing for two variants, and so can be given a verdict."""
 
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, isclose
 from statistics import median
 
-from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
+from tokenpace.metrics.formulas import arrivals, completed, decode_seconds, prefill_seconds, total_s
 from tokenpace.metrics.table import METRICS, Metric, judged
 from tokenpace.records import CommandName, Trial
 
+_MOST_UNEQUAL = 0.05  # between the sizes of two open loops' trials
 _MOST_OVERLAP = 1.1  # of the two phases' times together, over the trial's duration
 
 
 def comparable(command: CommandName, first: Sequence[Trial], second: Sequence[Trial]) -> list[Metric]:
     """The metrics by which two variants' trials of one case can be compared."""
     metrics = judged(command, first[0].case.generation_tokens)
+    if first[0].case.rate and not isclose(_usual_arrivals(first), _usual_arrivals(second), rel_tol=_MOST_UNEQUAL):
+        # Ramp-up and drain are a larger part of a shorter trial, so its throughput is lower on the same server.
+        return [metric for metric in metrics if metric.phase]
     if phases_differ(first, second):
         return [metric for metric in metrics if not metric.phase]
     if METRICS["tokenize_tps"] in metrics and _prompt_lengths(first[0]) != _prompt_lengths(second[0]):
@@ -50,6 +54,10 @@ def mixes_phases(trials: Sequence[Trial]) -> bool:
     traces, size = trials[0].traces, trials[0].case.batch_size or 1
     is_continuous = len(traces) > size and len({trace.sent for trace in traces}) > ceil(len(traces) / size)
     return is_continuous or phases_overlap(trials)
+
+
+def _usual_arrivals(trials: Sequence[Trial]) -> float:
+    return median(len(arrivals(trial)) for trial in trials)
 
 
 def _prompt_lengths(trial: Trial) -> list[int]:

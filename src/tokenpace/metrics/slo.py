@@ -7,7 +7,7 @@ from math import ceil, log
 
 from scipy.special import bdtrc
 
-from tokenpace.metrics.failures import row_failure
+from tokenpace.metrics.failures import failed_requests, row_failure
 from tokenpace.metrics.formulas import finished
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.metrics.table import METRICS
@@ -29,11 +29,24 @@ class Slo:
 
     limits: dict[str, float]
     target: float  # the share of requests that must meet all the limits of the first kind
+    # Users with no think time all send their first request at once. That burst is the client's doing, and would
+    # decide a search, so a search leaves it out.
+    skips_opening: bool = False
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Slo | None":
-        limits = experiment.options.get("slo")
-        return cls(limits, experiment.options["slo_target"]) if limits else None
+        options = experiment.options
+        skips_opening = bool(options.get("find")) and not options.get("think_time")
+        return cls(options["slo"], options["slo_target"], skips_opening) if options.get("slo") else None
+
+    def opening(self, case: Case) -> int:
+        """How many requests at the start of a trial are not judged."""
+        return (case.concurrency or 0) if self.skips_opening else 0
+
+    def judged(self, trial: Trial) -> list[Trace]:
+        """The requests of a trial that count: those after its opening, if it has any."""
+        traces = finished(trial)
+        return traces[self.opening(trial.case) :] or traces
 
     def allowed(self) -> dict[str, float]:
         """The share of requests that may miss each percentile's limit, and EVERY_LIMIT."""
@@ -57,9 +70,11 @@ class Slo:
             counts[EVERY_LIMIT] += any("." not in name for name in missed)
         return counts
 
-    def is_hopeless(self, misses: Counter[str], seen: int, planned: int) -> bool:
+    def is_hopeless(self, misses: Counter[str], seen: int, planned: int, case: Case) -> bool:
         """Whether a trial that is under way has missed so often that the rest of it need not be sent."""
-        horizon = min(max(planned, seen), _LOOK_AHEAD * seen)
+        horizon = max(planned, seen)
+        if not case.speed:  # A trace's traffic varies, so its start does not foretell the rest.
+            horizon = min(horizon, _LOOK_AHEAD * seen)
         return any(
             misses[name] >= max(_LEAST_HOPELESS_MISSES, min(2 * share, (1 + share) / 2) * horizon)
             for name, share in self.allowed().items()
@@ -85,12 +100,13 @@ def judge(run: Run, variant: str, case: Case) -> Judgement | None:
     slo, trials = Slo.of(run.experiment), run.shown_trials(variant, case)
     if not slo or not (trials or run.failure(variant, case)):
         return None
-    requests, misses = sum(len(finished(trial)) for trial in trials), Counter[str]()
+    requests, misses = sum(len(slo.judged(trial)) for trial in trials), Counter[str]()
     for trial in trials:
-        misses += trial_misses(trial, slo)
+        misses += _trial_misses(trial, slo)
     within = {name: 1 - misses[name] / requests for name in slo.limits} if requests else {}
     if row_failure(run, variant, case):
-        return Judgement(ERRORS, True, requests, within)
+        sent = sum(len(finished(trial)) for trial in trials)
+        return Judgement(ERRORS, _has_too_many_errors(run, variant, case, sent), sent, within)
     broken = {name: share for name, share in slo.allowed().items() if misses[name] > share * requests + _ROUNDING}
     if broken:
         # The chance of so many misses from a server that just meets the limit.
@@ -100,15 +116,23 @@ def judge(run: Run, variant: str, case: Case) -> Judgement | None:
         if worst == EVERY_LIMIT:
             worst = max((name for name in slo.limits if "." not in name), key=misses.__getitem__)
         return Judgement(worst, is_sure, requests, within)
-    if problem := _load_problem(trials):
+    problem = _load_problem(trials)
+    if problem and not (problem == NOT_STEADY and run.header.format == 1):  # Its trials were never sized for that.
         return Judgement(problem, False, requests, within)
     is_whole = not trials[0].partial  # The requests that a trial never finished may have been the slow ones.
     return Judgement(None, is_whole and requests >= slo.requests_needed(), requests, within)
 
 
-def trial_misses(trial: Trial, slo: Slo) -> Counter[str]:
+def _has_too_many_errors(run: Run, variant: str, case: Case, sent: int) -> bool:
+    """Whether a failed row had more errors than a server just within --max-error-rate would have by luck."""
+    failed = sum(failed_requests(run.shown_trials(variant, case)).values())
+    allowed = min(1.0, run.experiment.options.get("max_error_rate", 0))
+    return bool(run.failure(variant, case)) or failed == sent or float(bdtrc(failed - 1, sent, allowed)) < _DOUBT
+
+
+def _trial_misses(trial: Trial, slo: Slo) -> Counter[str]:
     if "misses" not in trial.cache:
-        trial.cache["misses"] = slo.misses(finished(trial))
+        trial.cache["misses"] = slo.misses(slo.judged(trial))
     misses: Counter[str] = trial.cache["misses"]
     return misses
 

@@ -34,7 +34,7 @@ def _holds(round: Round, trial: Trial) -> bool:
 
 def seconds_spent(run: Run, variants: Sequence[str], case: Case, round: Round | None = None) -> float:
     """What these variants' trials have taken from --max-time, in one round or in all."""
-    delay: float = run.experiment.options["delay"]
+    delay: float = run.experiment.options.get("delay", 0)
     trials = run.all_trials(variants, case)
     return sum(trial.cost_s + delay for trial in trials if not round or trial.round == round.label)
 

@@ -16,7 +16,7 @@ _LOWEST = 1 / 64  # of a rate or speed, against the first that was tried
 _TRIALS_FOR_A_DOUBTFUL_MISS = 3
 
 # Why a search ended with no narrow bracket, or without confirming it.
-Shortfall = Literal["max_level", "max_search_time", "lowest_level"]
+Shortfall = Literal["max_level", "max_search_time", "lowest_level", "outage"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,20 @@ class Search:
         """The probes that have ended, by level."""
         run, name = self.run, self.variant
         ended = (case for case in self._cases() if run.trials(name, case) or run.failure(name, case))
-        return {case.level: found for case in ended if (found := judge(run, name, case))}
+        answered = (case for case in ended if not self._met_an_outage(case))
+        return {case.level: found for case in answered if (found := judge(run, name, case))}
+
+    def _met_an_outage(self, case: Case) -> bool:
+        """Whether the server turned every request of a probe's last trial away, as when it is down or out of quota.
+
+        That says nothing of the level, and the probes after it would only fail too.
+        """
+        trials = self.run.trials(self.variant, case)
+        return bool(trials) and all(one.error and not one.error.startswith("timeout") for one in trials[-1].traces)
+
+    @property
+    def has_met_an_outage(self) -> bool:
+        return any(map(self._met_an_outage, self._cases()))
 
     def _cases(self) -> list[Case]:
         return [case for case in self.run.experiment.cases if case == self.first.at_level(case.level)]
@@ -50,6 +63,8 @@ class Search:
         return sum(seconds_spent(self.run, [self.variant], case) for case in self._cases())
 
     def shortfall(self) -> Shortfall | None:
+        if self.has_met_an_outage:
+            return "outage"
         if self.next_level() is not None:
             return "max_search_time" if self.seconds >= self.max_seconds else None
         met, missed = bracket(self.probes())
@@ -58,7 +73,7 @@ class Search:
     def next_level(self) -> float | None:
         """The level to try next, if there is time."""
         probes = self.probes()
-        if self.run.failure(self.variant, None):
+        if self.run.failure(self.variant, None) or self.has_met_an_outage:
             return None
         if not probes:
             return self._rounded(min(self.first.level, self.max_level))

@@ -32,6 +32,7 @@ class SharedPrefixes:
     seed: str
     count: int
     tokens: int
+    taken: int = 0  # by the case's earlier trials, from which this one goes on
     _drawn: dict[int, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -39,9 +40,13 @@ class SharedPrefixes:
         """What the template adds to a prompt that has one."""
         return self.lexicon.added if self.lexicon.added_with_system is None else self.lexicon.added_with_system
 
+    def shared_tokens(self, position: int) -> int:
+        """What a perfect cache would hit: nothing on a prefix's first use, but for the one that the warm-up sent."""
+        return 0 if 0 < self.taken + position < self.count else self.tokens
+
     def before(self, prompt: Prompt, position: int) -> Prompt:
         """Put a prefix before a prompt: as its system prompt where the server takes one, and else as text."""
-        number = position % self.count
+        number = (self.taken + position) % self.count
         if number not in self._drawn:
             self._drawn[number] = self.lexicon.bare.draw(Random(f"{self.seed}/{number}"), self.tokens)
         prefix, has_system_role = self._drawn[number], self.lexicon.added_with_system is not None
@@ -101,7 +106,7 @@ class Prefixed(Sequence[Request]):
 def _with_prefix(request: Request, prefixes: SharedPrefixes, position: int) -> Request:
     tokens = request.prompt_tokens and request.prompt_tokens + prefixes.tokens
     prompt = prefixes.before(request.prompt, position)
-    return replace(request, prompt=prompt, prompt_tokens=tokens, shared_tokens=prefixes.tokens)
+    return replace(request, prompt=prompt, prompt_tokens=tokens, shared_tokens=prefixes.shared_tokens(position))
 
 
 def split_turns(chat: Conversation) -> list[Conversation]:

@@ -88,6 +88,7 @@ def _check_trial(trial: Trial, run: Run) -> None:
     if len({len(values) for values in (trial.server_metrics or {}).values()}) > 1:
         raise ValueError("the server's metrics are not all as long")
     _check_amounts(value for part in (trial.readings, *(trial.part_readings or ())) for value in part.values())
+    _check_amounts([trial.cost_s, *(seconds for turn in trial.turns or () for seconds in (turn.end, turn.lost_s))])
     for trace in trial.traces:
         if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
             raise ValueError("a request's times are out of order")

@@ -37,9 +37,11 @@ class LongTrial:
     def _watch(self, finished: list[Trace]) -> None:
         self._save_the_rest(self._worker.so_far())
         if slo := self._must_meet:
-            self._misses += slo.misses(finished)
+            case = self._job.case
+            still_opening = max(0, slo.opening(case) - (self._saved - len(finished)))
+            self._misses += slo.misses(finished[still_opening:])
             turns = 1 + len(self._job.requests[0].later_turns or ()) if finished[0].turn else 1
-            if slo.is_hopeless(self._misses, self._saved, len(self._job.requests) * turns):
+            if slo.is_hopeless(self._misses, self._saved, len(self._job.requests) * turns, case):
                 self._must_meet = None
                 self._worker.drain()
 

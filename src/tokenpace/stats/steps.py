@@ -123,7 +123,8 @@ def paired_steps(metric: Metric, first: Trial, second: Trial) -> PairedSteps | N
     Trials whose steps do not match, as when their answers differ in length, are one step.
     """
     values = of_trial(metric.name, first), of_trial(metric.name, second)
-    if not (values[0] and values[1]) or any(trace.error for trace in (*first.traces, *second.traces)):
+    has_failures = any(trace.error for trace in (*first.traces, *second.traces))
+    if has_failures or not (values[0] and values[1]) or min(values[0], values[1]) < 0:
         return None
     speedup = values[0] / values[1] if metric.lower_is_better else values[1] / values[0]
     by_turns = _turns_match(first, second)

@@ -1,6 +1,6 @@
 """The highest load at which each variant met the SLO."""
 
-from tokenpace.metrics.slo import Judgement, Slo, judge
+from tokenpace.metrics.slo import NOT_STEADY, Judgement, Slo, judge
 from tokenpace.policies.search import Search, bracket
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Figure
@@ -23,7 +23,8 @@ def service_levels(run: Run) -> list[ServiceLevel]:
 
 def unmeasured_rows(figures: Figures) -> list[Row]:
     """The rows that failed, other than a search's probes above its answer. Those found what they were sent for."""
-    answers = [level for level in figures["service_levels"] if level["search"] and level["highest"]]
+    searched = ((level, level["search"]) for level in figures["service_levels"] if level["highest"])
+    answers = [level for level, search in searched if search and search["stopped_by"] != "outage"]
 
     def is_above(row: Row, level: ServiceLevel) -> bool:
         kind, case = level["kind"], row["case"]
@@ -78,7 +79,7 @@ def _search_result(search: Search, probes: dict[float, Judgement]) -> SearchResu
         max_level=search.max_level,
         max_seconds=search.max_seconds,
         stopped_by=search.shortfall(),
-        finished=search.next_level() is None,
+        finished=search.next_level() is None and not search.has_met_an_outage,
     )
 
 
@@ -94,6 +95,6 @@ def _ratio(level: ServiceLevel, baseline: ServiceLevel) -> Figure | None:
 
 
 def _most(level: ServiceLevel) -> float | None:
-    """The most that a variant may hold, or None if it never failed."""
-    missed = level["lowest_failing"]
+    """The most that a variant may hold, or None if it was never seen to fail."""
+    missed = None if level["limited_by"] == NOT_STEADY else level["lowest_failing"]
     return missed - 1 if missed and level["kind"] == "concurrency" else missed

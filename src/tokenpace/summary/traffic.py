@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenpace.metrics import formulas
 from tokenpace.metrics.formulas import completed, finished, total_s
-from tokenpace.metrics.slo import EVERY_LIMIT, Judgement, Slo, judge, trial_misses
+from tokenpace.metrics.slo import EVERY_LIMIT, Judgement, Slo, judge
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.metrics.table import METRICS
 from tokenpace.metrics.values import values
@@ -79,7 +79,7 @@ def _goodput(trials: Sequence[Trial], slo: Slo | None) -> dict[str, Figure]:
     """The rate and the share of requests that met every limit on each request."""
     if not (slo and trials and EVERY_LIMIT in slo.allowed()):
         return {"goodput_per_s": _bare(None), "slo_share": _bare(None)}
-    good = [len(finished(trial)) - trial_misses(trial, slo)[EVERY_LIMIT] for trial in trials]
+    good = [len(finished(trial)) - slo.misses(finished(trial))[EVERY_LIMIT] for trial in trials]
     rates = [count / (total_s(trial) or 1) for count, trial in zip(good, trials, strict=True) if not trial.partial]
     return {"goodput_per_s": figure(rates), "slo_share": _bare(sum(good) / sum(len(finished(one)) for one in trials))}
 

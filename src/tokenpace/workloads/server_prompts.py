@@ -1,7 +1,9 @@
 """Synthetic prompts for a server, which must never meet one that it has already seen."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from tokenpace.metrics.formulas import arrivals
 from tokenpace.plan.options import LoadPlan
 from tokenpace.prompts.chats import ServerLexicon, SharedPrefixes, SyntheticChats
 from tokenpace.prompts.synthetic import Lengths
@@ -36,9 +38,10 @@ class ServerPrompts:
     def prefixes(self, worker: Worker, case: Case) -> SharedPrefixes | None:
         """The case's system prompts. They last from trial to trial, as a real service's stay in its cache."""
         plan, seed = self._plan, self.seed(worker, case, "prefix")
-        return (
-            SharedPrefixes(lexicon_of(worker), seed, plan.prefixes, plan.shared_prefix) if plan.shared_prefix else None
-        )
+        if not plan.shared_prefix:
+            return None
+        taken = sum(len(arrivals(trial)) for trial in self._run.all_trials([worker.variant], case))
+        return SharedPrefixes(lexicon_of(worker), seed, plan.prefixes, plan.shared_prefix, taken)
 
     def requests(self, worker: Worker, case: Case, key: str, count: int) -> SyntheticChats:
         turns = self._plan.turns if isinstance(self._plan.turns, int) else None
@@ -55,7 +58,8 @@ class ServerPrompts:
         """
         prompt, answer = case.prompt_tokens or _WARM_UP_TOKENS, case.generation_tokens or _WARM_UP_ANSWER
         lexicon, seed, prefixes = lexicon_of(worker), self.seed(worker, case, key), self.prefixes(worker, case)
-        return SyntheticChats(lexicon, seed, count, Lengths(prompt, prompt), Lengths(answer, answer), prefixes)
+        first = prefixes and replace(prefixes, count=1, taken=0)
+        return SyntheticChats(lexicon, seed, count, Lengths(prompt, prompt), Lengths(answer, answer), first)
 
 
 def lexicon_of(worker: Worker) -> ServerLexicon:

@@ -59,7 +59,7 @@ def _confirming_count(plan: LoadPlan, run: Run, variant: str, case: Case, first:
     latest, slo, found = run.trials(variant, case)[-1], Slo.of(run.experiment), judge(run, variant, case)
     assert slo and found
     last, search = _count(latest), Search(run, variant, case)
-    lacking = ceil((slo.requests_needed() - found.requests) * last / len(latest.traces))
+    lacking = ceil((slo.requests_needed() - found.requests) * last / len(latest.traces)) + slo.opening(case)
     affordable = int(last * (search.max_seconds - search.seconds) / max(latest.cost_s, 1e-3))
     return max(first, min(affordable, lacking if found.is_met else 2 * last))
 

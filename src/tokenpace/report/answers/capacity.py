@@ -55,7 +55,9 @@ def _amount(kind: str, level: float, row: Row | None) -> str:
 def _headline(level: ServiceLevel, rows: dict[float, Row], subject: str) -> str:
     if not (highest := level["highest"]):
         return f"{subject} met the SLO at no {level['kind']} that was tried."
-    least = "" if level["lowest_failing"] else "at least "
+    is_unfinished = level["search"] and not level["search"]["finished"]
+    is_the_limit = level["lowest_failing"] and level["limited_by"] != NOT_STEADY and not is_unfinished
+    least = "" if is_the_limit else "at least "
     verb = "holds" if level["confirmed"] else "seems to hold"
     return f"{subject} {verb} {least}{_amount(level['kind'], highest, rows.get(highest))} within the SLO."
 
@@ -147,6 +149,8 @@ def _search_end(level: ServiceLevel) -> str:
     if search["stopped_by"] == "max_search_time":
         spent = duration(search["max_seconds"])
         return f"The search used up its {spent} before it was done: raise --max-search-time, and add --resume."
+    if search["stopped_by"] == "outage":
+        return "The search stopped, as every request of a probe failed: check the server, and add --retry-failed."
     if not search["finished"]:
         return "The search was stopped before it was done."
     return f"The search took {search['probes']} probe{'s' * (search['probes'] != 1)} and {duration(search['seconds'])}."
