@@ -157,6 +157,14 @@ def test_a_conversation_sends_the_servers_own_answers_back(serve):
     assert "--turns 3 --think-time 0.2" in repeated(summary)
 
 
+def test_a_data_sets_tools_reach_the_server(serve):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    Path("p.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Add these."}], "tools": tools}))
+    server = serve(Chat())
+    load(server, dataset="p.jsonl", prompt_tokens=None, requests=1)
+    assert server.measured[-1]["tools"] == tools
+
+
 def test_reasoning_is_not_sent_back(serve):
     server = serve(lambda _: [delta(reasoning_content="Hm."), 0.01, delta("stop", content="Yes."), usage(20, 2), DONE])
     load(server, turns=2, requests=1)

@@ -1,3 +1,4 @@
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -5,8 +6,10 @@ from helpers import SMOL
 from hosted import Hosted
 from transformers import AutoTokenizer
 
+import tokenpace
 from tokenpace.errors import MeasureError
 from tokenpace.records import Case, Conversation, Job, Request
+from tokenpace.results.reading import read_run
 
 
 def hosted(model, **settings):
@@ -48,3 +51,15 @@ def test_a_conversation_gets_one_bos_and_idle_threads_are_warned_of(tiny, monkey
     expected = AutoTokenizer.from_pretrained(tiny("bpe")).apply_chat_template(chat, add_generation_prompt=True)
     assert trial.traces[0].prompt_tokens == len(expected["input_ids"])
     assert [notice.code for notice in host.warnings] == ["no_effect"]
+
+
+def test_conversations_are_tokenized_alike_after_a_restart(tiny):
+    Path("p.txt").write_text("one two\nthree")
+    options = {"dataset": "p.txt", "chat": True, "batch_size": 2, "set": {"mode": "batch"}}
+    run = read_run(tokenpace.tokenize(tiny("bpe"), rounds=2, num_trials=2, **options).path)
+    first, second = ([one.prompt_tokens for one in trial.traces] for trial in run.trials("default", run.latest_case))
+    tokenizer = AutoTokenizer.from_pretrained(tiny("bpe"))
+    chats = [[{"role": "user", "content": text}] for text in ("one two", "three")]
+    assert (
+        first == second == list(map(len, tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]))
+    )
