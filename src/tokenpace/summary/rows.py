@@ -82,7 +82,7 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
 
 def _rank_peaks(trials: list[Trial]) -> list[float] | None:
     """Each rank's median peak of memory."""
-    peaks = ([part.get("peak_memory_bytes", 0) for part in trial.part_readings or ()] for trial in trials)
+    peaks = ([int(part.get("peak_memory_bytes", 0)) for part in trial.part_readings or ()] for trial in trials)
     return [median(rank) for rank in zip(*(one for one in peaks if one and all(one)), strict=False)] or None
 
 
