@@ -9,9 +9,11 @@ demo: .venv/installed
 test: .venv/installed .venv/old/installed
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# The tests that load no model and open no browser.
-QUICK := tests/metrics tests/plan tests/policies tests/prompts/test_files.py tests/prompts/test_shapes.py tests/results \
-	tests/summary tests/runner tests/report/test_answers.py tests/report/test_formats.py tests/report/test_warnings.py
+# The quicker tests, which load no model and open no browser.
+QUICK := tests/metrics tests/results tests/summary tests/history tests/plan/test_options.py \
+	tests/policies/test_search.py tests/prompts/test_files.py tests/prompts/test_shapes.py \
+	tests/runner/test_runs.py tests/runner/test_resuming.py \
+	tests/report/test_answers.py tests/report/test_formats.py tests/report/test_warnings.py
 check: lint
 	$(BIN)/pytest -n 2 --quiet $(QUICK)
 

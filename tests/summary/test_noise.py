@@ -44,8 +44,9 @@ def test_steady_figures_raise_no_warning_even_on_a_busy_machine():
 
 
 def test_a_load_test_does_not_call_a_busy_machine_idle():
-    (warning,) = warnings(SCATTERED, usage(1, 0.1, 2), "load")
-    assert "which may be the server, kept 1.9" in warning["message"]
+    messages = {one["code"]: one["message"] for one in warnings(SCATTERED, usage(1, 0.1, 2), "load")}
+    assert messages.keys() == {"noisy", "not_steady"}  # A trial of one request has no steady part.
+    assert "which may be the server, kept 1.9" in messages["noisy"]
 
 
 def test_only_the_cores_that_a_worker_may_use_are_counted(monkeypatch):
