@@ -15,7 +15,7 @@ from tokenpace.stats.steps import stepped
 
 # The standard deviation of speed between identical fork servers, which forking again does not renew.
 # benchmarks/process_variation.py measures it.
-FORK_SERVER_DEVIATION = 0.002
+FORK_SERVER_DEVIATION = 0.004
 # A false alarm would swap a good interval for a stray one, so the check is stricter than the intervals are.
 _CHECK_STRICTNESS = 5
 
