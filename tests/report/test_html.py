@@ -261,7 +261,7 @@ def test_crowded_ticks_are_thinned_and_marks_have_tips(opened):
 def test_every_kind_of_file(opened, saved):
     page = opened(html(tokenpace.read(saved)))
     assert titles(page, "#charts") and page.inner_text("#repeat pre").startswith("tokenpace ")
-    assert ("ITL percentiles" in titles(page)) == ("load" in saved.stem)
+    assert ("ITL percentiles" in titles(page)) == (tokenpace.read(saved).to_dict()["command"] == "load")
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
