@@ -17,7 +17,7 @@ import psutil
 import pytest
 from aiohttp import web
 from helpers import COMMAND, ROOT, SMOL, cli, figures_of, is_gone, made_run, value, wait_until, warning
-from scripted_server import DONE, Server, delta, event, ordinary, usage, words
+from scripted_server import DONE, delta, event, ordinary, usage, words
 
 import tokenpace
 from tokenpace import InputError
@@ -26,14 +26,6 @@ from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.records import Case, Conversation, Job, Request, Trace, Trial
 from tokenpace.results.reading import read_run
 from tokenpace.workloads.traffic import arrivals
-
-
-@pytest.fixture
-def serve():
-    servers = []
-    yield lambda *arguments, **options: servers.append(Server(*arguments, **options)) or servers[-1]
-    for server in servers:
-        server.stop()
 
 
 def load(server=None, url=None, **options):

@@ -16,7 +16,7 @@ import psutil
 import pytest
 from aiohttp import web
 from helpers import COMMAND, ROOT, cli, cli_json, figures_of, made_run, scripted, value, wait_until, warning
-from scripted_server import DONE, Server, delta, ordinary, usage
+from scripted_server import DONE, delta, ordinary, usage
 
 import tokenpace
 from tokenpace import InputError, api
@@ -47,14 +47,6 @@ class Chat:
         steps = [step for word in words for step in (0.002, delta(content=word))]
         details = {"prompt_tokens_details": {"cached_tokens": cached}}
         return [*steps, delta("length"), usage(len(tokens), count, **details), DONE]
-
-
-@pytest.fixture
-def serve():
-    servers = []
-    yield lambda *arguments, **options: servers.append(Server(*arguments, **options)) or servers[-1]
-    for server in servers:
-        server.stop()
 
 
 @pytest.fixture
