@@ -100,6 +100,8 @@ def test_restarts_are_forks_of_one_server_for_each_environment():
     first, second = servers(vary="model=A,B")
     assert first == second != {None} and len({job["pid"] for job in json_lines("log")}) == 6
     first, second = servers(vary="env.COPY=1,2")
+    assert first == second != {None}
+    first, second = servers(vary="env.PYTHONHASHSEED=1,2")
     assert len(first | second) == 2
     assert servers(vary="model=A,B", cold_starts=True) == [{None}, {None}]
 
@@ -108,7 +110,8 @@ def test_a_run_outlives_its_fork_server(no_orphans):
     def kill_the_fork_server():
         wait_until(lambda: trials_saved("run.jsonl"))
         loaded = next(line for line in json_lines("run.jsonl") if line["type"] == "loaded")
-        os.kill(loaded["start"]["fork_server"], signal.SIGKILL)
+        (server,) = [one for one in psutil.Process(loaded["start"]["fork_server"]).children() if one.children()]
+        server.kill()
 
     with ThreadPoolExecutor() as threads:
         killing = threads.submit(kill_the_fork_server)

@@ -3,7 +3,6 @@
 import os
 import time
 from contextlib import suppress
-from pathlib import Path
 
 _LEAST_WORK = 0.05  # of a turn
 
@@ -12,18 +11,27 @@ def thread_times(pid: int) -> dict[int, tuple[float, float]]:
     """For each of a process's threads, the seconds that it has run and that it has waited for a core."""
     times = {}
     with suppress(OSError):
-        for thread in Path("/proc", str(pid), "task").iterdir():
+        for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
             with suppress(OSError):  # It may have ended.
-                running, waiting, _ = (thread / "schedstat").read_bytes().split()
-                times[int(thread.name)] = int(running) / 1e9, int(waiting) / 1e9
+                running, waiting, _ = _opening_words(f"/proc/{pid}/task/{thread}/schedstat")
+                times[int(thread)] = int(running) / 1e9, int(waiting) / 1e9
     return times
 
 
 def _stolen_seconds() -> float:
     """The time that a hypervisor has taken from this machine's cores."""
-    with suppress(OSError, IndexError), Path("/proc/stat").open("rb") as file:
-        return int(file.readline().split()[8]) / os.sysconf("SC_CLK_TCK")
+    with suppress(OSError, IndexError):
+        return int(_opening_words("/proc/stat")[8]) / os.sysconf("SC_CLK_TCK")
     return 0.0
+
+
+def _opening_words(path: str) -> list[bytes]:
+    """Read the start of a file with bare system calls. This happens at every turn, and `pathlib` is much slower."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 256).split()
+    finally:
+        os.close(descriptor)
 
 
 class Contention:

@@ -23,7 +23,7 @@ _STEPPED_FOR_EACH_WHOLE = 3
 _MOST_EXTRA_PREFILLS = 2
 _LEAST_TURNS = 4  # a trial of fewer is a short turn already
 # Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
-_TURN, _LONG_TURN, _UNPROVEN_TURN = 0.015, 0.1, 0.25
+_TURN, _LONG_TURN, _UNPROVEN_TURN = 0.007, 0.1, 0.25
 _FAR_APART = 1.3
 
 
@@ -102,11 +102,13 @@ def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns
         if len(full) < due:
             return full_step
         return whole_step if whole < due else None
-    if budget.seconds_spent(run, variants, case) + _restart_seconds(run) >= run.budget.max_time:
+    seconds_left = run.budget.max_time - budget.seconds_spent(run, variants, case) - _restart_seconds(run)
+    if seconds_left <= 0:
         return None
     # A round opens with a stepped trial, so that its whole one meets workers that have done the full work before.
     if not any(trial.round == round.label for trial in stepped):
-        return full_step
+        would_overrun = len(full) >= ROUNDS_THAT_TELL and seconds_left < full[-1].cost_s * len(variants)
+        return None if would_overrun else full_step
     if prefills < len(full) * _extra_prefills(run, variants, case):
         return replace(step_for(run, variants, case, round, done=prefills), turns=turns, prefill_only=True)
     if whole < min(len(full), LEAST_WHOLE_TRIALS) or whole < len(full) / _STEPPED_FOR_EACH_WHOLE:

@@ -106,7 +106,7 @@ class WorkerStart:
     """How one worker process came to be."""
 
     seconds: float | None = None  # until it was ready, with any imports and downloads
-    fork_server: int | None = None  # the process id of the one that it was forked from
+    fork_server: int | None = None  # the id of the process that it descends from, and whose address layout it has
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class WorkerPool:
         server = self._fork_servers.for_variant(name)
         ranks = self._placement.start(self._load_call(name), self._log, server.spawn if server else None)
         self._workers[name] = Worker(name, ranks, self._plan.worker_timeout(), partial(self._listen, name))
-        self._forked_from[name] = server.pid if server else None
+        self._forked_from[name] = server.origin_pid if server else None
 
     def _load_call(self, name: str) -> Load:
         settings = self._settings[name] | self._plan.hidden_settings()

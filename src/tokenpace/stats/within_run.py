@@ -13,8 +13,8 @@ from tokenpace.stats.multiplicity import paired_alpha
 from tokenpace.stats.speedups import Speedup, paired
 from tokenpace.stats.steps import stepped
 
-# The standard deviation of speed between identical fork servers, which forking again does not renew.
-# benchmarks/process_variation.py measures it.
+# The standard deviation of speed between identical fork servers that each started anew. Forking again does not renew
+# it. benchmarks/process_variation.py measures it.
 FORK_SERVER_DEVIATION = 0.004
 # A false alarm would swap a good interval for a stray one, so the check is stricter than the intervals are.
 _CHECK_STRICTNESS = 5
@@ -68,6 +68,6 @@ def _from_trials(run: Run, baseline: str, variant: str, case: Case, metric: Metr
 
 
 def _unrenewed_deviation(run: Run, baseline: str, variant: str) -> float:
-    """The part of a ratio that is the same in every round. Variants that share a fork server have none."""
+    """The part of a ratio that is the same in every round. Forks of one process have none."""
     first, second = ({start.fork_server for start in run.starts.get(name, ())} - {None} for name in (baseline, variant))
     return 0.0 if first == second else FORK_SERVER_DEVIATION * sqrt(bool(first) + bool(second))

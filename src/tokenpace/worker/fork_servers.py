@@ -1,6 +1,7 @@
 """The parent's fork servers, which spare a restarted worker its imports."""
 
 import json
+import os
 import sys
 from contextlib import suppress
 from functools import partial
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.errors import InputError, MeasureError
+from tokenpace.records import Settings
 from tokenpace.worker.process import Log, Process
 from tokenpace.worker.protocol import Call, Failed, Fork, Invoke, Load, Value
 from tokenpace.worker.spawning import Child, process_settings, spawn_anew
@@ -17,6 +19,8 @@ from tokenpace.worker.spawning import Child, process_settings, spawn_anew
 _FORKING = "tokenpace.worker.forking"
 _LONGEST_IMPORT_SECONDS = 300
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's
+# The beginnings of the variables that the loader, the C library or Python itself reads.
+_READ_AT_START_UP = ("LD_", "GLIBC_", "MALLOC_", "LANG", "LC_", "LOCPATH", "TZ", "HOME", "OPENSSL_", "PYTHON")
 
 
 def _may_fork(load: Load) -> bool:
@@ -28,11 +32,21 @@ def _may_fork(load: Load) -> bool:
     )
 
 
+def _start_up_settings(settings: Settings) -> Settings:
+    """The settings that must be in place as Python starts. Any other variable can be set before the imports."""
+    own = process_settings(settings)
+    # Another Python may be a script that reads any variable, and so may a library that is preloaded.
+    if "python" in own or "env.LD_PRELOAD" in own or os.environ.get("LD_PRELOAD"):
+        return own
+    return {key: value for key, value in own.items() if key.removeprefix("env.").startswith(_READ_AT_START_UP)}
+
+
 class ForkServer:
-    def __init__(self, load: Load, log: Log) -> None:
-        self._process = Process(partial(spawn_anew, load.settings), log, "the fork server")
-        self.pid = self._process.pid
-        self._settings = load.settings
+    def __init__(self, settings: Settings, log: Log, origin: "ForkServer | None" = None) -> None:
+        """It starts anew, or as a fork of `origin`, whose address layout and hash seed it then has."""
+        self._process = Process(origin.spawn if origin else partial(spawn_anew, settings), log, "the fork server")
+        self.origin_pid: int = origin.origin_pid if origin and origin.can_fork() else self._process.pid
+        self._settings = settings
         self._unanswered = 0
         self._can_fork = True
         self._exit_codes: dict[int, int | None] = {}
@@ -85,10 +99,15 @@ class ForkServer:
 
 
 class ForkServers:
-    """One server for each Python and environment among the variants, since those take effect before any import."""
+    """One server for each Python and environment among the variants, since those take effect before any import.
+
+    Two processes that start anew get random address layouts and hash seeds, and so differ a little in speed for as long
+    as they live. Servers are therefore forks of one bare Python wherever their variables allow it.
+    """
 
     def __init__(self, log: Log) -> None:
         self._log = log
+        self._origins: dict[str, ForkServer] = {}
         self._by_environment: dict[str, ForkServer] = {}
         self._by_variant: dict[str, ForkServer] = {}
 
@@ -96,17 +115,27 @@ class ForkServers:
         """Have a server import this variant's libraries, if its engine can use one. It does not wait for that."""
         if not _may_fork(load):
             return
-        environment = json.dumps([load.engine, process_settings(load.settings)], sort_keys=True)
+        environment = _key(load.engine, process_settings(load.settings))
         with suppress(InputError):  # Starting its worker anew will give the same error.
             if environment not in self._by_environment:
-                self._by_environment[environment] = ForkServer(load, self._log)
+                self._by_environment[environment] = ForkServer(load.settings, self._log, self._origin(load))
             self._by_variant[load.variant] = self._by_environment[environment]
             self._by_variant[load.variant].preload(load)
+
+    def _origin(self, load: Load) -> ForkServer:
+        settings = _start_up_settings(load.settings)
+        if (key := _key(load.engine, settings)) not in self._origins:
+            self._origins[key] = ForkServer(settings, self._log)
+        return self._origins[key]
 
     def for_variant(self, name: str) -> ForkServer | None:
         server = self._by_variant.get(name)
         return server if server and server.can_fork() else None
 
     def close(self) -> None:
-        for server in self._by_environment.values():
+        for server in (*self._by_environment.values(), *self._origins.values()):
             server.stop()
+
+
+def _key(engine: str, settings: Settings) -> str:
+    return json.dumps([engine, settings], sort_keys=True)

@@ -17,6 +17,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from tokenpace.engines import family
 from tokenpace.records import Settings
 from tokenpace.worker.boot import leave_a_guard
 
@@ -27,6 +28,7 @@ _resident_library_pages: list[int] = []
 
 def preload(engine: str, settings: Settings) -> bool:
     """Import what a variant's engine will need, and return whether this process can still be forked."""
+    os.environ.update(family(settings, "env."))
     gc.disable()  # Collections would take a good part of the imports' time. A fork switches them on once it loads.
     import_module(engine).preload(settings)
     gc.freeze()

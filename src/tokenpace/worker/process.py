@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
 from threading import Thread
@@ -87,8 +87,12 @@ class Process:
         self._signal(signal.SIGSTOP)
         deadline = time.monotonic() + _LONGEST_STOP_SECONDS
         with suppress(psutil.Error):
-            while psutil.Process(self.pid).status() != psutil.STATUS_STOPPED and time.monotonic() < deadline:
+            while self._process.status() != psutil.STATUS_STOPPED and time.monotonic() < deadline:
                 time.sleep(0.0001)
+
+    @cached_property
+    def _process(self) -> psutil.Process:
+        return psutil.Process(self.pid)
 
     def _explained(self, death: Failed) -> Failed:
         """Add what the last output, or the system, says about why a process died."""
