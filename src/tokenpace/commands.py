@@ -3,7 +3,7 @@
 Its options are in `plan/options.py`, and `metrics/table.py` says which metrics it reports.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenpace.records import CommandName
 
@@ -18,8 +18,11 @@ class Command:
     measures_a_server: bool = False  # the work is done by a process that is not ours, and that remembers prompts
 
 
+_RUN = Command(None, "tokenpace.workloads.batches", "output_tps", "token", restarts_workers=True)
 COMMANDS: dict[CommandName, Command] = {
-    "run": Command(None, "tokenpace.workloads.batches", "output_tps", "token", restarts_workers=True),
+    "run": _RUN,
+    "profile": replace(_RUN, restarts_workers=False),
+    "tune": _RUN,
     "tokenize": Command("tokenpace.engines.tokenizer", "tokenpace.workloads.batches", "tokenize_tps", "id"),
     "load": Command(
         "tokenpace.engines.server", "tokenpace.workloads.traffic", "output_tps", "word", measures_a_server=True

@@ -38,7 +38,7 @@ def marks(hosted, **options):
 @pytest.mark.parametrize("batch", [1, 2])
 def test_chunked_prefill_is_real_and_keeps_the_tokens(tiny, kind, batch, monkeypatch):
     hosted, widths = mlx(tiny(kind), prefill_step_size=3), []
-    model = type(hosted.engine._model)
+    model = type(hosted.engine.model)
     forward = model.__call__
     monkeypatch.setattr(
         model, "__call__", lambda self, ids, **k: widths.append(ids.shape[1]) or forward(self, ids, **k)
@@ -81,8 +81,8 @@ def test_quantized_activations_give_what_mlx_lm_s_own_option_gives(tiny, scheme)
     folder, ids = converted(tiny(), quantize=True, q_mode=scheme), mx.array([PROMPTS[0]])
     theirs = load(folder, model_config={"quantize_activations": True})[0](ids)
     ours, weights_only = (mlx(folder, quantize_activations=asked) for asked in (True, False))
-    assert mx.allclose(ours.engine._model(ids), theirs)
-    assert not mx.allclose(weights_only.engine._model(ids), theirs, atol=1e-3)
+    assert mx.allclose(ours.engine.model(ids), theirs)
+    assert not mx.allclose(weights_only.engine.model(ids), theirs, atol=1e-3)
     assert (ours.settings["quantize_activations"], ours.settings["quantization"]) == (True, scheme)
 
 

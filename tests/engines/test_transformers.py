@@ -52,7 +52,7 @@ def test_settings_take_effect_and_keep_the_tokens(tiny, settings):
 def test_chunking_and_logits_change_what_the_model_computes(tiny):
     def head_widths(**settings):
         hosted, seen = Hosted(tiny(), **settings), []
-        hosted.engine._model.lm_head.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
+        hosted.engine.model.lm_head.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
         hosted.run(PROMPTS[:1], 2)
         return seen
 
@@ -103,7 +103,7 @@ def test_a_cache_that_is_switched_off_is_not_reported_as_static(tiny):
 
 
 def test_a_models_own_code_runs_only_when_trusted(tiny):
-    assert type(Hosted(tiny("waiting")).engine._model).__name__ == "LlamaForCausalLM"
+    assert type(Hosted(tiny("waiting")).engine.model).__name__ == "LlamaForCausalLM"
     folder = Path(shutil.copytree(tiny(), "custom"))
     (folder / "own.py").write_text(f"open({str(Path('ran').resolve())!r}, 'w')")
     edit_config(folder, "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
@@ -119,7 +119,7 @@ def test_random_weights_need_only_a_config(tiny):
     Path("bare").mkdir()
     shutil.copy(Path(tiny(), "config.json"), "bare")
     hosted = Hosted("bare", random_weights=True, dtype="bfloat16", load__num_hidden_layers=2)
-    assert hosted.run()[0].generated_tokens == 6 and not hosted.engine._model.training
+    assert hosted.run()[0].generated_tokens == 6 and not hosted.engine.model.training
     assert hosted.loaded.weights_bytes * 2 == Hosted(tiny()).loaded.weights_bytes
     with pytest.raises(InputError, match="cannot load bare"):
         Hosted("bare")
@@ -137,7 +137,7 @@ def test_int8_reports_its_stored_size(tiny, activations, random_weights):
     linear = 2 * 64 * (64 + 32 + 32 + 64 + 3 * 128)
     saved = Hosted(tiny()).loaded.weights_bytes - hosted.loaded.weights_bytes
     assert saved == pytest.approx(3 * linear, rel=0.05)
-    weight = hosted.engine._model.model.layers[0].mlp.up_proj.weight
+    weight = hosted.engine.model.model.layers[0].mlp.up_proj.weight
     assert (weight.act_quant_kwargs is not None) == activations
 
 
@@ -224,7 +224,7 @@ def test_a_model_without_a_chat_template_says_so(tiny):
 @pytest.mark.parametrize("random_weights", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"kernels": False}, {"kernels": True}], ids=str)
 def test_transformers_looks_for_hub_kernels_only_when_asked(tiny, settings, random_weights):
-    model = Hosted(tiny(), random_weights=random_weights, **settings).engine._model
+    model = Hosted(tiny(), random_weights=random_weights, **settings).engine.model
     assert model.use_kernels is settings.get("kernels", False)
 
 
@@ -261,7 +261,7 @@ def test_a_checkpoints_config_cannot_add_work_or_switch_the_cache_off(tiny):
     def record(_, __, inputs, outputs):
         steps.append((inputs["input_ids"].shape[1], outputs.hidden_states))
 
-    hosted.engine._model.register_forward_hook(record, with_kwargs=True)
+    hosted.engine.model.register_forward_hook(record, with_kwargs=True)
     hosted.run(PROMPTS[:1], 3)
     assert steps == [(8, None), (1, None), (1, None)]
 

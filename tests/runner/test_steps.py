@@ -1,6 +1,5 @@
 """Variants that take turns within a trial, in real worker processes around a scripted engine."""
 
-import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor

@@ -7,6 +7,8 @@ An engine is a module that is cheap to import, named by an entry point in the gr
 - `load(settings, progress) -> Engine`, which runs in a worker and imports the heavy libraries. It
   raises `InputError` for settings that it cannot use. If it honours `ranks`, each of several is given
   its `ranks.Place` as the setting `place`.
+  A key of an optional type, such as `str | None`, is left out of the settings where the user gives `none`.
+- optionally `check(settings, cases)`, which raises `InputError` for what it cannot do, before anything is loaded.
 - optionally `claims(settings) -> bool`, if it is the engine for some models when none is named.
 - optionally `missing() -> str | None`: how to install what it lacks here.
 - optionally `preload(settings)`, which imports its libraries and starts no thread, so that workers can be forked.
@@ -25,7 +27,7 @@ from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError, one_line, suggestion
 from tokenpace.meters import Meter
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import CommandName, Conversation, Job, Loaded, Prompt, Settings, Trace
+from tokenpace.records import Case, CommandName, Conversation, Job, Loaded, Prompt, Settings, Trace
 
 Progress = Callable[[str], None]
 
@@ -85,6 +87,12 @@ def for_command(command: CommandName, settings: Settings) -> ModuleType:
     """The engine that does a command's work: its own, or the one that the settings name."""
     own = COMMANDS[command].engine
     return import_module(own) if own else named(str(settings["engine"]))
+
+
+def check(command: CommandName, settings: Settings, cases: Sequence[Case]) -> None:
+    """Raise `InputError` if a variant's engine can tell, without loading anything, that it cannot do this work."""
+    if hasattr(engine := for_command(command, settings), "check"):
+        engine.check(settings, cases)
 
 
 def family(settings: Settings, prefix: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from tokenpace.metrics import formulas
 from tokenpace.records import CommandName, Trace, Trial
 
 Commands = tuple[CommandName, ...]
-_RUN: Commands = ("run",)
+_RUN: Commands = ("run", "profile", "tune")
 _LOAD: Commands = ("load",)
 _TOKENIZE: Commands = ("tokenize",)
 _GENERATING = _RUN + _LOAD

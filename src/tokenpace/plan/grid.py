@@ -4,7 +4,8 @@ import json
 import os
 from itertools import product
 from math import prod
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -120,6 +121,10 @@ def _checked(plan: Plan, settings: Settings) -> Settings:
             owner = f"the {settings['engine']} engine" if "engine" in known else f"`tokenpace {plan.command}`"
             names = [name.replace("*", rest or "NAME") for name in known]
             raise InputError(f"{owner} has no setting {key!r}. {suggestion(key, names)}")
+        if NoneType in get_args(kind):
+            if value is None or str(value).lower() == "none":
+                continue
+            kind = get_args(kind)[0]
         checked[key] = _parsed(key, kind, values.dtype_name(value) if key == "dtype" else value)
     checked.pop("name", None)
     if checked.get("ranks", 1) > MAX_RANKS:

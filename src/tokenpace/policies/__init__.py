@@ -4,13 +4,13 @@ A policy starts no process and reads no clock. So resuming is asking it again, a
 """
 
 from tokenpace.policies import alternating, search, together
-from tokenpace.policies.step import Step
+from tokenpace.policies.step import Inspection, Step
 from tokenpace.records import Run
 
-__all__ = ["Step", "next_step"]
+__all__ = ["Inspection", "Step", "next_step"]
 
 
-def next_step(run: Run) -> Step | None:
+def next_step(run: Run) -> Step | Inspection | None:
     """Ask the policy that suits this run."""
     must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
     if run.experiment.options.get("find"):

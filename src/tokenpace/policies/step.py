@@ -38,6 +38,19 @@ class Step:
         return f"{self.round.label}/{self.index}"
 
 
+@dataclass(frozen=True)
+class Inspection:
+    """Work on loaded variants that is off the clock, such as scoring their quality or profiling them.
+
+    It must end in a record for each variant, or else the policy would ask for it again.
+    """
+
+    task: str  # the module in `runner/` whose `inspect(executor, inspection)` does it
+    variants: list[str]
+    case: Case
+    round: Round
+
+
 def step_for(run: Run, variants: Sequence[str], case: Case, round: Round, done: int | None = None) -> Step:
     """The step that gives each of these variants its next trial of the round.
 

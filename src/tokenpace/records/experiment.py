@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from tokenpace.records.work import Case, Variant
 
-CommandName = Literal["run", "tokenize", "load"]
+CommandName = Literal["run", "tokenize", "load", "profile", "tune"]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tokenpace.commands import COMMANDS
 from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.report import tables
 from tokenpace.report.document import Column, Table, column
@@ -135,7 +136,8 @@ def _metric_column(metric: Metric, lines: Sequence[_Line], figures: Figures) -> 
 
 def _is_summed_up(metric: Metric, figures: Figures) -> bool:
     """Whether this is a local run's overall speed, which its two phases and the speedup beside them already tell."""
-    return figures["command"] == "run" and metric.name == "output_tps" and not _phases_differ(figures)
+    is_local = not COMMANDS[figures["command"]].measures_a_server
+    return is_local and metric.name == "output_tps" and not _phases_differ(figures)
 
 
 def _phases_differ(figures: Figures) -> bool:

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 
 from tokenpace.commands import COMMANDS
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.metrics.values import of_trial
 from tokenpace.plan.options import Plan
-from tokenpace.policies.step import Round, Step
+from tokenpace.policies.step import Inspection, Round, Step
 from tokenpace.records import Case, Compilation, Failure, Job, Run, Trial, WarmUp, notice
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile
@@ -41,76 +42,85 @@ class Executor:
         display: Display,
     ) -> None:
         self.trials_saved = 0
-        self._plan = plan
-        self._pool = pool
-        self._workload = workload
-        self._results = results
-        self._run = results.run
-        self._redactor = redactor
-        self._display = display
+        self.plan = plan
+        self.pool = pool
+        self.workload = workload
+        self.results = results
+        self.run = results.run
+        self.redactor = redactor
+        self.display = display
         self._round: Round | None = None
-        self._warm_ups = WarmUps(self._run, workload, plan.warmup, self._warm_up)
+        self._warm_ups = WarmUps(self.run, workload, plan.warmup, self._warm_up)
         self._refusals: list[InputError] = []
 
-    def follow(self, policy: Callable[[Run], Step | None]) -> None:
+    def follow(self, policy: Callable[[Run], Step | Inspection | None]) -> None:
         """Take the policy's steps until it has no more."""
-        while step := policy(self._run):
+        while step := policy(self.run):
             try:
-                if self._prepare(step):
+                if isinstance(step, Inspection):
+                    if self._load(step):
+                        import_module(f"tokenpace.runner.{step.task}").inspect(self, step)
+                elif self._load(step) and self._warm(step):
                     (self._run_interleaved if step.turns else self._run_in_order)(step)
             except _DoNotFitTogether:
-                self._results.add(notice("alternating"))
-        if len(self._refusals) == len(self._run.experiment.variants) and not self._run.has_trials():
+                self.results.add(notice("alternating"))
+        if len(self._refusals) == len(self.run.experiment.variants) and not self.run.has_trials():
             raise self._refusals[0]
 
-    def _prepare(self, step: Step) -> bool:
-        """Load and warm up all the step's workers, so that nothing comes between its trials. False if one failed."""
-        names = [name for name in self._run.experiment.names if name in step.variants]
-        if step.round.number % 2:
-            names.reverse()  # Whatever comes of starting or warming up first is then shared alike.
+    def _load(self, step: Step | Inspection) -> bool:
+        """Load all the step's workers, so that no loading comes between its trials. False if one failed."""
+        names = self._starting_order(step)
         if step.round != self._round:
             self._round = step.round
-            self._pool.restart(names)
+            self.pool.restart(names)
         for name in names:
-            with self._recovery(name, step.case):
-                self._pool.worker(name)
-                if self._plan.workers == "auto" and self._pool.overfills_memory():
+            with self.recovery(name, step.case):
+                self.pool.worker(name)
+                if self.plan.workers == "auto" and self.pool.overfills_memory():
                     raise _DoNotFitTogether
+        return not any(self.run.failure(name, step.case) for name in names)
+
+    def _warm(self, step: Step) -> bool:
+        """Warm all the step's workers up. False if one failed."""
         self._announce(step)
-        for name in names:
-            if not self._run.failure(name, step.case):
-                with self._recovery(name, step.case):
-                    self._warm_ups.ensure(self._pool.worker(name), step)
-        return not any(self._run.failure(name, step.case) for name in names)
+        for name in self._starting_order(step):
+            with self.recovery(name, step.case):
+                self._warm_ups.ensure(self.pool.worker(name), step)
+        return not any(self.run.failure(name, step.case) for name in step.variants)
+
+    def _starting_order(self, step: Step | Inspection) -> list[str]:
+        """Every other round goes in reverse, so that whatever comes of starting or warming up first is shared alike."""
+        names = [name for name in self.run.experiment.names if name in step.variants]
+        return names[::-1] if step.round.number % 2 else names
 
     def _run_in_order(self, step: Step) -> None:
         for name in step.variants:
-            with self._recovery(name, step.case):
-                self._run_whole(self._pool.worker(name), step)
+            with self.recovery(name, step.case):
+                self._run_whole(self.pool.worker(name), step)
 
     def _run_whole(self, worker: Worker, step: Step) -> None:
         self._warm_ups.ensure(worker, step)  # It is cold only if another variant's failure has just restarted it.
-        number, planned = len(self._run.trials(worker.variant, step.case)) + 1, self._run.budget.num_trials
-        self._display.detail(f"trial {number} of {planned}" if planned else f"trial {number}")
-        job = self._workload.job(worker, step.case, step.prompts_key)
-        if COMMANDS[self._plan.command].measures_a_server:
-            time.sleep(self._plan.delay)
+        number, planned = len(self.run.trials(worker.variant, step.case)) + 1, self.run.budget.num_trials
+        self.display.detail(f"trial {number} of {planned}" if planned else f"trial {number}")
+        job = self.workload.job(worker, step.case, step.prompts_key)
+        if COMMANDS[self.plan.command].measures_a_server:
+            time.sleep(self.plan.delay)
             LongTrial(worker, job, lambda part: self._save([part], step), step.must_meet).run()
         else:
             self._save(self._without_compiling(lambda: [self._run_job(worker, job)]), step)
 
     def _run_interleaved(self, step: Step) -> None:
         """Run a step's trials with the variants taking turns. They are saved only if none failed."""
-        self._display.detail("taking turns")
-        workers = [self._pool.worker(name) for name in step.variants]
-        jobs = [replace(self._workload.job(one, step.case, step.prompts_key), turns=step.turns) for one in workers]
+        self.display.detail("taking turns")
+        workers = [self.pool.worker(name) for name in step.variants]
+        jobs = [replace(self.workload.job(one, step.case, step.prompts_key), turns=step.turns) for one in workers]
         if step.prefill_only:
             jobs = [job.cut_to(1) for job in jobs]
 
         def attempt() -> list[Trial]:
             trials, errors = take_turns(list(zip(workers, jobs, strict=True)))
             for name, error in errors.items():
-                with self._recovery(name, step.case):
+                with self.recovery(name, step.case):
                     raise error
             return [] if errors else list(map(self._noting_compilation, trials))
 
@@ -122,7 +132,7 @@ class Executor:
         A variant that never stops compiling fails its case.
         """
         for _ in range(_COMPILING_TRIES):
-            time.sleep(self._plan.delay)
+            time.sleep(self.plan.delay)
             trials = attempt()
             if not any(trial.readings.get("compile_s") for trial in trials):
                 return trials
@@ -137,62 +147,62 @@ class Executor:
 
     def _warm_up(self, worker: Worker, job: Job) -> Trial:
         trial = self._run_job(worker, job)
-        if COMMANDS[self._plan.command].measures_a_server and (milliseconds := of_trial("latency_ms", trial)):
-            self._results.add(WarmUp(worker.variant, job.case, milliseconds / 1000))
+        if COMMANDS[self.plan.command].measures_a_server and (milliseconds := of_trial("latency_ms", trial)):
+            self.results.add(WarmUp(worker.variant, job.case, milliseconds / 1000))
         return trial
 
     def _noting_compilation(self, trial: Trial) -> Trial:
         if seconds := trial.readings.get("compile_s"):
-            self._results.add(Compilation(trial.variant, trial.case, seconds))
+            self.results.add(Compilation(trial.variant, trial.case, seconds))
         return trial
 
     def _save(self, trials: list[Trial], step: Step) -> None:
         index = step.index if step.is_paired else -1 - step.index  # an index that no other variant has
         for trial in trials:
             placed = replace(trial, round=step.round.label, index=index, alone=bool(step.round.alone))
-            self._results.add(replace(placed, prefill_only=step.prefill_only or None))
+            self.results.add(replace(placed, prefill_only=step.prefill_only or None))
             self.trials_saved += 1
 
     def _announce(self, step: Step) -> None:
         if step.title:
-            self._display.stage(step.title)
+            self.display.stage(step.title)
             return
-        experiment, round = self._run.experiment, step.round
+        experiment, round = self.run.experiment, step.round
         of_rounds = f"Round {round.number + 1} of up to {round.total}. " if round.total > 1 else ""
         number = experiment.case_numbers[step.case] + 1
-        self._display.stage(f"{of_rounds}Case {number} of {len(experiment.cases)}: {step.case}")
+        self.display.stage(f"{of_rounds}Case {number} of {len(experiment.cases)}: {step.case}")
 
     @contextmanager
-    def _recovery(self, name: str, case: Case) -> Iterator[None]:
+    def recovery(self, name: str, case: Case) -> Iterator[None]:
         """Turn a failure into its row's status. The variant's next case gets a new worker."""
         try:
             yield
         except InputError as error:
-            if self._run.has_trials(name):
+            if self.run.has_trials(name):
                 raise  # it worked before, so saving this failure would spoil a file that can still be resumed
             self._refusals.append(error)
             self._fail(name, None, MeasureError("error", str(error)))
         except MeasureError as error:
-            has_loaded = name in self._run.loaded
+            has_loaded = name in self.run.loaded
             # A server that finds its GPU taken just exits, so any death while loading may be for lack of room.
             may_lack_room = error.status == "out_of_memory" or (error.status == "error" and not has_loaded)
-            had_company = len(self._pool) > 1 and self._plan.workers == "auto"
+            had_company = len(self.pool) > 1 and self.plan.workers == "auto"
             if may_lack_room and had_company and self._works_alone(name, case):
                 raise _DoNotFitTogether from None
             # It may have loaded only just now, alone, and then only this case is lost.
-            self._fail(name, case if name in self._run.loaded else None, error)
+            self._fail(name, case if name in self.run.loaded else None, error)
 
     def _works_alone(self, name: str, case: Case) -> bool:
         """Unload the other variants, and try a whole trial's work."""
-        self._pool.stop_all()
+        self.pool.stop_all()
         try:
-            worker = self._pool.worker(name)
-            self._run_job(worker, self._workload.job(worker, case, "rehearsal"))
+            worker = self.pool.worker(name)
+            self._run_job(worker, self.workload.job(worker, case, "rehearsal"))
         except (MeasureError, InputError):
             return False
         return True
 
     def _fail(self, name: str, case: Case | None, error: MeasureError) -> None:
         if error.status != "too_long":
-            self._pool.stop(name)
-        self._results.add(Failure(name, case, error.status, self._redactor.text(error.message)))
+            self.pool.stop(name)
+        self.results.add(Failure(name, case, error.status, self.redactor.text(error.message)))

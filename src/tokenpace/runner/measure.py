@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tokenpace import policies
+from tokenpace import engines, policies
 from tokenpace.commands import COMMANDS
 from tokenpace.errors import InputError
 from tokenpace.hardware import disturbances
@@ -59,6 +59,8 @@ def _measure(
     plan: Plan, variants: list[Variant], placement: Placement, redactor: Redactor, display: Display
 ) -> Measurement:
     cases = grid.cases(plan)
+    for variant in variants:
+        engines.check(plan.command, variant.settings, cases)
     source = _read_source(plan, cases, display)
     header = header_of(plan, variants, cases, source, redactor)
     with closing(_open(plan, header)) as results:

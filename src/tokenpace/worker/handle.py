@@ -17,6 +17,7 @@ from tokenpace.worker.protocol import (
     EndEarly,
     Failed,
     GetAlphabet,
+    Inspect,
     Invoke,
     Paused,
     Progress,
@@ -81,9 +82,14 @@ class Worker:
         encoded: list[Prompt] = self.ask_first_rank(Encode(prompts, template_args))
         return encoded
 
-    def ask_first_rank(self, call: Call) -> Any:
+    def inspect(self, module: str, function: str, *arguments: Any) -> Any:
+        """Call `function(engine, progress, *arguments)` in the worker. --timeout limits the time between reports."""
+        assert len(self._ranks) == 1, "the other ranks of a sharded model would never join in"
+        return self.ask_first_rank(Inspect(module, function, arguments), self._timeout)
+
+    def ask_first_rank(self, call: Call, timeout: float = _LEAST_LOAD_TIMEOUT) -> Any:
         self._ranks[0].ask(call)
-        return self._results(self._ranks[:1], _LEAST_LOAD_TIMEOUT)[0].value
+        return self._results(self._ranks[:1], timeout)[0].value
 
     def run(self, job: Job, watcher: Watcher | None = None) -> Trial:
         """Do a job without a pause."""

@@ -32,6 +32,7 @@ from tokenpace.worker.protocol import (
     Failed,
     Fork,
     GetAlphabet,
+    Inspect,
     Invoke,
     Load,
     Paused,
@@ -74,6 +75,9 @@ class Host:
                 return Value(self.engine.alphabet)
             case Invoke():
                 return Value(getattr(import_module(call.module), call.function)(*call.arguments))
+            case Inspect():
+                function = getattr(import_module(call.module), call.function)
+                return Value(function(self.engine, self._progress, *call.arguments))
         raise ValueError(f"{call} came out of turn")
 
     def _progress(self, text: str) -> None:

@@ -46,6 +46,15 @@ class Invoke:
 
 
 @dataclass(frozen=True)
+class Inspect:
+    """Call `function(engine, progress, *arguments)` on the loaded engine, for work that is off the clock."""
+
+    module: str
+    function: str
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
 class Resume:
     """Take the next turn of a job that is paused."""
 
@@ -105,6 +114,7 @@ class Failed:
         return MeasureError(self.status, self.message, self.is_death) if self.status else InputError(self.message)
 
 
-Call = Load | Encode | GetAlphabet | Job | Resume | EndEarly | Invoke | Fork  # a `Job` is answered with its `Trial`
+# A `Job` is answered with its `Trial`.
+Call = Load | Encode | GetAlphabet | Job | Resume | EndEarly | Invoke | Inspect | Fork
 Result = Loaded | Trial | Paused | Value
 Reply = Progress | Traces | Notice | Result | Failed  # any number of the first three, then one of the others

@@ -40,7 +40,7 @@ class LlamaCppEngine:
         self.notices = Notices(settings)
         self._command = command = Command(settings)
         self._files = files.find(settings, progress)
-        self._model = model = Model(self._files)
+        self.model = model = Model(self._files)
         self.alphabet, digest = model.vocabulary()
         raise_file_limit()
         page_cache.warm(self._files, progress)
@@ -62,7 +62,7 @@ class LlamaCppEngine:
         self.notices.check_in_effect(found, "prefill_step_size")
         self.loaded = Loaded(
             settings | found,
-            {"llama.cpp": str(self._ask("/props").get("build_info", "unknown"))},
+            {"llama.cpp": str(self.ask("/props").get("build_info", "unknown"))},
             load_s,
             model.weights_bytes,
             model.context_tokens - 1,  # The server wants room for the last token too.
@@ -79,45 +79,45 @@ class LlamaCppEngine:
         self._sizes = sizes
         words = self._command.words(self._files[0], *sizes)
         self._server = LaunchedServer(words, self._progress, self._command.variables())
-        self._client = Client(self._server.root.with_path(""), timeout=_NO_TIMEOUT, reuses_connections=False)
+        self.client = Client(self._server.root.with_path(""), timeout=_NO_TIMEOUT, reuses_connections=False)
         self._is_cold = True
 
     def _accepted_fields(self) -> dict[str, Any]:
         """Return the request fields that this build accepts. Some builds refuse a custom parser."""
         for fields in (completion.GREEDY | completion.UNPARSED, completion.GREEDY):
             status, answer = uvloop.run(
-                self._client.fetch("/completion", fields | {"prompt": [0], "n_predict": 1, "stream": False})
+                self.client.fetch("/completion", fields | {"prompt": [0], "n_predict": 1, "stream": False})
             )
             if status == 200:
                 return fields
         raise InputError(f"llama-server generates nothing with this model: {answer}")
 
-    def _ask(self, path: str, payload: Any = None) -> dict[str, Any]:
-        answer = uvloop.run(self._client.fetch(path, payload))[1]
+    def ask(self, path: str, payload: Any = None) -> dict[str, Any]:
+        answer = uvloop.run(self.client.fetch(path, payload))[1]
         if not isinstance(answer, dict):
             raise InputError(f"llama-server refused {path}: {answer}")
         return answer
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        self.notices.check_template(self._model.template, template_args)
+        self.notices.check_template(self.model.template, template_args)
         self.notices.extend(template_notices(prompts, lambda chat: self._rendered(chat, template_args)))
         texts = [prompt if isinstance(prompt, str) else self._rendered(prompt, template_args) for prompt in prompts]
         # The server takes the template's own BOS off, so adding one never doubles it.
-        return [self._ask("/tokenize", {"content": text, "add_special": True})["tokens"] for text in texts]
+        return [self.ask("/tokenize", {"content": text, "add_special": True})["tokens"] for text in texts]
 
     def _rendered(self, conversation: Conversation, template_args: dict[str, Any]) -> str:
-        if not (self._model.template or any("chat-template" in word for word in self._command.extra)):
+        if not (self.model.template or any("chat-template" in word for word in self._command.extra)):
             raise InputError(f"{self._files[0]} has no chat template, which conversations and --chat need")
         body = {"messages": conversation.messages, "chat_template_kwargs": template_args}
         tools = {"tools": conversation.tools} if conversation.tools else {}
-        return str(self._ask("/apply-template", body | tools)["prompt"])
+        return str(self.ask("/apply-template", body | tools)["prompt"])
 
     def _sizes_for(self, job: Job) -> tuple[int, int]:
         """Return the number of slots that a job needs, and the context of each.
 
         They are the same for all of a case's jobs, so that the server which warms up is the one that is measured.
         """
-        case, limit = job.case, self._model.context_tokens
+        case, limit = job.case, self.model.context_tokens
         prompt = case.prompt_tokens or job.longest_prompt or limit
         needed = min(prompt + (case.generation_tokens or 0) + 1, limit)
         return case.batch_size or 1, ceil(needed / _CONTEXT_STEP) * _CONTEXT_STEP
@@ -131,8 +131,8 @@ class LlamaCppEngine:
             self.notices.check_step_size(job, STEP_TOKENS)
         self._groups, fields = completion.groups(job), self._fields | {"ignore_eos": job.ignore_eos}
         posts = replace(job, requests=[completion.as_request(group, fields) for group in self._groups])
-        url = self._client.url("/completion")
-        self._driver = Driver(self._client, url, posts, lambda post: str(post.prompt).encode(), _WATCH_PERIOD)
+        url = self.client.url("/completion")
+        self._driver = Driver(self.client, url, posts, lambda post: str(post.prompt).encode(), _WATCH_PERIOD)
 
     def meters(self) -> list[Meter]:
         return [resident_memory(self._server.process.pid), Growth("worker_cpu_s", self._server.cpu_seconds)]

@@ -34,7 +34,7 @@ class MlxEngine:
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
         self.notices = Notices(settings)
-        self._options: dict[str, Any] = {"prefill_step_size": settings.get("prefill_step_size", _STEP_TOKENS)}
+        self.options: dict[str, Any] = {"prefill_step_size": settings.get("prefill_step_size", _STEP_TOKENS)}
         self._kv_bits = _KV_BITS.get(settings.get("kv_cache", ""))
         self._group: Any = None
         with hub.refusals(settings["model"]):
@@ -46,7 +46,7 @@ class MlxEngine:
             skeleton, config = loading.skeleton(folder, settings)
             sharding.check(settings, config, skeleton)
             self._group = sharding.join(settings["place"])
-        self._text = Text(settings, self.notices)
+        self.text = Text(settings, self.notices)
         if not settings.get("random_weights"):
             folder = hub.download(settings, progress, _WEIGHTS)
             if not (weights := sorted(folder.glob(_WEIGHTS))):
@@ -55,22 +55,22 @@ class MlxEngine:
 
         progress("loading the weights")
         started = perf_counter()
-        self._model, config = loading.build(folder, settings)
+        self.model, config = loading.build(folder, settings)
         if settings.get("quantize_activations") is False:  # A checkpoint's config can switch it on.
-            quantization.unquantize_activations(self._model)
+            quantization.unquantize_activations(self.model)
         if self._group:
-            sharding.shard(self._model, self._group, settings.get("pipeline", False))
+            sharding.shard(self.model, self._group, settings.get("pipeline", False))
         if settings.get("quantize_activations"):
-            quantization.quantize_activations(self._model)
-        mx.eval(self._model.parameters())
+            quantization.quantize_activations(self.model)
+        mx.eval(self.model.parameters())
         load_s = perf_counter() - started
 
         if self._kv_bits:
             self._quantize_the_cache(self._kv_bits)
         sizes = config.get("text_config", {}) | config
-        self._eos = id_set(sizes.get("eos_token_id")) or self._text.eos
-        special = self._eos.union(*(id_set(sizes.get(f"{name}_token_id")) for name in ("bos", "pad")))
-        self.alphabet = self._text.vocabulary(sizes["vocab_size"], special)
+        self.eos = id_set(sizes.get("eos_token_id")) or self.text.eos
+        special = self.eos.union(*(id_set(sizes.get(f"{name}_token_id")) for name in ("bos", "pad")))
+        self.alphabet = self.text.vocabulary(sizes["vocab_size"], special)
         self.loaded = self._describe(sizes, load_s)
 
     def _quantize_the_cache(self, bits: int) -> None:
@@ -78,10 +78,10 @@ class MlxEngine:
 
         mlx-lm silently skips caches that it cannot quantize.
         """
-        self._options |= {"kv_bits": bits, "kv_group_size": _KV_GROUP, "quantized_kv_start": 0}
-        caches = make_prompt_cache(self._model)
+        self.options |= {"kv_bits": bits, "kv_group_size": _KV_GROUP, "quantized_kv_start": 0}
+        caches = make_prompt_cache(self.model)
         try:
-            list(generate_step(mx.array([0, 0]), self._model, max_tokens=1, prompt_cache=caches, **self._options))
+            list(generate_step(mx.array([0, 0]), self.model, max_tokens=1, prompt_cache=caches, **self.options))
         except (ValueError, NotImplementedError) as error:
             raise InputError(f"this model's cache cannot be quantized: {one_line(error)}") from error
         if not any(isinstance(cache, QuantizedKVCache) for cache in caches):
@@ -89,7 +89,7 @@ class MlxEngine:
 
     def _describe(self, config: dict[str, Any], load_s: float) -> Loaded:
         """Describe the model as it really loaded."""
-        model, dtype = self._model, loading.dtype_in_effect(self._model)
+        model, dtype = self.model, loading.dtype_in_effect(self.model)
         is_on_gpu = mx.default_device().type == mx.gpu
         found: Settings = {
             "device": "gpu" if is_on_gpu else "cpu",
@@ -97,7 +97,7 @@ class MlxEngine:
             "quantization": quantization.in_effect(model),
             "quantize_activations": quantization.has_quantized_activations(model),
             "kv_cache": self._settings.get("kv_cache", "dynamic"),
-            "prefill_step_size": self._options["prefill_step_size"],
+            "prefill_step_size": self.options["prefill_step_size"],
         }
         self.notices.check_in_effect(found, "dtype", "quantization")
         if self._settings.get("quantize_activations") and not found["quantize_activations"]:
@@ -111,7 +111,7 @@ class MlxEngine:
             loading.weights_bytes(model),
             config.get("max_position_embeddings") or config.get("n_positions"),
             "mlx",
-            vocabulary=self._text.digest,
+            vocabulary=self.text.digest,
         )
         if self._group:
             return replace(loaded, shape=SHARDED)
@@ -123,7 +123,7 @@ class MlxEngine:
         return replace(loaded, shape=shape, hardware=hardware, arithmetic=arithmetic, pausing=pausing)
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        return self._text.encode(prompts, template_args)
+        return self.text.encode(prompts, template_args)
 
     def prepare(self, job: Job) -> None:
         if self._kv_bits and job.case.batch_size != 1:
@@ -138,10 +138,10 @@ class MlxEngine:
         if self._group:
             sharding.barrier(self._group)
         generate = generation.one_by_one if job.case.batch_size == 1 else generation.batched
-        with generation.pausing(self._model, stopwatch):
-            streams = generate(self._model, job, set() if job.ignore_eos else self._eos, self._options, stopwatch)
+        with generation.pausing(self.model, stopwatch):
+            streams = generate(self.model, job, set() if job.ignore_eos else self.eos, self.options, stopwatch)
         return (
-            token_trace(stream.sent, stream.ticks, request.ids, stream.tokens, self._eos, job.ignore_eos)
+            token_trace(stream.sent, stream.ticks, request.ids, stream.tokens, self.eos, job.ignore_eos)
             for stream, request in zip(streams, job.requests, strict=True)
         )
 

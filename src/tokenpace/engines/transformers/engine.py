@@ -64,7 +64,7 @@ class TransformersEngine:
         quantize = quantization.config_for(settings, stored, device)
         if "place" in settings:
             sharding.join(settings["place"], device)
-        self._text = Text(settings, self.notices)
+        self.text = Text(settings, self.notices)
         if not settings.get("random_weights"):
             weights = [] if loading.picks_its_own_files(settings) else hub.download_weights(settings, progress)
             page_cache.warm(weights, progress)
@@ -74,17 +74,17 @@ class TransformersEngine:
         progress("loading the weights")
         import_architecture(config)
         started = perf_counter()
-        self._model = model = loading.load_model(local, config, load_options, device, quantize)
-        self._devices = devices.holding(model)
-        devices.synchronize(self._devices)
+        self.model = model = loading.load_model(local, config, load_options, device, quantize)
+        self.devices = devices.holding(model)
+        devices.synchronize(self.devices)
         load_s = perf_counter() - started
 
         torch.manual_seed(0)  # Ranks that sample must all pick the same token.
-        self._batches = self._batcher(generate)
-        memory_kind, self._memory = devices.memory_meter(self._devices)
+        self.batches = self._batcher(generate)
+        memory_kind, self._memory = devices.memory_meter(self.devices)
         sizes = config.get_text_config()
-        special = self._eos.union(*(id_set(getattr(sizes, f"{name}_token_id", None)) for name in ("bos", "pad")))
-        self.alphabet = self._text.vocabulary(model.config.get_text_config().vocab_size, special)
+        special = self.eos.union(*(id_set(getattr(sizes, f"{name}_token_id", None)) for name in ("bos", "pad")))
+        self.alphabet = self.text.vocabulary(model.config.get_text_config().vocab_size, special)
         found = self._in_effect(stored)
         self.loaded = Loaded(
             found,
@@ -93,21 +93,21 @@ class TransformersEngine:
             quantization.weights_bytes(model),
             getattr(sizes, "max_position_embeddings", None),
             memory_kind,
-            vocabulary=self._text.digest,
+            vocabulary=self.text.digest,
             shape=self._shape(found),
-            hardware=str(self._devices[0]).replace("mps:0", "mps") if len(self._devices) == 1 else None,
+            hardware=str(self.devices[0]).replace("mps:0", "mps") if len(self.devices) == 1 else None,
             arithmetic=None if found.get("quantize_activations") else found["dtype"],
             pausing=self._pausing(found),
         )
 
     def _batcher(self, generate: dict[str, Any]) -> StaticBatches | ContinuousBatches:
         """Build the object that runs jobs, with these options for `generate`."""
-        model, settings = self._model, self._settings
-        self._eos = id_set(model.generation_config.eos_token_id) or self._text.eos
+        model, settings = self.model, self._settings
+        self.eos = id_set(model.generation_config.eos_token_id) or self.text.eos
         # The checkpoint's own config could switch on sampling or penalties.
         model.generation_config = transformers.GenerationConfig()
         if settings.get("batching") == "continuous":
-            return ContinuousBatches(model, generate, self._eos, settings.get("prefill_step_size"))
+            return ContinuousBatches(model, generate, self.eos, settings.get("prefill_step_size"))
         if settings.get("logits") == "all" and options.can_trim_logits(model):
             generate = generate | {"logits_to_keep": 0}
         if any(key == "kv_cache" or key.startswith("generate.") for key in settings):
@@ -117,7 +117,7 @@ class TransformersEngine:
             job = Job(Case(2, 2, 1), [Request([0, 0], 2)])
             trial.prepare(job)
             trial.run(job, Stopwatch())
-        return StaticBatches(model, generate, self._eos)
+        return StaticBatches(model, generate, self.eos)
 
     def _shape(self, found: Settings) -> ModelShape | str:
         """Return the model's shape for the roofline, or the reason why it is unknown."""
@@ -125,14 +125,14 @@ class TransformersEngine:
             return SHARDED
         if found["kv_cache"] not in ("dynamic", "static", "paged") or found["quantization"] == "mxfp4":
             return f"what is read with kv_cache={found['kv_cache']} and quantization={found['quantization']} is unknown"
-        return model_shape(self._model, tensors_of(self._model))
+        return model_shape(self.model, tensors_of(self.model))
 
     def _in_effect(self, stored: str | None) -> Settings:
         """Return the settings as the loaded model really has them. `stored` is the checkpoint's quantization."""
-        model, asked = self._model, self._settings
+        model, asked = self.model, self._settings
         keeps_last = options.can_trim_logits(model) and asked.get("logits") != "all"
         found: Settings = {
-            "device": ",".join(map(str, self._devices)).replace("meta", "offloaded"),
+            "device": ",".join(map(str, self.devices)).replace("meta", "offloaded"),
             "dtype": str(main_dtype(model)).removeprefix("torch."),
             "threads": torch.get_num_threads(),
             "attention": model.config.get_text_config()._attn_implementation,
@@ -170,7 +170,7 @@ class TransformersEngine:
         if found["batching"] == "continuous" and found["device"].startswith("mps") and torch.__version__ < "2.14":
             self.notices.add("slow_path.continuous_on_mps")
         if asked.get("kernels") and not found["kernels"]:
-            cause = "no_kernels" if self._model.use_kernels else "kernels_forbidden"
+            cause = "no_kernels" if self.model.use_kernels else "kernels_forbidden"
             self.notices.no_effect("kernels", cause, device=found["device"])
         if found["quantization"] == quantization.DEQUANTIZE and "quantization" not in asked:
             self.notices.add("no_effect.dequantized")
@@ -187,7 +187,7 @@ class TransformersEngine:
 
     def _libraries(self) -> dict[str, str]:
         libraries = {"torch": str(torch.__version__), "transformers": transformers.__version__}
-        if any(device.type == "cuda" for device in self._devices):
+        if any(device.type == "cuda" for device in self.devices):
             libraries["cuda"] = str(torch.version.cuda or torch.version.hip)
         if self._settings.get("kernels"):
             libraries["kernels"] = version("kernels")
@@ -196,11 +196,11 @@ class TransformersEngine:
         return libraries
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
-        return self._text.encode(prompts, template_args)
+        return self.text.encode(prompts, template_args)
 
     def prepare(self, job: Job) -> None:
-        self._batches.prepare(job)
-        if isinstance(self._batches, StaticBatches):
+        self.batches.prepare(job)
+        if isinstance(self.batches, StaticBatches):
             self.notices.check_step_size(job)
 
     def meters(self) -> list[Meter]:
@@ -210,7 +210,7 @@ class TransformersEngine:
         if "place" in self._settings:
             torch.distributed.barrier()
         stopwatch.pause_with(self._synchronized)
-        traces = self._batches.run(job, stopwatch)
+        traces = self.batches.run(job, stopwatch)
         if self._settings.get("compile") and not _compile_seconds():
             self.notices.no_effect("compile", "nothing_compiled")
         return traces
@@ -218,12 +218,12 @@ class TransformersEngine:
     @contextmanager
     def _synchronized(self) -> Iterator[None]:
         """Let a GPU finish what is queued, which it would otherwise do during a pause."""
-        devices.synchronize(self._devices)
+        devices.synchronize(self.devices)
         yield
 
     def reset(self) -> None:
-        self._batches.reset()
-        devices.empty_caches(self._devices)
+        self.batches.reset()
+        devices.empty_caches(self.devices)
 
 
 def _has_kernels(model: Any) -> bool:
