@@ -1,0 +1,22 @@
+"""The policy that scores quality: the run's first variant, and then each of the others against it."""
+
+from collections.abc import Sequence
+
+from tokenpace.policies.step import Inspection, Round
+from tokenpace.records import Run
+from tokenpace.stats.quality import quality, working_case
+
+# No trial has this label. So workers that have scored are stopped before anything more is timed.
+_LABEL = -1
+
+
+def next_step(run: Run, variants: Sequence[str]) -> Inspection | None:
+    """Score the next of these variants that is still to be, with no other loaded."""
+    waiting = [name for name in variants if quality(run, name) is None]
+    if not waiting:
+        return None
+    reference = run.experiment.names[0]
+    name = reference if quality(run, reference) is None else waiting[0]
+    case = working_case(run, name)
+    assert case
+    return Inspection("scoring", [name], case, Round(0, 1, _LABEL, alone=name))

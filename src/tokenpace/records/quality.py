@@ -1,0 +1,31 @@
+"""How far a variant's predictions are from the baseline's. These are sums: no token or text is kept."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class PassageScore:
+    """Sums over the scored tokens of one passage."""
+
+    tokens: int
+    kl: float  # in nats, from the baseline's prediction to the variant's
+    agreed: int  # how often the two had the same likeliest token
+    extra_loss: float  # how many nats more surprised the variant was by the text's own tokens
+
+
+@dataclass(frozen=True)
+class Score:
+    """A variant scored against the run's first, or why it could not be. The first has a score too, of no difference."""
+
+    variant: str
+    passages: list[PassageScore] = field(default_factory=list)
+    text: str | None = None  # a digest of the tokens that were scored
+    seconds: float | None = None  # without loading
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Rescore:
+    """A variant is to be scored afresh: its score, or its failure to get one, no longer counts."""
+
+    variant: str
