@@ -1,16 +1,42 @@
 """Lets a flag be given with a value or without, which typer does not."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from typer.core import TyperCommand
 
-_WHEN_BARE = {"--server-metrics": "/metrics"}
+from tokenpace.plan.options import BUILT_IN
+
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
 
-class LoadCommand(TyperCommand):
+def _is_text_file(word: str) -> bool:
+    """Whether a word names the file of --quality, and not the model: a Hub id, a folder or a GGUF file."""
+    name = word.lower()
+    try:
+        is_file = Path(word).is_file()
+    except (OSError, ValueError):
+        is_file = False
+    looks_like_text = name.endswith((*_TEXT_SUFFIXES, *_COMPRESSED_SUFFIXES))
+    return word == BUILT_IN or looks_like_text or (is_file and not name.endswith(".gguf"))
+
+
+# Each flag's value when it is bare, and whether the word after it is its own.
+_OPTIONAL: dict[str, tuple[str, Callable[[str], bool]]] = {
+    "--server-metrics": ("/metrics", lambda _: True),
+    "--quality": (BUILT_IN, _is_text_file),
+}
+
+
+def _spelled(word: str, following: str) -> str:
+    if word not in _OPTIONAL:
+        return word
+    when_bare, is_own = _OPTIONAL[word]
+    return word if not following.startswith("-") and is_own(following) else f"{word}={when_bare}"
+
+
+class OptionalValuesCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelled = [
-            f"{word}={_WHEN_BARE[word]}" if word in _WHEN_BARE and following.startswith("-") else word
-            for word, following in zip(args, [*args[1:], "-"], strict=False)
-        ]
-        return super().parse_args(ctx, spelled)
+        return super().parse_args(ctx, list(map(_spelled, args, [*args[1:], "-"])))

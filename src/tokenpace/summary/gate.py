@@ -7,7 +7,8 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case
 from tokenpace.summary import sentences
 from tokenpace.summary.comparisons import VariantResults
-from tokenpace.summary.schema import Comparison, Figures, Finding, GateResult
+from tokenpace.summary.quality import kl_text, unscored_text
+from tokenpace.summary.schema import Comparison, Figures, Finding, GateResult, QualityResult
 
 T = TypeVar("T", Comparison, Finding)
 
@@ -16,8 +17,8 @@ def add_gate(
     figures: Figures, pairs: Sequence[tuple[VariantResults, VariantResults | None]], options: Mapping[str, Any]
 ) -> None:
     """Add the gate's result, if the options ask for one. `pairs` holds each baseline with its counterpart."""
-    slower, memory = options["fail_if_slower"], options["fail_if_memory_grows"]
-    if slower is None and memory is None:
+    slower, memory, max_kl = options["fail_if_slower"], options["fail_if_memory_grows"], options.get("max_kl")
+    if slower is None and memory is None and max_kl is None:
         return
     varying = sentences.varying_sizes(row["case"] for row in figures["rows"])
     reasons = [reason for baseline, variant in pairs for reason in _lost_rows(baseline, variant)]
@@ -36,7 +37,21 @@ def add_gate(
                 (reasons if options.get("fail_if_unclear") else doubts).append(_slowdown(unsure, varying))
     if memory is not None:
         reasons += [text for own in _by_variant(figures["findings"]) for text in _memory_growth(own, memory, varying)]
+    if max_kl is not None:
+        for result in figures.get("quality", []):
+            high = result["kl"]["high"]
+            if not result["within_limit"]:
+                reasons.append(_divergence(result, "is over", max_kl))
+            elif high is None or high > max_kl:
+                (reasons if options.get("fail_if_unclear") else doubts).append(_divergence(result, "may be over", max_kl))
     figures["gate"] = GateResult(passed=not reasons, reasons=reasons, doubts=doubts)
+
+
+def _divergence(result: QualityResult, verb: str, limit: float) -> str:
+    if result["message"]:
+        return unscored_text(result)
+    kl = kl_text(result["kl"], "nats a token", digits=3)
+    return f"{result['variant']} against {result['baseline']}: a KL of {kl} {verb} {limit:g}."
 
 
 def _by_variant(items: Sequence[T]) -> list[list[T]]:

@@ -1,0 +1,85 @@
+"""Feeds passages through llama-server, a token for each slot in each request.
+
+The server gives no probabilities for a prompt's tokens. But it keeps each slot's cache, so a prompt that is one token
+longer than the last costs one step of decoding.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import uvloop
+
+from tokenpace.engines.passages import Batch
+from tokenpace.engines.predictions import DEPTH, Distribution
+from tokenpace.errors import MeasureError
+from tokenpace.records import Case, Job, Request
+
+_LISTED = 2 * DEPTH  # so that the baseline's tokens are still in the list where this model ranks them lower
+_ONE_TOKEN = {"n_predict": 1, "temperature": 0, "samplers": ["temperature"], "cache_prompt": True}
+_OVERWHELMING = 1e4  # as a bias on a logit
+
+
+def end_tokens(engine: Any) -> set[int]:
+    """The tokens that the server bans when it is told to ignore the end of an answer."""
+    request = _ONE_TOKEN | {"prompt": [_plain_token(engine)], "ignore_eos": True} | _forcing(_plain_token(engine))
+    biases = engine.ask("/completion", request)["generation_settings"].get("logit_bias", [])
+    return {one["token"] for one in biases if one["bias"] is None}  # JSON has no minus infinity.
+
+
+def decode(engine: Any, batch: Batch) -> None:
+    rows = [list(prompt) for prompt in batch.prompts]
+    engine.prepare(Job(Case(batch.width, batch.steps, len(rows)), [Request(row, batch.steps) for row in rows]))
+    plain = _plain_token(engine)
+    for _ in range(batch.steps):
+        # One request, so that the slots always decode together, and round in the same way.
+        answers = _next_tokens(engine, rows, plain, _LISTED)
+        if not all(answers):
+            raise MeasureError("error", "this llama-server gives no probabilities")
+        tokens = batch.advance(partial(_distribution, engine, rows, answers, batch.due()))
+        for row, token in zip(rows, tokens, strict=True):
+            row.append(token)
+
+
+def _plain_token(engine: Any) -> int:
+    """A token that is a whole character. The server says nothing of a step whose token ends inside one."""
+    return int(engine.ask("/tokenize", {"content": "a"})["tokens"][-1])
+
+
+def _forcing(token: int) -> dict[str, Any]:
+    return {"logit_bias": [[token, _OVERWHELMING]]}
+
+
+def _next_tokens(engine: Any, prompts: list[list[int]], forced: int, listed: int) -> list[Any]:
+    """For each prompt, the log-probabilities of the forced token and of the likeliest, from before any bias."""
+    request = _ONE_TOKEN | _forcing(forced) | {"prompt": prompts, "n_probs": listed}
+    status, answer = uvloop.run(engine.client.fetch("/completion", request))
+    if status != 200 or isinstance(answer, str):
+        raise MeasureError("error", f"llama-server failed a request: {answer}")
+    answers = sorted(answer if isinstance(answer, list) else [answer], key=lambda one: one["index"])
+    return [(one.get("completion_probabilities") or [None])[0] for one in answers]
+
+
+def _distribution(engine: Any, rows: list[list[int]], answers: list[Any], due: list[Any], row: int) -> Distribution:
+    """Fill a row's list out to the whole vocabulary. The tokens that it leaves out share what mass is left."""
+    listed = {one["id"]: one["logprob"] for one in answers[row]["top_logprobs"]}
+    log_probs = np.array(list(listed.values()), dtype=np.float64)  # A null, for NaN, becomes NaN again.
+    size = max(engine.alphabet.size, max(listed) + 1, (due[row] or 0) + 1)
+    left = max(1 - np.exp(log_probs).sum(), np.finfo(np.float64).tiny) / max(1, size - len(listed))
+    logits = np.full(size, min(np.log(left), log_probs.min()))
+    logits[list(listed)] = log_probs
+    # A token that is not listed is taken to have only just missed the list, which can only understate the KL.
+    distribution = Distribution.of_logits(logits, floor=float(log_probs.min()))
+    if due[row] is None or due[row] in listed or (own := _own_log_prob(engine, rows[row], due[row])) is None:
+        return distribution
+    return replace(distribution, exact={due[row]: own})
+
+
+def _own_log_prob(engine: Any, prompt: list[int], token: int) -> float | None:
+    """Ask for the log-probability of one unlikely token. It is unknown if the token is only part of a character."""
+    try:
+        (answer,) = _next_tokens(engine, [prompt], token, 1)
+    except MeasureError:  # Some builds refuse to return a token that is not UTF-8.
+        return None
+    return answer["logprob"] if answer and answer["id"] == token else None

@@ -1,0 +1,140 @@
+"""Scores a loaded model, in its worker: the baseline predicts some passages, and each variant is compared with that.
+
+`decoder` names a module with two functions: `decode(engine, batch)` feeds a `Batch` through the engine's decoding, and
+`end_tokens(engine)` gives the tokens that end an answer.
+"""
+
+import traceback
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from importlib import import_module
+from random import Random
+from typing import Any
+
+from tokenpace.engines import Engine, Progress
+from tokenpace.engines.passages import Batch, Passage, Visitor, grouped
+from tokenpace.engines.predictions import Distribution, Prediction
+from tokenpace.errors import InputError, MeasureError
+from tokenpace.records import Conversation, fits_context
+from tokenpace.records.quality import PassageScore
+
+SCORED_TOKENS = 48  # of each passage
+_CONTEXT_TOKENS = 64  # of each passage of plain text
+
+
+@dataclass(frozen=True)
+class Material:
+    """What is scored: excerpts of text as they stand, or the baseline's answers to conversations."""
+
+    items: Sequence[str | Conversation]
+    without_template: Sequence[str] = ()  # what a model with no chat template is to continue instead
+    template_args: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The passages, with the baseline's predictions."""
+
+    passages: list[Passage]
+    too_long: int = 0  # how many conversations were left out
+
+    @property
+    def digest(self) -> str:
+        tokens = [(passage.context, passage.tokens) for passage in self.passages]
+        return blake2b(repr(tokens).encode(), digest_size=8).hexdigest()
+
+
+def predict(engine: Engine, progress: Progress, decoder: str, material: Material, seed: int) -> Reference:
+    """Make passages of the material, and have the baseline predict them."""
+    passages, context = _passages(engine, material), engine.loaded.context_tokens
+    fitting = [passage for passage in passages if fits_context(len(passage.context), passage.length, context)]
+    if not fitting:
+        raise MeasureError("too_long", "no passage of the text fits its context")
+    return Reference(predicted(engine, progress, decoder, fitting, seed), len(passages) - len(fitting))
+
+
+def _passages(engine: Engine, material: Material) -> list[Passage]:
+    try:
+        encoded: list[Any] = engine.encode(material.items, material.template_args or {})
+    except InputError:
+        if not material.without_template:
+            raise
+        encoded = engine.encode(material.without_template, {})
+    if not isinstance(material.items[0], str):
+        return [Passage(ids, SCORED_TOKENS) for ids in encoded if ids]
+    passages = []
+    for ids in (ids for ids in encoded if len(ids) > 1):
+        start = min(_CONTEXT_TOKENS, len(ids) // 2)
+        tokens = ids[start : start + SCORED_TOKENS]
+        passages.append(Passage(ids[:start], len(tokens), tokens))
+    return passages
+
+
+def predicted(engine: Engine, progress: Progress, decoder: str, passages: list[Passage], seed: int) -> list[Passage]:
+    """Add the baseline's predictions to these passages, and its own answer to each that has no tokens.
+
+    Answers are sampled. Greedy ones would loop, and would hold only tokens that flatter the baseline.
+    """
+    ends: Set[int] = import_module(decoder).end_tokens(engine)
+    found: list[list[Prediction]] = [[] for _ in passages]
+
+    def visit(number: int, place: int, distribution: Distribution) -> int | None:
+        given = passages[number].tokens
+        prediction = Prediction.of(distribution, given[place] if given else None, Random(f"{seed}/{number}/{place}"))
+        found[number][place:] = [prediction]
+        return None if not given and prediction.token in ends else prediction.token
+
+    _decode(engine, progress, decoder, passages, visit)
+    return [
+        replace(passage, tokens=[one.token for one in predictions], predictions=predictions)
+        for passage, predictions in zip(passages, found, strict=True)
+    ]
+
+
+def compare(engine: Engine, progress: Progress, decoder: str, passages: list[Passage]) -> list[PassageScore]:
+    """Score a variant on the passages that the baseline has predicted."""
+    if not all(fits_context(len(one.context), one.length, engine.loaded.context_tokens) for one in passages):
+        raise MeasureError("too_long", "its context is too short for the baseline's passages")
+    found: list[list[PassageScore]] = [[] for _ in passages]
+
+    def visit(number: int, place: int, distribution: Distribution) -> int | None:
+        passage = passages[number]
+        found[number][place:] = [passage.predictions[place].compared_with(distribution)]
+        has_ended = place + 1 == len(passage.tokens) < passage.length
+        return None if has_ended else passage.tokens[place]
+
+    _decode(engine, progress, decoder, passages, visit)
+    return [
+        PassageScore(
+            len(scores),
+            kl=sum(one.kl for one in scores),
+            agreed=sum(one.agreed for one in scores),
+            extra_loss=sum(one.extra_loss for one in scores),
+        )
+        for scores in found
+    ]
+
+
+def _decode(engine: Engine, progress: Progress, decoder: str, passages: list[Passage], visit: Visitor) -> None:
+    """Decode every passage. One may be visited again from its start."""
+
+    def decode(numbers: list[int]) -> None:
+        batch = Batch({number: passages[number] for number in numbers}, visit, progress)
+        import_module(decoder).decode(engine, batch)
+        batch.check_done()
+
+    try:
+        for numbers in grouped(passages):
+            try:
+                decode(numbers)
+                continue
+            except Exception:
+                if len(numbers) == 1:
+                    raise
+                traceback.print_exc()
+            # The batch may not fit in memory, or the user's own changes to the model may take only one row.
+            for number in numbers:
+                decode([number])
+    finally:
+        engine.reset()

@@ -1,0 +1,137 @@
+"""Quality in a report: a plain reading, a column of the ranked table, and a table of its own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tokenpace.report.document import Column, Paragraph, Section, Table, column
+from tokenpace.report.numbers import NOTHING, percent
+from tokenpace.stats.intervals import Figure
+from tokenpace.summary.quality import kl_text, nats, unscored_text
+from tokenpace.summary.schema import Figures, QualityResult, Row
+from tokenpace.summary.sentences import cases_text, listed, varying_sizes
+
+# Any less is the rounding of float32.
+_LEAST_KL = 1e-6
+# Rules of thumb, by the most KL that each covers. docs/quality.md says what falls where.
+_READINGS = {_LEAST_KL: "none", 0.005: "negligible", 0.05: "small", 0.5: "large", float("inf"): "severe"}
+
+
+def with_reading(speeds: Section, figures: Figures) -> Section:
+    """Follow the answer on speed with what it costs in quality, or with how to find that out."""
+    if results := figures.get("quality"):
+        baselines = dict.fromkeys(one["baseline"] for one in results)
+        readings = [_reading([one for one in results if one["baseline"] == name], figures) for name in baselines]
+        unscored = [Paragraph(unscored_text(one), "bad") for one in results if one["message"]]
+        return [*speeds, *(Paragraph(text) for text in readings if text), *unscored]
+    if not (speeds and _is_worth_scoring(figures)):
+        return speeds
+    advice, last = "Add --quality to see how much the outputs differ.", speeds[-1]
+    if isinstance(last, Paragraph) and last.tone == "plain":
+        return [*speeds[:-1], replace(last, text=f"{last.text} {advice}")]
+    return [*speeds, Paragraph(advice)]
+
+
+def _is_worth_scoring(figures: Figures) -> bool:
+    """Whether two variants of one run gave different outputs."""
+    paired = {one["variant"] for one in figures["comparisons"] if one["method"] != "files"}
+    outputs = (one["outputs"] for one in figures["findings"] if one["variant"] in paired)
+    return figures["command"] == "run" and any(one["identical_share"] < 1 for one in outputs if one)
+
+
+def _size(result: QualityResult) -> str:
+    return next(word for most, word in _READINGS.items() if (result["kl"]["value"] or 0) < most)
+
+
+def _reading(results: Sequence[QualityResult], figures: Figures) -> str:
+    """The fastest of these variants in full, and each of the others in a word."""
+    order = [name for ranking in figures["rankings"] for name in ranking["order"]] + [one["variant"] for one in results]
+    if not (scored := sorted((one for one in results if one["tokens"]), key=lambda one: order.index(one["variant"]))):
+        return ""
+    first, *others = scored
+    sentences = [_in_full(first)]
+    sizes = {word: [one["variant"] for one in others if _size(one) == word] for word in _READINGS.values()}
+    if clauses := [f"{word} for {listed(names)}" for word, names in sizes.items() if names]:
+        sentences.append(f"The change is {'; '.join(clauses)}.")
+    if _has_other_baseline(first, figures):
+        sentences.append("Quality is only known against the baseline that it was scored with.")
+    return " ".join([*sentences, *_fastest_within_limit(results, figures)])
+
+
+def _has_other_baseline(result: QualityResult, figures: Figures) -> bool:
+    """Whether the speedups are against another variant than the scores, as after `report --baseline`."""
+    baselines = {one["baseline"] for one in figures["comparisons"]}
+    return bool(baselines) and result["baseline"] not in baselines
+
+
+def _in_full(result: QualityResult) -> str:
+    variant, baseline, size = result["variant"], result["baseline"], _size(result)
+    if size == "none":
+        return f"Quality: {variant} predicts the same as {baseline}, over {result['tokens']:,} tokens."
+    remark = ", as from another model or a broken one" if size == "severe" else ""
+    return (
+        f"Quality: {variant} makes a {size} change from {baseline}{remark}: "
+        f"KL {kl_text(result['kl'], 'nats a token')}, "
+        f"the same top token {percent(result['top1_agreement']['value'])} of the time, "
+        f"and {_ratio(result['perplexity_ratio'], 'the perplexity')}."
+    )
+
+
+def _fastest_within_limit(results: Sequence[QualityResult], figures: Figures) -> list[str]:
+    """Name the variant to use where the fastest does not pass --max-kl."""
+    failing = {one["variant"] for one in results if one["within_limit"] is False}
+    passing = {results[0]["baseline"], *(one["variant"] for one in results if one["within_limit"])}
+    cases: dict[str, list[dict[str, object]]] = {}
+    for ranking in figures["rankings"]:
+        if ranking["order"][0] in failing and (best := [name for name in ranking["order"] if name in passing]):
+            cases.setdefault(best[0], []).append(ranking["case"])
+    varying = varying_sizes(row["case"] for row in figures["rows"])
+    places = (f"{name} at {cases_text(own, varying)}" if varying else name for name, own in cases.items())
+    return [f"Of those within --max-kl, first place goes to {listed(places)}."] if cases else []
+
+
+def _ratio(ratio: Figure, words: str = "") -> str:
+    value, low, high = ratio["value"], ratio["low"], ratio["high"]
+    if value is None:
+        return NOTHING
+    digits = 3 if value < 2 else 1
+    text = f"{value:,.{digits}f}x {words}".rstrip()
+    return text if low is None or high is None or low == high else f"{text} ({low:,.{digits}f}-{high:,.{digits}f})"
+
+
+def _share(share: Figure) -> str:
+    value = percent(share["value"])
+    return value if share["low"] is None else f"{value} ({percent(share['low'])[:-1]}-{percent(share['high'])[:-1]})"
+
+
+def _kl_cell(kl: Figure, with_interval: bool) -> str:
+    if 0 < (kl["value"] or 0) < _LEAST_KL:
+        return f"<{nats(_LEAST_KL, 1)}"
+    return kl_text(kl) if with_interval else nats(kl["value"])
+
+
+def kl_columns(figures: Figures, rows: Sequence[Row]) -> list[Column]:
+    """The ranked table's column, unless its variants were scored against several baselines."""
+    results = [one for one in figures.get("quality", []) if one["tokens"]]
+    if len({one["baseline"] for one in results}) != 1:
+        return []
+    cells = {one["variant"]: _kl_cell(one["kl"], with_interval=False) for one in results}
+    cells[results[0]["baseline"]] = "0"
+    title = f"KL from\n{results[0]['baseline']}" if _has_other_baseline(results[0], figures) else "KL\nnats"
+    return [column(title, rows, lambda row: cells.get(row["variant"], NOTHING))]
+
+
+def details(figures: Figures) -> Section:
+    if not (results := [one for one in figures.get("quality", []) if one["tokens"]]):
+        return []
+    baselines = " or ".join(dict.fromkeys(one["baseline"] for one in results))
+    table = Table(
+        [
+            column("variant", results, lambda one: one["variant"], is_text=True),
+            column("tokens", results, lambda one: f"{one['tokens']:,}"),
+            column("KL\nnats", results, lambda one: _kl_cell(one["kl"], with_interval=True)),
+            column("same\ntop token", results, lambda one: _share(one["top1_agreement"])),
+            column("perplexity", results, lambda one: _ratio(one["perplexity_ratio"])),
+            column("change", results, _size, is_text=True),
+        ]
+    )
+    return [Paragraph(f"Quality against {baselines}", "title"), table, Paragraph("Intervals are 95%, over passages.", "quiet")]

@@ -1,0 +1,155 @@
+"""Has a variant scored, and saves its score or the reason why it has none.
+
+The baseline's predictions would give the text away, so they are kept only in memory. A resumed run makes them again.
+"""
+
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tokenpace.engines.scoring import Material, Reference
+from tokenpace.errors import InputError, MeasureError
+from tokenpace.plan.grid import json_or_text
+from tokenpace.plan.options import BUILT_IN, Plan, RunPlan
+from tokenpace.policies.step import Inspection
+from tokenpace.prompts.quality import PROMPTS, TextSample, read_sample
+from tokenpace.records import Conversation, Header, Run, Settings, notice
+from tokenpace.records.quality import PassageScore, Rescore, Score
+from tokenpace.results.writing import ResultsFile
+from tokenpace.runner.executor import Executor
+
+# For each engine that can be scored, the module that feeds passages through its decoding.
+DECODERS = {
+    "transformers": "tokenpace.engines.transformers.scoring",
+    "mlx": "tokenpace.engines.mlx.scoring",
+    "llama.cpp": "tokenpace.engines.llama_cpp.scoring",
+}
+_references: WeakKeyDictionary[Executor, Reference] = WeakKeyDictionary()
+
+
+class _NotScored(Exception):
+    """Its message says why."""
+
+
+def with_quality(header: Header, plan: Plan) -> Header:
+    """Refuse a `--quality` that cannot work before anything is timed, and add what it scores to the experiment."""
+    if not isinstance(plan, RunPlan) or not (plan.quality or plan.max_kl is not None):
+        return header
+    experiment, flag = header.experiment, "--quality" if plan.quality else "--max-kl"
+    if plan.command == "run":
+        if len(experiment.variants) == 1:
+            raise InputError(f"{flag} needs variants to compare: add --vary")
+        if why := _obstacle(experiment.variants[0].settings):
+            raise InputError(f"{flag} cannot score the baseline, {experiment.names[0]}, as {why}")
+    sample = _sample(plan)
+    options = {"quality": experiment.options["quality"] or BUILT_IN, "quality_digest": sample and sample.digest}
+    return replace(header, experiment=replace(experiment, options=experiment.options | options))
+
+
+def record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
+    """Save which scores a resumed run is to try again."""
+    run = results.run
+    if header.experiment.options.get("quality") and not run.experiment.options.get("quality"):
+        raise InputError(f"cannot resume {results.path}: it has a different plan (quality)")
+    if plan.retry_failed:
+        for name in [name for name, score in run.scores.items() if score.error]:
+            results.add(Rescore(name))
+
+
+def inspect(executor: Executor, inspection: Inspection) -> None:
+    run, (name,) = executor.run, inspection.variants
+    # Those that are known to be beyond scoring need not be loaded again to say so.
+    for other in [other for other in run.loaded if other not in run.scores]:
+        if why := _obstacle(run.loaded[other].settings) or _other_vocabulary(run, other):
+            executor.results.add(Score(other, error=why))
+    try:
+        if name == run.experiment.names[0] and name not in run.scores:
+            _predict(executor)
+        elif name not in run.scores:
+            _compare(executor, name)
+    except _NotScored as error:
+        executor.results.add(Score(name, error=executor.redactor.text(str(error))))
+    executor.pool.stop(name)
+
+
+def _obstacle(settings: Settings) -> str | None:
+    if settings.get("engine") not in DECODERS:
+        return f"the engine {settings.get('engine')} does not hand over its logits"
+    if settings.get("ranks", 1) > 1:
+        return "it is sharded over ranks"
+    if settings.get("random_weights"):
+        return "its weights are random"
+    return None
+
+
+def _other_vocabulary(run: Run, name: str) -> str | None:
+    digests = {one.vocabulary for one in (run.loaded[name], run.loaded.get(run.experiment.names[0])) if one}
+    if len(digests) == 1:
+        return None
+    if None in digests:
+        return "nothing shows that it has the baseline's vocabulary: give both a tokenizer"
+    return "its vocabulary is not the baseline's, so the two do not predict the same tokens"
+
+
+def _sample(plan: Plan) -> TextSample | None:
+    source = getattr(plan, "quality", None)
+    if source in (None, BUILT_IN):
+        return None
+    return read_sample(source, plan.column, plan.chat) if source == plan.dataset else read_sample(source)
+
+
+def _material(plan: Plan, run: Run) -> Material:
+    template_args = {name: json_or_text(value) for name, value in plan.template_arg.items()}
+    try:
+        sample = _sample(plan)
+    except InputError as error:
+        raise _NotScored(f"its text can no longer be read ({error})") from None
+    if not sample:
+        return Material(list(map(Conversation.of, PROMPTS)), PROMPTS, template_args)
+    if sample.digest != run.experiment.options.get("quality_digest", sample.digest):
+        raise _NotScored("the file of --quality changed during the run")
+    return Material(sample.items, (), template_args)
+
+
+def _predict(executor: Executor) -> Reference:
+    """Have the baseline predict the passages. If they are not those that were scored before, all scores start anew."""
+    run, name = executor.run, executor.run.experiment.names[0]
+    reference: Reference
+    reference, seconds = _in_worker(executor, name, "predict", _material(executor.plan, run), executor.plan.seed)
+    _references[executor] = reference
+    if reference.too_long:
+        executor.results.add(notice("rows_skipped.quality", names=[], count=reference.too_long))
+    for stale in [one.variant for one in run.scores.values() if one.text not in (None, reference.digest)]:
+        executor.results.add(Rescore(stale))
+    if name not in run.scores:
+        same = [PassageScore(len(one.tokens), 0, len(one.tokens), 0) for one in reference.passages]
+        executor.results.add(Score(name, same, reference.digest, seconds))
+    return reference
+
+
+def _compare(executor: Executor, name: str) -> None:
+    if not (reference := _references.get(executor)):
+        executor.pool.stop_all()  # The two may not fit in memory together.
+        try:
+            reference = _predict(executor)
+        except _NotScored as error:
+            raise _NotScored(f"the baseline could not be scored again: {error}") from None
+        finally:
+            executor.pool.stop_all()
+    passages, seconds = _in_worker(executor, name, "compare", reference.passages)
+    executor.results.add(Score(name, passages, reference.digest, seconds))
+
+
+def _in_worker(executor: Executor, name: str, function: str, *arguments: Any) -> tuple[Any, float]:
+    """Call a function of `engines/scoring.py` on a variant's engine, and time it."""
+    try:
+        worker = executor.pool.worker(name)
+    except MeasureError as error:
+        raise _NotScored(f"it did not load: {error}") from None
+    executor.display.stage(f"Scoring the quality of {name}")
+    decoder, started = DECODERS[executor.run.loaded[name].settings["engine"]], perf_counter()
+    try:
+        return worker.inspect("tokenpace.engines.scoring", function, decoder, *arguments), perf_counter() - started
+    except (MeasureError, InputError) as error:
+        raise _NotScored(f"scoring failed: {error}") from None
