@@ -80,8 +80,8 @@ class Summary:
         return page.fragment(self._figures)
 
 
-def run(model: StrPath | None = None, **options: Any) -> Summary:
-    """Measure a model in a local engine, and save a results file."""
+def run(model: StrPath | object = None, **options: Any) -> Summary:
+    """Measure a model in a local engine, and save a results file. It may be given by name, or as an object."""
     return measure(RunPlan, {"model": model, **options})
 
 

@@ -14,6 +14,7 @@ _NO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 KILLED = "was killed (SIGKILL)"
+TRACEBACK = "\nTraceback (most recent call last):\n"  # in a message, before the frames of the user's own code
 
 
 class InputError(ValueError):

@@ -11,6 +11,7 @@ An engine is a module that is cheap to import, named by an entry point in the gr
 - optionally `check(settings, cases)`, which raises `InputError` for what it cannot do, before anything is loaded.
 - optionally `claims(settings) -> bool`, if it is the engine for some models when none is named.
 - optionally `missing() -> str | None`: how to install what it lacks here.
+- optionally `borrow(model)`, if it takes model objects: a context manager that leaves one as it was found.
 - optionally `preload(settings)`, which imports its libraries and starts no thread, so that workers can be forked.
 """
 

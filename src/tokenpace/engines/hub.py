@@ -22,7 +22,7 @@ from typing import Any
 from huggingface_hub import errors, model_info, snapshot_download
 from tqdm import tqdm
 
-from tokenpace.engines import Progress
+from tokenpace.engines import Progress, adapters
 from tokenpace.errors import InputError, one_line
 from tokenpace.records import Settings
 
@@ -186,6 +186,10 @@ def fetch(model: str, name: str, revision: str | None = None, token: str | None 
 def model_config(settings: Settings) -> Path:
     """Return the model's config.json."""
     config = fetch(settings["model"], "config.json", settings.get("revision"), settings.get("load.token"))
+    if not config and fetch(settings["model"], adapters.CONFIG, settings.get("revision"), settings.get("load.token")):
+        raise InputError(
+            f"{settings['model']} is an adapter: name its base model, with --set adapter={settings['model']}"
+        )
     if not config:
         raise InputError(f"{settings['model']} has no config.json. For a GGUF model, name the file or `repo:quant`.")
     return config

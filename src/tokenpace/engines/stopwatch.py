@@ -39,6 +39,7 @@ class Stopwatch:
         self._cores = len(usable_cores())
         self._contention = Contention(os.getpid(), self._cores) if plan else None
         self._steps = 0
+        self._is_paused = False
         # When each turn began, and the time on this stopwatch then.
         self._turn_starts, self._times_at_start = [perf_counter()], [0.0]
 
@@ -65,6 +66,8 @@ class Stopwatch:
     def pauses_before(self, layer: int, layers: int) -> bool:
         """Whether a turn ends before this layer of the model, counted from 0. The engine then calls `pause`."""
         turns = (self._plan.decode_turns if self._steps else self._plan.prefill_turns) if self._plan else 1
+        if self._is_paused:  # Another variant in this process has the same layer, and it is that one's turn.
+            return False
         return layer > 0 and layer * turns // layers > (layer - 1) * turns // layers
 
     def pause_with(self, at_rest: AtRest, pid: int | None = None) -> None:
@@ -96,7 +99,9 @@ class Stopwatch:
         with self._at_rest():
             ended = self._elapsed(perf_counter())
             self.turns.append(Turn(round(ended, 7), self._contention.stop(), by_timer))
+            self._is_paused = True
             self._hand_over()
+            self._is_paused = False
             self._contention.start()
             self._times_at_start.append(ended)
             self._turn_starts.append(perf_counter())

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenpace.engines import hub
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.objects import Object, has_model_object
 from tokenpace.engines.tokens import id_set, vocabulary_digest
 from tokenpace.errors import InputError, one_line
 from tokenpace.prompts.synthetic import Alphabet, Vocabulary
@@ -71,15 +72,28 @@ def render(tokenizer: Any, conversation: Conversation, template_args: dict[str, 
         raise InputError(f"the chat template refused a conversation ({roles}): {one_line(error)}") from error
 
 
+def _tokenizer_of(settings: Settings) -> Any:
+    """Return the caller's own tokenizer, or the one that the settings name, or None."""
+    if isinstance(given := settings.get("tokenizer"), Object):
+        if not hasattr(given.value, "get_vocab") or not hasattr(given.value, "all_special_ids"):
+            raise InputError(f"the tokenizer {given} is not one of transformers' or mlx-lm's")
+        return given.value
+    if has_model_object(settings) and not given:
+        return None
+    folder = download_tokenizer(settings)
+    return load_tokenizer(settings, folder) if folder else None
+
+
 class Text:
     """An engine's view of its tokenizer. A model that only runs synthetic prompts may have none."""
 
     def __init__(self, settings: Settings, notices: Notices) -> None:
-        folder = download_tokenizer(settings)
-        self._tokenizer = tokenizer = load_tokenizer(settings, folder) if folder else None
+        self._tokenizer = tokenizer = _tokenizer_of(settings)
         self._notices = notices
         self.eos = id_set(getattr(tokenizer, "eos_token_id", None))
-        self.digest = None if tokenizer is None else vocabulary_digest(tokenizer.get_vocab())
+        tokens = {} if tokenizer is None else tokenizer.get_vocab()
+        self.digest = vocabulary_digest(tokens) if tokens else None
+        self._size = len(tokens)
 
     def vocabulary(self, rows: int, special: set[int]) -> Alphabet:
         """Return the ids that synthetic prompts may use.
@@ -89,12 +103,12 @@ class Text:
         self._rows = rows
         if self._tokenizer is None:
             return Vocabulary(rows, frozenset(special))
-        return Vocabulary(min(rows, len(self._tokenizer)), frozenset(special | special_ids(self._tokenizer)))
+        return Vocabulary(min(rows, self._size), frozenset(special | special_ids(self._tokenizer)))
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         tokenizer = self._tokenizer
         if tokenizer is None:
-            raise InputError("real prompts need a tokenizer, and the model's folder has none: pass --tokenizer")
+            raise InputError("real prompts need a tokenizer, and the model came with none: pass --tokenizer")
         # A template writes its own BOS, so the tokenizer must not add a second.
         encoded = [
             tokenizer.encode(prompt)

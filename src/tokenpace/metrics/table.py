@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tokenpace.metrics import formulas
+from tokenpace.metrics import energy, formulas
 from tokenpace.records import CommandName, Trace, Trial
 
 Commands = tuple[CommandName, ...]
@@ -92,6 +92,19 @@ _TABLE = (
         "peak_memory_bytes", "peak memory", "bytes", "the peak within a trial, of that variant alone",
         _RUN + _TOKENIZE, per_trial=lambda trial: trial.readings.get("peak_memory_bytes"),
         lower_is_better=True, column_in=_RUN,
+    ),
+    Metric(
+        "dollars_per_million_tokens", "cost", "$/M tok",
+        "the price of the time that a million generated tokens take, with their prompts", _GENERATING,
+        lower_is_better=True, column_in=_GENERATING,
+    ),
+    Metric(
+        "joules_per_token", "energy", "J/tok", "the whole device's energy during a trial, over its generated tokens",
+        _RUN, per_trial=energy.joules_per_token, lower_is_better=True, column_in=_RUN,
+    ),
+    Metric(
+        "power_w", "power", "W", "the whole device's energy during a trial, over the time that took",
+        _RUN, per_trial=energy.power_w, lower_is_better=True,
     ),
     Metric(
         "wasted_share", "wasted slots", "share",

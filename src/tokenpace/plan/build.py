@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tokenpace.errors import InputError, suggestion
+from tokenpace.plan.objects import with_stand_ins
 from tokenpace.plan.options import PROMPTS, Gate, LoadPlan, Options, Plan, Setting
 from tokenpace.plan.traffic import check_traffic
 
@@ -124,7 +125,7 @@ def _override(kind: type[Plan], base: dict[str, Any], top: dict[str, Any]) -> di
 
 
 def build(kind: type[P], given: dict[str, Any]) -> P:
-    given = dict(given)
+    given = with_stand_ins(given)
     path = given.pop("plan", None)
     options = _layer(kind, given)
     if path:

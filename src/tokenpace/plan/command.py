@@ -33,6 +33,8 @@ def commands(experiment: Experiment, budget: Budget, loaded: Mapping[str, Loaded
     With `loaded`, the command also fixes what each engine chose by itself, such as the device and the number of
     threads. Secrets were never saved, and show as ***.
     """
+    if any(one.start.in_caller for one in (loaded or {}).values()):
+        return ["# This run measured model objects, so only the Python code that made them can repeat it."]
     variants = [_as_typed(experiment.command, one, (loaded or {}).get(one.name)) for one in experiment.variants]
     rest = _variants(variants) + _options(_PLANS[experiment.command], experiment.options | asdict(budget))
     grids = _grids(experiment.cases)

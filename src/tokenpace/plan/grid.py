@@ -10,6 +10,8 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from tokenpace import engines
+from tokenpace.engines.adapters import with_base_model
+from tokenpace.engines.objects import Object, engine_of, has_model_object
 from tokenpace.errors import InputError, suggestion
 from tokenpace.naming import variant_named
 from tokenpace.plan import values
@@ -23,7 +25,7 @@ MAX_RANKS = 128
 _ANY_ENGINE: dict[str, Any] = {"name": str, "python": str, "env.*": str}
 _LENGTHS = ("prompt_tokens", "generation_tokens")
 _FIRST_PROBES = {"concurrency": 8, "rate": 2, "speed": 1}
-_PATHS = ("model", "tokenizer", "python")
+_PATHS = ("model", "tokenizer", "python", "adapter")
 
 
 def cases(plan: Plan) -> list[Case]:
@@ -87,11 +89,19 @@ def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
 
 def _with_defaults(plan: Plan, given: Settings, launched: Settings) -> Settings:
     settings = plan.default_settings | launched | given
+    if isinstance(settings.get("tokenizer"), Object) and not has_model_object(settings):
+        raise InputError("a tokenizer object goes only with a model object: for any other model, name its folder")
+    if has_model_object(settings):
+        engine = engine_of(settings["model"])
+        if "engine" not in settings or given.get("engine", engine) != engine:
+            raise InputError(f"{settings['model']} is a model object, which only `run` and `profile` take, on {engine}")
+        return settings | {"engine": engine}
+    if "engine" in settings:
+        settings = with_base_model(settings | {"model": _parsed("model", str, settings["model"])})
     if "engine" in settings and "engine" not in given:
-        own = {key: value for key, value in given.items() if key not in _ANY_ENGINE and not key.startswith("env.")}
-        settings["engine"] = (
-            engines.claiming(own | {"model": _parsed("model", str, settings["model"])}) or settings["engine"]
-        )
+        general = (*_ANY_ENGINE, "price")
+        own = {key: value for key, value in given.items() if key not in general and not key.startswith("env.")}
+        settings["engine"] = engines.claiming(own | {"model": settings["model"]}) or settings["engine"]
     return settings
 
 
@@ -109,6 +119,8 @@ def _text(value: Any) -> str:
 def _checked(plan: Plan, settings: Settings) -> Settings:
     """Parse each setting as the type that its engine declares, with the parsers that options use."""
     known = _ANY_ENGINE | engines.for_command(plan.command, settings).SETTINGS
+    if "price" in plan.flags():
+        known["price"] = values.Price | None
     if "engine" in plan.default_settings:
         known["engine"] = str
     checked = {}
@@ -143,6 +155,8 @@ def json_or_text(value: Any) -> Any:
 
 
 def _parsed(key: str, kind: Any, value: Any) -> Any:
+    if isinstance(value, Object):
+        return value
     if kind is Any:
         return json_or_text(value)
     if kind is str:

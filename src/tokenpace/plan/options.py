@@ -184,6 +184,8 @@ class GeneratingPlan(Plan):
     generation_tokens: Annotated[LengthList, Flag(
         CASES, "N,...", "Tokens to generate, or ranges; 1 is prefill only.", ("-g", "--max-new-tokens"))] = [128]
     ignore_eos: Annotated[bool, Flag(PROMPTS, SWITCH, "Generate exactly -g tokens for real prompts too.")] = False
+    price: Annotated[Any, Setting(
+        SETTINGS, "DOLLARS", "What the hardware costs an hour. Gives the cost of a million tokens.")] = None
 
 
 class RunPlan(LocalPlan, GeneratingPlan):

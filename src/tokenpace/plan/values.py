@@ -179,6 +179,11 @@ def pair_lists(value: Any) -> list[dict[str, Any]]:
     return [pairs(shlex.split(item) if isinstance(item, str) else item) for item in items]
 
 
+def dollars(value: Any) -> Any:
+    return value.removeprefix("$") if isinstance(value, str) else value
+
+
+Price = Annotated[float, BeforeValidator(dollars), Field(gt=0, lt=1e9)]
 Size = Annotated[int, BeforeValidator(size)]
 Sizes = Annotated[list[int], BeforeValidator(sizes)]
 LengthList = Annotated[list[int | tuple[int, int]], BeforeValidator(lengths)]

@@ -25,6 +25,7 @@ _LEAST_TURNS = 4  # a trial of fewer is a short turn already
 # Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
 _TURN, _LONG_TURN, _UNPROVEN_TURN = 0.007, 0.1, 0.25
 _FAR_APART = 1.3
+_MOST_UNEQUAL_TURNS = 1.5
 
 
 def may_step(run: Run, variants: Sequence[str]) -> bool:
@@ -56,6 +57,8 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     # With no more turns a pass than any model has layers, every variant has as many, and they can be paired.
     shapes = (run.loaded[name].shape for name in variants)
     layers = min((len(shape.windows) for shape in shapes if isinstance(shape, ModelShape)), default=inf)
+    if not _are_split_alike(run, variants, case):
+        layers = 1
     return TurnPlan(
         seconds,
         prefill_turns=max(1, int(min(layers, 2 * prefill / seconds))),  # half as long, as prefill is short
@@ -76,6 +79,20 @@ def _are_far_apart(run: Run, variants: Sequence[str], case: Case) -> bool:
         return total_s(full[-1]) or inf
 
     return all(slower > _FAR_APART * quicker for quicker, slower in pairwise(sorted(map(latest_seconds, variants))))
+
+
+def _are_split_alike(run: Run, variants: Sequence[str], case: Case) -> bool:
+    """Whether the first stepped trial paused every variant about as often a step.
+
+    Compiled code cannot pause between layers, nor MLX while it decodes. Only the other side would then pay for hand-overs.
+    """
+    firsts = [trial for name in variants for trial in run.stepped_trials(name, case)[:1]]
+    turns_a_step = [
+        len(trial.turns) / max(1, len({tick for trace in trial.traces for tick in trace.ticks}))
+        for trial in firsts
+        if trial.turns and not any(turn.by_timer for turn in trial.turns)
+    ]
+    return max(turns_a_step, default=0) <= _MOST_UNEQUAL_TURNS * min(turns_a_step, default=0)
 
 
 def _step_seconds(trace: Trace) -> float:

@@ -107,6 +107,15 @@ class WorkerStart:
 
     seconds: float | None = None  # until it was ready, with any imports and downloads
     fork_server: int | None = None  # the id of the process that it descends from, and whose address layout it has
+    in_caller: bool | None = None  # It is no process: a model object was measured in the caller's, and never restarted.
+
+
+@dataclass(frozen=True)
+class EnergySource:
+    """The counters that a variant's energy is read from."""
+
+    covers: str
+    least_seconds: float  # A shorter trial spans too few of the counters' updates.
 
 
 @dataclass(frozen=True)
@@ -126,3 +135,4 @@ class Loaded:
     arithmetic: str | None = None  # the dtype of its matrix products; "float" for any but integers, None for any
     pausing: Pausing | None = None
     start: WorkerStart = WorkerStart()
+    energy: EnergySource | str | None = None  # or why there is none

@@ -25,6 +25,7 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
             **row.get("memory", {}),
             **{k: v for k, v in row.get("limit", {}).items() if k not in ("text", "advice")},
         }
+        flat |= {f"energy_{name}": text for name, text in row.get("energy", {}).items()}
         flat |= _of_traffic(row) if "partial" in row else {}
         flat |= judged.get((row["variant"], str(row["case"])), {})
         rows.append(flat | {key: _scalar(value) for key, value in row["settings"].items() if key not in flat})

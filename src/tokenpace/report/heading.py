@@ -13,6 +13,7 @@ from tokenpace.summary.sentences import case_text, varying_sizes
 
 # Settings at these values are not worth a reader's time.
 _USUAL = {"quantization": "none", "kv_cache": "dynamic", "batching": "static", "logits": "last"}
+_HASH_SHOWN = len("sha256:") + 12
 
 
 def hardware_text(machine: dict[str, Any]) -> str:
@@ -29,8 +30,13 @@ def pairs(settings: dict[str, Any]) -> list[str]:
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
+def _brief(version: str) -> str:
+    """A version, or the start of a script's hash."""
+    return version[:_HASH_SHOWN] if version.startswith("sha256:") else version
+
+
 def _facts(variant: VariantInfo) -> dict[str, Any]:
-    return variant["settings"] | {f"{name} version": number for name, number in variant["libraries"].items()}
+    return variant["settings"] | {f"{name} version": _brief(number) for name, number in variant["libraries"].items()}
 
 
 def _shared(variants: Sequence[VariantInfo]) -> dict[str, Any]:
@@ -56,7 +62,8 @@ def heading(figures: Figures) -> Section:
     settings = {key: value for key, value in shared.items() if not _is_usual(key, value)}
     lines = [" ".join(pairs(settings)), "; ".join(filter(None, [hardware_text(machine), ", ".join(versions)]))]
     if len(variants) == 1 and variants[0]["weights_bytes"]:
-        lines.append(f"{size(variants[0]['weights_bytes'])} of weights, loaded in {number(variants[0]['load_s'])} s")
+        loading = "" if variants[0]["load_s"] is None else f", loaded in {number(variants[0]['load_s'])} s"
+        lines.append(f"{size(variants[0]['weights_bytes'])} of weights{loading}")
     section: Section = [Paragraph(title, "title"), *(Paragraph(line, "quiet") for line in lines if line)]
     if fixed := _fixed_sizes(figures):
         section.append(Paragraph(f"Every row: {fixed}", "quiet"))

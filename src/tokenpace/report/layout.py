@@ -69,7 +69,13 @@ def measurements(figures: Figures) -> list[Section]:
         traffic_tables.server_table(figures),
         [work] if work else [],
         [*([limits, *_limit_sentences(figures)] if limits else []), *_warnings(figures, about_limits=True)],
+        _missing_energy(rows),
     ]
+
+
+def _missing_energy(rows: Sequence[Row]) -> Section:
+    reasons = dict.fromkeys(row["energy"]["reason"] for row in rows if "energy" in row and row["trials"])
+    return [Paragraph(f"No energy is given: {reason}.", "quiet") for reason in reasons if reason]
 
 
 def service_levels(figures: Figures) -> Section:

@@ -5,7 +5,7 @@ from math import ceil, floor, log10
 from tokenpace.stats.intervals import Figure, relative_width
 from tokenpace.summary.sentences import ratio
 
-__all__ = ["NOTHING", "duration", "number", "percent", "ratio", "rough", "size", "with_interval"]
+__all__ = ["NOTHING", "dollars", "duration", "number", "percent", "ratio", "rough", "size", "with_interval"]
 
 NOTHING = "-"
 _MOST_LOPSIDED = 0.025  # the difference between an interval's arms, as a share of the value
@@ -36,6 +36,10 @@ def with_interval(figure: Figure, unit: str = "") -> str:
     if width >= 0.0995 or abs((high - value) - (value - low)) > _MOST_LOPSIDED * value:
         return f"{number(value)}{unit} ({number(low)}-{number(high)})"
     return f"{number(value)}{unit} ±{max(width, 0.001):.1%}"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if 0.1 <= amount < 100 else f"${number(amount)}"
 
 
 def size(count: float | None) -> str:

@@ -2,6 +2,7 @@
 
 import re
 
+from tokenpace.errors import TRACEBACK
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import case_text, cases_text, listed, varying_sizes
@@ -20,7 +21,9 @@ def failures(figures: Figures) -> Section:
     section: Section = []
     for (status, _), rows in groups.items():
         example = ", the first" if len({row["message"] for row in rows}) > 1 else ""
-        section.append(Paragraph(f"{status} {_places(rows, figures)}{example}: {rows[0]['message']}", "bad"))
+        message, *traceback = (rows[0]["message"] or "").partition(TRACEBACK)
+        section.append(Paragraph(f"{status} {_places(rows, figures)}{example}: {message}", "bad"))
+        section += [Paragraph(line) for line in "".join(traceback).strip().splitlines()]
     return section
 
 

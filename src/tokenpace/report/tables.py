@@ -176,6 +176,7 @@ def limits_table(rows: Sequence[Row]) -> Table | None:
         column("bandwidth use\nin decode", rows, _plain("bandwidth_use", share)),
         column("decode\nceiling", rows, lambda row: number(row["limit"]["decode_ceiling_tps"])),
         column("decode\nbound by" if all_decode else "bound\nby", rows, lambda row: row["limit"]["bound"] or NOTHING),
+        column("power\nW", rows, _plain("power_w")),
         column("weights", rows, lambda row: size(row["memory"]["weights_bytes"])),
         column("KV\ncache", rows, lambda row: size(row["memory"]["kv_cache_bytes"])),
         column("other\nmemory", rows, lambda row: size(row["memory"]["other_bytes"])),

@@ -19,6 +19,13 @@ _SETTINGS = {
         _UNCHANGED + "transformers compiled nothing (it compiles decoding, where the model allows)."
     ),
     "no_effect.dequantized": "The MXFP4 weights were dequantized, since Triton or its kernels are missing here.",
+    "no_effect.generation_config": (
+        "{setup} changed the generation config ({names}), which tokenpace does not use. Use --set generate.NAME=VALUE."
+    ),
+    "in_caller": (
+        "A model object is measured in this process: it has no peak of memory of its own, and is never restarted. "
+        "Speedups allow for that. For both, give the model by name with a `setup` function."
+    ),
     "no_effect.variable": "The variable {name} was ignored: {remedy}.",
     "no_effect.tokenizer_threads": "threads changed nothing: only a fast tokenizer's mode=batch uses them.",
     "no_effect.steps": (

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenpace import engines, policies
 from tokenpace.commands import COMMANDS
+from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
 from tokenpace.hardware import disturbances
 from tokenpace.metrics.failures import row_failure
@@ -26,6 +27,7 @@ from tokenpace.runner.limits import find_limits
 from tokenpace.runner.pool import WorkerPool
 from tokenpace.worker import launchers
 from tokenpace.worker.follower import Follower
+from tokenpace.worker.in_caller import borrowing
 from tokenpace.worker.placement import Placement
 from tokenpace.workloads import Source
 from tokenpace.workloads.replay import trace_notices
@@ -61,9 +63,11 @@ def _measure(
     cases = grid.cases(plan)
     for variant in variants:
         engines.check(plan.command, variant.settings, cases)
+        if has_model_object(variant.settings) and (plan.resume or plan.retry_failed):
+            raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
     source = _read_source(plan, cases, display)
     header = header_of(plan, variants, cases, source, redactor)
-    with closing(_open(plan, header)) as results:
+    with borrowing(variants), closing(_open(plan, header)) as results:
         run = results.run
         pool = WorkerPool(plan, variants, placement, results, redactor, display)
         workload = import_module(COMMANDS[plan.command].workload).create(plan, run, source, results.add)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokenpace import engines, environment
+from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
 from tokenpace.hardware import disturbances
 from tokenpace.plan.options import Plan
@@ -13,7 +14,8 @@ from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
 from tokenpace.worker.fork_servers import ForkServers
-from tokenpace.worker.handle import Worker
+from tokenpace.worker.handle import Rank, Worker
+from tokenpace.worker.in_caller import InCaller
 from tokenpace.worker.placement import Placement
 from tokenpace.worker.protocol import Load, Progress
 
@@ -54,29 +56,43 @@ class WorkerPool:
             what = name if len(self._settings) > 1 else settings.get("model") or settings.get("url", "the server")
             self._display.stage(self._redactor.text(f"Loading {what}"))
             loaded = worker.finish_loading()
-            start = replace(loaded.start, fork_server=self._forked_from[name])
+            if has_model_object(settings):
+                loaded = worker.loaded = self._as_an_object(loaded)
+            start = replace(loaded.start, fork_server=self._forked_from.get(name))
             self._record(replace(loaded, start=start, settings=self._redactor.value(settings | loaded.settings)))
         return worker
+
+    def _as_an_object(self, loaded: Loaded) -> Loaded:
+        """This process cannot be stopped for a worker's turn, so objects take turns only with each other."""
+        pausing = loaded.pausing if all(map(has_model_object, self._settings.values())) else None
+        return replace(loaded, pausing=pausing, start=replace(loaded.start, in_caller=True))
 
     def restart(self, names: Iterable[str]) -> None:
         """Stop every worker, and start these at the same time if they have loaded before.
 
         A worker that loads after another runs about 1% faster, which would bias a comparison.
         """
-        self.stop_all()
+        for name in list(self._workers):
+            if not has_model_object(self._settings[name]):  # An object has no process to renew.
+                self.stop(name)
         if not self._placement.launcher:  # a launcher's ports can serve only one group of ranks at a time
-            for name in filter(self._results.run.loaded.__contains__, names):
-                self._start(name)
+            for name in names:
+                if name in self._results.run.loaded and name not in self._workers:
+                    self._start(name)
 
     def preload(self) -> None:
         """Begin importing every variant's libraries, so that its workers can be forked."""
         self._display.stage("Importing the libraries")
-        for name in self._settings:
-            self._fork_servers.prepare(self._load_call(name))
+        for name, settings in self._settings.items():
+            if not has_model_object(settings):
+                self._fork_servers.prepare(self._load_call(name))
 
     def _start(self, name: str) -> None:
-        server = self._fork_servers.for_variant(name)
-        ranks = self._placement.start(self._load_call(name), self._log, server.spawn if server else None)
+        server, load = self._fork_servers.for_variant(name), self._load_call(name)
+        if has_model_object(load.settings):
+            ranks: list[Rank] = [InCaller(load)]
+        else:
+            ranks = self._placement.start(load, self._log, server.spawn if server else None)
         self._workers[name] = Worker(name, ranks, self._plan.worker_timeout(), partial(self._listen, name))
         self._forked_from[name] = server.origin_pid if server else None
 
@@ -114,7 +130,7 @@ class WorkerPool:
         weights = sum(
             (one.weights_bytes or 0) / min(hosts, one.settings.get("ranks", 1))
             for one in loaded
-            if one.memory_kind != "cuda" and not (one.hardware or "").startswith("cuda")
+            if not one.start.in_caller and one.memory_kind != "cuda" and not (one.hardware or "").startswith("cuda")
         )
         return len(loaded) > 1 and weights > _MOST_MEMORY_FOR_WEIGHTS * self._free_memory
 

@@ -61,6 +61,7 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
         sampling = _ratio_of_totals(np.array(totals), alpha)
         overall = sampling.widened(process_reach(effective_rounds, alpha))
     overall = _allowing_for_hand_overs(overall, [trial for pair in pairs for trial in pair])
+    overall = _allowing_for_unequal_turns(overall, pairs)
     return Speedup(sampling, overall, len(timed), alpha, len(totals), len(rounds), "steps")
 
 
@@ -86,6 +87,18 @@ def _allowing_for_hand_overs(estimate: Estimate, trials: Sequence[Trial]) -> Est
     below, above = estimate.reach
     shrinkage = abs(estimate.centre) * min(max(share, _LEAST_SHRINKAGE), 1)
     return Estimate(estimate.centre, (below, above + shrinkage) if estimate.centre > 0 else (below + shrinkage, above))
+
+
+def _allowing_for_unequal_turns(estimate: Estimate, pairs: Sequence[tuple[Trial, Trial]]) -> Estimate:
+    """Stretch an interval in favour of the side that was paused more often, and so lost more to hand-overs."""
+    turns = [[trial.turns or [] for trial in side] for side in zip(*pairs, strict=True)]
+    counts = [sum(map(len, side)) for side in turns]
+    seconds = [sum(own[-1].end for own in side if own) for side in turns]
+    if not (estimate.reach and all(seconds)) or counts[0] == counts[1]:
+        return estimate
+    below, above = estimate.reach
+    shift = _HAND_OVER_SECONDS * (counts[1] / seconds[1] - counts[0] / seconds[0])
+    return Estimate(estimate.centre, (below + max(0, -shift), above + max(0, shift)))
 
 
 def _ratio_of_totals(times: Floats, alpha: float) -> Estimate:

@@ -10,12 +10,14 @@ from tokenpace.metrics.values import log_speeds
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import normal_reach
 from tokenpace.stats.multiplicity import paired_alpha
-from tokenpace.stats.speedups import Speedup, paired
+from tokenpace.stats.speedups import PROCESS_DEVIATION, Speedup, paired
 from tokenpace.stats.steps import stepped
 
 # The standard deviation of speed between identical fork servers that each started anew. Forking again does not renew
 # it. benchmarks/process_variation.py measures it.
 FORK_SERVER_DEVIATION = 0.004
+# The same between copies of a model in one process, whose weights never move. benchmarks/own_model.py checks it.
+OBJECT_DEVIATION = 0.004
 # A false alarm would swap a good interval for a stray one, so the check is stricter than the intervals are.
 _CHECK_STRICTNESS = 5
 
@@ -69,5 +71,8 @@ def _from_trials(run: Run, baseline: str, variant: str, case: Case, metric: Metr
 
 def _unrenewed_deviation(run: Run, baseline: str, variant: str) -> float:
     """The part of a ratio that is the same in every round. Forks of one process have none."""
-    first, second = ({start.fork_server for start in run.starts.get(name, ())} - {None} for name in (baseline, variant))
+    starts = [run.starts.get(name, []) for name in (baseline, variant)]
+    if objects := sum(any(start.in_caller for start in own) for own in starts):
+        return OBJECT_DEVIATION * sqrt(2) if objects == 2 else PROCESS_DEVIATION
+    first, second = ({start.fork_server for start in own} - {None} for own in starts)
     return 0.0 if first == second else FORK_SERVER_DEVIATION * sqrt(bool(first) + bool(second))

@@ -1,14 +1,17 @@
 """The highest load at which each variant met the SLO."""
 
+from collections.abc import Sequence
+
 from tokenpace.metrics.slo import NOT_STEADY, Judgement, Slo, judge
 from tokenpace.policies.search import Search, bracket
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Figure
+from tokenpace.summary import prices
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.traffic_schema import SearchResult, ServiceLevel
 
 
-def service_levels(run: Run) -> list[ServiceLevel]:
+def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
     """Return an entry for each variant and size of request, from a sweep's levels or a search's probes."""
     if not (slo := Slo.of(run.experiment)):
         return []
@@ -18,7 +21,15 @@ def service_levels(run: Run) -> list[ServiceLevel]:
     found = []
     for cases in sweeps.values():
         found += [level for name in run.experiment.names if (level := _service_level(run, slo, name, cases))]
+    for level in found:
+        costs = (row["metrics"][prices.METRIC] for row in rows if is_at_highest(row, level))
+        level["dollars_per_million_tokens"] = next((cost for cost in costs if cost["value"]), None)
     return found
+
+
+def is_at_highest(row: Row, level: ServiceLevel) -> bool:
+    """Whether this is the row of the highest level that met the SLO."""
+    return row["variant"] == level["variant"] and row["case"] == level["case"] | {level["kind"]: level["highest"]}
 
 
 def unmeasured_rows(figures: Figures) -> list[Row]:
@@ -69,6 +80,7 @@ def _service_level(run: Run, slo: Slo, variant: str, cases: list[Case]) -> Servi
         baseline=None,
         ratio=None,
         search=_search_result(search, probes) if search else None,
+        dollars_per_million_tokens=None,
     )
 
 

@@ -14,6 +14,7 @@ from tokenpace.records import Case, CommandName
 from tokenpace.stats.intervals import Estimate
 from tokenpace.stats.speedups import Speedup
 from tokenpace.summary.comparisons import Estimator, VariantResults, comparison
+from tokenpace.summary.prices import cost_ranking
 from tokenpace.summary.schema import Ranking
 
 
@@ -55,6 +56,7 @@ def _ranking(variants: Sequence[VariantResults], case: Case, estimate: Estimator
         order=[one.label for one in (best, *rest)],
         tied=[one.label for one in rest if one.label not in beaten],
         against_best=gaps,
+        cost=cost_ranking(variants, case, estimate),
     )
 
 

@@ -12,7 +12,7 @@ from tokenpace.metrics.table import Metric, reported
 from tokenpace.metrics.values import pooled, values
 from tokenpace.records import Case, Loaded, Run, Trial, Variant
 from tokenpace.stats.intervals import figure
-from tokenpace.summary import footprint, roofline, traffic
+from tokenpace.summary import energy, footprint, prices, roofline, traffic
 from tokenpace.summary.schema import MetricValue, Row, VariantInfo
 
 
@@ -77,6 +77,10 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
         metrics |= roofline.uses(roof)
         found["limit"] = roofline.limit(roof, sweeps_batches)
         found["memory"] = footprint.split(loaded, shown, metrics["peak_memory_bytes"]["value"])
+    if "joules_per_token" in metrics:
+        found["energy"] = energy.coverage(loaded, trials)
+    if prices.METRIC in metrics:
+        metrics[prices.METRIC] = prices.row_cost(found)
     return found
 
 

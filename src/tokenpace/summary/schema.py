@@ -30,6 +30,11 @@ class Memory(TypedDict):
     other_bytes: int | None
 
 
+class Energy(TypedDict):
+    covers: str | None
+    reason: str | None  # why the row has no energy figures
+
+
 class Row(TypedDict):
     variant: str
     settings: Settings
@@ -44,8 +49,9 @@ class Row(TypedDict):
     lengths: dict[str, dict[str, float] | None]
     compile_s: float | None
     metrics: dict[str, MetricValue]
-    limit: NotRequired[Limit]  # these two are of `run` alone
+    limit: NotRequired[Limit]  # these three are of local runs alone
     memory: NotRequired[Memory]
+    energy: NotRequired[Energy]
     partial: NotRequired[bool]  # these are of `load` alone
     queue_growing: NotRequired[bool | None]
     shared_share: NotRequired[float | None]
@@ -76,12 +82,19 @@ class Comparison(TypedDict):
     more_seconds: float | None  # of --max-time, for those trials
 
 
+class CostRanking(TypedDict):
+    order: list[str]  # the cheapest first
+    tied: list[str]  # the others that were not told apart from it
+    times_the_cheapest: dict[str, Figure]  # what each of the others costs
+
+
 class Ranking(TypedDict):
     case: dict[str, Any]
     metric: str
     order: list[str]  # the best first
     tied: list[str]  # the others that were not told apart from the best
     against_best: list[Comparison]  # each of the others, with the best as its baseline
+    cost: CostRanking | None  # where each has a price
 
 
 class Outputs(TypedDict):

@@ -37,7 +37,7 @@ def describe(run: Run) -> Analysis:
         rankings=[],
         findings=[],
         warnings=[],
-        service_levels=capacity.service_levels(run),
+        service_levels=capacity.service_levels(run, found),
     )
     notices = [*run.notices, *_run_notices(run, len(found)), *serving.serving_notices(run, found)]
     return Analysis(figures, _once_each(notices, len(variants)) + noise_notices(run, found))
@@ -70,6 +70,8 @@ def paired_speedups(baseline: VariantResults, variant: VariantResults, case: Cas
 
 
 def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
+    if any(loaded.start.in_caller for loaded in run.loaded.values()):
+        yield notice("in_caller")
     if any(limits.disturbed for limits in run.limits.values()):
         yield notice("disturbed_limits")
     if not run.finished and run.experiment.options.get("find"):

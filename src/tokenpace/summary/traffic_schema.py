@@ -57,3 +57,4 @@ class ServiceLevel(TypedDict):
     baseline: str | None
     ratio: Figure | None  # of `highest` to the baseline's. Its bounds are those that the two brackets allow.
     search: SearchResult | None
+    dollars_per_million_tokens: Figure | None  # at `highest`, where the variant has a price

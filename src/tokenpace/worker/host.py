@@ -6,7 +6,7 @@ import platform
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import islice
@@ -18,10 +18,12 @@ from tokenpace.engines import Engine
 from tokenpace.engines.outlet import Ending, LiveEngine, Outlet
 from tokenpace.engines.pinning import pinned
 from tokenpace.engines.quiet import wait_until_quiet
+from tokenpace.engines.setup import users_traceback
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError, MeasureError, one_line, tells_of_no_memory
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import CoreUse, Growth
+from tokenpace.meters.energy import EnergyMeter, energy_meter
 from tokenpace.meters.memory import release_freed_memory
 from tokenpace.records import Case, Job, Loaded, Readings, Settings, Trace, Trial, WorkerStart
 from tokenpace.worker.forking import fork_worker
@@ -101,16 +103,20 @@ class Host:
         gc.collect()
         gc.freeze()  # so that no trial pays for a collection of the libraries' million objects
         loaded: Loaded = self.engine.loaded
+        energy = energy_meter(loaded)
+        self._energy_meters = [energy] if isinstance(energy, EnergyMeter) else []
         return replace(
             loaded,
             settings={key: value for key, value in loaded.settings.items() if key != "place"},
             libraries={"python": platform.python_version(), **loaded.libraries},
             start=WorkerStart(time.perf_counter() - started),
+            energy=energy.source if isinstance(energy, EnergyMeter) else energy,
         )
 
     def _run(self, job: Job) -> Trial:
         job = self._prepare(job)
         meters: list[Meter] = [CoreUse(), Growth("worker_cpu_s", time.process_time), *self.engine.meters()]
+        meters += self._energy_meters
         for meter in meters:
             meter.start()
         stopwatch = Stopwatch(self._progress, job.turns, self._hand_over)
@@ -119,7 +125,7 @@ class Host:
             self._send(Traces(list(map(stopwatch.timed, traces)), is_live=True))
 
         outlet = Outlet(save, self._ending)
-        with pinned(os.getpid()) if job.turns else nullcontext():
+        with self._sharing_cores() if job.turns else nullcontext():
             stopwatch.pause()  # until every variant is ready, if they take turns
             if isinstance(self.engine, LiveEngine) and not job.turns:
                 traces = self.engine.run_live(job, stopwatch, outlet)
@@ -140,6 +146,9 @@ class Host:
             series["time_s"] = [stopwatch.timed(Trace(moment or 0, [], 0, 0)).sent for moment in series["time_s"]]
         return Trial("", job.case, [], readings=readings, turns=stopwatch.turns or None, server_metrics=series)
 
+    def _sharing_cores(self) -> AbstractContextManager[None]:
+        return pinned(os.getpid())
+
     def _ending(self) -> Ending | None:
         call = self._receive() if self._has_call() else None
         return call.ending if isinstance(call, EndEarly) else None
@@ -157,13 +166,15 @@ class Host:
         return job
 
 
-def _as_ours(error: Exception) -> InputError | MeasureError:
+def as_ours(error: Exception) -> InputError | MeasureError:
     """Turn any error into one of our two kinds."""
     if isinstance(error, MeasureError):
         return error
     causes = [cause for cause in (error, error.__cause__) if cause]
     if any(isinstance(cause, MemoryError) or tells_of_no_memory(str(cause)) for cause in causes):
         return MeasureError("out_of_memory", f"out of memory: {one_line(causes[-1])}")
+    if own := next(filter(None, map(users_traceback, causes)), None):
+        return MeasureError("error", own)
     if isinstance(error, InputError):
         return error
     return MeasureError("error", f"{type(error).__name__}: {one_line(error)}")
@@ -195,4 +206,4 @@ def serve(descriptor: int) -> None:
             except Exception as error:
                 if not isinstance(error, ChildDied):  # a traceback would bury the child's own last words
                     traceback.print_exc()
-                channel.send(Failed.of(_as_ours(error)))
+                channel.send(Failed.of(as_ours(error)))

@@ -1,12 +1,14 @@
 """MLX through mlx-lm: Metal on a Mac, and a CPU or CUDA on Linux."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from tokenpace.engines import Engine, Progress
+from tokenpace.engines import Engine, Progress, objects, setup
 from tokenpace.engines.mlx.checkpoints import saved_by_mlx
 from tokenpace.errors import InputError
-from tokenpace.records import Settings
+from tokenpace.records import Case, Settings
 
 SETTINGS: dict[str, Any] = {
     "model": str,
@@ -22,7 +24,21 @@ SETTINGS: dict[str, Any] = {
     "random_weights": bool,
     "ranks": int,
     "pipeline": bool,
+    "setup": str | None,
 }
+_FOR_OBJECTS = ("kv_cache", "prefill_step_size")
+
+
+def check(settings: Settings, cases: Sequence[Case]) -> None:
+    if objects.has_model_object(settings):
+        objects.check_settings(settings, _FOR_OBJECTS)
+    setup.check(settings)
+
+
+def borrow(model: Any) -> AbstractContextManager[None]:
+    from tokenpace.engines.mlx.adopted import borrowed
+
+    return borrowed(model)
 
 
 def missing() -> str | None:
@@ -41,6 +57,11 @@ def claims(settings: Settings) -> bool:
 
 
 def load(settings: Settings, progress: Progress) -> Engine:
+    if objects.has_model_object(settings):
+        from tokenpace.engines.mlx.adopted import AdoptedEngine
+
+        return AdoptedEngine(settings, progress)
+
     from tokenpace.engines.hub import model_config
 
     if remedy := missing():

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 import mlx.core as mx
+from mlx import nn
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 
@@ -14,6 +15,7 @@ from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.setup import Setup
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set, token_trace
@@ -26,6 +28,13 @@ _STEP_TOKENS = 2048
 _KV_BITS = {"quantized": 8, "int8": 8, "int4": 4}
 _KV_GROUP = 64
 _WEIGHTS = "model*.safetensors"
+
+
+def generating_model(model: Any, source: str) -> Any:
+    """Return a model that the user's code has made, if mlx-lm can generate with it."""
+    if not (isinstance(model, nn.Module) and hasattr(model, "layers") and hasattr(model, "args")):
+        raise InputError(f"{source} is a {type(model).__name__}, and not one of mlx-lm's models")
+    return model
 
 
 class MlxEngine:
@@ -41,6 +50,7 @@ class MlxEngine:
             self._load(settings, progress)
 
     def _load(self, settings: Settings, progress: Progress) -> None:
+        setup = Setup(settings["setup"]) if "setup" in settings else None
         folder = hub.download(settings, progress, "*config.json", "*.index.json", "*.py")
         if "place" in settings:
             skeleton, config = loading.skeleton(folder, settings)
@@ -65,13 +75,24 @@ class MlxEngine:
         mx.eval(self.model.parameters())
         load_s = perf_counter() - started
 
+        if setup:
+            progress(f"running {setup.name}")
+            self.model = generating_model(setup.apply(self.model), f"what {setup.name} returned")
+            self.model.eval()
+            mx.eval(self.model.parameters())
+        self._finish(config, progress)
+        libraries = self.loaded.libraries | (setup.version if setup else {})
+        self.loaded: Loaded = replace(self.loaded, load_s=load_s, libraries=libraries)
+
+    def _finish(self, config: dict[str, Any], progress: Progress) -> None:
+        """Get ready to run the model that is in place, and describe it."""
         if self._kv_bits:
             self._quantize_the_cache(self._kv_bits)
         sizes = config.get("text_config", {}) | config
         self.eos = id_set(sizes.get("eos_token_id")) or self.text.eos
         special = self.eos.union(*(id_set(sizes.get(f"{name}_token_id")) for name in ("bos", "pad")))
         self.alphabet = self.text.vocabulary(sizes["vocab_size"], special)
-        self.loaded = self._describe(sizes, load_s)
+        self.loaded = self._describe(sizes)
 
     def _quantize_the_cache(self, bits: int) -> None:
         """Switch on the quantized cache, and run one step to check it.
@@ -87,7 +108,7 @@ class MlxEngine:
         if not any(isinstance(cache, QuantizedKVCache) for cache in caches):
             raise InputError("this model has no cache that mlx-lm can quantize")
 
-    def _describe(self, config: dict[str, Any], load_s: float) -> Loaded:
+    def _describe(self, config: dict[str, Any]) -> Loaded:
         """Describe the model as it really loaded."""
         model, dtype = self.model, loading.dtype_in_effect(self.model)
         is_on_gpu = mx.default_device().type == mx.gpu
@@ -107,7 +128,7 @@ class MlxEngine:
         loaded = Loaded(
             self._settings | found,
             {"mlx": mx.__version__, "mlx-lm": version("mlx-lm")},
-            load_s,
+            None,
             loading.weights_bytes(model),
             config.get("max_position_embeddings") or config.get("n_positions"),
             "mlx",

@@ -1,10 +1,12 @@
 """Hugging Face transformers, on CUDA, MPS or a CPU."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, Literal
 
-from tokenpace.engines import Engine, Progress
-from tokenpace.records import Settings
+from tokenpace.engines import Engine, Progress, objects, setup
+from tokenpace.records import Case, Settings
 
 SETTINGS: dict[str, Any] = {
     "model": str,
@@ -26,12 +28,33 @@ SETTINGS: dict[str, Any] = {
     "logits": Literal["last", "all"],
     "ranks": int,
     "pipeline": bool,
+    "setup": str | None,
+    "adapter": str | None,
+    "merge_adapter": bool,
     "load.*": Any,
     "generate.*": Any,
 }
+_FOR_OBJECTS = ("kv_cache", "prefill_step_size", "logits", "generate")
+
+
+def check(settings: Settings, cases: Sequence[Case]) -> None:
+    if objects.has_model_object(settings):
+        objects.check_settings(settings, _FOR_OBJECTS)
+    setup.check(settings)
+
+
+def borrow(model: Any) -> AbstractContextManager[None]:
+    from tokenpace.engines.transformers.adopted import borrowed
+
+    return borrowed(model)
 
 
 def load(settings: Settings, progress: Progress) -> Engine:
+    if objects.has_model_object(settings):
+        from tokenpace.engines.transformers.adopted import AdoptedEngine
+
+        return AdoptedEngine(settings, progress)
+
     from tokenpace.engines.hub import model_config
 
     model_config(settings)  # This comes before torch is imported, so that a mistyped model fails in a second.
@@ -48,6 +71,8 @@ def preload(settings: Settings) -> None:
     local = hub.localized(settings)
     import_module("tokenpace.engines.transformers.engine")
     text.import_tokenizers()
+    if "adapter" in settings:
+        import_module("peft")
 
     from tokenpace.engines.transformers.config import import_architecture, load_config
 

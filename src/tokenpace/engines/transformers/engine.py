@@ -1,9 +1,9 @@
 """The transformers engine: puts the parts together, and reports what is really in effect."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from time import perf_counter
 from typing import Any
@@ -13,12 +13,15 @@ import transformers
 
 from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.setup import Setup
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set
-from tokenpace.engines.transformers import devices, loading, options, quantization, sharding
+from tokenpace.engines.transformers import adapter, devices, loading, options, quantization, sharding
+from tokenpace.engines.transformers.compiling import compile_seconds
 from tokenpace.engines.transformers.config import import_architecture, load_config
 from tokenpace.engines.transformers.continuous import ContinuousBatches
+from tokenpace.engines.transformers.own_model import generating_model
 from tokenpace.engines.transformers.shape import main_dtype, model_shape, tensors_of
 from tokenpace.engines.transformers.static import StaticBatches
 from tokenpace.meters import Meter
@@ -57,6 +60,8 @@ class TransformersEngine:
             torch.set_num_threads(max(1, torch.get_num_threads() // settings["place"].local_size))
         generate = options.generate_options(settings)
         loading.check_options(settings)
+        setup = Setup(settings["setup"]) if "setup" in settings else None
+        adapter_folder = adapter.download(settings, progress) if "adapter" in settings else None
         local = hub.localized(settings)
         config, load_options = load_config(local)
         device = loading.place(local, config)
@@ -74,31 +79,52 @@ class TransformersEngine:
         progress("loading the weights")
         import_architecture(config)
         started = perf_counter()
-        self.model = model = loading.load_model(local, config, load_options, device, quantize)
-        self.devices = devices.holding(model)
-        devices.synchronize(self.devices)
+        self.model = loading.load_model(local, config, load_options, device, quantize)
+        devices.synchronize(devices.holding(self.model))
         load_s = perf_counter() - started
 
+        if adapter_folder:
+            self.model = adapter.attach(self.model, adapter_folder, settings).eval()
+        if setup:
+            progress(f"running {setup.name}")
+            self._apply(setup)
+        self.devices = devices.holding(self.model)
         torch.manual_seed(0)  # Ranks that sample must all pick the same token.
+        self._finish(generate, stored, progress)
+        libraries = self.loaded.libraries | (setup.version if setup else {})
+        self.loaded: Loaded = replace(self.loaded, load_s=load_s, libraries=libraries)
+
+    def _apply(self, setup: Setup) -> None:
+        given, before = self.model, self.model.generation_config.to_diff_dict()
+        self.model = generating_model(setup.apply(given), f"what {setup.name} returned").eval()
+        after = self.model.generation_config.to_diff_dict() if self.model is given else before
+        if changed := [key for key in after if after[key] != before.get(key) and key != "eos_token_id"]:
+            self.notices.add("no_effect.generation_config", setup=setup.name, names=changed)
+
+    def _finish(self, generate: dict[str, Any], stored: str | None, progress: Progress) -> None:
+        """Get ready to run the model that is in place, and describe it. `stored` is its checkpoint's quantization."""
+        model, sizes = self.model, self.model.config.get_text_config()
         self.batches = self._batcher(generate)
-        memory_kind, self._memory = devices.memory_meter(self.devices)
-        sizes = config.get_text_config()
+        memory_kind, self._meters = self._memory_meter()
         special = self.eos.union(*(id_set(getattr(sizes, f"{name}_token_id", None)) for name in ("bos", "pad")))
-        self.alphabet = self.text.vocabulary(model.config.get_text_config().vocab_size, special)
+        self.alphabet = self.text.vocabulary(sizes.vocab_size, special)
         found = self._in_effect(stored)
         self.loaded = Loaded(
             found,
             self._libraries(),
-            load_s,
-            quantization.weights_bytes(model),
-            getattr(sizes, "max_position_embeddings", None),
-            memory_kind,
+            weights_bytes=quantization.weights_bytes(model),
+            context_tokens=getattr(sizes, "max_position_embeddings", None),
+            memory_kind=memory_kind,
             vocabulary=self.text.digest,
             shape=self._shape(found),
             hardware=str(self.devices[0]).replace("mps:0", "mps") if len(self.devices) == 1 else None,
             arithmetic=None if found.get("quantize_activations") else found["dtype"],
             pausing=self._pausing(found),
         )
+
+    def _memory_meter(self) -> tuple[str | None, list[Meter]]:
+        kind, meter = devices.memory_meter(self.devices)
+        return kind, [meter]
 
     def _batcher(self, generate: dict[str, Any]) -> StaticBatches | ContinuousBatches:
         """Build the object that runs jobs, with these options for `generate`."""
@@ -162,6 +188,8 @@ class TransformersEngine:
     def _warn_of_unmet_settings(self, found: Settings) -> None:
         asked = self._settings
         self.notices.check_in_effect(found, "dtype", "threads", "attention", "quantization", "logits", "kv_cache")
+        if asked.get("merge_adapter") and "adapter" not in asked:
+            self.notices.no_effect("merge_adapter", "needs", needed="an adapter")
         if _EXPERTS in asked and _EXPERTS not in found:
             self.notices.no_effect(_EXPERTS, "no_experts")
         for key, cache in (("generate.cache_config", "quantized"), ("generate.max_cache_len", "static")):
@@ -193,6 +221,8 @@ class TransformersEngine:
             libraries["kernels"] = version("kernels")
         if self._settings.get("quantization") in ("int8", "int4"):
             libraries["torchao"] = version("torchao")
+        if "adapter" in self._settings:
+            libraries["peft"] = version("peft")
         return libraries
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
@@ -204,14 +234,14 @@ class TransformersEngine:
             self.notices.check_step_size(job)
 
     def meters(self) -> list[Meter]:
-        return [self._memory, Growth("compile_s", _compile_seconds)]
+        return [*self._meters, Growth("compile_s", compile_seconds)]
 
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         if "place" in self._settings:
             torch.distributed.barrier()
         stopwatch.pause_with(self._synchronized)
         traces = self.batches.run(job, stopwatch)
-        if self._settings.get("compile") and not _compile_seconds():
+        if self._settings.get("compile") and not compile_seconds():
             self.notices.no_effect("compile", "nothing_compiled")
         return traces
 
@@ -242,9 +272,3 @@ def _experts_implementation(model: Any) -> str | None:
     if not hasattr(model, "_can_set_experts_implementation") or not model._can_set_experts_implementation():
         return None
     return str(model.config.get_text_config()._experts_implementation)
-
-
-def _compile_seconds() -> float:
-    """Return the time that torch has spent compiling in this process."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return float(dynamo.calculate_time_spent().get("total_wall_time", 0.0)) if dynamo else 0.0

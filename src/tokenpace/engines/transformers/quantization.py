@@ -65,8 +65,8 @@ def in_effect(model: Any, asked: str | None, stored: str | None) -> str:
     if stored == "mxfp4":
         packed = any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules())
         return "mxfp4" if packed else DEQUANTIZE
-    if asked and any(type(weight).__module__.startswith("torchao") for weight in model.parameters()):
-        return asked
+    if any(type(weight).__module__.startswith("torchao") for weight in model.parameters()):
+        return asked if asked and asked != "none" else "torchao"  # The user's own code may have done it.
     if asked not in (None, "none"):
         return "none"  # It was asked for, but no weight took it.
     return checkpoint_method(model.config) or "none"

@@ -5,9 +5,9 @@ from tokenpace.report.answers.capacity import server_cause
 from tokenpace.report.answers.speed import measured_rows, value, where
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, percent, with_interval
+from tokenpace.summary.capacity import is_at_highest
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import listed
-from tokenpace.summary.traffic_schema import ServiceLevel
 
 
 def answer(figures: Figures) -> Section:
@@ -15,7 +15,7 @@ def answer(figures: Figures) -> Section:
     everything, levels = figures["rows"], figures["service_levels"]
     rows = sorted((row for row in measured_rows(figures) if value(row, _speed(row))), key=lambda r: value(r, _speed(r)))
     if any(level["search"] for level in levels):
-        found = [row for row in rows if any(_is_at(row, level) for level in levels)]
+        found = [row for row in rows if any(is_at_highest(row, level) for level in levels)]
         return [Paragraph(f"{_kind(row).capitalize()} is {_told(row, everything)}.{_hits(row)}") for row in found]
     if not rows:
         return []
@@ -28,10 +28,6 @@ def answer(figures: Figures) -> Section:
     if most.get("queue_growing"):
         notes += ["The server did not keep up there.", server_cause(most)]
     return [Paragraph(headline, "title"), *([Paragraph(" ".join(filter(None, notes)))] if any(notes) else [])]
-
-
-def _is_at(row: Row, level: ServiceLevel) -> bool:
-    return row["variant"] == level["variant"] and row["case"] == level["case"] | {level["kind"]: level["highest"]}
 
 
 def _speed(row: Row) -> str:

@@ -1,0 +1,58 @@
+"""Adapters such as LoRA, through peft."""
+
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engines import Progress, hub
+from tokenpace.engines.adapters import CONFIG
+from tokenpace.errors import InputError, one_line, tells_of_no_memory
+from tokenpace.records import Settings
+
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def download(settings: Settings, progress: Progress) -> Path:
+    """Return the folder of the setting `adapter`."""
+    name = settings["adapter"]
+    if not find_spec("peft"):
+        raise InputError(
+            "adapters need peft: install the `peft` extra, with `pip install '.[peft]'` in tokenpace's folder"
+        )
+    if "place" in settings:
+        raise InputError("an adapter cannot be loaded onto a sharded model: merge it and save the result first")
+    source = {"model": name, "load.token": settings.get("load.token")}
+    folder = hub.download(source, progress, CONFIG, *_WEIGHTS)
+    if not ((folder / CONFIG).is_file() and any((folder / file).is_file() for file in _WEIGHTS)):
+        hub.check_reachable(source)
+        raise InputError(f"{name} is not a peft adapter: that has {CONFIG} and {_WEIGHTS[0]}")
+    return folder
+
+
+def attach(model: Any, folder: Path, settings: Settings) -> Any:
+    """Return the model with the adapter in its layers or, with `merge_adapter`, added into their weights."""
+    from peft import PeftModel
+
+    with warnings.catch_warnings():
+        # peft would go on with an adapter that does nothing.
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            adapted = PeftModel.from_pretrained(model, str(folder))
+        except (UserWarning, RuntimeError, ValueError) as error:
+            if tells_of_no_memory(str(error)):
+                raise
+            raise InputError(f"the adapter {settings['adapter']} does not fit this model: {one_line(error)}") from error
+    inner = without_wrapper(adapted)
+    return adapted.merge_and_unload() if settings.get("merge_adapter") else inner
+
+
+def without_wrapper(model: Any) -> Any:
+    """Return the model inside a `PeftModel`, which keeps the adapter's layers, and any other model as it is."""
+    if not hasattr(model, "active_peft_config"):
+        return model
+    config = model.active_peft_config
+    kind = config.peft_type.value
+    if config.is_prompt_learning or kind == "XLORA" or getattr(config, "alora_invocation_tokens", None):
+        raise InputError(f"this {kind} adapter works through peft's own `generate`, which tokenpace cannot measure")
+    return model.get_base_model()

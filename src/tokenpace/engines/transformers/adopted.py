@@ -1,0 +1,69 @@
+"""The transformers engine around a model object of the caller's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from tokenpace.engines import Progress
+from tokenpace.engines.text import Text
+from tokenpace.engines.transformers import devices, options, quantization
+from tokenpace.engines.transformers.engine import TransformersEngine
+from tokenpace.engines.transformers.own_model import generating_model
+from tokenpace.meters import Meter
+from tokenpace.records import Pausing, Settings
+
+# What measuring sets on a model: our generation config, and what `generate` keeps from one call to the next.
+_SET_BY_MEASURING = ("generation_config", "_cache", "_previous_max_cache_length")
+
+
+@contextmanager
+def borrowed(given: Any) -> Iterator[None]:
+    """Put a model in evaluation mode, and afterwards leave it as it was found."""
+    model = generating_model(given, "the model object")
+    modes = {module: module.training for module in given.modules()}
+    before = {name: vars(model)[name] for name in _SET_BY_MEASURING if name in vars(model)}
+    given.eval()
+    try:
+        # Variants that take turns share a thread, so one that left `generate` would switch gradients on for the other.
+        with torch.no_grad():
+            yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+        for name in _SET_BY_MEASURING:
+            vars(model).pop(name, None)
+        vars(model).update(before)
+
+
+class AdoptedEngine(TransformersEngine):
+    def _load(self, settings: Settings, progress: Progress) -> None:
+        self.model = generating_model(settings["model"].value, "the model object")
+        self.text = Text(settings, self.notices)
+        self.devices = devices.holding(self.model)
+        self._finish(options.generate_options(settings), quantization.checkpoint_method(self.model.config), progress)
+        # Another variant may have the same object, and will read its EOS from here.
+        self.model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.eos) or None)
+
+    def _memory_meter(self) -> tuple[None, list[Meter]]:
+        """A peak would hold all else that the caller has in memory, the other variants too."""
+        return None, []
+
+    def _pausing(self, found: Settings) -> Pausing | None:
+        """Variants share a thread, so a context such as autocast that is open during a pause would reach the others.
+
+        Only code of the user's own around the layers can open one. A static cache is kept on the model, which two
+        variants may share.
+        """
+        around_the_layers = (self.model, self.model.base_model, self.model.get_decoder())
+        if found["kv_cache"] == "static" or not all(map(_runs_the_librarys_code, around_the_layers)):
+            return None
+        return super()._pausing(found)
+
+
+def _runs_the_librarys_code(module: Any) -> bool:
+    methods = [name for name in ("forward", "generate") if hasattr(module, name)]
+    is_replaced = any(name in vars(module) for name in methods) or getattr(module, "_compiled_call_impl", None)
+    return not is_replaced and all(getattr(module, name).__module__.startswith("transformers.") for name in methods)

@@ -1,0 +1,59 @@
+"""What a million generated tokens cost, at the price that a variant was given."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import log
+
+from tokenpace.records import Case, Settings
+from tokenpace.stats.intervals import Estimate
+from tokenpace.summary.comparisons import Estimator, VariantResults
+from tokenpace.summary.schema import CostRanking, MetricValue, Row
+
+METRIC = "dollars_per_million_tokens"
+_SECONDS_AN_HOUR = 3600
+
+
+def price_of(settings: Settings) -> float | None:
+    """Dollars an hour."""
+    price = settings.get("price")
+    return price if isinstance(price, int | float) and price > 0 else None
+
+
+def row_cost(row: Row) -> MetricValue:
+    """The cost at a row's steady throughput or, if it has none, at that of its whole trials."""
+    steady, price = row["metrics"].get("steady_tps"), price_of(row["settings"])
+    speed = steady if steady and steady["value"] else row["metrics"]["output_tps"]
+
+    def dollars(tokens_per_s: float | None) -> float | None:
+        return price / _SECONDS_AN_HOUR / tokens_per_s * 1e6 if price and tokens_per_s else None
+
+    return MetricValue(value=dollars(speed["value"]), low=dollars(speed["high"]), high=dollars(speed["low"]))
+
+
+def cost_ranking(variants: Sequence[VariantResults], case: Case, estimate: Estimator) -> CostRanking | None:
+    """Order variants by cost, or return None unless each has a price.
+
+    It goes by the speedups and not by the rows' own costs, which are rougher.
+    """
+    prices = {one.label: price_of(one.run.loaded[one.variant].settings) or 0 for one in variants}
+    first = variants[0]
+
+    def saving(variant: VariantResults, baseline: VariantResults) -> Estimate | None:
+        """The log of how many times less a variant costs than its baseline."""
+        if not (speedup := estimate(baseline, variant, case).get("output_tps")):
+            return None
+        shift = log(prices[baseline.label] / prices[variant.label])
+        return replace(speedup.overall, centre=speedup.overall.centre + shift)
+
+    if len(variants) < 2 or not all(prices.values()):
+        return None
+    savings = {one.label: found.centre for one in variants[1:] if (found := saving(one, first))} | {first.label: 0.0}
+    if len(savings) < len(variants):
+        return None
+    cheapest, *rest = sorted(variants, key=lambda one: -savings[one.label])
+    ratios = {one.label: found.figure() for one in rest if (found := saving(cheapest, one))}
+    return CostRanking(
+        order=[one.label for one in (cheapest, *rest)],
+        tied=[one.label for one in rest if one.label not in ratios or (ratios[one.label]["low"] or 0) <= 1],
+        times_the_cheapest=ratios,
+    )
