@@ -55,7 +55,7 @@ def validate(kind: type[O], given: dict[str, Any], source: str = "") -> O:
 
 
 def check_gate(gate: Gate) -> None:
-    if gate.fail_if_unclear and gate.fail_if_slower is None:
+    if gate.fail_if_unclear and gate.fail_if_slower is None and getattr(gate, "max_kl", None) is None:
         raise InputError("--fail-if-unclear needs a limit to be unclear about: add --fail-if-slower")
 
 
@@ -95,8 +95,8 @@ def _read(kind: type[Plan], path: Path) -> dict[str, Any]:
     if (command := table.pop("command", kind.command)) != kind.command:
         raise InputError(f"{path} is a plan for `tokenpace {command}`")
     options = _layer(kind, table, f"{path}: ")
-    for name in ("dataset", "trace"):
-        if name in options and (path.parent / options[name]).exists():
+    for name in ("dataset", "trace", "quality"):
+        if options.get(name) and (path.parent / options[name]).exists():
             options[name] = str(path.parent / options[name])
     return options
 

@@ -32,6 +32,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS = ("Cases", "Traffic", "Real prompts", "Settings", "Method", "Gate", "Output")
 CASES, TRAFFIC, PROMPTS, SETTINGS, METHOD, GATE, OUTPUT = GROUPS
 SWITCH = ""
+BUILT_IN = "built-in"  # what --quality is with no file
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ def _turns(value: Any) -> Any:
 
 def _metrics_page(value: Any) -> Any:
     return "/metrics" if value is True else value or None
+
+
+def _quality_text(value: Any) -> Any:
+    return BUILT_IN if value is True else os.fspath(value) if isinstance(value, os.PathLike) else value or None
 
 
 class Options(BaseModel):
@@ -205,6 +210,10 @@ class RunPlan(LocalPlan, GeneratingPlan):
     pipeline: Annotated[Any, Setting(SETTINGS, SWITCH, "Shard it by layers instead.")] = None
 
     no_limits: Annotated[bool, Flag(METHOD, SWITCH, "Do not measure the device's limits; give no roofline.")] = False
+    quality: Annotated[str | None, BeforeValidator(_quality_text), Flag(
+        METHOD, "[FILE]", "Score each variant against the baseline: on this text, or on its own answers.")] = None
+    max_kl: Annotated[float | None, Field(ge=0), Flag(
+        GATE, "NATS", "Exit 3 if a variant's KL from the baseline is over this. It implies --quality.")] = None
 
     def measures_limits(self) -> bool:
         return not self.no_limits

@@ -3,7 +3,7 @@
 A policy starts no process and reads no clock. So resuming is asking it again, and a simulation can drive the real one.
 """
 
-from tokenpace.policies import alternating, search, together
+from tokenpace.policies import alternating, scoring, search, together
 from tokenpace.policies.step import Inspection, Step
 from tokenpace.records import Run
 
@@ -11,7 +11,12 @@ __all__ = ["Inspection", "Step", "next_step"]
 
 
 def next_step(run: Run) -> Step | Inspection | None:
-    """Ask the policy that suits this run."""
+    """Ask the policy that suits this run. Quality is scored once all has been timed."""
+    to_score = run.experiment.names if run.experiment.options.get("quality") else []
+    return _next_trials(run) or scoring.next_step(run, to_score)
+
+
+def _next_trials(run: Run) -> Step | None:
     must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
     if run.experiment.options.get("find"):
         return search.next_step(run, one_at_a_time=must_alternate)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tokenpace.records.experiment import Budget, Experiment
 from tokenpace.records.model import DeviceLimits, Loaded, WorkerStart
 from tokenpace.records.notice import Notice
+from tokenpace.records.quality import Rescore, Score
 from tokenpace.records.trial import Trial
 from tokenpace.records.work import Case
 
@@ -68,7 +69,7 @@ class End:
     limits: dict[str, DeviceLimits] | None = None  # by variant
 
 
-Record = Loaded | Trial | Compilation | WarmUp | Failure | Retry | Budget | Notice | End
+Record = Loaded | Trial | Compilation | WarmUp | Failure | Retry | Budget | Notice | Score | Rescore | End
 
 
 class Run:
@@ -84,6 +85,7 @@ class Run:
         self.compilations: list[Compilation] = []
         self.warm_up_seconds: dict[tuple[str, Case], float] = {}
         self.notices: list[Notice] = []
+        self.scores: dict[str, Score] = {}
         self.limits: dict[str, DeviceLimits] = {}
         self.finished = False
         # How far the run has come since its budget last changed, which spares a policy a search from the start.
@@ -136,6 +138,10 @@ class Run:
                 self.latest_trial = self.latest_case = None
             case Notice():
                 self.notices.append(record)
+            case Score():
+                self.scores[record.variant] = record
+            case Rescore():
+                self.scores.pop(record.variant, None)
             case End():
                 self.limits = self.limits | (record.limits or {})
 

@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Record, Run, Trial, WarmUp
+from tokenpace.records.quality import Score
 
 _LARGEST = 1e30
+_MOST_NATS_A_TOKEN = 500
 _Amount = Annotated[float, Field(ge=0, lt=_LARGEST)]
 
 
@@ -26,6 +28,8 @@ class _Criteria(BaseModel, strict=True, defer_build=True):
     delay: _Amount = 0
     fail_if_slower: float | None = Field(ge=0)
     fail_if_memory_grows: float | None = Field(ge=0)
+    quality: str | None = None
+    max_kl: float | None = Field(None, ge=0)
 
 
 class _Gpu(BaseModel, strict=True, defer_build=True):
@@ -63,6 +67,8 @@ def check_record(record: Record, run: Run) -> None:
                 _check_divisors([shape.dense_bytes, shape.head_parameters])
         case Failure(case=Case() as case) | WarmUp(case=case) if run.experiment.options.get("find"):
             _check_case(case, run)
+        case Score():
+            _check_score(record, run)
         case Budget():
             _check_amounts(astuple(record))
         case End():
@@ -94,6 +100,18 @@ def _check_trial(trial: Trial, run: Run) -> None:
             raise ValueError("a request's times are out of order")
         _check_amounts([trace.prompt_tokens, trace.generated_tokens, trace.wasted_slots, trace.least_prompt_tokens])
         _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn])
+
+
+def _check_score(score: Score, run: Run) -> None:
+    if score.variant not in run.loaded:
+        raise ValueError(f"the variant {score.variant!r} was never loaded")
+    if bool(score.passages) == bool(score.error):
+        raise ValueError("a score has neither passages nor an error, or both")
+    _check_divisors([passage.tokens for passage in score.passages])
+    for one in score.passages:
+        _check_amounts([one.kl, one.agreed, one.tokens - one.agreed])
+        if max(one.kl, abs(one.extra_loss)) > _MOST_NATS_A_TOKEN * one.tokens:
+            raise ValueError("a score is impossibly large")
 
 
 def _check_amounts(amounts: Iterable[float | None]) -> None:
