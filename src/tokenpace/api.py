@@ -22,6 +22,7 @@ from tokenpace.runner import measure as runner
 from tokenpace.runner.display import Display
 from tokenpace.summary import across
 from tokenpace.summary.capacity import unmeasured_rows
+from tokenpace.summary.quality import lacks_a_score
 from tokenpace.summary.schema import Analysis, Comparison, Row, Warning
 from tokenpace.summary.single import summarize
 
@@ -46,7 +47,7 @@ class Summary:
         if "gate" in self._figures and not self._figures["gate"]["passed"]:
             return 3
         is_partial = any(warning["code"] == "incomplete" for warning in self.warnings)
-        return int(is_partial or bool(unmeasured_rows(self._figures)))
+        return int(is_partial or bool(unmeasured_rows(self._figures)) or lacks_a_score(self._figures))
 
     def to_dict(self) -> dict[str, Any]:
         """All that `--json` prints."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenpace.cli.flags import with_flags
-from tokenpace.cli.optional_values import LoadCommand
+from tokenpace.cli.optional_values import OptionalValuesCommand
 from tokenpace.cli.output import plain_errors, show, show_answer
 from tokenpace.cli.progress import StderrDisplay
 from tokenpace.errors import InputError
@@ -64,7 +64,7 @@ def _main(
     """
 
 
-@app.command()
+@app.command(cls=OptionalValuesCommand)
 @with_flags(RunPlan)
 def run(
     subject: Model = None,
@@ -84,6 +84,7 @@ def run(
       tokenpace run MODEL --vary attention=sdpa,eager --set logits=all
       tokenpace run MODEL --dataset prompts.jsonl --chat -b 8 --vary batching=static,continuous
       tokenpace run MODEL --variant engine=transformers --variant 'engine=llama.cpp model=q8.gguf'
+      tokenpace run MODEL --vary quantization=none,int8 --quality
       tokenpace run MODEL --vary ranks=1,2
       tokenpace run --plan examples/context-length.toml
 
@@ -116,7 +117,7 @@ def tokenize(
     )
 
 
-@app.command(cls=LoadCommand)
+@app.command(cls=OptionalValuesCommand)
 @with_flags(LoadPlan)
 def load(
     subject: Annotated[str | None, typer.Argument(metavar="URL", help="The server, with or without /v1.")] = None,

@@ -22,7 +22,18 @@ _WORK = (
     *("arrivals", "trace_digest", "shared_prefix", "turns", "think_time"),
 )
 # Options that only judge the figures, or that say where the prompts are and not what they are.
-_NO_BEARING = ("margin", "fail_if_", "slo", "max_error_rate", "dataset", "trace", "split", "column")
+_NO_BEARING = (
+    "margin",
+    "fail_if_",
+    "slo",
+    "max_error_rate",
+    "dataset",
+    "trace",
+    "split",
+    "column",
+    "quality",
+    "max_kl",
+)
 _HARDWARE = ("cpu", "cores", "gpus")
 
 

@@ -1,7 +1,7 @@
 """What a report opens with: the answer in a sentence or two, and one ranked table."""
 
 from tokenpace.commands import COMMANDS
-from tokenpace.report import ranked, tables
+from tokenpace.report import quality, ranked, tables
 from tokenpace.report.answers import capacity, change, cost, load, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.naming import with_short_names
@@ -17,7 +17,8 @@ def answer(figures: Figures) -> Section:
     if failed == len(rows):
         return [Paragraph("Nothing was measured." if not rows else "No result: every row failed.", "bad")]
     failures = [Paragraph(f"{failed:,} of {len(rows):,} rows failed.", "bad")] if failed else []
-    return [*capacity.service_levels(figures), *_speeds(figures), *cost.answer(figures), *failures]
+    speeds = quality.with_reading(_speeds(figures), figures)
+    return [*capacity.service_levels(figures), *speeds, *cost.answer(figures), *failures]
 
 
 def _speeds(figures: Figures) -> Section:

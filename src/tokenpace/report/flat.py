@@ -5,6 +5,7 @@ import json
 from io import StringIO
 from typing import Any
 
+from tokenpace.summary.quality import flat_quality
 from tokenpace.summary.schema import Figures, Row
 
 
@@ -27,7 +28,7 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
         }
         flat |= {f"energy_{name}": text for name, text in row.get("energy", {}).items()}
         flat |= _of_traffic(row) if "partial" in row else {}
-        flat |= judged.get((row["variant"], str(row["case"])), {})
+        flat |= judged.get((row["variant"], str(row["case"])), {}) | flat_quality(figures, row["variant"])
         rows.append(flat | {key: _scalar(value) for key, value in row["settings"].items() if key not in flat})
     blank = dict.fromkeys(key for row in rows for key in row)
     return [blank | row for row in rows]

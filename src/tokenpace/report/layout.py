@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenpace.commands import COMMANDS
-from tokenpace.report import problems, ranked, tables, traffic_tables
+from tokenpace.report import problems, quality, ranked, tables, traffic_tables
 from tokenpace.report.answer import answer, ranked_table
 from tokenpace.report.answers import capacity
 from tokenpace.report.answers.tradeoffs import memory_and_outputs
@@ -41,7 +41,7 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
         gate(figures) if gate_first else [],
         _one_table(figures) if figures["rankings"] or not details else [],
         [] if details else traffic_tables.by_turn(figures, details=False),
-        *([*measurements(figures), speedups(figures), verdicts(figures)] if details else []),
+        *([*measurements(figures), speedups(figures), quality.details(figures), verdicts(figures)] if details else []),
         row_notes(figures) if details else problems.failures(figures),
         _warnings(figures, about_limits=False, details=details),
         [] if gate_first else gate(figures),
@@ -149,5 +149,5 @@ def gate(figures: Figures) -> Section:
         return [Paragraph(text, "bad") for text in ("The gate tripped.", *gate["reasons"])]
     if not gate["doubts"]:
         return [Paragraph("The gate passed.", "good")]
-    doubts = ("The gate passed, but these figures cannot rule out a slowdown past its limit:", *gate["doubts"])
+    doubts = ("The gate passed, but these figures cannot rule out that a limit is exceeded:", *gate["doubts"])
     return [Paragraph(text, "warning") for text in doubts]

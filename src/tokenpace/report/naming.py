@@ -8,7 +8,7 @@ from tokenpace.summary.schema import Figures
 
 _NAME_FIELDS = ("name", "variant", "baseline", "order", "tied")
 _SENTENCE_FIELDS = ("message", "text", "reasons", "doubts")
-_PARTS = ("variants", "rows", "comparisons", "rankings", "findings", "service_levels", "warnings", "gate")
+_PARTS = ("variants", "rows", "comparisons", "rankings", "findings", "quality", "service_levels", "warnings", "gate")
 
 
 def with_short_names(figures: Figures) -> Figures:

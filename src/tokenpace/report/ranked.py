@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tokenpace.commands import COMMANDS
 from tokenpace.metrics.table import METRICS, Metric
-from tokenpace.report import tables
+from tokenpace.report import quality, tables
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, ratio, rough
 from tokenpace.summary.schema import Comparison, Figures, Ranking, Row
@@ -65,7 +65,7 @@ def table(figures: Figures) -> Table:
     measured = [*metrics, *tables.caveats(rows)]
     if is_before_and_after(figures):
         return Table([*keys, *tables.filled([*measured, *_changed_phases(figures, rows), speedups])])
-    return Table([*sizes, places, *names, *tables.filled([*measured, speedups])])
+    return Table([*sizes, places, *names, *tables.filled([*measured, *quality.kl_columns(figures, rows), speedups])])
 
 
 def _changed_phases(figures: Figures, rows: Sequence[Row]) -> list[Column]:

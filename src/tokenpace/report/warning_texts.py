@@ -41,6 +41,7 @@ _PROMPTS = {
     "no_effect.template_argument": "The chat template makes no use of {name}.",
     "no_effect.template_parts": "The chat template leaves out {parts}, so the model sees less than the data set holds.",
     "rows_skipped.no_prompt": "Skipped {rows} with no prompt: {names}.",
+    "rows_skipped.quality": "--quality left out {rows} too long for the baseline's context.",
     "rows_skipped.no_tokens": "Skipped {rows} with no tokens: {names}.",
     "rows_skipped.too_long": (
         "Skipped {rows} too long for the context of {context:,} with up to {generation:,} new tokens: {names}."
@@ -149,6 +150,8 @@ _COMPARISONS = {
     ),
     "outputs_differ.suspect": (_OUTPUTS + "They differ sooner than rounding usually makes them: check their quality."),
     "outputs_differ.rounding": _OUTPUTS + "They differ only now and then, as rounding drift does at a near tie.",
+    "outputs_differ.scored": _OUTPUTS + "Its KL says how much that matters.",
+    "scored_otherwise": "Its quality was scored in static batches, so it does not cover the paged cache.",
     "outputs_differ.ids": (
         _BOTH + "the same text gave different ids. Where their number differs too, MB a second is compared."
     ),

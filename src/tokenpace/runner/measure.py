@@ -21,6 +21,7 @@ from tokenpace.prompts.trace_files import read_trace
 from tokenpace.records import Case, End, Header, Notice, Retry, Run, Variant
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile, SaveError, latest_like
+from tokenpace.runner import scoring
 from tokenpace.runner.display import Display
 from tokenpace.runner.executor import Executor
 from tokenpace.runner.limits import find_limits
@@ -66,7 +67,7 @@ def _measure(
         if has_model_object(variant.settings) and (plan.resume or plan.retry_failed):
             raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
     source = _read_source(plan, cases, display)
-    header = header_of(plan, variants, cases, source, redactor)
+    header = scoring.with_quality(header_of(plan, variants, cases, source, redactor), plan)
     with borrowing(variants), closing(_open(plan, header)) as results:
         run = results.run
         pool = WorkerPool(plan, variants, placement, results, redactor, display)
@@ -74,6 +75,7 @@ def _measure(
         executor = Executor(plan, pool, workload, results, redactor, display)
         try:
             _record_changes(plan, header, results)
+            scoring.record_changes(plan, header, results)
             if not run.finished:
                 for notice in [*_source_notices(source), *_disturbances(plan, run, display)]:
                     results.add(notice)

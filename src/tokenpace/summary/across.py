@@ -147,7 +147,7 @@ def _merged(parts: dict[str, Analysis]) -> Analysis:
     """Join several runs' analyses, with each variant's name prefixed by its run's label."""
 
     def gathered(key: str, *names: str) -> list[Any]:
-        lists: Iterable[tuple[str, Any]] = ((label, dict(part.figures)[key]) for label, part in parts.items())
+        lists: Iterable[tuple[str, Any]] = ((label, dict(part.figures).get(key, [])) for label, part in parts.items())
         return [
             item | {name: label_of(label, item[name]) for name in names} for label, items in lists for item in items
         ]
@@ -165,6 +165,8 @@ def _merged(parts: dict[str, Analysis]) -> Analysis:
         service_levels=gathered("service_levels", "variant"),
         warnings=[],
     )
+    if quality := gathered("quality", "baseline", "variant"):
+        figures["quality"] = quality
     levels = ((label, level) for label, part in parts.items() for level in part.figures["service_levels"])
     for merged, (label, level) in zip(figures["service_levels"], levels, strict=True):
         merged["baseline"] = level["baseline"] and label_of(label, level["baseline"])

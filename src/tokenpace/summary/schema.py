@@ -113,6 +113,17 @@ class Finding(TypedDict):
     text: str
 
 
+class QualityResult(TypedDict):
+    baseline: str
+    variant: str
+    tokens: int
+    kl: Figure  # nats a token
+    top1_agreement: Figure
+    perplexity_ratio: Figure
+    within_limit: bool | None  # of --max-kl
+    message: str | None  # why it has no score
+
+
 class Warning(TypedDict):
     code: str
     message: str
@@ -135,6 +146,7 @@ class Figures(TypedDict):
     findings: list[Finding]
     warnings: list[Warning]
     service_levels: list[ServiceLevel]
+    quality: NotRequired[list[QualityResult]]
     gate: NotRequired[GateResult]
 
 

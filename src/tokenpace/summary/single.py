@@ -14,6 +14,7 @@ from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
 from tokenpace.summary.noise import noise_notices
+from tokenpace.summary.quality import add_quality
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
 
@@ -60,6 +61,7 @@ def summarize(run: Run, baseline: str | None = None) -> Analysis:
         add_comparisons(analysis, first, other, experiment.cases, estimate, margin)
     analysis.figures["rankings"] = rankings(variants, experiment.cases, estimate, margin)
     analysis.notices += step_notices(first, others)
+    add_quality(analysis, run)
     add_gate(analysis.figures, [(first, other) for other in others], experiment.options)
     return analysis
 

@@ -11,6 +11,7 @@ _TERMS = {
     "±": "the longer arm of a 95% interval for the median over trials",
     "speedup": "how many times as fast as the baseline a variant is, with a 95% interval; below 1x is slower",
     "verdict": "faster or slower if a speedup's interval leaves out 1, same if it is within the margin, else unclear",
+    "KL": "how far a variant's predictions of the next token are from the baseline's, in nats a token; 0 is the same",
     "SLO": "the limits on latency that --slo set",
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tokenpace.records import Run
-from tokenpace.report import layout
+from tokenpace.report import layout, quality
 from tokenpace.report.document import Section
 from tokenpace.report.heading import heading
 from tokenpace.report.html import origin
@@ -51,5 +51,6 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
 def _details(figures: Figures, opening: list[Section]) -> list[Section]:
     """Return the tables that `--details` adds, less any that the page opens with."""
     compiling: Section = [note for note in layout.row_notes(figures) if all(note not in shown for shown in opening)]
-    sections = [*layout.measurements(figures), layout.speedups(figures), layout.verdicts(figures), compiling]
+    compared = [layout.speedups(figures), quality.details(with_short_names(figures)), layout.verdicts(figures)]
+    sections = [*layout.measurements(figures), *compared, compiling]
     return [section for section in sections if section and section not in opening]
