@@ -159,3 +159,27 @@ def test_disturbed_turns_do_not_change_a_phases_share_of_the_whole(disturbed):
 
     speedup = stepped(METRICS["output_tps"], [trial("A", 1)], [trial("B", 3)], 0.05)
     assert speedup.overall.figure()["value"] == pytest.approx(8 / 16)
+
+
+def paused_trial(name, turns_a_step, hand_over_s, index=0):
+    """Ten steps of 100 ms, in which each turn also pays for its hand-over."""
+    ends = np.cumsum([0.1 / turns_a_step + hand_over_s] * 10 * turns_a_step).tolist()
+    trace = Trace(0, ends[turns_a_step - 1 :: turns_a_step], 8, 10)
+    return Trial(name, Case(8, 10, 1), [trace], index, 0, turns=[Turn(end, 0) for end in ends])
+
+
+def test_hand_overs_that_only_one_side_paid_for_are_no_speedup():
+    fine, coarse = ([paused_trial(name, turns, 0.001, n) for n in range(6)] for name, turns in (("A", 14), ("B", 1)))
+    for first, second in ((fine, coarse), (coarse, fine)):
+        speedup = stepped(METRICS["decode_tps"], first, second, 0.05).overall.figure()
+        assert abs(speedup["value"] - 1) > 0.1 and speedup["low"] < 1 < speedup["high"]
+
+
+@pytest.mark.parametrize(("turns_of_b", "is_split"), [(14, True), (1, False)])
+def test_no_variant_pauses_within_a_step_once_one_has_shown_that_it_cannot(turns_of_b, is_split):
+    run = made_run([Case(8, 10, 1)], names="AB", interleave="auto")
+    for name, turns in (("A", 14), ("B", turns_of_b)):
+        run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
+        run.add(replace(paused_trial(name, 1, 0), turns=None))
+        run.add(paused_trial(name, turns, 0))
+    assert (policies.next_step(run).turns.decode_turns > 1) == is_split

@@ -84,7 +84,7 @@ def _are_far_apart(run: Run, variants: Sequence[str], case: Case) -> bool:
 def _are_split_alike(run: Run, variants: Sequence[str], case: Case) -> bool:
     """Whether the first stepped trial paused every variant about as often a step.
 
-    Compiled code cannot pause between layers, nor MLX while it decodes. Only the other side would then pay for hand-overs.
+    Compiled code cannot pause between layers, nor can MLX as it decodes. The other side alone would pay for hand-overs.
     """
     firsts = [trial for name in variants for trial in run.stepped_trials(name, case)[:1]]
     turns_a_step = [

@@ -23,7 +23,7 @@ def with_short_names(figures: Figures) -> Figures:
     def renamed(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [renamed(key, one) for one in value]
-        if isinstance(value, dict) and key in (*_PARTS, "against_best"):
+        if isinstance(value, dict) and key in (*_PARTS, "against_best", "cost", "against_cheapest"):
             return {inner: renamed(inner, one) for inner, one in value.items()}
         if key in _SENTENCE_FIELDS and value:
             return in_sentence.sub(lambda found: names[found[0]], value)

@@ -7,7 +7,7 @@ from math import log
 from tokenpace.records import Case, Settings
 from tokenpace.stats.intervals import Estimate
 from tokenpace.summary.comparisons import Estimator, VariantResults
-from tokenpace.summary.schema import CostRanking, MetricValue, Row
+from tokenpace.summary.schema import CostRanking, CostRatio, MetricValue, Row
 
 METRIC = "dollars_per_million_tokens"
 _SECONDS_AN_HOUR = 3600
@@ -55,5 +55,5 @@ def cost_ranking(variants: Sequence[VariantResults], case: Case, estimate: Estim
     return CostRanking(
         order=[one.label for one in (cheapest, *rest)],
         tied=[one.label for one in rest if one.label not in ratios or (ratios[one.label]["low"] or 0) <= 1],
-        times_the_cheapest=ratios,
+        against_cheapest=[CostRatio(variant=name, ratio=ratio) for name, ratio in ratios.items()],
     )

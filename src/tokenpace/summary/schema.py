@@ -82,10 +82,15 @@ class Comparison(TypedDict):
     more_seconds: float | None  # of --max-time, for those trials
 
 
+class CostRatio(TypedDict):
+    variant: str
+    ratio: Figure
+
+
 class CostRanking(TypedDict):
     order: list[str]  # the cheapest first
     tied: list[str]  # the others that were not told apart from it
-    times_the_cheapest: dict[str, Figure]  # what each of the others costs
+    against_cheapest: list[CostRatio]  # how many times as much each of the others costs
 
 
 class Ranking(TypedDict):

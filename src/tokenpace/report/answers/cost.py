@@ -55,8 +55,8 @@ def _cheapest(ranking: Ranking, priced: Sequence[Row], figures: Figures) -> str:
     if cost["tied"]:
         told = [f"The cheapest{place} are {listed([name, *cost['tied']])}, which were not told apart.", million]
     else:
-        others = list(cost["times_the_cheapest"].items())[:_MOST_NAMED]
-        gaps = listed(f"{other} costs {ratio(times, 'as much')}" for other, times in others)
+        others = cost["against_cheapest"][:_MOST_NAMED]
+        gaps = listed(f"{other['variant']} costs {ratio(other['ratio'], 'as much')}" for other in others)
         told = [f"Cheapest{place}: {name}.", million, f"{gaps}."]
     costs = ((one["cost"], one["case"]) for one in figures["rankings"])
     clear = [(one["order"][0], case) for one, case in costs if one and not one["tied"]]
