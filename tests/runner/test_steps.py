@@ -105,6 +105,13 @@ def test_restarts_are_forks_of_one_server_for_each_environment():
     assert servers(vary="model=A,B", cold_starts=True) == [{None}, {None}]
 
 
+def test_a_variable_is_set_before_a_fork_server_imports_anything(tiny):
+    options = {"prompt_tokens": 4, "generation_tokens": 2, "num_trials": 1, "no_limits": True, "device": "cpu"}
+    summary = tokenpace.run(tiny(), vary="env.OMP_NUM_THREADS=1,2", **options)
+    first, second = (starts[0].fork_server for starts in read_run(summary.path).starts.values())
+    assert [row["settings"]["threads"] for row in summary.rows] == [1, 2] and first and first == second
+
+
 def test_a_run_outlives_its_fork_server(no_orphans):
     def kill_the_fork_server():
         wait_until(lambda: trials_saved("run.jsonl"))
