@@ -1,0 +1,49 @@
+"""The final of a tune: an ordinary comparison of the baseline and the race's winner, on fresh trials."""
+
+from copy import copy
+from dataclasses import replace
+
+from tokenpace.policies import alternating, together
+from tokenpace.policies.standings import Standings
+from tokenpace.policies.step import Step
+from tokenpace.records import Run
+
+_TRIALS_FOR_A_ROW = 3
+
+
+def finalists(standings: Standings) -> list[str]:
+    """The baseline, and the best other candidate within the limits, unless that is surely no better."""
+    baseline = standings.baseline
+    challenger = next((name for name in standings.cleared if name != baseline), None)
+    if challenger and (baseline in standings.bars or standings.may_beat(challenger, baseline)):
+        return [baseline, challenger]
+    return [baseline]
+
+
+def narrowed(run: Run, names: list[str]) -> Run:
+    """A tune seen as a run of these candidates alone. It shares the tune's records, and is not to be added to."""
+    view = copy(run)
+    view.experiment = replace(run.experiment, variants=[one for one in run.experiment.variants if one.name in names])
+    view.loaded = {name: run.loaded[name] for name in names if name in run.loaded}
+    view.starts = {name: run.starts[name] for name in view.loaded}
+    view.notices = [notice for notice in run.notices if notice.variant in (None, *names)]
+    view.scores = {name: score for name, score in run.scores.items() if name in names}
+    return view
+
+
+def as_comparison(run: Run) -> Run:
+    """A tune seen as a comparison of its finalists, with the final's budget."""
+    names = run.final.variants if run.final else run.experiment.names[:1]
+    view = narrowed(run, names)
+    if run.final:
+        trials = run.budget.num_trials or (_TRIALS_FOR_A_ROW if len(names) == 1 else None)
+        view.budget = replace(run.budget, max_time=run.final.seconds, num_trials=trials)
+    return view
+
+
+def next_step(run: Run) -> Step | None:
+    view = as_comparison(run)
+    names = view.experiment.names
+    must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
+    step = (alternating if must_alternate and len(names) > 1 else together).next_step(view)
+    return step and replace(step, title=f"Final, round {step.round.number + 1}: {' against '.join(names[::-1])}")

@@ -1,0 +1,83 @@
+"""The heats of a tune: the leader and its likeliest rivals are loaded together, and take turns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil
+
+from tokenpace.policies import stepping
+from tokenpace.policies.costs import Costs
+from tokenpace.policies.standings import Standings
+from tokenpace.policies.step import Round, Step, balanced
+from tokenpace.records import Run, TurnPlan
+
+SCREENING_LABEL = 10_000  # The heats' labels follow it. Those of a final's rounds are far below.
+_MOST_MEMBERS = 5
+_MOST_MEMORY = 0.5  # of the device's, for all the members together
+_MOST_TRIALS = 8
+_TURN_SECONDS = 0.05  # longer than in a comparison, so that what a hand-over costs each engine matters less
+
+
+def continued(standings: Standings, costs: Costs, seconds: float) -> Step | None:
+    """The next step of the latest heat, if it has more that fit in so many seconds."""
+    trials = standings.run.race_trials
+    label = trials[-1].round
+    own = [trial for trial in trials if trial.round == label]
+    members = sorted({trial.variant for trial in own})
+    is_whole_heat = own[0].alone or len(members) > 1
+    if label == SCREENING_LABEL or not is_whole_heat or not set(members) <= set(standings.ranked):
+        return None
+    done = 1 + max(trial.index for trial in own)
+    if done >= _length(standings, costs, members) or costs.trials(members) > seconds:
+        return None
+    return _step(standings, costs, members, label, done)
+
+
+def begun(standings: Standings, costs: Costs, seconds: float) -> Step | None:
+    """The first step of a new heat, if the leader has rivals and a heat fits in so many seconds."""
+    if not (rivals := standings.rivals()):
+        return None
+    leader, label = standings.ranked[0], 1 + max(trial.round for trial in standings.run.race_trials)
+    if _must_run_alone(standings.run):
+        choices = [[min(rivals[0], leader, key=lambda name: _heats_run(standings.run, name))]]
+    else:
+        choices = [[leader, *rivals[:count]] for count in range(min(len(rivals), _MOST_MEMBERS - 1), 0, -1)]
+    for members in (members for members in choices if len(members) <= 2 or _fit_together(standings, members)):
+        if costs.restart(members) + _length(standings, costs, members) * costs.trials(members) <= seconds:
+            return _step(standings, costs, sorted(members), label, 0)
+    return None
+
+
+def _must_run_alone(run: Run) -> bool:
+    return run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
+
+
+def _heats_run(run: Run, name: str) -> int:
+    return len({trial.round for trial in run.race_trials if trial.variant == name})
+
+
+def _fit_together(standings: Standings, members: Sequence[str]) -> bool:
+    machine = standings.run.environment
+    sizes = [machine["memory_bytes"], *(gpu.get("memory_bytes") for gpu in machine["gpus"])]
+    room = _MOST_MEMORY * min(size for size in sizes if isinstance(size, int | float))
+    return sum(standings.memory(name) or standings.weights(name) for name in members) <= room
+
+
+def _length(standings: Standings, costs: Costs, members: Sequence[str]) -> int:
+    """How many trials each member gets: enough to be worth the restart. Whole ones come in pairs, to balance them."""
+    count = min(_MOST_TRIALS, max(1, ceil(costs.restart(members) / costs.trials(members))))
+    return count if len(members) == 1 or _turns(standings, members) else count + count % 2
+
+
+def _turns(standings: Standings, members: Sequence[str]) -> TurnPlan | None:
+    if not stepping.may_step(standings.run, members):
+        return None
+    return stepping.long_turns(standings.run, [standings.screened[name] for name in members], _TURN_SECONDS)
+
+
+def _step(standings: Standings, costs: Costs, members: list[str], label: int, index: int) -> Step:
+    number = label - SCREENING_LABEL
+    order = balanced(members, f"{standings.run.experiment.options['seed']}/{label}", index)
+    round = Round(number, 1, label, alone=members[0] if len(members) == 1 else None)
+    step = Step(order, standings.case, round, index, turns=_turns(standings, members))
+    title = f"Heat {number}, with {len(standings.rivals()) + 1} still in the race: {', '.join(members)}"
+    return replace(step, brief_warm_up=all(map(costs.warms_up_briefly, members)), title=title)

@@ -1,0 +1,172 @@
+"""The policy of `tokenpace tune`. docs/tuning.md gives the reasoning.
+
+Each candidate is screened alone with one trial. Those that may be the fastest meet in heats until one is left, or the
+time is up. Quality is scored only where it decides something. The winner then meets the baseline in a final.
+"""
+
+from dataclasses import dataclass, replace
+from math import inf
+
+from tokenpace.metrics.table import METRICS
+from tokenpace.policies import final, heats, scoring
+from tokenpace.policies.costs import Costs
+from tokenpace.policies.standings import Standings
+from tokenpace.policies.step import Inspection, Round, Step
+from tokenpace.records import Run
+from tokenpace.records.tuning import Final, Task
+
+# Shares of the budget.
+_FOR_HEATS = 0.2  # kept back from the candidates that build on others
+_TO_LOAD = 0.15
+_TO_COMPILE = 0.25
+_TO_WARM_UP = 0.03  # beyond a trial's time
+
+_TOO_SLOW = 2.5  # times the trial of a candidate that is known to be good
+_HUNG = 3  # times what the same work took before
+_SLACK_SECONDS = 2
+_LESS_MEMORY = 0.9
+
+
+@dataclass(frozen=True)
+class Screening(Inspection):
+    """A candidate's first trial. It is stopped as soon as it is surely too slow."""
+
+    title: str
+    trial_seconds: float = inf
+    warm_up_seconds: float = inf
+    most_weights: float = inf  # With more bytes than this, it gets no trial.
+
+
+@dataclass(frozen=True)
+class Move:
+    """A step with its limits in time."""
+
+    task: Task
+    step: Step | Inspection
+    seconds: float  # after which it is given up, with no candidate to blame
+    patience: float = inf  # A candidate that keeps one call waiting for longer has failed.
+
+
+def next_move(run: Run) -> Move | Final | None:
+    standings = Standings(run)
+    costs, baseline = Costs(standings), standings.baseline
+    if run.failure(baseline, standings.case):
+        return None  # Both speed and quality are measured against it.
+    if baseline not in standings.screened:
+        return Move("screening", _screening(standings, baseline), costs.left) if costs.left > 0 else None
+    if standings.awaits_score(baseline) and costs.left > 0:
+        return Move("scoring", _scoring(standings, baseline), costs.left)
+    if run.is_racing and (move := _next_of_race(standings, costs)):
+        return move
+    if run.is_racing or not run.final or any(name in standings.bars for name in run.final.variants[1:]):
+        return _score_the_winner(standings, costs) or _final(standings, costs)
+    return _next_of_final(standings, costs) or _score_the_frugal(standings, costs)
+
+
+def _next_of_race(standings: Standings, costs: Costs) -> Move | None:
+    spare = costs.left - costs.final() - costs.scoring()
+    untried = standings.untried()
+    if step := heats.continued(standings, costs, spare):
+        return _heat(step, costs, spare)
+    if untried and untried[0] not in standings.builds_on and (move := _screen(standings, costs, untried[0], spare)):
+        return move
+    # A broken quantization is often the fastest, and must not be raced against or built on.
+    for name in standings.ranked[:1]:
+        if name not in standings.builds_on and (move := _score(standings, costs, name, spare)):
+            return move
+    if untried and (move := _try(standings, costs, untried[0], spare - _FOR_HEATS * costs.budget)):
+        return move
+    if step := heats.begun(standings, costs, spare):
+        return _heat(step, costs, spare)
+    return _try(standings, costs, untried[0], spare) if untried else None
+
+
+def _try(standings: Standings, costs: Costs, name: str, seconds: float) -> Move | None:
+    """Screen a candidate, once the weights that it builds on are known to be good enough."""
+    for parent in standings.builds_on.get(name, ()):
+        if parent not in standings.builds_on and standings.awaits_score(parent):
+            return _score(standings, costs, parent, seconds - costs.screening())
+    return _screen(standings, costs, name, seconds)
+
+
+def _screen(standings: Standings, costs: Costs, name: str, seconds: float) -> Move | None:
+    if seconds <= costs.screening():
+        return None
+    settings = next(one.settings for one in standings.run.experiment.variants if one.name == name)
+    # The pace is set by the fastest that could win, or for a goal of one phase, by the slower of that and the baseline.
+    paces = standings.cleared[:1] + [standings.baseline] * bool(METRICS[standings.goal].phase)
+    if standings.cleared:
+        trial = _TOO_SLOW * max(costs.trials([pace]) for pace in paces) + _SLACK_SECONDS
+    else:
+        trial = max(_TOO_SLOW * costs.trials([standings.baseline]), _TO_LOAD * costs.budget)
+    warm_up = trial + _TO_WARM_UP * costs.budget
+    if settings.get("compile") or "setup" in settings:
+        trial = warm_up = trial + _TO_COMPILE * costs.budget
+    limits = {"trial_seconds": trial, "warm_up_seconds": warm_up, "most_weights": standings.max_memory or inf}
+    loading = max(_TO_LOAD * costs.budget, _HUNG * costs.restart([standings.baseline]) + _SLACK_SECONDS)
+    return Move("screening", _screening(standings, name, **limits), seconds, loading)
+
+
+def _screening(standings: Standings, name: str, **limits: float) -> Screening:
+    title = f"Candidate {len(standings.screened.keys() | standings.bars.keys()) + 1}: {name}"
+    return Screening("screening", [name], standings.case, _alone(name), title, **limits)
+
+
+def _alone(name: str) -> Round:
+    """Screening and scoring share this round, so that a worker which has just been screened is not loaded again."""
+    return Round(0, 1, heats.SCREENING_LABEL, alone=name)
+
+
+def _scoring(standings: Standings, name: str) -> Inspection:
+    inspection = scoring.next_step(standings.run, [name])
+    assert inspection
+    return replace(inspection, round=_alone(name))
+
+
+def _score(standings: Standings, costs: Costs, name: str, seconds: float) -> Move | None:
+    if not standings.awaits_score(name) or seconds <= costs.scoring():
+        return None
+    before = costs.spent_on("scoring", standings.baseline) + costs.spent_on("screening", name)
+    return Move("scoring", _scoring(standings, name), seconds, max(_HUNG * before, _TO_LOAD * costs.budget))
+
+
+def _heat(step: Step, costs: Costs, spare: float) -> Move:
+    # A heat that runs a little over is worth finishing, so it may take some of the final's time.
+    return Move("heat", step, spare + costs.final() / 4, _patience(step, costs))
+
+
+def _patience(step: Step, costs: Costs) -> float:
+    """A screening held a loading, a warm-up and a trial, so no one call should take much longer than it did."""
+    return _HUNG * (max(costs.spent_on("screening", name) for name in step.variants) + _SLACK_SECONDS)
+
+
+def _score_the_winner(standings: Standings, costs: Costs) -> Move | None:
+    baseline = standings.baseline
+    winner = next((name for name in standings.ranked if name != baseline), None)
+    if winner and (baseline in standings.bars or standings.may_beat(winner, baseline)):
+        return _score(standings, costs, winner, costs.left - costs.final() / 2)
+    return None
+
+
+def _final(standings: Standings, costs: Costs) -> Final:
+    names = final.finalists(standings)
+    return Final(names, costs.final_seconds(names))
+
+
+def _next_of_final(standings: Standings, costs: Costs) -> Move | None:
+    step = final.next_step(standings.run)
+    if not step or costs.left <= (0 if step.prefill_only else costs.trials(step.variants)):
+        return None
+    return Move("final", step, costs.left, _patience(step, costs))
+
+
+def _score_the_frugal(standings: Standings, costs: Costs) -> Move | None:
+    """With the time that is left, score each candidate that takes clearly less memory than all the faster ones."""
+    least = inf
+    for name in standings.ranked:
+        memory = standings.memory(name) or inf
+        is_a_choice = memory < _LESS_MEMORY * least < inf
+        if is_a_choice and (move := _score(standings, costs, name, costs.left)):
+            return move
+        least = min(least, memory)
+    return None

@@ -1,0 +1,156 @@
+"""Where the candidates of a tune stand: which are ruled out, which leads, and which could still beat it."""
+
+from functools import cached_property
+from math import erf, exp, log, pi, sqrt
+from typing import Literal
+
+from tokenpace.metrics.comparable import phases_differ
+from tokenpace.metrics.table import METRICS
+from tokenpace.records import ModelShape, Run, Trial
+from tokenpace.stats.quality import Quality, quality
+from tokenpace.stats.race import race_speeds
+
+# Why a candidate cannot win, however fast it is.
+Bar = Literal["failed", "timeout", "memory", "quality", "unscored", "incomparable"]
+
+_SURE = 2.3  # standard errors
+_NEAR_ENOUGH = log(1.02)  # The race does not go on for the chance of a gain this small.
+_WORTH_BUILDING_ON = log(1.2)  # behind the best of its generation, at most
+
+
+class Standings:
+    """A view of a tune's records. Nothing is ever struck off: if the leader falls, those that it beat are back in."""
+
+    def __init__(self, run: Run) -> None:
+        options = run.experiment.options
+        self.run = run
+        self.case = run.experiment.cases[0]
+        self.baseline = run.experiment.names[0]
+        self.goal: str = options["goal"]
+        self.max_kl: float | None = options["max_kl"]
+        self.max_memory: int | None = options["max_memory"]
+        self.builds_on: dict[str, list[str]] = options["builds_on"]
+        self.speeds = race_speeds(run.race_trials, self.goal)
+        # Each candidate's first trial, which is its screening.
+        self.screened: dict[str, Trial] = {trial.variant: trial for trial in reversed(run.race_trials)}
+        self.scores = {name: quality(run, name) for name in run.experiment.names} if options.get("quality") else {}
+
+    @cached_property
+    def bars(self) -> dict[str, Bar]:
+        """The candidates that are ruled out, and by what."""
+        return {name: bar for name in self.run.experiment.names if (bar := self._bar(name))}
+
+    def _bar(self, name: str) -> Bar | None:
+        if failure := self.run.failure(name, self.case):
+            return "timeout" if failure.status == "timeout" else "failed"
+        if self._is_too_large(name):
+            return "memory"
+        if name != self.baseline and self.max_kl is not None:
+            if isinstance(self.scores.get(name), str):
+                return "unscored"
+            if (score := self.quality(name)) and (score.kl["value"] or 0) > self.max_kl:
+                return "quality"
+        return "incomparable" if name in self.screened and not self._is_comparable(name) else None
+
+    def _is_too_large(self, name: str) -> bool:
+        """Whether a candidate is over --max-memory, or has run and not shown that it is within it."""
+        if not self.max_memory:
+            return False
+        if name not in self.screened:
+            return self.weights(name) > self.max_memory
+        peak = self.memory(name)
+        return peak is None or peak > self.max_memory
+
+    def _is_comparable(self, name: str) -> bool:
+        if name not in self.speeds.places:
+            return False
+        first, own = self.screened.get(self.baseline), self.screened[name]
+        return not (METRICS[self.goal].phase and first and phases_differ([first], [own]))
+
+    def weights(self, name: str) -> int:
+        return (self.run.loaded[name].weights_bytes or 0) if name in self.run.loaded else 0
+
+    def memory(self, name: str) -> float | None:
+        """A candidate's highest peak in the race. A meter that does not see the GPU reads less than the weights."""
+        peak = self._peaks.get(name)
+        return peak and max(peak, self.weights(name))
+
+    @cached_property
+    def _peaks(self) -> dict[str, float]:
+        peaks: dict[str, float] = {}
+        for trial in self.run.race_trials:
+            if peak := trial.readings.get("peak_memory_bytes"):
+                peaks[trial.variant] = max(peak, peaks.get(trial.variant, 0))
+        return peaks
+
+    def quality(self, name: str) -> Quality | None:
+        return score if isinstance(score := self.scores.get(name), Quality) else None
+
+    def awaits_score(self, name: str) -> bool:
+        return name in self.scores and self.scores[name] is None
+
+    @cached_property
+    def ranked(self) -> list[str]:
+        """The candidates that have run and are not ruled out, the fastest first."""
+        standing = (name for name in self.run.experiment.names if name in self.screened and name not in self.bars)
+        return sorted(standing, key=self.speeds.of, reverse=True)
+
+    @cached_property
+    def cleared(self) -> list[str]:
+        """Those of them that are known to be within every limit."""
+        return [name for name in self.ranked if self.max_kl is None or not self.awaits_score(name)]
+
+    def may_beat(self, name: str, other: str, by: float = 0) -> bool:
+        """Whether the race leaves it open that one candidate is faster than another, by more than this log ratio."""
+        lead, error = self.speeds.lead(name, other)
+        return lead + _SURE * error > by
+
+    def rivals(self) -> list[str]:
+        """The candidates that may yet beat the leader by enough to matter, the most promising first."""
+        if not self.ranked:
+            return []
+        leader, *others = self.ranked
+        rivals = (name for name in others if self.may_beat(name, leader, _NEAR_ENOUGH))
+        return sorted(rivals, key=lambda name: _expected_gain(*self.speeds.lead(name, leader)), reverse=True)
+
+    def untried(self) -> list[str]:
+        """The candidates that are still to be screened: by generation, and then those that build on the fastest."""
+        waiting = (name for name in self.run.experiment.names if name not in self.screened and name not in self.bars)
+
+        def order(name: str) -> tuple[int, float]:
+            return self._generations[name], -min(map(self.speeds.of, self.builds_on.get(name, ())), default=0)
+
+        return sorted((name for name in waiting if not self.held_back_by(name)), key=order)
+
+    def held_back_by(self, name: str) -> str | None:
+        """One of those that a candidate builds on, which has not done well enough for it to be tried."""
+        return next((parent for parent in self.builds_on.get(name, ()) if not self._does_well(parent)), None)
+
+    def _does_well(self, name: str) -> bool:
+        if name not in self.speeds.places or (name in self.bars and not self._only_its_cache_is_too_large(name)):
+            return False
+        peers = (other for other in self.ranked if self._generations[other] <= self._generations[name])
+        return self.speeds.of(next(peers, name)) - self.speeds.of(name) <= _WORTH_BUILDING_ON
+
+    def _only_its_cache_is_too_large(self, name: str) -> bool:
+        """Whether it would be within --max-memory without its KV cache, so that a smaller cache may bring it in."""
+        shape, peak = self.run.loaded[name].shape, self.memory(name)
+        if not (self.bars[name] == "memory" and isinstance(shape, ModelShape) and peak and self.max_memory):
+            return False
+        batch = self.screened[name].traces[: self.case.batch_size]
+        tokens = sum(trace.prompt_tokens + trace.generated_tokens for trace in batch)
+        return peak - tokens * shape.kv_bytes * len(shape.windows) <= self.max_memory
+
+    @cached_property
+    def _generations(self) -> dict[str, int]:
+        """How many candidates in a row each builds on."""
+        generations: dict[str, int] = {}
+        for name in self.run.experiment.names:
+            generations[name] = 1 + max((generations[parent] for parent in self.builds_on.get(name, ())), default=-1)
+        return generations
+
+
+def _expected_gain(lead: float, error: float) -> float:
+    """The mean of a normal lead, with any loss counted as nothing."""
+    z = lead / error
+    return lead * (1 + erf(z / sqrt(2))) / 2 + error * exp(-z * z / 2) / sqrt(2 * pi)

@@ -1,0 +1,185 @@
+"""The report of a tune: the answer, the ranking with why each candidate lost, and the recipe."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tokenpace.metrics.table import METRICS
+from tokenpace.report import tables
+from tokenpace.report.document import Paragraph, Section, Table, column
+from tokenpace.report.heading import heading, short_heading
+from tokenpace.report.numbers import NOTHING, rough, size, with_interval
+from tokenpace.summary.quality import kl_text, nats
+from tokenpace.summary.schema import Figures
+from tokenpace.summary.sentences import is_vague, listed, ratio
+from tokenpace.summary.tuning_schema import Candidate, Tuning
+
+_LONGEST_REASON = 110  # characters in the table; --details has the whole
+_MORE_TIME = "--resume with a higher --budget"
+
+
+def layout(figures: Figures, details: bool) -> list[Section]:
+    tuning = figures["tuning"]
+    return [
+        _heading(figures, details),
+        _answer(figures, tuning),
+        _ranking(tuning, details),
+        _recipe(tuning),
+        [Paragraph(f"Left out {one['name']}: {one['reason']}", "quiet") for one in tuning["left_out"]],
+    ]
+
+
+def _heading(figures: Figures, details: bool) -> Section:
+    """The files that tune makes are all of the baseline's model, so that one alone names the report."""
+    variants = figures["variants"]
+    model = {key: value for key, value in variants[0]["settings"].items() if key == "model"}
+    renamed = figures.copy()
+    renamed["variants"] = [one.copy() for one in variants]
+    for one in renamed["variants"]:
+        one["settings"] = one["settings"] | model
+    return heading(renamed) if details else short_heading(renamed)
+
+
+def _named(tuning: Tuning, name: str) -> Candidate:
+    return next(one for one in tuning["candidates"] if one["name"] == name)
+
+
+def _answer(figures: Figures, tuning: Tuning) -> Section:
+    if not (best := tuning["best"]):
+        return [Paragraph(_why_no_answer(tuning), "bad"), *_what_was_passed_over(tuning)]
+    sentences = [_figures_of(figures, tuning, _named(tuning, best))]
+    if best == tuning["baseline"]:
+        title, more = _baseline_stands(tuning)
+    else:
+        title, more = _winner(tuning, best)
+    return [Paragraph(title, "title"), Paragraph(" ".join([*sentences, *more])), *_what_was_passed_over(tuning)]
+
+
+def _winner(tuning: Tuning, best: str) -> tuple[str, list[str]]:
+    baseline, speedup, label = _named(tuning, tuning["baseline"]), tuning["speedup"], METRICS[tuning["goal"]].label
+    is_known = speedup is not None and not is_vague(speedup)
+    speed = f", {label} {ratio(speedup, 'as fast as the baseline')}" if speedup and is_known else ""
+    more = [] if is_known else [f"There was no time to measure its speedup: {_MORE_TIME}."]
+    if baseline["outcome"] != "memory":
+        return f"Best: {best}{speed}.", more
+    over = f"The baseline, {baseline['name']}, is over --max-memory, at {size(baseline['peak_memory_bytes'])}."
+    return f"Best within {size(tuning['max_memory_bytes'])}: {best}{speed}.", [over, *more]
+
+
+def _baseline_stands(tuning: Tuning) -> tuple[str, list[str]]:
+    baseline, finalist = tuning["baseline"], tuning["finalist"]
+    outcomes = {one["outcome"] for one in tuning["candidates"]}
+    is_open = tuning["verdict"] == "unclear" or _ran_out(tuning) or "unscored" in outcomes
+    title = f"Nothing {'was shown to beat' if is_open else 'beats'} the baseline, {baseline}."
+    if not finalist:
+        return title, []
+    speedup = _named(tuning, finalist)["speedup"]
+    if not speedup or is_vague(speedup):
+        return title, [f"{finalist} may, but had too few fresh trials to tell: {_MORE_TIME}."]
+    advice = [f"To settle that, {_MORE_TIME} and --max-time."] if tuning["verdict"] == "unclear" else []
+    return title, [f"The closest was {finalist}, at {ratio(speedup, 'its speed')}.", *advice]
+
+
+def _figures_of(figures: Figures, tuning: Tuning, best: Candidate) -> str:
+    """The best candidate's own speed, memory and quality."""
+    rows = (row for row in figures["rows"] if row["variant"] == best["name"] and row["trials"])
+    metric, row = METRICS[tuning["goal"]], next(rows, None)
+    facts = [f"{metric.label} {with_interval(row['metrics'][metric.name], metric.unit)}"] if row else []
+    if best["peak_memory_bytes"]:
+        gpu = row and row["memory_kind"] == "host_rss"
+        facts.append(f"{'at least ' if gpu else ''}{size(best['peak_memory_bytes'])} of memory")
+    if best["kl"] and best["name"] != tuning["baseline"]:
+        facts.append(f"a KL from the baseline of {kl_text(best['kl'])}")
+    unchecked = " Its quality was not checked." * (not best["kl"] and best["name"] != tuning["baseline"])
+    return (f"It has {listed(facts)}." if facts else "") + unchecked
+
+
+def _why_no_answer(tuning: Tuning) -> str:
+    baseline = _named(tuning, tuning["baseline"])
+    if baseline["outcome"] in ("failed", "timeout"):
+        return f"No answer: speed and quality are measured against the baseline, which failed: {baseline['reason']}"
+    if baseline["outcome"] == "untried":
+        return f"No answer: the baseline was not measured in time. Give it more: {_MORE_TIME}."
+    if any(one["outcome"] == "unfinished" for one in tuning["candidates"]):
+        return "No answer yet: the race did not end, and its leader's figure is likely too good."
+    return f"No candidate {'that was tried ' * _ran_out(tuning)}was shown to be within the limits."
+
+
+def _ran_out(tuning: Tuning) -> bool:
+    return any(one["reason"] == "the budget ran out" for one in tuning["candidates"])
+
+
+def _what_was_passed_over(tuning: Tuning) -> Section:
+    """Name the fastest candidate that a limit ruled out, if it was faster than the best."""
+
+    def speed(one: Candidate) -> float:
+        return (one["speedup"] and one["speedup"]["value"]) or 0
+
+    floor = speed(_named(tuning, tuning["best"])) if tuning["best"] else 0
+    barred = (one for one in tuning["candidates"] if one["outcome"] in ("quality", "memory", "unscored"))
+    fastest = max((one for one in barred if one["name"] != tuning["baseline"]), key=speed, default=None)
+    if not fastest or speed(fastest) <= floor:
+        return []
+    costs = {
+        "quality": f"its KL is {nats(fastest['kl'] and fastest['kl']['value'])}",
+        "memory": f"it takes {size(fastest['peak_memory_bytes'])}",
+        "unscored": "it has no quality score. --max-kl none would let it win",
+    }
+    looks = "looked faster" if tuning["best"] else "looked the fastest"
+    return [Paragraph(f"{fastest['name']} {looks}, but {costs[fastest['outcome']]}.")]
+
+
+def _ranking(tuning: Tuning, details: bool) -> Section:
+    untried = [one for one in tuning["candidates"] if one["outcome"] == "untried"]
+    shown = [one for one in tuning["candidates"] if details or one not in untried]
+    columns = [
+        column("candidate", shown, lambda one: one["name"], is_text=True),
+        column(f"{METRICS[tuning['goal']].label}\nspeedup", shown, lambda one: speedup_text(one, tuning)),
+        column("peak\nmemory", shown, lambda one: size(one["peak_memory_bytes"])),
+        column("KL\nnats", shown, lambda one: nats(one["kl"] and one["kl"]["value"])),
+        column("why it lost", shown, lambda one: _reason(one, details), is_text=True),
+    ]
+    if details:
+        columns.insert(-1, replace(column("race\ntrials", shown, lambda one: one["race_trials"]), is_spare=True))
+    table = [Table([columns[0], *tables.filled(columns[1:-1]), columns[-1]])] if shown else []
+    return [*table, Paragraph(" ".join([*_legend(tuning), *_untried(untried)]), "quiet")]
+
+
+def speedup_text(candidate: Candidate, tuning: Tuning) -> str:
+    speedup = candidate["speedup"]
+    if not speedup:
+        return NOTHING
+    if candidate["name"] == tuning["baseline"]:
+        return "baseline"
+    return ratio(speedup) if candidate["fresh"] else f"{rough(speedup['value'])}x"
+
+
+def _reason(candidate: Candidate, details: bool) -> str:
+    reason = candidate["reason"] or ""
+    return reason if details or len(reason) <= _LONGEST_REASON else f"{reason[: _LONGEST_REASON - 3]}..."
+
+
+def _legend(tuning: Tuning) -> list[str]:
+    limits = [f"a KL of {tuning['max_kl']:g}"] if tuning["max_kl"] is not None else []
+    limits += [size(tuning["max_memory_bytes"])] if tuning["max_memory_bytes"] else []
+    fresh = any(one["fresh"] for one in tuning["candidates"])
+    return [
+        *([f"Limits: {listed(limits)}."] if limits else []),
+        *(["The speedup with a 95% interval is from fresh trials, made after the race."] if fresh else []),
+        "Those with ~ are from the race, and are rough.",
+        f"It took {tuning['spent_s']:,.0f} s of {tuning['budget_s']:,.0f}.",
+    ]
+
+
+def _untried(untried: Sequence[Candidate]) -> list[str]:
+    counts = Counter(str(one["reason"]).startswith("it builds on") for one in untried)
+    built = [f"{counts[True]:,} that build on a loser"] if counts[True] else []
+    late = [f"{counts[False]:,} for lack of time ({_MORE_TIME})"] if counts[False] else []
+    return [f"Not tried: {' and '.join(late + built)}."] if untried else []
+
+
+def _recipe(tuning: Tuning) -> Section:
+    if not tuning["recipe"]:
+        return []
+    notes = (Paragraph(note, "quiet") for note in tuning["recipe_notes"])
+    return [Paragraph("To run it:", "title"), Paragraph(tuning["recipe"], "code"), *notes]

@@ -1,0 +1,76 @@
+"""A candidate's first trial in a tune, made so that one which is far too slow costs little."""
+
+from dataclasses import replace
+from math import inf
+
+from tokenpace.errors import MeasureError
+from tokenpace.policies.race import Screening
+from tokenpace.records import Compilation, Job, Trial
+from tokenpace.runner.executor import Executor
+from tokenpace.worker.handle import Worker
+
+_PROBE_TOKENS = 4
+_PROBE_SHARE = 8  # The probe has one part in so many of each prompt.
+_COMPILING_TRIES = 3
+
+
+def inspect(executor: Executor, screening: Screening) -> None:
+    (name,), case = screening.variants, screening.case
+    executor.display.stage(screening.title)
+    with executor.recovery(name, case):
+        worker = executor.pool.worker(name)
+        if (worker.loaded.weights_bytes or 0) <= screening.most_weights:
+            job = executor.workload.job(worker, case, "screening")
+            _warm_up(executor, screening, worker, job)
+            trial = _trial(executor, screening, worker, job)
+            executor.results.add(replace(trial, round=screening.round.label, alone=True))
+            executor.trials_saved += 1
+
+
+def _warm_up(executor: Executor, screening: Screening, worker: Worker, job: Job) -> None:
+    """Warm a worker up. On a CPU a few tokens are enough, unless it compiles."""
+    seconds, settings = screening.warm_up_seconds, worker.loaded.settings
+    executor.pool.time_limit.allow(seconds, f"too slow: its warm-up was stopped after {seconds:,.0f} s")
+    is_brief = worker.loaded.pausing == "fair" and not (settings.get("compile") or "setup" in settings)
+    if is_brief and job.ignore_eos and screening.trial_seconds < inf:
+        _refuse_if_hopeless(worker, job, screening.trial_seconds)
+    for warm_up in executor.workload.warm_ups(worker, job.case, "warm-up/screening", max(1, executor.plan.warmup)):
+        _run(executor, worker, warm_up.cut_to(_PROBE_TOKENS) if is_brief else warm_up)
+
+
+def _refuse_if_hopeless(worker: Worker, job: Job, most_seconds: float) -> None:
+    """Fail a candidate if a sliver of the work shows that the whole would take too long.
+
+    The first run of anything may be slow, so it takes two to condemn it.
+    """
+    batch = job.requests[: job.case.batch_size or 1]
+    short = [replace(one, prompt=one.ids[: max(1, len(one.ids) // _PROBE_SHARE)]) for one in batch]
+    probe, tokens = replace(job, requests=short).cut_to(_PROBE_TOKENS), max(one.max_tokens for one in batch)
+
+    def projected() -> float:
+        trace = worker.run(probe).traces[0]
+        if trace.generated_tokens < 2:
+            return 0
+        step = (trace.ticks[-1] - trace.ticks[0]) / (trace.generated_tokens - 1)
+        # Any pass takes about as long as a step. Only the rest of prefill grows with the prompt.
+        growing = max(0.0, trace.ticks[0] - trace.start - step)
+        return growing * len(batch[0].ids) / len(short[0].ids) + step * tokens
+
+    if projected() > most_seconds and (seconds := projected()) > most_seconds:
+        raise MeasureError("timeout", f"too slow: a trial would take about {seconds:,.0f} s")
+
+
+def _trial(executor: Executor, screening: Screening, worker: Worker, job: Job) -> Trial:
+    seconds = screening.trial_seconds
+    executor.pool.time_limit.allow(seconds, f"too slow: its trial was stopped after {seconds:,.0f} s")
+    for _ in range(_COMPILING_TRIES):
+        if not (trial := _run(executor, worker, job)).readings.get("compile_s"):
+            return trial
+    raise MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
+
+
+def _run(executor: Executor, worker: Worker, job: Job) -> Trial:
+    trial = worker.run(job)
+    if seconds := trial.readings.get("compile_s"):
+        executor.results.add(Compilation(trial.variant, trial.case, seconds))
+    return trial

@@ -1,0 +1,78 @@
+"""Carries a tune out: takes the race's moves within their limits, and keeps the account of wall time."""
+
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from tokenpace.engines.llama_cpp import levels
+from tokenpace.errors import InputError
+from tokenpace.plan.tuning import RacePlan
+from tokenpace.policies import race
+from tokenpace.records import Variant, notice
+from tokenpace.records.tuning import Final, Spent, Task
+from tokenpace.runner.executor import Executor
+from tokenpace.worker.time_limit import OutOfTime
+
+
+class Tuner:
+    def __init__(self, executor: Executor, plan: RacePlan, variants: list[Variant]) -> None:
+        self._executor = executor
+        self._plan = plan
+        self._settings = {variant.name: variant.settings for variant in variants}
+        self._accounted_until = plan.started
+
+    def run(self) -> None:
+        """Take the race's moves until it has no more."""
+        executor = self._executor
+        for one in self._plan.left_out:
+            executor.display.warn(notice("left_out", name=one.name, reason=one.reason))
+        self._account("setup", [])
+        while move := race.next_move(executor.run):
+            if isinstance(move, Final):
+                executor.results.add(move)
+                continue
+            try:
+                self._take(move)
+            except OutOfTime:
+                executor.pool.stop_all()
+            finally:
+                self._account(move.task, move.step.variants)
+        self._refuse_a_baseline_that_never_loaded()
+
+    def _take(self, move: race.Move) -> None:
+        executor, step = self._executor, move.step
+        limit = executor.pool.time_limit
+        limit.deadline = monotonic() + move.seconds
+        doing = {"screening": "loading", "scoring": "scoring"}.get(move.task)
+        complaint = f"{doing} took over {move.patience:,.0f} s, its share of --budget" if doing else ""
+        limit.allow(move.patience, complaint or f"it hung, with no answer within {move.patience:,.0f} s")
+        for name in step.variants:
+            with executor.recovery(name, step.case):
+                self._make_its_file(name, limit.deadline)
+        if not any(executor.run.failure(name, step.case) for name in step.variants):
+            executor.take(step)
+
+    def _make_its_file(self, name: str, deadline: float) -> None:
+        """Make a candidate's GGUF file, if it is one of tune's own and is not there yet."""
+        settings = self._settings[name]
+        for level in self._plan.levels:
+            if level.path == settings["model"] and not Path(level.path).exists():
+                self._executor.pool.stop_all()  # to leave llama-quantize the memory
+                self._executor.display.stage(f"Making {level.path}")
+                with suppress(TimeoutError):
+                    levels.make(level, levels.quantizer(settings) or levels.QUANTIZER, deadline - monotonic())
+                    return
+                raise OutOfTime
+
+    def _account(self, task: Task, variants: list[str]) -> None:
+        """Save all the time since the last entry, so that none goes uncounted."""
+        now = monotonic()
+        self._executor.results.add(Spent(task, variants, now - self._accounted_until))
+        self._accounted_until = now
+
+    def _refuse_a_baseline_that_never_loaded(self) -> None:
+        """A model or a setting that cannot be loaded at all is bad input, as it is for `tokenpace run`."""
+        run = self._executor.run
+        failure = run.failure(run.experiment.names[0], None)
+        if failure and failure.status == "error" and not run.race_trials:
+            raise InputError(failure.message)

@@ -1,0 +1,46 @@
+"""The part of the summary's JSON that only a tune has. It is public: fields may be added, and never changed."""
+
+from typing import Literal, TypedDict
+
+from tokenpace.policies.standings import Bar
+from tokenpace.records import Settings
+from tokenpace.stats.intervals import Figure
+from tokenpace.stats.speedups import Verdict
+
+Outcome = Literal["best", "slower", "close", "untried", "unfinished"] | Bar
+
+
+class Candidate(TypedDict):
+    name: str
+    settings: Settings  # as they were asked for
+    outcome: Outcome
+    reason: str | None  # why it lost
+    speedup: Figure | None  # over the baseline; only a fresh one has an interval
+    fresh: bool  # Its speedup is from the final, and not from the race.
+    peak_memory_bytes: float | None
+    kl: Figure | None
+    race_trials: int
+
+
+class LeftOut(TypedDict):
+    name: str
+    reason: str
+
+
+class Tuning(TypedDict):
+    goal: str
+    max_kl: float | None
+    max_memory_bytes: int | None
+    budget_s: float
+    spent_s: float
+    baseline: str
+    finalist: str | None  # the race's winner, which was measured afresh against the baseline
+    best: str | None
+    settings: Settings | None  # the best's, as they were in effect
+    speedup: Figure | None  # the best's over the baseline, from fresh trials
+    verdict: Verdict | None  # on the finalist
+    recipe: str | None
+    recipe_language: Literal["python", "shell"] | None
+    recipe_notes: list[str]
+    candidates: list[Candidate]
+    left_out: list[LeftOut]
