@@ -13,6 +13,7 @@ from tokenpace.history.schema import History
 from tokenpace.plan.build import check_gate, validate
 from tokenpace.plan.command import commands
 from tokenpace.plan.options import CompareOptions, FitOptions, Gate, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.tuning import TunePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats
 from tokenpace.report.html import page
@@ -46,6 +47,8 @@ class Summary:
         """As the command would exit: 3 if a gate tripped, 1 if something was not measured, or else 0."""
         if "gate" in self._figures and not self._figures["gate"]["passed"]:
             return 3
+        if "tuning" in self._figures and not self._figures["tuning"]["best"]:
+            return 1
         is_partial = any(warning["code"] == "incomplete" for warning in self.warnings)
         return int(is_partial or bool(unmeasured_rows(self._figures)) or lacks_a_score(self._figures))
 
@@ -84,6 +87,11 @@ class Summary:
 def run(model: StrPath | object = None, **options: Any) -> Summary:
     """Measure a model in a local engine, and save a results file. It may be given by name, or as an object."""
     return measure(RunPlan, {"model": model, **options})
+
+
+def tune(model: StrPath | None = None, **options: Any) -> Summary:
+    """Find the fastest way to run a model within limits on quality and memory, and save a results file."""
+    return measure(TunePlan, {"model": model, **options})
 
 
 def tokenize(model: StrPath | None = None, **options: Any) -> Summary:

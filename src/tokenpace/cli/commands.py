@@ -15,6 +15,7 @@ from tokenpace.cli.output import plain_errors, show, show_answer
 from tokenpace.cli.progress import StderrDisplay
 from tokenpace.errors import InputError
 from tokenpace.plan.options import DEFAULT_MODEL, CompareOptions, FitOptions, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.tuning import TunePlan
 
 app = typer.Typer(
     add_completion=False,
@@ -92,6 +93,30 @@ def run(
     docs/engines.md lists them all.
     """
     _measure(RunPlan, "model", subject, options | {"plan": plan}, as_json=as_json, verbose=verbose, details=details)
+
+
+@app.command(cls=OptionalValuesCommand)
+@with_flags(TunePlan)
+def tune(
+    subject: Model = None,
+    *,
+    plan: PlanFile = None,
+    details: Details = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Find the fastest way to run a model here, within limits on quality and memory.
+
+    It finds the candidates itself, unless --vary or --variant give them.
+
+    \b
+    Examples:
+      tokenpace tune MODEL -p 512 -g 128 --max-kl 0.05 --max-memory 1GiB --budget 600
+      tokenpace tune model-f16.gguf --goal decode_tps --budget 20m
+      tokenpace tune MODEL --vary engine=transformers,mlx --vary quantization=none,int8,int4
+    """
+    _measure(TunePlan, "model", subject, options | {"plan": plan}, as_json=as_json, verbose=verbose, details=details)
 
 
 @app.command()

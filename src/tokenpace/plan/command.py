@@ -13,9 +13,11 @@ from tokenpace.errors import InputError
 from tokenpace.plan.build import flag_name
 from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.tuning import TunePlan
+from tokenpace.quoting import for_shell
 from tokenpace.records import Budget, Case, CommandName, Experiment, Loaded, Settings, Variant
 
-_PLANS: dict[str, type[Plan]] = {plan.command: plan for plan in (RunPlan, TokenizePlan, LoadPlan)}
+_PLANS: dict[str, type[Plan]] = {plan.command: plan for plan in (RunPlan, TokenizePlan, LoadPlan, TunePlan)}
 _MOST_COMMANDS = 20
 # Left unset, these follow from the checkpoint and the other settings, the same on any machine. Naming them can be
 # refused (quantization=int4 on a checkpoint that is quantized already) or draw a warning that they had no effect.
@@ -36,10 +38,12 @@ def commands(experiment: Experiment, budget: Budget, loaded: Mapping[str, Loaded
     if any(one.start.in_caller for one in (loaded or {}).values()):
         return ["# This run measured model objects, so only the Python code that made them can repeat it."]
     variants = [_as_typed(experiment.command, one, (loaded or {}).get(one.name)) for one in experiment.variants]
+    if (fixed := experiment.options.get("fixed")) is not None:  # A tune that found its candidates will do so again.
+        variants = [Variant("default", {k: v for k, v in variants[0].settings.items() if k in fixed})]
     rest = _variants(variants) + _options(_PLANS[experiment.command], experiment.options | asdict(budget))
     grids = _grids(experiment.cases)
     words = (["tokenpace", experiment.command, *_sizes(grid), *rest] for grid in grids[:_MOST_COMMANDS])
-    lines = [" ".join(map(_for_shell, line)) for line in words]
+    lines = [" ".join(map(for_shell, line)) for line in words]
     if len(grids) > _MOST_COMMANDS:
         lines.append(f"# and so on, for {len(grids) - _MOST_COMMANDS:,} more")
     return lines
@@ -96,18 +100,6 @@ def _is_safe_to_name(key: str, in_effect: Settings) -> bool:
     return True
 
 
-def _for_shell(word: str) -> str:
-    """Quote a word. Line breaks and control characters are spelled out, so that they survive being shown and copied."""
-    if word.isprintable():
-        return shlex.quote(word)
-
-    def spelled(letter: str) -> str:
-        is_plain = letter.isprintable() and letter not in "\\'"
-        return letter if is_plain else "".join(f"\\x{byte:02x}" for byte in letter.encode(errors="surrogateescape"))
-
-    return f"$'{''.join(map(spelled, word))}'"
-
-
 def _within_variant(pair: str) -> str:
     """Quote a pair for `--variant` to split. Double quotes stay readable inside the shell's single ones."""
     return pair if shlex.quote(pair) == pair else '"' + pair.replace("\\", "\\\\").replace('"', '\\"') + '"'
@@ -140,10 +132,14 @@ def _options(kind: type[Plan], saved: dict[str, Any]) -> list[str]:
     words = []
     for name, flag in kind.flags().items():
         value = saved.get(name)
+        if value is None and flag.metavar.endswith("|none"):
+            value = "none"
         if value is None or value == kind.model_fields[name].default:
             continue
         if name == "slo":
             values = [",".join(f"{key}={seconds}s" for key, seconds in value.items())]
+        elif flag.metavar == "SIZE":
+            values = [f"{value / 2**20:.9f}".rstrip("0").rstrip(".") + "MiB"]
         elif flag.metavar == "PERCENT":
             values = [f"{value * 100:g}%"]
         else:

@@ -30,6 +30,7 @@ class Step:
     turns: TurnPlan | None = None  # if given, the trials run interleaved and not one after another
     prefill_only: bool = False  # each request stops at its first token
     must_meet: Slo | None = None  # A load test that has clearly missed these limits ends early.
+    brief_warm_up: bool = False  # A few tokens will do.
     title: str | None = None  # what the user is told, if not the case's number
 
     @property

@@ -14,7 +14,7 @@ from tokenpace.metrics.comparable import mixes_phases
 from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
 from tokenpace.policies import budget
 from tokenpace.policies.step import Round, Step, step_for
-from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, TurnPlan
+from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, Trial, TurnPlan
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL
 from tokenpace.stats.within_run import steps_disagree
 
@@ -51,6 +51,13 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
         return None
     if _are_far_apart(run, variants, case):
         seconds = max(seconds, _LONG_TURN)
+    return long_turns(run, trials, seconds)
+
+
+def long_turns(run: Run, trials: Sequence[Trial], least_seconds: float) -> TurnPlan:
+    """Plan turns of at least this length, from one whole trial of each variant."""
+    variants = [trial.variant for trial in trials]
+    seconds = max(least_seconds, *(_turn_seconds(run.loaded[name], run) for name in variants))
     requests = [completed(trial) for trial in trials]
     prefill = min(median(one.ticks[0] - one.start for one in traces) for traces in requests)
     step = min(max(map(_step_seconds, traces)) for traces in requests) or seconds

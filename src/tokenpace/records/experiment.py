@@ -45,3 +45,4 @@ class Budget:
     rounds: int | None
     max_level: float | None = None  # the highest that --find tries; None leaves it to the policy
     max_search_time: float | None = None  # for each search
+    budget: float | None = None  # a tune's wall time, in seconds

@@ -10,6 +10,7 @@ from tokenpace.records.model import DeviceLimits, Loaded, WorkerStart
 from tokenpace.records.notice import Notice
 from tokenpace.records.quality import Rescore, Score
 from tokenpace.records.trial import Trial
+from tokenpace.records.tuning import Final, Spent
 from tokenpace.records.work import Case
 
 FORMAT = 2
@@ -69,7 +70,9 @@ class End:
     limits: dict[str, DeviceLimits] | None = None  # by variant
 
 
-Record = Loaded | Trial | Compilation | WarmUp | Failure | Retry | Budget | Notice | Score | Rescore | End
+Record = (
+    Loaded | Trial | Compilation | WarmUp | Failure | Retry | Budget | Notice | Score | Rescore | Spent | Final | End
+)
 
 
 class Run:
@@ -88,6 +91,11 @@ class Run:
         self.scores: dict[str, Score] = {}
         self.limits: dict[str, DeviceLimits] = {}
         self.finished = False
+        # A tune's trials choose its winner until a final begins. They would flatter it, so no row is made of them.
+        self.is_racing = header.experiment.command == "tune"
+        self.race_trials: list[Trial] = []
+        self.final: Final | None = None
+        self.spent: list[Spent] = []
         # How far the run has come since its budget last changed, which spares a policy a search from the start.
         self.latest_trial: Trial | None = None
         self.latest_case: Case | None = None
@@ -106,6 +114,14 @@ class Run:
                 self.loaded.setdefault(record.variant, record)
                 self.starts.setdefault(record.variant, []).append(record.start)
                 self._failures.pop((record.variant, None), None)
+            case Trial() if self.is_racing:
+                self.race_trials.append(record)
+                self._set_final(None)
+            case Final():
+                self.is_racing = False
+                self._set_final(record)
+            case Spent():
+                self.spent.append(record)
             case Trial(partial=True):
                 self._add_case(record.case)
                 self._requests_sent[record.variant] += _first_turns(record)
@@ -127,6 +143,7 @@ class Run:
                 self._failures[record.variant, record.case] = record
                 self.latest_case = record.case or self.latest_case
             case Retry():
+                self.is_racing = self.experiment.command == "tune"
                 self._failures.pop((record.variant, None), None)
                 self._failures.pop((record.variant, record.case), None)
                 self._trials.pop((record.variant, record.case), None)
@@ -135,6 +152,7 @@ class Run:
                 self.latest_trial = self.latest_case = None
             case Budget():
                 self.budget = record
+                self.is_racing = self.experiment.command == "tune"
                 self.latest_trial = self.latest_case = None
             case Notice():
                 self.notices.append(record)
@@ -144,6 +162,15 @@ class Run:
                 self.scores.pop(record.variant, None)
             case End():
                 self.limits = self.limits | (record.limits or {})
+
+    def _set_final(self, final: Final | None) -> None:
+        """Note a tune's final. An earlier one's trials no longer count, unless it was between the same candidates."""
+        if final and not (self.final and self.final.variants == final.variants):
+            self.starts |= {name: self.starts[name][-1:] for name in final.variants}
+        if self.final and not (final and self.final.variants == final.variants):
+            self._trials, self._stepped_trials = {}, {}
+            self.latest_trial = self.latest_case = None
+        self.final = final
 
     def _add_case(self, case: Case | None) -> None:
         """List a level that a search has tried among the cases, in order of level."""

@@ -10,7 +10,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Paragraph:
     text: str
-    tone: Literal["plain", "title", "quiet", "warning", "bad", "good"] = "plain"
+    tone: Literal["plain", "title", "quiet", "warning", "bad", "good", "code"] = "plain"
 
 
 @dataclass(frozen=True)

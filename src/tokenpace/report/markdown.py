@@ -19,6 +19,9 @@ def render(sections: list[Section]) -> str:
 
 
 def _paragraph(paragraph: Paragraph) -> str:
+    if paragraph.tone == "code":
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", paragraph.text))])
+        return "\n".join([fence, *map(printable, paragraph.text.split("\n")), fence])
     text = _escaped(paragraph.text.strip())
     if paragraph.tone == "title":
         return f"**{text}**"

@@ -6,8 +6,8 @@ from typing import Any, cast
 from tokenpace.summary.names import short_names
 from tokenpace.summary.schema import Figures
 
-_NAME_FIELDS = ("name", "variant", "baseline", "order", "tied")
-_SENTENCE_FIELDS = ("message", "text", "reasons", "doubts")
+_NAME_FIELDS = ("name", "variant", "baseline", "order", "tied", "best", "finalist")
+_SENTENCE_FIELDS = ("message", "text", "reasons", "doubts", "reason")
 _PARTS = ("variants", "rows", "comparisons", "rankings", "findings", "quality", "service_levels", "warnings", "gate")
 
 
@@ -23,7 +23,14 @@ def with_short_names(figures: Figures) -> Figures:
     def renamed(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [renamed(key, one) for one in value]
-        if isinstance(value, dict) and key in (*_PARTS, "against_best", "cost", "against_cheapest"):
+        if isinstance(value, dict) and key in (
+            *_PARTS,
+            "against_best",
+            "cost",
+            "against_cheapest",
+            "tuning",
+            "candidates",
+        ):
             return {inner: renamed(inner, one) for inner, one in value.items()}
         if key in _SENTENCE_FIELDS and value:
             return in_sentence.sub(lambda found: names[found[0]], value)

@@ -21,7 +21,9 @@ def render(sections: list[Section], colour: bool = False, width: int = WIDTH) ->
     console = Console(file=output, force_terminal=colour, force_jupyter=False, width=WIDTH, height=25)
     for section in sections:
         for block in section:
-            if isinstance(block, Paragraph):
+            if isinstance(block, Paragraph) and block.tone == "code":  # It is to be pasted, so it must not wrap.
+                output.writelines(f"{printable(line)}\n" for line in block.text.split("\n"))
+            elif isinstance(block, Paragraph):
                 console.width = min(width, WIDTH)
                 console.print(Text(printable(block.text), _STYLES[block.tone]))
             else:

@@ -166,6 +166,7 @@ _RUN = {
     ),
     "noisy": "{rows_have} an interval wider than ±{limit}; the widest is of {metric} at {where}. {cause}",
     "incomplete": "The run stopped early, with {begun} of {planned} rows begun. Repeat it with --resume.",
+    "left_out": "Left out {name}: {reason}",
     "incomplete.search": "The search stopped early. Repeat the command with --resume.",
     "incomplete.restart": "A worker could not be restarted: {error}",
     "unsaved": "{error}. Make room, then pass --resume.",

@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field
 
 from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Record, Run, Trial, WarmUp
 from tokenpace.records.quality import Score
+from tokenpace.records.tuning import Final, Spent
+from tokenpace.results.tuning_checks import check_tuning_header, check_tuning_record
 
 _LARGEST = 1e30
 _MOST_NATS_A_TOKEN = 500
@@ -52,6 +54,8 @@ def check_header(header: Header) -> None:
     _check_amounts(size for case in experiment.cases for size in astuple(case))
     if not (experiment.variants and experiment.cases) or (criteria.slo and not criteria.slo_target):
         raise ValueError("the plan is incomplete")
+    if experiment.command == "tune":
+        check_tuning_header(header)
 
 
 def check_record(record: Record, run: Run) -> None:
@@ -71,6 +75,9 @@ def check_record(record: Record, run: Run) -> None:
             _check_score(record, run)
         case Budget():
             _check_amounts(astuple(record))
+            check_tuning_record(record, run)
+        case Spent() | Final():
+            check_tuning_record(record, run)
         case End():
             for limits in (record.limits or {}).values():
                 _check_divisors([limits.bandwidth, limits.matmul.get("float32", 0), *limits.matmul.values()])

@@ -56,16 +56,20 @@ class Executor:
     def follow(self, policy: Callable[[Run], Step | Inspection | None]) -> None:
         """Take the policy's steps until it has no more."""
         while step := policy(self.run):
-            try:
-                if isinstance(step, Inspection):
-                    if self._load(step):
-                        import_module(f"tokenpace.runner.{step.task}").inspect(self, step)
-                elif self._load(step) and self._warm(step):
-                    (self._run_interleaved if step.turns else self._run_in_order)(step)
-            except _DoNotFitTogether:
-                self.results.add(notice("alternating"))
+            self.take(step)
         if len(self._refusals) == len(self.run.experiment.variants) and not self.run.has_trials():
             raise self._refusals[0]
+
+    def take(self, step: Step | Inspection) -> None:
+        """Take one step."""
+        try:
+            if isinstance(step, Inspection):
+                if self._load(step):
+                    import_module(f"tokenpace.runner.{step.task}").inspect(self, step)
+            elif self._load(step) and self._warm(step):
+                (self._run_interleaved if step.turns else self._run_in_order)(step)
+        except _DoNotFitTogether:
+            self.results.add(notice("alternating"))
 
     def _load(self, step: Step | Inspection) -> bool:
         """Load all the step's workers, so that no loading comes between its trials. False if one failed."""

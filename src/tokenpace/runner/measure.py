@@ -14,8 +14,10 @@ from tokenpace.hardware import disturbances
 from tokenpace.metrics.failures import row_failure
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
+from tokenpace.plan.candidates import with_candidates
 from tokenpace.plan.header import header_of
 from tokenpace.plan.options import LoadPlan, Plan
+from tokenpace.plan.tuning import RacePlan, TunePlan
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.prompts.trace_files import read_trace
 from tokenpace.records import Case, End, Header, Notice, Retry, Run, Variant
@@ -26,6 +28,7 @@ from tokenpace.runner.display import Display
 from tokenpace.runner.executor import Executor
 from tokenpace.runner.limits import find_limits
 from tokenpace.runner.pool import WorkerPool
+from tokenpace.runner.tuning import Tuner
 from tokenpace.worker import launchers
 from tokenpace.worker.follower import Follower
 from tokenpace.worker.in_caller import borrowing
@@ -43,13 +46,18 @@ class Measurement:
 
 def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Measurement:
     launcher = launchers.detect() if "ranks" in kind.model_fields else None
+    if launcher and kind is TunePlan:
+        raise InputError("tune starts its own workers: run it without a launcher, and give --vary ranks=1,2")
     if launcher and launcher.rank:
         Follower(launcher, lambda: grid.variants(build(kind, options), launcher.defaults), display.log).serve()
         return Measurement(Run(header_of(kind(), [Variant("default", {})], [], None, Redactor({})), [End()]), None)
     # The ranks meet first, so that none is left waiting when the plan turns out to be wrong.
     with closing(Placement(launcher)) as placement:
         plan = build(kind, options)
-        variants = grid.variants(plan, launcher.defaults if launcher else {})
+        if isinstance(plan, TunePlan):
+            plan, variants = with_candidates(plan)
+        else:
+            variants = grid.variants(plan, launcher.defaults if launcher else {})
         redactor = Redactor([variant.settings for variant in variants], plan.secrets())
         variants = [Variant(redactor.text(variant.name), variant.settings) for variant in variants]
         try:
@@ -81,7 +89,10 @@ def _measure(
                     results.add(notice)
                 if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
                     pool.preload()
-                executor.follow(policies.next_step)
+                if isinstance(plan, RacePlan):
+                    Tuner(executor, plan, variants).run()
+                else:
+                    executor.follow(policies.next_step)
                 pool.close()
                 results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))
         except KeyboardInterrupt:
@@ -132,7 +143,7 @@ def _record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
     if plan.retry_failed:
         rows = [(name, case) for case in run.experiment.cases for name in run.experiment.names]
         failed = [row for row in rows if row_failure(run, *row)]
-        if not run.experiment.options.get("find"):
+        if not (run.experiment.options.get("find") or plan.command == "tune"):
             # A speedup needs trials from the same stretch of time, so the case's other variants start afresh too.
             cases = {case for _, case in failed}
             failed = [(name, case) for name, case in rows if case in cases]

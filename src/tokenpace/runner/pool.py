@@ -18,6 +18,7 @@ from tokenpace.worker.handle import Rank, Worker
 from tokenpace.worker.in_caller import InCaller
 from tokenpace.worker.placement import Placement
 from tokenpace.worker.protocol import Load, Progress
+from tokenpace.worker.time_limit import TimeLimit
 
 _MOST_MEMORY_FOR_WEIGHTS = 0.8  # of what was free as the run began
 
@@ -39,6 +40,7 @@ class WorkerPool:
         self._redactor = redactor
         self._display = display
         self._workers: dict[str, Worker] = {}
+        self.time_limit = TimeLimit()
         self._fork_servers = ForkServers(self._log)
         self._forked_from: dict[str, int | None] = {}
         self._free_memory = environment.available_memory()
@@ -94,6 +96,7 @@ class WorkerPool:
         else:
             ranks = self._placement.start(load, self._log, server.spawn if server else None)
         self._workers[name] = Worker(name, ranks, self._plan.worker_timeout(), partial(self._listen, name))
+        self._workers[name].time_limit = self.time_limit
         self._forked_from[name] = server.origin_pid if server else None
 
     def _load_call(self, name: str) -> Load:

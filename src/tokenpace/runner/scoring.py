@@ -42,6 +42,8 @@ def with_quality(header: Header, plan: Plan) -> Header:
             raise InputError(f"{flag} needs variants to compare: add --vary")
         if why := _obstacle(experiment.variants[0].settings):
             raise InputError(f"{flag} cannot score the baseline, {experiment.names[0]}, as {why}")
+    elif plan.max_kl is not None and (why := _obstacle(experiment.variants[0].settings)):
+        raise InputError(f"the baseline cannot be scored, as {why}. To choose by speed alone, pass --max-kl none.")
     sample = _sample(plan)
     options = {"quality": experiment.options["quality"] or BUILT_IN, "quality_digest": sample and sample.digest}
     return replace(header, experiment=replace(experiment, options=experiment.options | options))

@@ -31,7 +31,7 @@ class WarmUps:
         row = (worker.variant, step.case)
         if self._warm.get(worker.variant) == (worker, step.case):
             return
-        is_brief = step.turns and row in self._brief_is_enough
+        is_brief = step.brief_warm_up or (step.turns and row in self._brief_is_enough)
         # Threads that first start within a stepped trial would all be pinned to one core.
         count = max(1, self._count) if step.turns else self._count
         # The number of trials is in the key because a server would remember an earlier worker's warm-up.

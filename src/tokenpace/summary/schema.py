@@ -7,6 +7,7 @@ from tokenpace.records import CommandName, Notice, Settings, Status
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.speedups import Method, Verdict
 from tokenpace.summary.traffic_schema import ServerState, ServiceLevel, SloResult, TurnFigures
+from tokenpace.summary.tuning_schema import Tuning
 
 
 class MetricValue(Figure, total=False):
@@ -152,6 +153,7 @@ class Figures(TypedDict):
     warnings: list[Warning]
     service_levels: list[ServiceLevel]
     quality: NotRequired[list[QualityResult]]
+    tuning: NotRequired[Tuning]
     gate: NotRequired[GateResult]
 
 

@@ -9,7 +9,7 @@ from itertools import product
 from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.stats.speedups import Speedup
 from tokenpace.stats.within_run import speedups, steps_disagree
-from tokenpace.summary import capacity, rows, serving
+from tokenpace.summary import capacity, rows, serving, tuning
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
@@ -49,6 +49,12 @@ def summarize(run: Run, baseline: str | None = None) -> Analysis:
 
     Any baseline makes as many pairs as the first does, so each interval keeps its share of the error rate.
     """
+    if run.experiment.command == "tune":
+        return tuning.summarize(run, baseline, _compared)
+    return _compared(run, baseline)
+
+
+def _compared(run: Run, baseline: str | None) -> Analysis:
     analysis, experiment = describe(run), run.experiment
     chosen = experiment.names[0] if baseline is None else named(baseline, analysis.figures["variants"])
     names = sorted(experiment.names, key=lambda name: name != chosen)
@@ -76,7 +82,7 @@ def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
         yield notice("in_caller")
     if any(limits.disturbed for limits in run.limits.values()):
         yield notice("disturbed_limits")
-    if not run.finished and run.experiment.options.get("find"):
+    if not run.finished and (run.experiment.options.get("find") or run.experiment.command == "tune"):
         yield notice("incomplete.search")
     elif not run.finished:
         yield notice("incomplete", begun=rows_begun, planned=len(run.experiment.cases) * len(run.experiment.variants))

@@ -27,6 +27,7 @@ from tokenpace.worker.protocol import (
     Traces,
 )
 from tokenpace.worker.spawning import spawn_anew
+from tokenpace.worker.time_limit import TimeLimit
 
 Listener = Callable[[Progress | Notice], None]
 Watcher = Callable[[list[Trace]], None]  # is given a load test's requests as they finish
@@ -59,6 +60,7 @@ class Worker:
         """The ranks have already been asked to load, so that several workers can load at once."""
         self.variant = variant
         self.is_loading = True
+        self.time_limit = TimeLimit()
         self._ranks = ranks
         self._timeout = timeout
         self._listener = listener
@@ -138,9 +140,12 @@ class Worker:
     def _results(self, ranks: Sequence[Rank], timeout: float) -> list[Any]:
         """Wait for each rank's result, and pass on what the first rank reports meanwhile."""
         results: dict[Rank, Result] = {}
+        began = time.monotonic()
         while pending := [rank for rank in ranks if rank not in results]:
             before = time.perf_counter()
-            if self._silent_s > timeout or not (rank := _first_to_reply(pending, timeout - self._silent_s)):
+            seconds = min(timeout - self._silent_s, self.time_limit.seconds_left(began))
+            if seconds <= 0 or not (rank := _first_to_reply(pending, seconds)):
+                self.time_limit.check(began)
                 raise MeasureError("timeout", f"no answer within {timeout:g} s. If it is just slow, raise --timeout.")
             reply = rank.receive()
             self._silent_s = self._silent_s + time.perf_counter() - before if isinstance(reply, Paused) else 0.0

@@ -9,7 +9,7 @@ from tokenpace.report.document import Column, Table, printable
 from tokenpace.report.numbers import NOTHING
 from tokenpace.report.tables import DIMENSIONS
 
-_KEY_TITLES = {"variant", "metric", *DIMENSIONS.values()}
+_KEY_TITLES = {"variant", "candidate", "metric", *DIMENSIONS.values()}
 
 
 @dataclass(frozen=True)

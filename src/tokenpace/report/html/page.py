@@ -10,6 +10,7 @@ from tokenpace.report.html import origin
 from tokenpace.report.html.charts import charts
 from tokenpace.report.html.charts.over_time import longest_trials
 from tokenpace.report.html.charts.trials import details
+from tokenpace.report.html.charts.tuning import trade_offs
 from tokenpace.report.html.definitions import definitions
 from tokenpace.report.html.frame import drawn, render_page, templates
 from tokenpace.report.naming import with_short_names
@@ -31,6 +32,8 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
     opening = layout.layout(figures, gate_first=True)[1:]  # The page has a fuller heading than the terminal's.
     rest = _details(figures, opening)
     leading, others = charts(figures, trials, longest)
+    if "tuning" in figures:
+        leading, others = trade_offs(figures["tuning"]), [*leading, *others]
     pictures = drawn([*leading, *others], origin.chart_notes(figures, runs), origin.file_stem(figures, runs))
     title, *subtitles = heading(figures)
     return render_page(
