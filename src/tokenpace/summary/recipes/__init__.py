@@ -35,7 +35,7 @@ class Recipe:
 def recipe(run: Run, name: str) -> Recipe:
     """Write the recipe of a candidate that has run."""
     saved = next(variant.settings for variant in run.experiment.variants if variant.name == name)
-    secrets = [key for key, value in saved.items() if value == HIDDEN]
+    secrets = [key for key, value in (run.loaded[name].settings | saved).items() if value == HIDDEN]
     asked = {key: value for key, value in saved.items() if key not in secrets}
     in_effect = {key: value for key, value in run.loaded[name].settings.items() if value != HIDDEN}
     lengths = [trace.prompt_tokens for trial in run.race_trials if trial.variant == name for trace in trial.traces]

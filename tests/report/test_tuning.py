@@ -1,0 +1,89 @@
+"""What the report of a tune says, in each format."""
+
+import csv
+import re
+from dataclasses import replace
+from io import StringIO
+
+import pytest
+from helpers import SAVED
+from simulated_tune import MIB, Machine, Made, Simulation, begun, simulate
+
+import tokenpace
+from tokenpace.api import Summary
+from tokenpace.summary.single import summarize
+
+FIELD = {"base": Made(), "quick": Made(2, mib=300), "near": Made(1.7), "broken": Made(3, kl=0.4, mib=200)}
+
+
+def summary_of(run):
+    return Summary(summarize(run), runs={"": run})
+
+
+def text_of(truths, **options):
+    return " ".join(summary_of(simulate(truths, wander=0.02, **options).run).render().split())
+
+
+def test_the_answer_leads_and_only_the_fresh_speedup_has_an_interval():
+    text = text_of(FIELD)
+    assert re.search(r"Best: quick, output (2\.0|1\.9)\d*x as fast as the baseline \(", text)
+    assert "300 MiB of memory and a KL from the baseline of 0.0010" in text
+    assert "broken looked faster, but its KL is 0.40." in text and "Limits: a KL of 0.01." in text
+    assert re.search(r"near ~1\.\dx 500 MiB \S+ slower base baseline .* broken ~\S+x 200 MiB 0.40 over --max-kl", text)
+
+
+@pytest.mark.parametrize(
+    ("truths", "options", "sentence", "exit_code"),
+    [
+        ({"base": Made(), "slow": Made(0.5)}, {}, "Nothing beats the baseline, base.", 0),
+        ({"base": Made(), "twin": Made()}, {"margin": 0.001}, "The closest was twin, at", 0),
+        ({"base": Made(), "opaque": Made(2, kl=None)}, {}, "--max-kl none would let it win", 0),
+        (FIELD, {"max_memory": 400 * MIB}, "The baseline, base, is over --max-memory, at 500 MiB.", 0),
+        (FIELD, {"max_memory": 100 * MIB}, "No candidate was shown to be within the limits.", 1),
+        (FIELD, {"max_kl": None}, "Its quality was not checked.", 0),
+        (FIELD, {"budget": 25}, "3 for lack of time (--resume with a higher --budget)", 0),
+        ({"base": Made(hangs_in="final"), "a": Made(2)}, {}, "against the baseline, which failed: it hung", 1),
+    ],
+)
+def test_each_kind_of_answer(truths, options, sentence, exit_code):
+    summary = summary_of(simulate(truths, wander=0.02, **options).run)
+    assert sentence in " ".join(summary.render().split()) and summary.exit_code == exit_code
+    assert summary.render(details=True) and summary.render("markdown") and summary._repr_html_()
+
+
+def test_a_race_that_was_stopped_crowns_nobody_in_any_format():
+    for moves in (0, 5):
+        summary = summary_of(Simulation(begun(FIELD), FIELD, Machine(0)).follow(moves))
+        assert "No answer" in summary.render(details=True) and "No answer" in summary.render("html")
+        assert not summary.render("csv") and "Best" not in summary.render("markdown")
+
+
+def test_the_csv_and_the_page_hold_the_fresh_rows_and_the_trade():
+    summary = summary_of(simulate(FIELD, max_memory=450 * MIB).run)
+    assert [row["variant"] for row in csv.DictReader(StringIO(summary.render("csv")))] == ["base", "quick"]
+    page = summary.render("html")
+    charts = re.findall(r'<figure aria-label="([^"]*)"', page)
+    assert charts[:2] == ["Speed, memory and quality", "Speed against quality"]
+    assert "KL 0.40" in page and "over --max-memory" in page
+
+
+def test_a_recipe_is_never_wrapped_and_stays_text():
+    run = simulate(FIELD).run
+    model = "```</pre><script>alert(1)</script> " + "long " * 40
+    variants = [replace(one, settings=one.settings | {"model": model}) for one in run.experiment.variants]
+    run.experiment = replace(run.experiment, variants=variants)
+    summary = summary_of(run)
+    recipe = summary.to_dict()["tuning"]["recipe"]
+    assert model in recipe and recipe in summary.render() and f"````\n{recipe}\n````" in summary.render("markdown")
+    assert "<script>alert" not in summary.render("html")
+
+
+def test_a_saved_tune_can_be_compared_and_has_one_baseline():
+    file = SAVED / "2-tune.jsonl"
+    tuning = tokenpace.read(file).to_dict()["tuning"]
+    finalists = {tuning["baseline"], tuning["finalist"]}
+    for summary in (tokenpace.compare(file, file), tokenpace.read(file, file)):
+        measured = {row["variant"].partition(": ")[2] for row in summary.rows if row["trials"]}
+        assert measured == finalists and summary.render(details=True)
+    with pytest.raises(tokenpace.InputError, match="one baseline alone"):
+        tokenpace.read(file, baseline=tuning["finalist"])

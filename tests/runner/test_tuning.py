@@ -1,0 +1,147 @@
+"""Whole tunes on the scripted engine, with real workers and real time."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+import scripted_decoder
+from helpers import cli, cli_json, json_lines
+
+import tokenpace
+from tokenpace import InputError
+
+QUICK = {"engine": "scripted", "prompt_tokens": 8, "generation_tokens": 5, "num_trials": 4, "rounds": 1}
+BASE, FAST = "name=base", "name=fast prefill_s=0.5"
+
+
+def tuned(variant, **options):
+    return tokenpace.tune(variant=variant, **QUICK | {"max_kl": "none", "budget": 60} | options)
+
+
+def candidates(summary):
+    return {one["name"]: one for one in summary.to_dict()["tuning"]["candidates"]}
+
+
+def test_each_way_of_losing_costs_only_that_candidate(monkeypatch, no_orphans):
+    scripted_decoder.install(monkeypatch)
+    Path("text.txt").write_text("Some words to score. " * 100)
+    variants = [
+        *(BASE, FAST, "name=slow prefill_s=3", "name=broken prefill_s=0.1 load.noise=1"),
+        *("name=crashes fault=segfault", "name=sleeps sleep=100", "name=absent model=absent"),
+        *("name=heavy weights=2e9 log=heavy.log", "name=hungry mib=20 prefill_s=0.2"),
+    ]
+    summary = tuned(variants, batch_size=13, max_kl=0.01, quality="text.txt", max_memory="200MiB")
+    found, tuning = candidates(summary), summary.to_dict()["tuning"]
+    assert {name: one["outcome"] for name, one in found.items()} == {
+        **{"fast": "best", "base": "slower", "slow": "slower", "broken": "quality", "crashes": "failed"},
+        **{"sleeps": "timeout", "absent": "failed", "heavy": "memory", "hungry": "memory"},
+    }
+    assert "Segmentation" in found["crashes"]["reason"] and "too slow" in found["sleeps"]["reason"]
+    assert not Path("heavy.log").exists() and summary.exit_code == 0
+    assert tuning["speedup"]["low"] < 1.04 / 0.54 < tuning["speedup"]["high"] and tuning["verdict"] == "faster"
+    assert [(row["variant"], row["trials"]) for row in summary.rows] == [("base", 4), ("fast", 4)]
+    assert {one["variant"] for one in summary.to_dict()["quality"]} == {"fast", "broken"}
+    assert tokenpace.read(summary.path).to_dict() == summary.to_dict()
+
+
+def test_the_budget_is_wall_time_and_cuts_a_trial_short_without_blame(no_orphans):
+    started = time.monotonic()
+    summary = tuned(["name=base sleep=100", FAST], budget=2)
+    assert time.monotonic() - started < 20
+    assert summary.exit_code == 1 and "the baseline was not measured in time" in summary.render()
+    assert "failure" not in {line["type"] for line in json_lines(summary.path)}
+
+
+def test_heats_take_turns_and_a_leader_that_hangs_in_one_is_dropped(no_orphans):
+    settings = {"pausing": "fair", "prefill_s": 0.02}
+    variants = ["name=base token_s=0.04", "name=fast token_s=0.03", "name=hangs token_s=0.025 paused_fault=hang"]
+    summary = tuned(variants, set=settings, interleave="steps", num_trials=2)
+    found = candidates(summary)
+    assert found["hangs"]["reason"].startswith("it hung") and summary.to_dict()["tuning"]["finalist"] == "fast"
+    assert any(line.get("turns") and line["round"] > 10_000 for line in json_lines(summary.path))
+    assert {one["method"] for one in summary.comparisons} == {"steps"}
+
+
+def test_resuming_goes_on_from_any_point_and_counts_the_time_already_spent():
+    whole = tuned([BASE, FAST, "name=slow prefill_s=3"], output="whole.jsonl")
+    lines = whole.path.read_text().splitlines(keepends=True)
+    final = next(number for number, line in enumerate(lines) if '"type":"final"' in line)
+    for cut in (final - 3, final + 6):
+        Path("cut.jsonl").write_text("".join(lines[:cut]))
+        stopped = tokenpace.read("cut.jsonl")
+        assert stopped.exit_code == 1 and "--resume" in stopped.render()
+        resumed = tuned([BASE, FAST, "name=slow prefill_s=3"], output="cut.jsonl", resume=True).to_dict()
+        assert resumed["tuning"]["best"] == "fast" and [row["trials"] for row in resumed["rows"]] == [4, 4]
+        assert resumed["tuning"]["spent_s"] > stopped.to_dict()["tuning"]["spent_s"]
+
+
+def test_a_failed_candidate_can_be_tried_again(monkeypatch):
+    variants, options = [BASE, f"{FAST} fault=flaky"], {"batch_size": 13, "output": "run.jsonl"}
+    monkeypatch.setenv("SCRIPTED_FLAKES", "1")
+    assert tuned(variants, **options).to_dict()["tuning"]["best"] == "base"
+    monkeypatch.delenv("SCRIPTED_FLAKES")
+    assert tuned(variants, retry_failed=True, **options).to_dict()["tuning"]["best"] == "fast"
+
+
+def test_candidates_that_do_not_fit_together_race_alone(tmp_path):
+    (tmp_path / "room").mkdir()
+    summary = tuned([BASE, "name=fast prefill_s=0.7"], set={"room": "room"}, rounds=2, budget=20)
+    assert summary.to_dict()["tuning"]["finalist"] == "fast" and "alternating" in str(summary.warnings)
+
+
+def test_the_command_and_its_report_agree_and_keep_secrets():
+    words = ["tune", "--engine", "scripted", "-p", 8, "-g", 5, "-n", 4, "--rounds", 1, "--max-kl", "none"]
+    words += ["--vary", "prefill_s=1,0.5", "--set", "load.token=hf_secret1", "--max-memory", "1GB", "-o", "run.jsonl"]
+    done = cli(*words)
+    assert done.returncode == 0 and "Best: prefill_s=0.5, output 1.9" in done.stdout
+    assert cli("report", "run.jsonl").stdout == done.stdout
+    page = tokenpace.read("run.jsonl").render("html")
+    assert "hf_secret1" not in done.stdout + done.stderr + page + Path("run.jsonl").read_text()
+    assert "none" in page and "953.674316406MiB" in page
+    assert "load.token, which is secret" in " ".join(cli_json("report", "run.jsonl")["tuning"]["recipe_notes"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"variant": ["model=absent", FAST]}, "no model absent"),
+        ({"variant": [BASE]}, "only one candidate"),
+        ({"variant": None}, "knows no candidates for the scripted engine"),
+        ({"batch_size": "1,2"}, "tune one size at a time"),
+        ({"goal": "ttft_ms"}, "give prefill_tps"),
+        ({"goal": "decode_tps", "generation_tokens": 1}, "no decoding"),
+        ({"max_kl": -1}, "--max-kl"),
+        ({"max_kl": 0.01}, "pass --max-kl none"),
+        ({"max_memory": 24}, "with its unit"),
+        ({"budget": 0}, "--budget"),
+        ({"fail_if_slower": "5%"}, "not of tune"),
+        ({"builds_on": {}}, "unknown option"),
+    ],
+)
+def test_bad_input_is_refused_and_leaves_no_file(options, message):
+    with pytest.raises(InputError, match=message):
+        tuned(**{"variant": [BASE, FAST], "output": "run.jsonl"} | options)
+    assert not Path("run.jsonl").exists()
+
+
+def test_a_damaged_file_is_named():
+    lines = json_lines(tuned([BASE, FAST]).path)
+    kinds = [line["type"] for line in lines]
+    experiment = lines[0]["experiment"]
+
+    def with_option(**options):
+        return {"experiment": experiment | {"options": experiment["options"] | options}}
+
+    for kind, change in [
+        ("final", {"variants": ["fast"]}),
+        ("final", {"variants": ["base", "unknown"]}),
+        ("spent", {"seconds": -1}),
+        ("header", with_option(goal="total_s")),
+        ("header", with_option(builds_on={"base": ["fast"]})),
+        ("header", {"budget": lines[0]["budget"] | {"budget": None}}),
+    ]:
+        damaged = [line | change if number == kinds.index(kind) else line for number, line in enumerate(lines)]
+        Path("damaged.jsonl").write_text("".join(json.dumps(line) + "\n" for line in damaged))
+        with pytest.raises(InputError, match=r"is damaged|not a tokenpace results file"):
+            tokenpace.read("damaged.jsonl")

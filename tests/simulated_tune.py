@@ -1,0 +1,121 @@
+"""A tune on a made-up machine, through the real policy."""
+
+from dataclasses import dataclass, replace
+from math import exp, inf, sqrt
+
+import numpy as np
+from helpers import made_header
+
+from tokenpace.policies import race
+from tokenpace.policies.step import Step
+from tokenpace.records import Case, End, Failure, Loaded, Run, Trace, Trial, Turn, Variant, WorkerStart
+from tokenpace.records.quality import PassageScore, Score
+from tokenpace.records.tuning import Final, Spent
+
+TOKENS, PREFILL_S, STEP_S, LOAD_S, SCORE_S = 16, 0.3, 0.06, 1.0, 10.0
+CASE = Case(64, TOKENS, 1)
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Made:
+    """The truth about a candidate."""
+
+    speed: float = 1
+    kl: float | None = 0.001  # None if it cannot be scored
+    mib: float = 500
+    hangs_in: str | None = None  # the task
+
+
+class Machine:
+    """Its speed wanders by 30% over seconds, each step jitters with heavy tails, and each process differs a little."""
+
+    def __init__(self, seed, wander=0.15, process=0.017):
+        self.random, self.wander, self.process = np.random.default_rng(seed), wander, process
+        self.level = self.random.normal(0, wander)
+
+    def take(self, seconds):
+        kept = exp(-seconds / 8)
+        self.level = kept * self.level + self.wander * sqrt(1 - kept**2) * self.random.normal()
+        return seconds * exp(self.level + 0.02 * min(self.random.standard_t(3), 30))
+
+
+def begun(truths, budget=600, max_kl=0.01, max_memory=None, builds_on=None, seed=0, **options):
+    own = {"goal": "output_tps", "quality": max_kl and "built-in", "max_kl": max_kl, "max_memory": max_memory}
+    own |= {"builds_on": builds_on or {}, "levels": [], "left_out": [], "fixed": None, "interleave": "auto"}
+    header = made_header([CASE], truths, "tune", seed=seed, **own | options)
+    variants = [Variant(name, {"engine": "scripted", "model": "made-up"}) for name in truths]
+    experiment, machine = replace(header.experiment, variants=variants), {"memory_bytes": 8000 * MIB}
+    header = replace(header, experiment=experiment, environment=header.environment | machine)
+    return Run(replace(header, budget=replace(header.budget, budget=budget)))
+
+
+class Simulation:
+    """Stands in for the executor. `moves` holds all that the policy asked for."""
+
+    def __init__(self, run, truths, machine, pausing="fair"):
+        self.run, self.truths, self.machine, self.pausing = run, truths, machine, pausing
+        self.moves, self.round, self.offsets = [], None, {}
+
+    def follow(self, most_moves=10_000):
+        while move := race.next_move(self.run):
+            if len(self.moves) >= most_moves:
+                return self.run
+            self.moves.append(move)
+            if isinstance(move, Final):
+                self.run.add(move)
+                continue
+            seconds, records = self.take(move)
+            for record in records if seconds <= move.seconds else ():
+                self.run.add(record)
+            self.run.add(Spent(move.task, move.step.variants, min(seconds, move.seconds)))
+        self.run.add(End())
+        return self.run
+
+    def take(self, move):
+        step, seconds = move.step, 0
+        if step.round != self.round:
+            self.round, self.offsets = step.round, {}
+        for name in (name for name in step.variants if name not in self.offsets):
+            self.offsets[name] = exp(self.machine.random.normal(0, self.machine.process))
+            settings = {"engine": "scripted", "model": "made-up"}
+            self.run.add(Loaded(settings, variant=name, pausing=self.pausing, start=WorkerStart(LOAD_S)))
+            warm_up = PREFILL_S + STEP_S * (3 if self.pausing else TOKENS)
+            seconds += LOAD_S + min(warm_up / self.truths[name].speed, getattr(step, "warm_up_seconds", inf))
+        for name in (name for name in step.variants if self.truths[name].hangs_in == move.task):
+            return seconds + move.patience, [Failure(name, CASE, "timeout", "it hung")]
+        if move.task == "scoring":
+            return seconds + SCORE_S, [self.score(step.variants[0])]
+        if move.task == "screening":
+            (trial,) = self.trials(Step(step.variants, CASE, step.round, 0))
+            if trial.cost_s > step.trial_seconds:
+                return seconds + step.trial_seconds, [Failure(trial.variant, CASE, "timeout", "too slow")]
+            return seconds + trial.cost_s, [trial]
+        trials = list(self.trials(step))
+        return seconds + sum(trial.cost_s for trial in trials), trials
+
+    def score(self, name):
+        kl = 0 if name == self.run.experiment.names[0] else self.truths[name].kl
+        if kl is None:
+            return Score(name, error="it hands over no logits")
+        return Score(name, [PassageScore(100, 100 * kl * share, 90, 0) for share in (0.9, 1, 1.1)])
+
+    def trials(self, step):
+        tokens = range(1 if step.prefill_only else TOKENS)
+        order = [(name, token) for name in step.variants for token in tokens]
+        turns = {name: [Turn(0, 0)] for name in step.variants}
+        for name, token in sorted(order, key=lambda turn: turn[1]) if step.turns else order:
+            usual = (STEP_S if token else PREFILL_S) * self.offsets[name] / self.truths[name].speed
+            turns[name].append(Turn(turns[name][-1].end + self.machine.take(usual), 0))
+        for name, own in turns.items():
+            trace = Trace(0, [turn.end for turn in own[1:]], 64, len(tokens))
+            paused = {"turns": own, "prefill_only": step.prefill_only} if step.turns else {}
+            place = (step.round.label, step.index, bool(step.round.alone))
+            readings = {"peak_memory_bytes": self.truths[name].mib * MIB}
+            yield Trial(name, CASE, [trace], *place, cost_s=own[-1].end, readings=readings, **paused)
+
+
+def simulate(truths, seed=0, pausing="fair", wander=0.15, **options):
+    simulation = Simulation(begun(truths, seed=seed, **options), truths, Machine(seed, wander), pausing)
+    simulation.follow()
+    return simulation
