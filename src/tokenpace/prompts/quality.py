@@ -46,7 +46,9 @@ class TextSample:
 def read_sample(source: str, column: str | None = None, chat: bool = False) -> TextSample:
     """Take excerpts of a file's text, or some of its conversations, from evenly spaced places."""
     if not (path := Path(source).expanduser()).is_file():
-        raise InputError(f"--quality: {source} is not a file" if path.exists() else f"--quality: there is no file {source}")
+        raise InputError(
+            f"--quality: {source} is not a file" if path.exists() else f"--quality: there is no file {source}"
+        )
     try:
         dataset = read_dataset(source, column=column, limit=_MOST_ROWS, chat=chat)
     except InputError as error:
@@ -67,4 +69,6 @@ def _excerpts(text: str) -> list[str]:
     cuts = [number * len(text) // count for number in range(1, count)]
     starts = [0, *(near.end() if (near := _WORD_START.search(text, cut, cut + _LONGEST_WORD)) else cut for cut in cuts)]
     ends = [*starts[1:], len(text)]
-    return [text[start : min(end, start + _EXCERPT_CHARACTERS)].rstrip() for start, end in zip(starts, ends, strict=True)]
+    return [
+        text[start : min(end, start + _EXCERPT_CHARACTERS)].rstrip() for start, end in zip(starts, ends, strict=True)
+    ]

@@ -134,4 +134,8 @@ def details(figures: Figures) -> Section:
             column("change", results, _size, is_text=True),
         ]
     )
-    return [Paragraph(f"Quality against {baselines}", "title"), table, Paragraph("Intervals are 95%, over passages.", "quiet")]
+    return [
+        Paragraph(f"Quality against {baselines}", "title"),
+        table,
+        Paragraph("Intervals are 95%, over passages.", "quiet"),
+    ]

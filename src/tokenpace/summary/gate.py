@@ -43,7 +43,9 @@ def add_gate(
             if not result["within_limit"]:
                 reasons.append(_divergence(result, "is over", max_kl))
             elif high is None or high > max_kl:
-                (reasons if options.get("fail_if_unclear") else doubts).append(_divergence(result, "may be over", max_kl))
+                (reasons if options.get("fail_if_unclear") else doubts).append(
+                    _divergence(result, "may be over", max_kl)
+                )
     figures["gate"] = GateResult(passed=not reasons, reasons=reasons, doubts=doubts)
 
 

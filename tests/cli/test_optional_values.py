@@ -1,0 +1,33 @@
+"""--quality takes a file or nothing, wherever it stands."""
+
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tokenpace.cli import commands
+
+
+@pytest.mark.parametrize(
+    ("words", "model", "quality"),
+    [
+        ("org/Model-0.5B --quality", "org/Model-0.5B", "built-in"),
+        ("--quality org/Model-0.5B", "org/Model-0.5B", "built-in"),
+        ("--quality q8.gguf", "q8.gguf", "built-in"),
+        ("--quality . -n 2", ".", "built-in"),
+        ("--quality -n 2 m", "m", "built-in"),
+        ("--quality built-in m", "m", "built-in"),
+        ("--quality absent.jsonl.gz m", "m", "absent.jsonl.gz"),
+        ("m --quality NOTES", "m", "NOTES"),
+        ("m --quality=odd.name", "m", "odd.name"),
+    ],
+)
+def test_the_word_after_quality_is_its_file_or_the_model(monkeypatch, words, model, quality):
+    Path("NOTES").touch()
+    Path("q8.gguf").touch()
+    calls = []
+    monkeypatch.setattr(
+        commands, "_measure", lambda _, __, subject, given, **___: calls.append((subject, given["quality"]))
+    )
+    CliRunner().invoke(commands.app, ["run", *words.split()])
+    assert calls == [(model, quality)]
