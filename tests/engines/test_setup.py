@@ -143,7 +143,7 @@ def test_an_adapter_gives_pefts_own_logits(tiny, lora, merged):
     assert torch.allclose(hosted.engine.model(ids).logits, theirs(ids).logits, atol=1e-3)
     assert hosted.run()[0].fingerprint != plain.run()[0].fingerprint
     assert (hosted.loaded.weights_bytes == plain.loaded.weights_bytes) == merged
-    assert "peft" in hosted.loaded.libraries
+    assert isinstance(hosted.loaded.shape, str) != merged and "peft" in hosted.loaded.libraries
 
 
 def test_an_adapters_folder_stands_for_its_base_model_with_it(tiny, lora):
@@ -163,7 +163,12 @@ def test_an_adapter_that_would_do_nothing_or_does_not_fit_is_refused(tiny, lora)
         Path("other/adapter_config.json").write_text(json.dumps(config | changes))
         return "other"
 
-    for changes in ({"target_modules": ["k_proj"]}, {"r": 8}, {"target_modules": ["absent"]}):
+    for changes in (
+        {"target_modules": ["k_proj"]},
+        {"target_modules": ["q_proj"]},
+        {"r": 8},
+        {"target_modules": ["absent"]},
+    ):
         with pytest.raises(InputError, match="does not fit this model"):
             Hosted(tiny(), adapter=changed(**changes))
     with pytest.raises(InputError, match="is not a peft adapter"):

@@ -171,8 +171,9 @@ def paused_trial(name, turns_a_step, hand_over_s, index=0):
 def test_hand_overs_that_only_one_side_paid_for_are_no_speedup():
     fine, coarse = ([paused_trial(name, turns, 0.001, n) for n in range(6)] for name, turns in (("A", 14), ("B", 1)))
     for first, second in ((fine, coarse), (coarse, fine)):
-        speedup = stepped(METRICS["decode_tps"], first, second, 0.05).overall.figure()
-        assert abs(speedup["value"] - 1) > 0.1 and speedup["low"] < 1 < speedup["high"]
+        for metric in ("prefill_tps", "decode_tps"):
+            speedup = stepped(METRICS[metric], first, second, 0.05).overall.figure()
+            assert abs(speedup["value"] - 1) > 0.1 and speedup["low"] < 1 < speedup["high"]
 
 
 @pytest.mark.parametrize(("turns_of_b", "is_split"), [(14, True), (1, False)])
@@ -182,4 +183,5 @@ def test_no_variant_pauses_within_a_step_once_one_has_shown_that_it_cannot(turns
         run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
         run.add(replace(paused_trial(name, 1, 0), turns=None))
         run.add(paused_trial(name, turns, 0))
-    assert (policies.next_step(run).turns.decode_turns > 1) == is_split
+    turns = policies.next_step(run).turns
+    assert (turns.prefill_turns > 1, turns.decode_turns > 1) == (is_split, is_split)

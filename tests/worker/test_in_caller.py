@@ -58,9 +58,11 @@ def test_objects_take_turns_and_are_left_as_they_were_found(model):
 
 def test_an_object_gives_the_tokens_of_the_same_model_in_a_worker(tiny, model):
     Path("prompts.txt").write_text("What is a list?\nAnd a tuple, in a few words?\n")
-    variants = [{"model": tiny()}, {"model": model, "tokenizer": AutoTokenizer.from_pretrained(tiny())}]
+    variants = [{"model": tiny()}, {"model": model}]
     options = {"generation_tokens": 6, "num_trials": 2, "batch_size": 2, "no_limits": True, "interleave": "steps"}
-    summary = tokenpace.run(variant=variants, dataset="prompts.txt", chat=True, **options)
+    summary = tokenpace.run(
+        variant=variants, tokenizer=AutoTokenizer.from_pretrained(tiny()), dataset="prompts.txt", chat=True, **options
+    )
     in_worker, as_object = summary.rows
     assert in_worker["counts"] == as_object["counts"] and as_object["variant"].startswith("model=<LlamaForCausalLM")
     assert summary.to_dict()["findings"][0]["outputs"]["identical_share"] == 1

@@ -188,7 +188,7 @@ def model_config(settings: Settings) -> Path:
     config = fetch(settings["model"], "config.json", settings.get("revision"), settings.get("load.token"))
     if not config and fetch(settings["model"], adapters.CONFIG, settings.get("revision"), settings.get("load.token")):
         raise InputError(
-            f"{settings['model']} is an adapter: name its base model, with --set adapter={settings['model']}"
+            f"{settings['model']} is an adapter: name its base model, and give transformers the setting adapter"
         )
     if not config:
         raise InputError(f"{settings['model']} has no config.json. For a GGUF model, name the file or `repo:quant`.")

@@ -6,6 +6,7 @@ from typing import Any
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
+UNKNOWN_WORK = "a model object may not do the work that its config describes"  # why it has no roofline
 _ALWAYS_ALLOWED = ("model", "tokenizer", "engine", "price")
 
 

@@ -11,6 +11,8 @@ from tokenpace.errors import TRACEBACK, InputError, one_line, suggestion
 from tokenpace.records import Settings
 from tokenpace.redaction import Redactor
 
+# Why there is no roofline. A fused layer may keep the weights that it no longer reads, or hold its own as buffers.
+CHANGED_WEIGHTS = "setup or an unmerged adapter changed the number of weights, so what a step reads is unknown"
 _MOST_FRAMES = 8
 _scripts: set[str] = set()  # those that this process has run
 

@@ -91,6 +91,7 @@ class Text:
         self._tokenizer = tokenizer = _tokenizer_of(settings)
         self._notices = notices
         self.eos = id_set(getattr(tokenizer, "eos_token_id", None))
+        self.eos |= getattr(tokenizer, "_eos_token_ids", set())  # mlx-lm's wrapper keeps all the model's there.
         tokens = {} if tokenizer is None else tokenizer.get_vocab()
         self.digest = vocabulary_digest(tokens) if tokens else None
         self._size = len(tokens)

@@ -112,7 +112,8 @@ def _date(environment: dict[str, Any], path: Path) -> datetime:
 
 def _variant(run: Run, variant: Variant) -> VariantSnapshot:
     loaded, machine = run.loaded.get(variant.name, Loaded({})), _machine_facts(run.environment)
-    settings = variant.settings | loaded.settings
+    asked = {key: value for key, value in variant.settings.items() if key != "price"}  # It has no bearing on speed.
+    settings = asked | {key: value for key, value in loaded.settings.items() if key != "price"}
     options = {
         "--" + key.replace("_", "-"): value
         for key, value in (run.experiment.options | asdict(run.budget)).items()
@@ -128,7 +129,7 @@ def _variant(run: Run, variant: Variant) -> VariantSnapshot:
     return VariantSnapshot(
         model=str(settings.get("model", "")).rstrip("/").rpartition("/")[2],
         settings=settings,
-        chosen={key: machine[key] for key in _HARDWARE} | variant.settings,
+        chosen={key: machine[key] for key in _HARDWARE} | asked,
         facts=loaded.libraries | settings | machine | options,
         readings=readings,
     )

@@ -74,17 +74,26 @@ def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
     total = (len(plan.variant) or 1) * prod(map(len, vary.values()))
     if total > MAX_VARIANTS:
         raise InputError(f"that is {total:,} variants, and the limit is {MAX_VARIANTS}")
-    found = []
+    found, has_objects = [], _has_model_objects(plan)
     for listed, picks in product(plan.variant or [{}], product(*vary.values())):
         for key in listed.keys() & vary.keys():
             raise InputError(f"{key} is both in a --variant and varied")
         varied = dict(zip(vary, picks, strict=True))
-        settings = _checked(plan, _with_defaults(plan, plan.set | listed | varied, launched or {}))
+        given = plan.set | listed | varied
+        if has_objects and not has_model_object(given) and isinstance(plan.set.get("tokenizer"), Object):
+            given = {key: value for key, value in plan.set.items() if key != "tokenizer"} | listed | varied
+        settings = _checked(plan, _with_defaults(plan, given, launched or {}))
         found.append(Variant(_name(plan.set, listed, varied), settings))
     if plan.baseline:
         first = variant_named(plan.baseline, [variant.name for variant in found])
         found.sort(key=lambda variant: variant.name != first)
     return found
+
+
+def _has_model_objects(plan: Plan) -> bool:
+    """Whether any variant is one. A shared tokenizer object is then theirs, and the other variants use their own."""
+    models = [*plan.vary.get("model", []), *(one.get("model") for one in (plan.set, *plan.variant))]
+    return any(isinstance(model, Object) for model in models)
 
 
 def _with_defaults(plan: Plan, given: Settings, launched: Settings) -> Settings:

@@ -57,12 +57,11 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     # With no more turns a pass than any model has layers, every variant has as many, and they can be paired.
     shapes = (run.loaded[name].shape for name in variants)
     layers = min((len(shape.windows) for shape in shapes if isinstance(shape, ModelShape)), default=inf)
-    if not _are_split_alike(run, variants, case):
-        layers = 1
+    most_in_prefill, most_in_a_step = (layers if is_alike else 1 for is_alike in _are_split_alike(run, variants, case))
     return TurnPlan(
         seconds,
-        prefill_turns=max(1, int(min(layers, 2 * prefill / seconds))),  # half as long, as prefill is short
-        decode_turns=max(1, int(min(layers, step / seconds))),
+        prefill_turns=max(1, int(min(most_in_prefill, 2 * prefill / seconds))),  # half as long, as prefill is short
+        decode_turns=max(1, int(min(most_in_a_step, step / seconds))),
         decode_steps=ceil(seconds / step),
         variants=len(variants),
     )
@@ -81,18 +80,23 @@ def _are_far_apart(run: Run, variants: Sequence[str], case: Case) -> bool:
     return all(slower > _FAR_APART * quicker for quicker, slower in pairwise(sorted(map(latest_seconds, variants))))
 
 
-def _are_split_alike(run: Run, variants: Sequence[str], case: Case) -> bool:
-    """Whether the first stepped trial paused every variant about as often a step.
+def _are_split_alike(run: Run, variants: Sequence[str], case: Case) -> tuple[bool, bool]:
+    """Whether the first stepped trial paused every variant about as often in prefill, and in a step of decoding.
 
     Compiled code cannot pause between layers, nor can MLX as it decodes. The other side alone would pay for hand-overs.
     """
-    firsts = [trial for name in variants for trial in run.stepped_trials(name, case)[:1]]
-    turns_a_step = [
-        len(trial.turns) / max(1, len({tick for trace in trial.traces for tick in trace.ticks}))
-        for trial in firsts
-        if trial.turns and not any(turn.by_timer for turn in trial.turns)
-    ]
-    return max(turns_a_step, default=0) <= _MOST_UNEQUAL_TURNS * min(turns_a_step, default=0)
+    in_prefill: list[float] = []
+    in_a_step: list[float] = []
+    for trial in (trial for name in variants for trial in run.stepped_trials(name, case)[:1]):
+        if completed(trial) and trial.turns and not any(turn.by_timer for turn in trial.turns):
+            ticks, ends = completed(trial)[0].ticks, [turn.end for turn in trial.turns]
+            in_prefill.append(max(1, sum(end < ticks[0] for end in ends)))
+            in_a_step.append(max(1, sum(ticks[0] < end < ticks[-1] for end in ends) / max(1, len(ticks) - 1)))
+
+    def are_alike(counts: Sequence[float]) -> bool:
+        return max(counts, default=0) <= _MOST_UNEQUAL_TURNS * min(counts, default=0)
+
+    return are_alike(in_prefill), are_alike(in_a_step)
 
 
 def _step_seconds(trace: Trace) -> float:

@@ -23,6 +23,7 @@ Mask = NDArray[np.bool_]
 
 _HAND_OVER_SECONDS = 0.002  # what a turn loses to cold caches; benchmarks/verdicts.py measures it
 _LEAST_SHRINKAGE = 0.2  # A virtual machine whose cores rest between turns can run slower however long the turns are.
+_LEAST_TURN_SECONDS = 0.0005  # Less of a phase than this is only the moment between a tick and its pause.
 _BLOCKS_A_TRIAL = 8
 _MOST_LOST = 0.1  # of a step's time, before it counts as disturbed
 _LEAST_KEPT = 0.1  # of a phase's time; with less, the machine is simply busy, and every step counts
@@ -61,7 +62,7 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
         sampling = _ratio_of_totals(np.array(totals), alpha)
         overall = sampling.widened(process_reach(effective_rounds, alpha))
     overall = _allowing_for_hand_overs(overall, [trial for pair in pairs for trial in pair])
-    overall = _allowing_for_unequal_turns(overall, pairs)
+    overall = _allowing_for_unequal_turns(overall, metric, pairs)
     return Speedup(sampling, overall, len(timed), alpha, len(totals), len(rounds), "steps")
 
 
@@ -89,16 +90,17 @@ def _allowing_for_hand_overs(estimate: Estimate, trials: Sequence[Trial]) -> Est
     return Estimate(estimate.centre, (below, above + shrinkage) if estimate.centre > 0 else (below + shrinkage, above))
 
 
-def _allowing_for_unequal_turns(estimate: Estimate, pairs: Sequence[tuple[Trial, Trial]]) -> Estimate:
-    """Stretch an interval in favour of the side that was paused more often, and so lost more to hand-overs."""
-    turns = [[trial.turns or [] for trial in side] for side in zip(*pairs, strict=True)]
-    counts = [sum(map(len, side)) for side in turns]
-    seconds = [sum(own[-1].end for own in side if own) for side in turns]
-    if not (estimate.reach and all(seconds)) or counts[0] == counts[1]:
+def _allowing_for_unequal_turns(estimate: Estimate, metric: Metric, pairs: Sequence[tuple[Trial, Trial]]) -> Estimate:
+    """Stretch an interval in favour of the side that lost the greater share of a metric's time to hand-overs."""
+    if not estimate.reach or all(len(first.turns or ()) == len(second.turns or ()) for first, second in pairs):
         return estimate
-    below, above = estimate.reach
-    shift = _HAND_OVER_SECONDS * (counts[1] / seconds[1] - counts[0] / seconds[0])
-    return Estimate(estimate.centre, (below + max(0, -shift), above + max(0, shift)))
+
+    def share_lost(trials: Sequence[Trial]) -> float:
+        seconds = np.concatenate([_steps(metric, trial, by_turns=True)[0] for trial in trials if completed(trial)])
+        return _HAND_OVER_SECONDS * int((seconds > _LEAST_TURN_SECONDS).sum()) / float(seconds.sum())
+
+    (below, above), (baseline, variant) = estimate.reach, map(share_lost, zip(*pairs, strict=True))
+    return Estimate(estimate.centre, (below + max(0, baseline - variant), above + max(0, variant - baseline)))
 
 
 def _ratio_of_totals(times: Floats, alpha: float) -> Estimate:

@@ -188,6 +188,7 @@ def _setup(results: VariantResults) -> dict[str, Any]:
     """All that could explain a difference between one variant's figures in two runs."""
     run, loaded = results.run, results.loaded
     software = loaded.settings | {f"{name} version": version for name, version in loaded.libraries.items()}
+    software.pop("price", None)  # It has no bearing on speed.
     return _machine(run) | software | _work(run)
 
 

@@ -14,8 +14,9 @@ def coverage(loaded: Loaded, trials: Sequence[Trial]) -> Energy:
         return Energy(covers=None, reason="nothing was measured")
     if not isinstance(source, EnergySource):
         return Energy(covers=None, reason=source or "this results file has no record of it")
-    if values("joules_per_token", trials):
+    # If only the slower trials were long enough for the counter, their median would be too high.
+    if len(values("joules_per_token", trials)) == len(trials):
         return Energy(covers=source.covers, reason=None)
-    if any((total_s(trial) or 0) >= source.least_seconds for trial in trials):
+    if all((total_s(trial) or 0) >= source.least_seconds for trial in trials):
         return Energy(covers=None, reason="the energy counter stood still, or could not be read")
     return Energy(covers=None, reason=f"the counter needs trials of at least {source.least_seconds:g} s, so raise -g")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import log
 
 from tokenpace.records import Case, Settings
-from tokenpace.stats.intervals import Estimate
+from tokenpace.stats.speedups import Speedup
 from tokenpace.summary.comparisons import Estimator, VariantResults
 from tokenpace.summary.schema import CostRanking, CostRatio, MetricValue, Row
 
@@ -30,7 +30,9 @@ def row_cost(row: Row) -> MetricValue:
     return MetricValue(value=dollars(speed["value"]), low=dollars(speed["high"]), high=dollars(speed["low"]))
 
 
-def cost_ranking(variants: Sequence[VariantResults], case: Case, estimate: Estimator) -> CostRanking | None:
+def cost_ranking(
+    variants: Sequence[VariantResults], case: Case, estimate: Estimator, margin: float
+) -> CostRanking | None:
     """Order variants by cost, or return None unless each has a price.
 
     It goes by the speedups and not by the rows' own costs, which are rougher.
@@ -38,22 +40,24 @@ def cost_ranking(variants: Sequence[VariantResults], case: Case, estimate: Estim
     prices = {one.label: price_of(one.run.loaded[one.variant].settings) or 0 for one in variants}
     first = variants[0]
 
-    def saving(variant: VariantResults, baseline: VariantResults) -> Estimate | None:
-        """The log of how many times less a variant costs than its baseline."""
+    def saving(variant: VariantResults, baseline: VariantResults) -> Speedup | None:
+        """A variant's speedup in tokens for a dollar."""
         if not (speedup := estimate(baseline, variant, case).get("output_tps")):
             return None
         shift = log(prices[baseline.label] / prices[variant.label])
-        return replace(speedup.overall, centre=speedup.overall.centre + shift)
+        return replace(speedup, overall=replace(speedup.overall, centre=speedup.overall.centre + shift))
 
     if len(variants) < 2 or not all(prices.values()):
         return None
-    savings = {one.label: found.centre for one in variants[1:] if (found := saving(one, first))} | {first.label: 0.0}
+    savings = {one.label: found.overall.centre for one in variants[1:] if (found := saving(one, first))} | {
+        first.label: 0.0
+    }
     if len(savings) < len(variants):
         return None
     cheapest, *rest = sorted(variants, key=lambda one: -savings[one.label])
-    ratios = {one.label: found.figure() for one in rest if (found := saving(cheapest, one))}
+    gaps = {one.label: found for one in rest if (found := saving(cheapest, one))}
     return CostRanking(
         order=[one.label for one in (cheapest, *rest)],
-        tied=[one.label for one in rest if one.label not in ratios or (ratios[one.label]["low"] or 0) <= 1],
-        against_cheapest=[CostRatio(variant=name, ratio=ratio) for name, ratio in ratios.items()],
+        tied=[one.label for one in rest if one.label not in gaps or gaps[one.label].verdict(margin) != "faster"],
+        against_cheapest=[CostRatio(variant=name, ratio=gap.overall.figure()) for name, gap in gaps.items()],
     )

@@ -56,7 +56,7 @@ def _ranking(variants: Sequence[VariantResults], case: Case, estimate: Estimator
         order=[one.label for one in (best, *rest)],
         tied=[one.label for one in rest if one.label not in beaten],
         against_best=gaps,
-        cost=cost_ranking(variants, case, estimate),
+        cost=cost_ranking(variants, case, estimate, margin),
     )
 
 

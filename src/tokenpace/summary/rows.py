@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenpace.metrics.failures import failed_requests, row_failure
 from tokenpace.metrics.formulas import completed, finished
-from tokenpace.metrics.table import Metric, reported
+from tokenpace.metrics.table import METRICS, Metric, reported
 from tokenpace.metrics.values import pooled, values
 from tokenpace.records import Case, Loaded, Run, Trial, Variant
 from tokenpace.stats.intervals import figure
@@ -79,6 +79,8 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
         found["memory"] = footprint.split(loaded, shown, metrics["peak_memory_bytes"]["value"])
     if "joules_per_token" in metrics:
         found["energy"] = energy.coverage(loaded, trials)
+        if found["energy"]["reason"]:
+            metrics |= {name: _metric_value(METRICS[name], []) for name in ("joules_per_token", "power_w")}
     if prices.METRIC in metrics:
         metrics[prices.METRIC] = prices.row_cost(found)
     return found

@@ -5,8 +5,8 @@ import os
 import platform
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import islice
@@ -117,25 +117,19 @@ class Host:
         job = self._prepare(job)
         meters: list[Meter] = [CoreUse(), Growth("worker_cpu_s", time.process_time), *self.engine.meters()]
         meters += self._energy_meters
-        for meter in meters:
-            meter.start()
-        stopwatch = Stopwatch(self._progress, job.turns, self._hand_over)
 
         def save(traces: list[Trace]) -> None:
             self._send(Traces(list(map(stopwatch.timed, traces)), is_live=True))
 
         outlet = Outlet(save, self._ending)
-        with self._sharing_cores() if job.turns else nullcontext():
+        with _reading(meters) as readings, self._sharing_cores() if job.turns else nullcontext():
+            stopwatch = Stopwatch(self._progress, job.turns, self._hand_over)
             stopwatch.pause()  # until every variant is ready, if they take turns
             if isinstance(self.engine, LiveEngine) and not job.turns:
                 traces = self.engine.run_live(job, stopwatch, outlet)
             else:
                 traces = self.engine.run(job, stopwatch)
             stopwatch.pause()  # so that the work below comes after every variant's last turn
-        readings: Readings = {}
-        for meter in meters:
-            for name, value in meter.stop().items():
-                readings[name] = readings.get(name, 0) + value
         wait_until_quiet(time.process_time, _QUIET_SECONDS)
         timed = map(stopwatch.timed, traces)
         while some := list(islice(timed, _TRACES_A_MESSAGE)):
@@ -164,6 +158,24 @@ class Host:
         self.engine.prepare(job)
         gc.collect()
         return job
+
+
+@contextmanager
+def _reading(meters: list[Meter]) -> Iterator[Readings]:
+    """Run the meters, and then fill in their readings. They are stopped after a failure too, as some have threads."""
+    readings: Readings = {}
+    for meter in meters:
+        meter.start()
+    try:
+        yield readings
+    except BaseException:
+        for meter in meters:
+            with suppress(Exception):  # The process that it watches may be what failed.
+                meter.stop()
+        raise
+    for meter in meters:
+        for name, value in meter.stop().items():
+            readings[name] = readings.get(name, 0) + value
 
 
 def as_ours(error: Exception) -> InputError | MeasureError:

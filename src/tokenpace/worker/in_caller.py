@@ -35,12 +35,11 @@ def borrowing(variants: Sequence[Variant]) -> Iterator[None]:
 @contextmanager
 def _keeping_the_collector() -> Iterator[None]:
     """Undo what a host does to the garbage collector."""
-    was_enabled, had_frozen = gc.isenabled(), gc.get_freeze_count()
+    was_enabled = gc.isenabled()
     try:
         yield
     finally:
-        if not had_frozen:
-            gc.unfreeze()
+        gc.unfreeze()
         if not was_enabled:
             gc.disable()
 

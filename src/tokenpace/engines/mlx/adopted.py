@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from tokenpace.engines import Progress
 from tokenpace.engines.mlx.engine import MlxEngine, generating_model
+from tokenpace.engines.objects import UNKNOWN_WORK
 from tokenpace.engines.text import Text
 from tokenpace.meters import Meter
 from tokenpace.records import Settings
@@ -33,7 +34,7 @@ class AdoptedEngine(MlxEngine):
         mx.eval(self.model.parameters())
         self._finish(asdict(self.model.args), progress)
         # Pausing patches the layers' class, which variants in one process share. A peak would hold the other variants.
-        self.loaded = replace(self.loaded, pausing=None, memory_kind=None)
+        self.loaded = replace(self.loaded, pausing=None, memory_kind=None, shape=UNKNOWN_WORK)
 
     def meters(self) -> list[Meter]:
         return []

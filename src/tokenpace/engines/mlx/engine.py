@@ -15,7 +15,7 @@ from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
 from tokenpace.engines.notices import Notices
-from tokenpace.engines.setup import Setup
+from tokenpace.engines.setup import CHANGED_WEIGHTS, Setup
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set, token_trace
@@ -75,6 +75,7 @@ class MlxEngine:
         mx.eval(self.model.parameters())
         load_s = perf_counter() - started
 
+        weights_bytes = loading.weights_bytes(self.model)
         if setup:
             progress(f"running {setup.name}")
             self.model = generating_model(setup.apply(self.model), f"what {setup.name} returned")
@@ -82,7 +83,8 @@ class MlxEngine:
             mx.eval(self.model.parameters())
         self._finish(config, progress)
         libraries = self.loaded.libraries | (setup.version if setup else {})
-        self.loaded: Loaded = replace(self.loaded, load_s=load_s, libraries=libraries)
+        shape = self.loaded.shape if self.loaded.weights_bytes == weights_bytes else CHANGED_WEIGHTS
+        self.loaded: Loaded = replace(self.loaded, load_s=load_s, libraries=libraries, shape=shape)
 
     def _finish(self, config: dict[str, Any], progress: Progress) -> None:
         """Get ready to run the model that is in place, and describe it."""

@@ -35,10 +35,10 @@ def attach(model: Any, folder: Path, settings: Settings) -> Any:
     from peft import PeftModel
 
     with warnings.catch_warnings():
-        # peft would go on with an adapter that does nothing.
-        warnings.filterwarnings("error", "Found missing adapter keys")
+        # peft would go on with an adapter that does nothing, or only part of its work.
+        warnings.filterwarnings("error", "(?s).*Found (missing|unexpected) adapter keys")
         try:
-            adapted = PeftModel.from_pretrained(model, str(folder))
+            adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
         except (UserWarning, RuntimeError, ValueError) as error:
             if tells_of_no_memory(str(error)):
                 raise
@@ -51,6 +51,10 @@ def without_wrapper(model: Any) -> Any:
     """Return the model inside a `PeftModel`, which keeps the adapter's layers, and any other model as it is."""
     if not hasattr(model, "active_peft_config"):
         return model
+    if vars(model).keys() & {"forward", "generate"} or model._compiled_call_impl:
+        raise InputError(
+            "this PeftModel is patched or compiled, and only its `get_base_model()` is run: change that one"
+        )
     config = model.active_peft_config
     kind = config.peft_type.value
     if config.is_prompt_learning or kind == "XLORA" or getattr(config, "alora_invocation_tokens", None):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from tokenpace.engines import Progress
+from tokenpace.engines.objects import UNKNOWN_WORK
 from tokenpace.engines.text import Text
 from tokenpace.engines.transformers import devices, options, quantization
 from tokenpace.engines.transformers.engine import TransformersEngine
@@ -26,13 +27,14 @@ def borrowed(given: Any) -> Iterator[None]:
     modes = {module: module.training for module in given.modules()}
     before = {name: vars(model)[name] for name in _SET_BY_MEASURING if name in vars(model)}
     given.eval()
+    gpus = [device for device in devices.holding(model) if device.type == "cuda"]
     try:
         # Variants that take turns share a thread, so one that left `generate` would switch gradients on for the other.
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
-        for module, was_training in modes.items():
-            module.training = was_training
+        for module, was_training in modes.items():  # Each sets its children too, and they come after it.
+            module.train(was_training)
         for name in _SET_BY_MEASURING:
             vars(model).pop(name, None)
         vars(model).update(before)
@@ -44,8 +46,11 @@ class AdoptedEngine(TransformersEngine):
         self.text = Text(settings, self.notices)
         self.devices = devices.holding(self.model)
         self._finish(options.generate_options(settings), quantization.checkpoint_method(self.model.config), progress)
-        # Another variant may have the same object, and will read its EOS from here.
+        # The generation config has just been blanked. Another variant of the same object must still find its EOS.
         self.model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.eos) or None)
+
+    def _shape(self, found: Settings) -> str:
+        return UNKNOWN_WORK
 
     def _memory_meter(self) -> tuple[None, list[Meter]]:
         """A peak would hold all else that the caller has in memory, the other variants too."""

@@ -13,7 +13,7 @@ import transformers
 
 from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.notices import Notices
-from tokenpace.engines.setup import Setup
+from tokenpace.engines.setup import CHANGED_WEIGHTS, Setup
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set
@@ -83,6 +83,7 @@ class TransformersEngine:
         devices.synchronize(devices.holding(self.model))
         load_s = perf_counter() - started
 
+        parameters = _count_parameters(self.model)
         if adapter_folder:
             self.model = adapter.attach(self.model, adapter_folder, settings).eval()
         if setup:
@@ -92,7 +93,8 @@ class TransformersEngine:
         torch.manual_seed(0)  # Ranks that sample must all pick the same token.
         self._finish(generate, stored, progress)
         libraries = self.loaded.libraries | (setup.version if setup else {})
-        self.loaded: Loaded = replace(self.loaded, load_s=load_s, libraries=libraries)
+        shape = self.loaded.shape if _count_parameters(self.model) == parameters else CHANGED_WEIGHTS
+        self.loaded: Loaded = replace(self.loaded, load_s=load_s, libraries=libraries, shape=shape)
 
     def _apply(self, setup: Setup) -> None:
         given, before = self.model, self.model.generation_config.to_diff_dict()
@@ -253,7 +255,13 @@ class TransformersEngine:
 
     def reset(self) -> None:
         self.batches.reset()
+        if "setup" in self._settings and compile_seconds():
+            torch.compiler.reset()  # Otherwise a later case would get slower code, made for any shape.
         devices.empty_caches(self.devices)
+
+
+def _count_parameters(model: Any) -> int:
+    return sum(weight.numel() for weight in model.parameters())
 
 
 def _has_kernels(model: Any) -> bool:

@@ -22,6 +22,9 @@ def answer(figures: Figures) -> Section:
         cost = _within_the_slo(figures, priced)
     elif ranking := _ranking_of(priced[0], figures):
         cost = _cheapest(ranking, priced, figures)
+    elif len({row["variant"] for row in priced}) > 1:
+        ends = (f"{dollars(value(row, METRIC))}{where(row, rows)}" for row in (priced[0], priced[-1]))
+        cost = f"A million generated tokens cost from about {' to '.join(ends)}."
     else:
         least = "least" + where(priced[0], figures["rows"]) + ": " if len(priced) > 1 else ""
         cost = f"A million generated tokens cost {least}{_cost(priced[0])}."
@@ -58,7 +61,7 @@ def _cheapest(ranking: Ranking, priced: Sequence[Row], figures: Figures) -> str:
         others = cost["against_cheapest"][:_MOST_NAMED]
         gaps = listed(f"{other['variant']} costs {ratio(other['ratio'], 'as much')}" for other in others)
         told = [f"Cheapest{place}: {name}.", million, f"{gaps}."]
-    costs = ((one["cost"], one["case"]) for one in figures["rankings"])
+    costs = ((one["cost"], one["case"]) for one in figures["rankings"] if name in one["order"])
     clear = [(one["order"][0], case) for one, case in costs if one and not one["tied"]]
     for other in dict.fromkeys(winner for winner, _ in clear if winner != name):
         told.append(f"{other} is the cheapest at {cases_text((case for one, case in clear if one == other), varying)}.")
