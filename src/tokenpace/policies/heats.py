@@ -69,9 +69,13 @@ def _length(standings: Standings, costs: Costs, members: Sequence[str]) -> int:
 
 
 def _turns(standings: Standings, members: Sequence[str]) -> TurnPlan | None:
-    if not stepping.may_step(standings.run, members):
+    run = standings.run
+    if not stepping.may_step(run, members):
         return None
-    return stepping.long_turns(standings.run, [standings.screened[name] for name in members], _TURN_SECONDS)
+    # Compiled code cannot pause between layers, and engines differ in where they can. The others alone would pay.
+    engines = {run.loaded[name].settings.get("engine") for name in members}
+    are_alike = len(engines) == 1 and not any(one.variant in members for one in run.compilations)
+    return stepping.long_turns(run, [standings.screened[name] for name in members], _TURN_SECONDS, are_alike)
 
 
 def _step(standings: Standings, costs: Costs, members: list[str], label: int, index: int) -> Step:
