@@ -51,11 +51,16 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
         return None
     if _are_far_apart(run, variants, case):
         seconds = max(seconds, _LONG_TURN)
-    return long_turns(run, trials, seconds)
+    return long_turns(run, trials, seconds, *_are_split_alike(run, variants, case))
 
 
-def long_turns(run: Run, trials: Sequence[Trial], least_seconds: float) -> TurnPlan:
-    """Plan turns of at least this length, from one whole trial of each variant."""
+def long_turns(
+    run: Run, trials: Sequence[Trial], least_seconds: float, splits_prefill: bool, splits_steps: bool = False
+) -> TurnPlan:
+    """Plan turns of at least this length, from one whole trial of each variant.
+
+    `splits_prefill` and `splits_steps` say whether a turn may end between the layers of such a pass.
+    """
     variants = [trial.variant for trial in trials]
     seconds = max(least_seconds, *(_turn_seconds(run.loaded[name], run) for name in variants))
     requests = [completed(trial) for trial in trials]
@@ -64,7 +69,7 @@ def long_turns(run: Run, trials: Sequence[Trial], least_seconds: float) -> TurnP
     # With no more turns a pass than any model has layers, every variant has as many, and they can be paired.
     shapes = (run.loaded[name].shape for name in variants)
     layers = min((len(shape.windows) for shape in shapes if isinstance(shape, ModelShape)), default=inf)
-    most_in_prefill, most_in_a_step = (layers if is_alike else 1 for is_alike in _are_split_alike(run, variants, case))
+    most_in_prefill, most_in_a_step = (layers if splits else 1 for splits in (splits_prefill, splits_steps))
     return TurnPlan(
         seconds,
         prefill_turns=max(1, int(min(most_in_prefill, 2 * prefill / seconds))),  # half as long, as prefill is short
