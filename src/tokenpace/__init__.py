@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from tokenpace.errors import InputError
 
 if TYPE_CHECKING:
-    from tokenpace.api import Summary, compare, load, read, run, tokenize
+    from tokenpace.api import Summary, compare, load, profile, read, run, tokenize
 
-__all__ = ["InputError", "Summary", "compare", "load", "read", "run", "tokenize"]
+__all__ = ["InputError", "Summary", "compare", "load", "profile", "read", "run", "tokenize"]
 
 
 def __getattr__(name: str) -> Any:

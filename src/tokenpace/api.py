@@ -13,8 +13,9 @@ from tokenpace.history.schema import History
 from tokenpace.plan.build import check_gate, validate
 from tokenpace.plan.command import commands
 from tokenpace.plan.options import CompareOptions, FitOptions, Gate, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.profile import ProfilePlan
 from tokenpace.records import Run
-from tokenpace.report import flat, formats
+from tokenpace.report import flat, formats, saving
 from tokenpace.report.html import page
 from tokenpace.report.warnings import with_warnings
 from tokenpace.results.reading import read_run
@@ -83,6 +84,15 @@ class Summary:
 def run(model: StrPath | None = None, **options: Any) -> Summary:
     """Measure a model in a local engine, and save a results file."""
     return measure(RunPlan, {"model": model, **options})
+
+
+def profile(model: StrPath | object = None, **options: Any) -> Summary:
+    """Split a model's time by its parts, and save a results file. An `output` such as "profile.html" gets a report."""
+    target = saving.take_report_file(options)
+    summary = measure(ProfilePlan, {"model": model, **options})
+    if target:
+        saving.write(summary.render(saving.SUFFIXES[target.suffix.lower()]), target)
+    return summary
 
 
 def tokenize(model: StrPath | None = None, **options: Any) -> Summary:

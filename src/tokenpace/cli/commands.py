@@ -15,6 +15,8 @@ from tokenpace.cli.output import plain_errors, show, show_answer
 from tokenpace.cli.progress import StderrDisplay
 from tokenpace.errors import InputError
 from tokenpace.plan.options import DEFAULT_MODEL, CompareOptions, FitOptions, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.profile import ProfilePlan
+from tokenpace.report.saving import SUFFIXES, take_report_file
 
 app = typer.Typer(
     add_completion=False,
@@ -36,8 +38,6 @@ Target = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="FILE", help="Write the report to this file."),
 ]
-
-_SUFFIXES = {".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html", ".htm": "html"}
 
 
 def _print_version(wanted: bool) -> None:
@@ -91,6 +91,31 @@ def run(
     docs/engines.md lists them all.
     """
     _measure(RunPlan, "model", subject, options | {"plan": plan}, as_json=as_json, verbose=verbose, details=details)
+
+
+@app.command()
+@with_flags(ProfilePlan)
+def profile(
+    subject: Model = None,
+    *,
+    plan: PlanFile = None,
+    details: Details = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Show where a model's time goes: by part, and by kind of work.
+
+    \b
+    Examples:
+      tokenpace profile MODEL
+      tokenpace profile MODEL -p 512 -g 32 --vary attention=sdpa,eager -o profile.html
+      tokenpace profile MODEL -b 8 --perfetto trace.json
+    """
+    with plain_errors():
+        target = take_report_file(options)
+    options["plan"] = plan
+    _measure(ProfilePlan, "model", subject, options, as_json=as_json, verbose=verbose, details=details, target=target)
 
 
 @app.command()
@@ -253,7 +278,7 @@ def doctor(as_json: Json = False) -> None:
 
 
 def _format(named: str | None, as_json: bool, target: Path | None, usual: str) -> str:
-    return "json" if as_json else named or _SUFFIXES.get(target.suffix.lower() if target else "", usual)
+    return "json" if as_json else named or SUFFIXES.get(target.suffix.lower() if target else "", usual)
 
 
 def _measure(
@@ -265,6 +290,7 @@ def _measure(
     as_json: bool,
     verbose: bool,
     details: bool,
+    target: Path | None = None,
 ) -> None:
     from tokenpace import api
 
@@ -283,8 +309,11 @@ def _measure(
     show(summary, "json" if as_json else "table", details=details)
     path = shlex.quote(str(summary.path))
     print(f"Saved {path}", file=sys.stderr)
+    if target:
+        with plain_errors():
+            show(summary, SUFFIXES[target.suffix.lower()], target, details)
     if not (details or as_json):
         print(f"For more: tokenpace report {path} --details", file=sys.stderr)
-    if summary.path.suffix.lower() in _SUFFIXES.keys() - {".json"}:
+    if summary.path.suffix.lower() in SUFFIXES.keys() - {".json"}:
         print("That is a results file, whatever its name. `tokenpace report` makes a report of it.", file=sys.stderr)
     raise typer.Exit(exit_code)

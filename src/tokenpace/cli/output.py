@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from tokenpace.errors import InputError
+from tokenpace.report import saving
 from tokenpace.report.document import Paragraph, Section, printable
 
 if TYPE_CHECKING:
@@ -46,15 +47,7 @@ def show_answer(answer: dict[str, Any], layout: Callable[[dict[str, Any]], list[
 
 def save_report(text: str, target: Path) -> None:
     """Write a report to a file, unless that is a results file."""
-    from tokenpace.results.reading import is_results_file
-
-    target = target.expanduser()
-    try:
-        if is_results_file(target):
-            raise InputError(f"{target} is a results file, which a report must not replace")
-        target.write_bytes(text.encode())
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}") from None
+    saving.write(text, target)
     print(printable(f"Saved {target}"), file=sys.stderr)
 
 

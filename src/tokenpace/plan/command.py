@@ -13,9 +13,10 @@ from tokenpace.errors import InputError
 from tokenpace.plan.build import flag_name
 from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.profile import ProfilePlan
 from tokenpace.records import Budget, Case, CommandName, Experiment, Loaded, Settings, Variant
 
-_PLANS: dict[str, type[Plan]] = {plan.command: plan for plan in (RunPlan, TokenizePlan, LoadPlan)}
+_PLANS: dict[str, type[Plan]] = {plan.command: plan for plan in (RunPlan, ProfilePlan, TokenizePlan, LoadPlan)}
 _MOST_COMMANDS = 20
 # Left unset, these follow from the checkpoint and the other settings, the same on any machine. Naming them can be
 # refused (quantization=int4 on a checkpoint that is quantized already) or draw a warning that they had no effect.

@@ -26,7 +26,7 @@ from tokenpace.plan.values import (
     dtype_name,
     size,
 )
-from tokenpace.records import CommandName
+from tokenpace.records import CommandName, Variant
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS = ("Cases", "Traffic", "Real prompts", "Settings", "Method", "Gate", "Output")
@@ -50,7 +50,7 @@ class Setting(Flag):
     """A flag that is short for `--set NAME=VALUE`."""
 
 
-def _samples(value: Any) -> Any:
+def parse_samples(value: Any) -> Any:
     return value if value == "batch" else size(value)
 
 
@@ -120,7 +120,7 @@ class Plan(Gate):
     dataset_config: Annotated[str | None, Flag(PROMPTS, "NAME", "The data set's configuration.")] = None
     split: Annotated[str | None, Flag(PROMPTS, "NAME", "The data set's split.")] = None
     column: Annotated[str | None, Flag(PROMPTS, "NAME", "The column that holds the prompts.")] = None
-    samples: Annotated[int | Literal["batch"] | None, BeforeValidator(_samples), Flag(
+    samples: Annotated[int | Literal["batch"] | None, BeforeValidator(parse_samples), Flag(
         PROMPTS, "N|batch", "Use the first N rows, or exactly one batch. Default: all rows.")] = None
     chat: Annotated[bool, Flag(PROMPTS, SWITCH, "Send plain text through the chat template too.")] = False
     template_arg: Annotated[Pairs, Flag(
@@ -162,6 +162,9 @@ class Plan(Gate):
     def hidden_settings(self) -> dict[str, Any]:
         """The settings that engines are given beside a variant's own, and that are never saved."""
         return {}
+
+    def check_variant(self, variant: Variant) -> None:
+        """Raise `InputError` if this command cannot do its work on a variant."""
 
     def secrets(self) -> list[str]:
         return []

@@ -11,14 +11,14 @@ _FIRST_LABEL = 1000
 
 
 def next_step(run: Run) -> Step | None:
-    for round, case in remaining(run, _rounds(run)):
+    for round, case in remaining(run, rounds(run)):
         variants = [name for name in run.working(case) if name == round.alone]
         if variants and not _was_done_together(run, case) and not round_is_done(run, variants, case, round):
             return step_for(run, variants, case, round)
     return None
 
 
-def _rounds(run: Run) -> list[Round]:
+def rounds(run: Run) -> list[Round]:
     """A round for each variant in turn, in an order that is reversed each time.
 
     The baseline goes first, as its vocabulary decides the prompts.

@@ -31,8 +31,12 @@ class ModelShape:
 
     def is_cached(self, device: str, environment: dict[str, Any]) -> bool:
         """Whether the model mostly fits in a CPU's cache, so that memory bandwidth does not limit its speed."""
-        cache: int = environment.get("cpu_cache_bytes") or _USUAL_CACHE_BYTES
-        return device == "cpu" and self.dense_bytes + self.expert_bytes <= 2 * cache
+        return fits_in_cache(self.dense_bytes + self.expert_bytes, device, environment)
+
+
+def fits_in_cache(weights_bytes: int, device: str, environment: dict[str, Any]) -> bool:
+    cache: int = environment.get("cpu_cache_bytes") or _USUAL_CACHE_BYTES
+    return device == "cpu" and weights_bytes <= 2 * cache
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tokenpace.records.experiment import Budget, Experiment
 from tokenpace.records.model import DeviceLimits, Loaded, WorkerStart
 from tokenpace.records.notice import Notice
+from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.trial import Trial
 from tokenpace.records.work import Case
 
@@ -68,7 +69,7 @@ class End:
     limits: dict[str, DeviceLimits] | None = None  # by variant
 
 
-Record = Loaded | Trial | Compilation | WarmUp | Failure | Retry | Budget | Notice | End
+Record = Loaded | Trial | PartTimes | OperatorTimes | Compilation | WarmUp | Failure | Retry | Budget | Notice | End
 
 
 class Run:
@@ -85,6 +86,7 @@ class Run:
         self.warm_up_seconds: dict[tuple[str, Case], float] = {}
         self.notices: list[Notice] = []
         self.limits: dict[str, DeviceLimits] = {}
+        self.operator_times: dict[tuple[str, Case], OperatorTimes] = {}
         self.finished = False
         # How far the run has come since its budget last changed, which spares a policy a search from the start.
         self.latest_trial: Trial | None = None
@@ -92,6 +94,7 @@ class Run:
         self._trials: dict[tuple[str, Case], list[Trial]] = {}
         self._stepped_trials: dict[tuple[str, Case], list[Trial]] = {}
         self._partial_trials: dict[tuple[str, Case], list[Trial]] = {}
+        self._part_times: dict[tuple[str, Case], dict[tuple[int, int], PartTimes]] = {}
         self._failures: dict[tuple[str, Case | None], Failure] = {}
         self._requests_sent = Counter[str]()
         for record in records:
@@ -116,6 +119,10 @@ class Run:
                 trials = self._stepped_trials if record.turns else self._trials
                 trials.setdefault((record.variant, record.case), []).append(record)
                 self.latest_trial, self.latest_case = record, record.case
+            case PartTimes():
+                self._part_times.setdefault((record.variant, record.case), {})[record.round, record.index] = record
+            case OperatorTimes():
+                self.operator_times[record.variant, record.case] = record
             case Compilation():
                 self.compilations.append(record)
             case WarmUp():
@@ -130,6 +137,8 @@ class Run:
                 self._trials.pop((record.variant, record.case), None)
                 self._stepped_trials.pop((record.variant, record.case), None)
                 self._partial_trials.pop((record.variant, record.case), None)
+                self._part_times.pop((record.variant, record.case), None)
+                self.operator_times.pop((record.variant, record.case), None)
                 self.latest_trial = self.latest_case = None
             case Budget():
                 self.budget = record
@@ -177,6 +186,10 @@ class Run:
     def all_trials(self, variants: Iterable[str], case: Case) -> list[Trial]:
         """These variants' trials of a case, whole and stepped."""
         return [trial for name in variants for trial in (*self.trials(name, case), *self.stepped_trials(name, case))]
+
+    def part_times(self, variant: str, case: Case) -> list[PartTimes]:
+        """A row's profiled jobs. One that was repeated after an interruption counts once."""
+        return list(self._part_times.get((variant, case), {}).values())
 
     def requests_sent(self, variant: str) -> int:
         """How many prompts a variant has been sent. A conversation counts once."""

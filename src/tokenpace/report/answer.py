@@ -2,7 +2,7 @@
 
 from tokenpace.commands import COMMANDS
 from tokenpace.report import ranked, tables
-from tokenpace.report.answers import capacity, change, load, speed, winner
+from tokenpace.report.answers import capacity, change, load, profile, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.naming import with_short_names
 from tokenpace.summary.capacity import unmeasured_rows
@@ -21,6 +21,8 @@ def answer(figures: Figures) -> Section:
 
 
 def _speeds(figures: Figures) -> Section:
+    if figures.get("profile"):
+        return profile.answer(figures)
     if ranked.is_before_and_after(figures):
         return change.answer(figures)
     if any(len(ranking["order"]) > 1 for ranking in figures["rankings"]):

@@ -5,6 +5,7 @@ import json
 from io import StringIO
 from typing import Any
 
+from tokenpace.report.profile_tables import flat_columns
 from tokenpace.summary.schema import Figures, Row
 
 
@@ -26,6 +27,7 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
             **{k: v for k, v in row.get("limit", {}).items() if k not in ("text", "advice")},
         }
         flat |= _of_traffic(row) if "partial" in row else {}
+        flat |= flat_columns(figures, row)
         flat |= judged.get((row["variant"], str(row["case"])), {})
         rows.append(flat | {key: _scalar(value) for key, value in row["settings"].items() if key not in flat})
     blank = dict.fromkeys(key for row in rows for key in row)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenpace.commands import COMMANDS
-from tokenpace.report import problems, ranked, tables, traffic_tables
+from tokenpace.report import problems, profile_tables, ranked, tables, traffic_tables
 from tokenpace.report.answer import answer, ranked_table
 from tokenpace.report.answers import capacity
 from tokenpace.report.answers.tradeoffs import memory_and_outputs
@@ -39,7 +39,7 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
         heading(figures) if details else short_heading(figures),
         answer(figures),
         gate(figures) if gate_first else [],
-        _one_table(figures) if figures["rankings"] or not details else [],
+        *(profile_tables.opening(figures) or [_one_table(figures) if figures["rankings"] or not details else []]),
         [] if details else traffic_tables.by_turn(figures, details=False),
         *([*measurements(figures), speedups(figures), verdicts(figures)] if details else []),
         row_notes(figures) if details else problems.failures(figures),
@@ -63,6 +63,7 @@ def measurements(figures: Figures) -> list[Section]:
     work, limits = tables.work_table(rows), tables.limits_table(rows)
     return [
         [variants_table(figures["variants"])] if len(figures["variants"]) > 1 else [],
+        *profile_tables.details(figures),
         [tables.main_table(figures, details=True), _legend(rows)] if rows else [],
         [tables.percentiles_table(answered)] if answered and COMMANDS[figures["command"]].measures_a_server else [],
         traffic_tables.by_turn(figures),

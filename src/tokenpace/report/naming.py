@@ -9,6 +9,7 @@ from tokenpace.summary.schema import Figures
 _NAME_FIELDS = ("name", "variant", "baseline", "order", "tied")
 _SENTENCE_FIELDS = ("message", "text", "reasons", "doubts")
 _PARTS = ("variants", "rows", "comparisons", "rankings", "findings", "service_levels", "warnings", "gate")
+_PARTS_OF_A_PROFILE = ("profile", "profile_phases", "profile_differences")
 
 
 def with_short_names(figures: Figures) -> Figures:
@@ -23,7 +24,7 @@ def with_short_names(figures: Figures) -> Figures:
     def renamed(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [renamed(key, one) for one in value]
-        if isinstance(value, dict) and key in (*_PARTS, "against_best"):
+        if isinstance(value, dict) and key in (*_PARTS, *_PARTS_OF_A_PROFILE, "against_best"):
             return {inner: renamed(inner, one) for inner, one in value.items()}
         if key in _SENTENCE_FIELDS and value:
             return in_sentence.sub(lambda found: names[found[0]], value)

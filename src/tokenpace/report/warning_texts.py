@@ -1,5 +1,6 @@
 """The text of every kind of warning, with its fields in braces. docs/formats.md lists the codes."""
 
+from tokenpace.report.profile_warnings import PROFILE_TEXTS
 from tokenpace.report.traffic_warnings import TRAFFIC_TEXTS
 
 _UNCHANGED = "{setting}={value} changed nothing: "
@@ -162,7 +163,7 @@ _RUN = {
     "torn_line": "The last line of {path} was cut short, and is left out.",
 }
 
-TEXTS = _SETTINGS | _PROMPTS | _SERVERS | TRAFFIC_TEXTS | _MACHINE | _COMPARISONS | _RUN
+TEXTS = _SETTINGS | _PROMPTS | _SERVERS | TRAFFIC_TEXTS | PROFILE_TEXTS | _MACHINE | _COMPARISONS | _RUN
 
 NOISE_CAUSES = {
     "few_trials": "{amount} trials are few: {more}.",

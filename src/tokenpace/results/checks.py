@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Record, Run, Trial, WarmUp
+from tokenpace.records.profile import OperatorTimes, PartTimes
+from tokenpace.results.profile_checks import check_profile
 
 _LARGEST = 1e30
 _Amount = Annotated[float, Field(ge=0, lt=_LARGEST)]
@@ -54,6 +56,8 @@ def check_record(record: Record, run: Run) -> None:
     match record:
         case Trial():
             _check_trial(record, run)
+        case PartTimes() | OperatorTimes():
+            check_profile(record, run)
         case Loaded():
             if record.variant not in run.experiment.names:
                 raise ValueError(f"the header has no variant {record.variant!r}")

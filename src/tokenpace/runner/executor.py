@@ -60,7 +60,7 @@ class Executor:
                 if isinstance(step, Inspection):
                     if self._load(step):
                         import_module(f"tokenpace.runner.{step.task}").inspect(self, step)
-                elif self._load(step) and self._warm(step):
+                elif self._load(step) and self.warm(step):
                     (self._run_interleaved if step.turns else self._run_in_order)(step)
             except _DoNotFitTogether:
                 self.results.add(notice("alternating"))
@@ -80,7 +80,7 @@ class Executor:
                     raise _DoNotFitTogether
         return not any(self.run.failure(name, step.case) for name in names)
 
-    def _warm(self, step: Step) -> bool:
+    def warm(self, step: Step) -> bool:
         """Warm all the step's workers up. False if one failed."""
         self._announce(step)
         for name in self._starting_order(step):

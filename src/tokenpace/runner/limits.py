@@ -5,6 +5,7 @@ from functools import cache
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware.limits import limits_of
 from tokenpace.records import DeviceLimits, Loaded, ModelShape, Variant, notice
+from tokenpace.records.model import fits_in_cache
 from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.display import Display
 
@@ -24,9 +25,14 @@ def find_limits(results: ResultsFile, variants: list[Variant], display: Display)
     run, found = results.run, {}
     for variant in variants:
         loaded = run.loaded.get(variant.name)
-        if not (loaded and loaded.hardware and isinstance(loaded.shape, ModelShape) and run.has_trials(variant.name)):
+        if not (loaded and loaded.hardware and run.has_trials(variant.name)):
             continue
-        if not loaded.shape.is_cached(loaded.hardware, run.environment):
+        if isinstance(loaded.shape, ModelShape):
+            is_explained = not loaded.shape.is_cached(loaded.hardware, run.environment)
+        else:  # A profile sizes the parts of any architecture.
+            is_cached = fits_in_cache(loaded.weights_bytes or 0, loaded.hardware, run.environment)
+            is_explained = run.experiment.command == "profile" and not is_cached
+        if is_explained:
             found[variant.name] = limits(loaded.hardware, *_device_settings(variant, loaded))
     return {name: limits for name, limits in found.items() if limits}
 

@@ -60,6 +60,7 @@ def _measure(
 ) -> Measurement:
     cases = grid.cases(plan)
     for variant in variants:
+        plan.check_variant(variant)
         engines.check(plan.command, variant.settings, cases)
     source = _read_source(plan, cases, display)
     header = header_of(plan, variants, cases, source, redactor)

@@ -165,6 +165,10 @@ def _merged(parts: dict[str, Analysis]) -> Analysis:
         service_levels=gathered("service_levels", "variant"),
         warnings=[],
     )
+    if "profile" in first:
+        figures["profile"] = gathered("profile", "variant")
+        figures["profile_phases"] = gathered("profile_phases", "variant")
+        figures["profile_differences"] = gathered("profile_differences", "baseline", "variant")
     levels = ((label, level) for label, part in parts.items() for level in part.figures["service_levels"])
     for merged, (label, level) in zip(figures["service_levels"], levels, strict=True):
         merged["baseline"] = level["baseline"] and label_of(label, level["baseline"])

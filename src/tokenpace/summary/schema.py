@@ -6,6 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from tokenpace.records import CommandName, Notice, Settings, Status
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.speedups import Method, Verdict
+from tokenpace.summary.profile_schema import Difference, PartFigures, PhaseFigures
 from tokenpace.summary.traffic_schema import ServerState, ServiceLevel, SloResult, TurnFigures
 
 
@@ -123,6 +124,9 @@ class Figures(TypedDict):
     warnings: list[Warning]
     service_levels: list[ServiceLevel]
     gate: NotRequired[GateResult]
+    profile: NotRequired[list[PartFigures]]  # these three are of `profile` alone
+    profile_phases: NotRequired[list[PhaseFigures]]
+    profile_differences: NotRequired[list[Difference]]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
 from tokenpace.summary.noise import noise_notices
+from tokenpace.summary.profile import add_profile
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
 
@@ -52,6 +53,8 @@ def summarize(run: Run, baseline: str | None = None) -> Analysis:
     chosen = experiment.names[0] if baseline is None else named(baseline, analysis.figures["variants"])
     names = sorted(experiment.names, key=lambda name: name != chosen)
     capacity.add_ratios(analysis.figures["service_levels"], chosen)
+    if experiment.command == "profile":
+        add_profile(analysis, run, chosen)
     if experiment.options.get("find"):
         return analysis  # Each variant had probes of its own, so what is compared is the load that each holds.
     first, *others = variants = [VariantResults(run, name, name) for name in names]
