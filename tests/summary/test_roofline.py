@@ -61,7 +61,10 @@ def test_shares_and_ceilings():
         ({"step_s": 0.04, "shape": replace(SHAPE, kv_bytes=2e6)}, "memory", "a quantized cache"),
         ({"step_s": 0.08, "batch": 64}, "compute", "4.0x faster in bfloat16"),
         ({"step_s": 0.1, "settings": {"threads": 1}}, "overhead", "those of 8 threads and this had 1"),
-        ({"step_s": 0.1}, "overhead", "the engine's own work"),
+        ({"step_s": 0.1}, "overhead", "Decoding is near neither limit: it uses 10% of the bandwidth"),
+        ({"step_s": 0.1, "settings": {"engine": "transformers"}}, "overhead", "`tokenpace profile`"),
+        ({"step_s": 0.1, "settings": {"engine": "transformers", "compile": True}}, "overhead", "another engine"),
+        ({"step_s": 0.1, "settings": {"engine": "llama.cpp"}}, "overhead", "another engine"),
         ({"step_s": 0, "tokens": 1, "prompt": 150}, "compute", "Prefill is bound by compute: it uses 5% of the"),
     ],
 )

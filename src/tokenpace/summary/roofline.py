@@ -17,7 +17,7 @@ Bound = Literal["memory", "compute", "overhead"]
 
 _NEAR = 0.5  # of a limit; below it, most of the time goes on something else
 _MOST_TOKENS_A_TICK = 1.25
-_BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "overhead": "overhead"}
+_BOUNDS = {"memory": "bound by memory bandwidth", "compute": "bound by compute", "overhead": "near neither limit"}
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
         bound = "overhead"
     dtype, rounded = found.limits.dtype_for(found.loaded.arithmetic), float(f"{ceiling:.3g}")
     text = (
-        f"{name} is bound by {_BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
+        f"{name} is {_BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
         f"{dtype} compute, and its ceiling is {rounded:,g} tok/s."
     )
     return Limit(
@@ -172,12 +172,21 @@ def _advice(bound: Bound, found: Roofline, phase: Phase, or_batch: str) -> str:
     if bound == "overhead" and isinstance(threads, int) and threads < (limits.threads or 0):
         return f"The limits are those of {limits.threads} threads and this had {threads}, so try more."
     if bound == "overhead":
-        return f"The time goes on the engine's own work or on slow kernels, so try another engine{or_batch}."
+        return f"The limits do not say where the time goes{_way_to_look(found.loaded, or_batch)}."
     if bound == "compute":
         gain = limits.operations("float") / limits.operations(dtype)
         if gain > 1.3:
             return f"This device multiplies {gain:.1f}x faster in {limits.dtype_for('float')}, so try that dtype."
-        return "Only a smaller model or a faster device would help much; a larger batch would not."
+        return "A larger batch is unlikely to help: try a smaller model or a faster device."
     if phase.cost.cache_bytes > phase.cost.bytes / 2:
-        return "Most of what is read is the KV cache, so a quantized cache or a shorter context would help."
-    return f"Quantized weights{or_batch} would help; faster arithmetic would not."
+        return "Most of what is read is the KV cache, so try a quantized cache or a shorter context."
+    return f"Most of what is read is weights, so try quantized ones{or_batch}."
+
+
+def _way_to_look(loaded: Loaded, or_batch: str) -> str:
+    """Point to a profile where one can be made. Nothing measured so far tells slow kernels from an engine's loop."""
+    settings = loaded.settings
+    is_opaque = settings.get("compile") or settings.get("batching") == "continuous" or loaded.hardware == "mps"
+    if settings.get("engine") == "transformers" and not is_opaque:
+        return ", but `tokenpace profile` with the same options does"
+    return f", so compare another engine{or_batch}"

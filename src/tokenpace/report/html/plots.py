@@ -28,6 +28,7 @@ _LINE = 48  # characters of small text that fit across a chart, if they are wide
 _INK, _MUTED, _GRID, _PAPER = "#1a1a1a", "#666666", "#e4e4e4", "#ffffff"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", _INK)  # Okabe and Ito's
 _MARKERS = "osDP*Xph"  # There are no triangles, which stand for an interval that is cut.
+_HATCHES = ("", "////", "....", "\\\\\\\\", "xxxx", "----", "")  # They tell a stacked bar's colours apart in print.
 _DASHES = ("-", "--", ":", "-.")
 _VERDICT_COLOURS = {"faster": _COLOURS[0], "slower": _COLOURS[1], "same": _INK, "unclear": _MUTED}
 _CUT = "interval runs off the chart"
@@ -48,6 +49,7 @@ _STYLE = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": _GRID,
+    "hatch.linewidth": 0.5,
     "legend.frameon": False,
     "legend.fontsize": 8.5,
 }
@@ -334,14 +336,28 @@ def _bars(chart: Bars) -> _Drawing:
         axes.xaxis.set_major_formatter(_plain)
     lettering = {"va": "bottom", "fontsize": 8.5, "transform": axes.get_yaxis_transform()}
     lettering["bbox"] = {"facecolor": _PAPER, "edgecolor": "none", "pad": 1}
-    is_cut, bottom = False, 0.0
+    is_cut, bottom, stacked = False, 0.0, {}
     for bar, name, height in zip(bars, names, heights, strict=True):
         bottom += height
         axes.text(0, bottom - 1.35, name, **lettering)
         axes.text(1, bottom - 1.35, bar.text, ha="right", **lettering)
-        is_cut |= _draw_bar(drawing, bar, bottom - 0.75)
-    _legend(axes, {_CUT: _key(marker=">")} if is_cut else {})
+        if bar.segments:
+            stacked |= _draw_stack(drawing, bar, bottom - 0.7)
+        else:
+            is_cut |= _draw_bar(drawing, bar, bottom - 0.75)
+    _legend(axes, {_CUT: _key(marker=">")} if is_cut else stacked)
     return drawing
+
+
+def _draw_stack(drawing: _Drawing, bar: Bar, y: float) -> dict[str, Any]:
+    """Draw a bar's segments end to end, and return their handles for the legend."""
+    handles, left = {}, 0.0
+    for segment in bar.segments:
+        style = {"color": _colour(segment.colour), "hatch": _HATCHES[segment.colour % len(_HATCHES)]}
+        handles[segment.name] = drawing.axes.barh(y, segment.length, 1.2, left, edgecolor=_PAPER, linewidth=0, **style)
+        drawing.tips.append((left + segment.length / 2, y, segment.tip))
+        left += segment.length
+    return handles
 
 
 def _scale_speedups(axes: Any, bars: list[Bar]) -> None:

@@ -62,6 +62,16 @@ class Chart:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A stretch of a stacked bar. Segments of one name share an entry in the legend."""
+
+    name: str
+    length: float
+    colour: int
+    tip: str
+
+
+@dataclass(frozen=True)
 class Bar:
     name: str
     figure: Figure
@@ -69,6 +79,7 @@ class Bar:
     tip: str
     colour: int = 0
     verdict: Verdict | None = None
+    segments: list[Segment] = field(default_factory=list)  # if it is stacked; they add up to its figure
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""Clocks that are marked many times in a pass, and read once it has ended."""
+
+from itertools import pairwise
+from time import perf_counter
+from typing import Any, Protocol
+
+import torch
+
+from tokenpace.errors import MeasureError
+
+
+class Clock(Protocol):
+    def mark(self) -> None:
+        """Note the moment at which the device has done all that it has been given so far."""
+
+    def take_gaps(self) -> list[float]:
+        """Return the seconds from each mark to the next, and forget the marks."""
+
+
+class HostClock:
+    """For a CPU, which has finished an operator when its call returns."""
+
+    def __init__(self) -> None:
+        self._marks: list[float] = []
+
+    def mark(self) -> None:
+        self._marks.append(perf_counter())
+
+    def take_gaps(self) -> list[float]:
+        marks, self._marks = self._marks, []
+        return [after - before for before, after in pairwise(marks)]
+
+
+class CudaClock:
+    """For a GPU, which runs behind the host. A mark is an event in its queue, so nothing waits until the pass ends."""
+
+    def __init__(self, device: Any) -> None:
+        self._stream = torch.cuda.current_stream(device)
+        self._events: list[Any] = []  # They are used again, as making one costs more than recording it.
+        self._used = 0
+
+    def mark(self) -> None:
+        if self._used == len(self._events):
+            self._events.append(torch.cuda.Event(enable_timing=True))
+        self._events[self._used].record(self._stream)
+        self._used += 1
+
+    def take_gaps(self) -> list[float]:
+        events, self._used = self._events[: self._used], 0
+        if events:
+            events[-1].synchronize()
+        return [before.elapsed_time(after) / 1000 for before, after in pairwise(events)]
+
+
+def clock_for(devices: list[Any]) -> Clock:
+    if len(devices) == 1 and devices[0].type in ("cpu", "cuda"):
+        return CudaClock(devices[0]) if devices[0].type == "cuda" else HostClock()
+    places = ", ".join(map(str, devices))
+    raise MeasureError("error", f"cannot profile a model on {places}: it must be on the CPU or on one CUDA device")

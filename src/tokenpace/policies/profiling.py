@@ -1,0 +1,83 @@
+"""The policy of `tokenpace profile`: a trial, then the same job profiled, in turn; and last, a short trace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil, inf
+from statistics import median
+
+from tokenpace.metrics.formulas import completed, itl, ttft
+from tokenpace.policies import alternating, budget, stepping
+from tokenpace.policies.step import Inspection, Round, Step, step_for
+from tokenpace.records import Case, Run, TurnPlan
+from tokenpace.stats.stopping import row_is_precise
+
+_LEAST_ALONE, _LEAST_COMPARED = 2, 3  # profiled trials
+# Far longer than a comparison's, since what a hand-over costs falls on whichever part comes next.
+_TURN_SECONDS = 0.05
+_MOST_PREFILL_TURNS = 16
+
+
+@dataclass(frozen=True)
+class Profiling(Inspection):
+    """Run a step's jobs profiled: part by part or, with `by_operator`, under torch.profiler."""
+
+    step: Step
+    by_operator: bool = False
+
+
+def next_step(run: Run, one_at_a_time: bool) -> Step | Inspection | None:
+    total = budget.round_count(run, 1)
+    for round in alternating.rounds(run) if one_at_a_time else [Round(n, total, n) for n in range(total)]:
+        rows = [([name for name in run.working(c) if round.alone in (None, name)], c) for c in run.experiment.cases]
+        for variants, case in rows:
+            if variants and (step := _next_of_case(run, variants, case, round)):
+                return step
+        # Tracing comes after all timing, since on CUDA the profiler goes on slowing a process that has once used it.
+        for variants, case in rows if round.number == round.total - 1 else []:
+            if untraced := [name for name in variants if (name, case) not in run.operator_times]:
+                return _profiling(Step(untraced, case, round, 0), by_operator=True)
+    return None
+
+
+def _next_of_case(run: Run, variants: Sequence[str], case: Case, round: Round) -> Step | Inspection | None:
+    done = min(len(run.part_times(name, case)) for name in variants)
+    trial = step_for(run, variants, case, round, done)
+    latest = (round.label, trial.index - 1)
+    was_timed = all(latest in ((one.round, one.index) for one in run.trials(name, case)) for name in variants)
+    was_profiled = all(latest in ((one.round, one.index) for one in run.part_times(name, case)) for name in variants)
+    if was_timed and not was_profiled:
+        return _profiling(replace(trial, index=latest[1], turns=_turn_plan(run, variants, case)))
+    return None if _round_is_done(run, variants, case, round, done) else trial
+
+
+def _profiling(step: Step, by_operator: bool = False) -> Profiling:
+    return Profiling("profiling", step.variants, step.case, step.round, step, by_operator)
+
+
+def _round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round, done: int) -> bool:
+    if run.budget.num_trials:
+        return done >= budget.trials_due(run, round)
+    least = _LEAST_COMPARED if len(run.experiment.variants) > 1 else _LEAST_ALONE
+    if done < ceil(least * (round.number + 1) / round.total):
+        return False
+    profiled = [one for name in variants for one in run.part_times(name, case) if one.round == round.label]
+    spent = budget.seconds_spent(run, variants, case, round) + sum(one.cost_s for one in profiled)
+    share = run.budget.max_time / round.total / (len(run.experiment.variants) if round.alone else 1)
+    is_precise = done >= budget.LEAST_TRIALS and all(row_is_precise(run, name, case) for name in variants)
+    return spent >= share or done >= budget.MOST_TRIALS or is_precise
+
+
+def _turn_plan(run: Run, variants: Sequence[str], case: Case) -> TurnPlan | None:
+    """Size the turns by the quickest variant, so that all are profiled at the same speed of the machine."""
+    if not stepping.may_step(run, variants):
+        return None
+    traces = [completed(run.trials(name, case)[0]) for name in variants]
+    prefill = min(median(ttft(trace)[0] for trace in own) for own in traces)
+    step = min(median([gap for trace in own for gap in itl(trace)] or [inf]) for own in traces)
+    return TurnPlan(
+        _TURN_SECONDS,
+        prefill_turns=max(1, min(_MOST_PREFILL_TURNS, int(prefill / _TURN_SECONDS))),
+        decode_turns=1,
+        decode_steps=int(_TURN_SECONDS / step) | 1,  # odd, so that profiled and unprofiled steps begin turns alike
+        variants=len(variants),
+    )

@@ -1,0 +1,79 @@
+"""Where a model's time went. These records are apart from its trials, so that no timed figure can rest on them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from tokenpace.records.work import Case
+
+Phase = Literal["prefill", "decode"]
+Part = Literal["attention", "mlp", "norm", "embedding", "head", "sampling", "other"]
+# "outside" is time outside any operator on a CPU, and time with the device idle on a GPU.
+Kind = Literal["matmul", "attention", "other", "outside"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+PARTS: tuple[Part, ...] = get_args(Part)
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A batch's prefill, or one step of its decoding, until its tokens reached the host."""
+
+    batch: int  # its number within the job
+    step: int  # 0 for the prefill
+    seconds: float
+    parts: dict[Part, float] | None = None  # The seconds in each. None if the pass was not profiled.
+    cache_bytes: int | None = None  # the size of the KV cache and any recurrent state after it
+
+    @property
+    def phase(self) -> Phase:
+        return "decode" if self.step else "prefill"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The stored bytes of the weights that a part multiplies by."""
+
+    dense_bytes: int
+    expert_bytes: int = 0
+    active_share: float | None = None  # of the experts, for one token; None where the config does not say
+
+
+@dataclass(frozen=True)
+class PartTimes:
+    """One job, timed part by part. Every other step of its decoding ran unprofiled, as a check on the rest.
+
+    It had the prompts of the trial with the same round and index, and ran straight after it.
+    """
+
+    variant: str
+    case: Case
+    passes: list[Pass]
+    weights: dict[Part, Weights] = field(default_factory=dict)
+    round: int = 0
+    index: int = 0
+    alone: bool = False  # the other variants were unloaded
+    took_turns: bool = False  # with the other variants, within the job
+    cost_s: float = 0.0  # what it took from the budget
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    """What one operator took in one part of a pass, by torch.profiler. On a GPU it is the time of its kernels."""
+
+    phase: Phase
+    part: Part
+    kind: Kind
+    name: str  # empty for time outside any operator
+    seconds: float
+
+
+@dataclass(frozen=True)
+class OperatorTimes:
+    """A short job under torch.profiler. Its passes that have no `parts` ran with the profiler switched off."""
+
+    variant: str
+    case: Case
+    passes: list[Pass]
+    operators: list[OperatorTime]
+    on_gpu: bool = False
+    perfetto: str | None = None  # the file that its trace was saved as

@@ -1,0 +1,13 @@
+"""The texts of the warnings about a profile."""
+
+PROFILE_TEXTS = {
+    "profiler_overhead": (
+        "Timing the parts added {added:.0%} to {phase} at {where}. The small parts read too high, as its modules do "
+        "little work for each call: a larger batch or model would show truer shares."
+    ),
+    "unplaced_time": (
+        "{share:.0%} of {phase} at {where} is in no part that tokenpace knows. It is the library's own loop, or "
+        "modules with unusual names: --perfetto shows which."
+    ),
+    "unsaved_trace": "The trace could not be saved as {path}: {cause}. The figures stand.",
+}

@@ -1,0 +1,81 @@
+"""`tokenpace profile` as a user runs it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import SAVED, cli, json_lines
+
+import tokenpace
+from tokenpace import InputError
+
+
+def test_the_example_writes_a_report_that_its_results_file_gives_again(tiny, no_orphans):
+    flags = ["-p", "16", "-g", "6", "-n", "2", "--vary", "attention=sdpa,eager", "--perfetto", "trace.json"]
+    done = cli("profile", tiny(), *flags, "-o", "profile.html")
+    assert done.returncode == 0, done.stderr
+    (results,) = Path("tokenpace-results").iterdir()
+    summary = tokenpace.read(results)
+    assert done.stdout == summary.render() and "Decoding with attention=sdpa takes" in done.stdout
+    assert Path("profile.html").read_text() == summary.render("html")
+    assert [row["trials"] for row in summary.rows] == [2, 2] and len(summary.to_dict()["profile"]) == 2 * 2 * 7
+    assert [line["took_turns"] for line in json_lines(results) if line["type"] == "parttimes"] == [True] * 4
+    for name in ("trace-1-attention-sdpa.json", "trace-2-attention-eager.json"):
+        assert json.loads(Path(name).read_text())["traceEvents"] and name in done.stdout
+
+
+def test_the_api_writes_a_report_too(tiny):
+    summary = tokenpace.profile(tiny("gpt2"), prompt_tokens=8, generation_tokens=1, num_trials=1, output="profile.md")
+    assert summary.path.parent.name == "tokenpace-results" and summary.exit_code == 0
+    assert "**Prefill takes" in Path("profile.md").read_text() == summary.render("markdown")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine": "mlx"}, "cannot profile the mlx engine"),
+        ({"model": "model.gguf"}, "cannot profile the llama.cpp engine"),
+        ({"vary": "ranks=1,2"}, "sharded over ranks"),
+        ({"vary": "batching=static,continuous"}, "batching=continuous"),
+        ({"set": "compile=true"}, "a compiled graph"),
+        ({"device": "mps"}, "on MPS"),
+        ({"set": "generate.prompt_lookup_num_tokens=3"}, "speculative decoding"),
+        ({"perfetto": "trace.txt"}, "ends in .json or .json.gz"),
+        ({"perfetto": "no/trace.json"}, "there is no folder no"),
+        ({"perfetto": "same.json", "output": "same.json"}, "both the report and the trace"),
+        ({"output": "no/profile.html"}, "there is no folder no"),
+        ({"output": "run.json"}, "a report must not replace"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_loads(options, message):
+    shutil.copy(SAVED / "1-run.jsonl", "run.json")
+    with pytest.raises(InputError, match=message):
+        tokenpace.profile(**{"model": "no-such-model"} | options)
+    assert not Path("tokenpace-results").exists()
+
+
+def test_saved_profiles_go_side_by_side_and_can_be_compared():
+    for name in ("old.jsonl", "new.jsonl"):
+        shutil.copy(SAVED / "2-profile.jsonl", name)
+    assert "Decoding with new: attention=sdpa takes" in " ".join(
+        tokenpace.read("old.jsonl", "new.jsonl").render().split()
+    )
+    assert tokenpace.compare("old.jsonl", "new.jsonl").comparisons
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [
+        ("parttimes", {"variant": "another"}, "a row that has no trial"),
+        ("parttimes", {"passes": []}, "no profiled prefill"),
+        ("parttimes", {"passes": [{"batch": 0, "step": 0, "seconds": 0, "parts": {"mlp": 0}}]}, "impossible"),
+        ("parttimes", {"weights": {"mlp": {"dense_bytes": 1, "active_share": 2}}}, "impossible"),
+        ("operatortimes", {"operators": [{"phase": "decode", "part": "wing"}]}, "Input should be"),
+    ],
+)
+def test_a_damaged_profile_is_named_by_its_line(kind, changes, cause):
+    lines = [line | changes if line["type"] == kind else line for line in json_lines(SAVED / "2-profile.jsonl")]
+    Path("damaged.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    with pytest.raises(InputError, match=rf"line \d+, is damaged: .*{cause}"):
+        tokenpace.read("damaged.jsonl")

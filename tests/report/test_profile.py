@@ -1,0 +1,70 @@
+"""What a profile's report says."""
+
+import re
+
+import pytest
+from profiles import STEP, profile_run
+
+import tokenpace
+from tokenpace.records import Case
+from tokenpace.summary.single import summarize
+
+
+def summary(*arguments, **options):
+    run = profile_run(*arguments, **options)
+    return tokenpace.Summary(summarize(run), runs={"": run})
+
+
+def prose(found, **options):
+    return " ".join(found.render(**options).split())
+
+
+def test_it_leads_with_the_parts_and_then_the_kinds_of_work():
+    text = prose(summary())
+    assert "Decoding takes 100 ms a step: 50% mlp, 30% attention, 10% head and 6% norm. Prefill takes 500 ms:" in text
+    assert "a step is about 72% matrix products, 14% other operators, 14% outside operators" in text
+    assert "Of the device's bandwidth, mlp uses 50%, attention uses 25% and head uses 62%." in text
+    assert "Timing the parts changed a step by +0%, and torch.profiler by +28%." in text
+    assert "aten::mm" in prose(summary(), details=True) and "aten::mm" not in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "sentence"),
+    [
+        ({"attention": 0.04, "other": 0.005}, "b loses 11.0 ms a step against a, 10.0 of them in attention."),
+        ({"mlp": 0.02, "head": 0.005}, "b gains 35.0 ms a step against a, 30.0 of them in mlp and 5.00 in head."),
+        ({"mlp": 0.02, "norm": 0.016}, "against a: it gains 30.0 ms in mlp and loses 10.0 ms in norm."),
+        (
+            {"norm": 0.009},
+            "In decoding, b cannot be told apart from a: +3.00 ms (-2.39 to +8.39). But it loses 3.00 ms in norm.",
+        ),
+        ({}, "In decoding, b cannot be told apart from a: +0.00 ms (-5.39 to +5.39). In prefill"),
+    ],
+)
+def test_a_difference_is_told_only_where_it_is_beyond_the_noise(changes, sentence):
+    assert sentence in prose(summary({"a": STEP, "b": STEP | changes}))
+
+
+def test_prefill_alone_and_a_run_cut_short_before_its_trace():
+    run = profile_run(case=Case(64, 1, 1))
+    run.operator_times.clear()
+    found = tokenpace.Summary(summarize(run), runs={"": run})
+    assert "Prefill takes 500 ms: 50% mlp" in prose(found) and "Decoding takes" not in prose(found)
+    assert "Prefill by part" in found.render("html") and "by kind of work" not in found.render("html")
+
+
+def test_markdown_and_csv_have_the_parts():
+    found = summary({"a": STEP, "b": STEP | {"mlp": 0.07}})
+    assert re.search(
+        r"\| mlp \| 50.0 \(50%\) \| 70.0 \(58%\) \| \\?\+20.0 \(.*\) \| slower \|", found.render("markdown")
+    )
+    assert [row["decode_mlp_ms"] for row in found.flat_rows()] == pytest.approx([50, 70])
+
+
+def test_the_page_opens_with_stacked_charts_and_keeps_names_as_text(opened):
+    page = opened(summary({"a": STEP, "<b>$x$": STEP | {"mlp": 0.07}}).render("html"))
+    assert page.locator("#answer .title").first.inner_text().startswith("<b>$x$ loses 20.0 ms a step")
+    charts = page.locator("#charts figure")
+    assert charts.count() == 4 and "Decoding by part" in charts.first.text_content()
+    assert "<b>$x$\nmlp: 70 ms, 58%" in charts.first.locator(".spot title").all_text_contents()
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
