@@ -14,7 +14,7 @@ SCRIPTED = ["run", "--engine", "scripted", "-p", "8", "-g", "4", "-n", "3"]
 
 def test_the_public_names():
     assert {name for name in dir(tokenpace) if callable(getattr(tokenpace, name))} == {
-        *("InputError", "Summary", "compare", "load", "read", "run", "tokenize")
+        *("InputError", "Summary", "compare", "load", "profile", "read", "run", "tokenize")
     }
 
 
