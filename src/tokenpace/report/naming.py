@@ -8,7 +8,12 @@ from tokenpace.summary.schema import Figures
 
 _NAME_FIELDS = ("name", "variant", "baseline", "order", "tied", "best", "finalist")
 _SENTENCE_FIELDS = ("message", "text", "reasons", "doubts", "reason")
-_PARTS = ("variants", "rows", "comparisons", "rankings", "findings", "quality", "service_levels", "warnings", "gate")
+# The parts of a summary that have such fields within them.
+_PARTS = (
+    *("variants", "rows", "comparisons", "findings", "quality", "service_levels", "warnings", "gate"),
+    *("rankings", "against_best", "cost", "against_cheapest"),
+    *("profile", "profile_phases", "profile_differences", "tuning", "candidates"),
+)
 
 
 def with_short_names(figures: Figures) -> Figures:
@@ -23,14 +28,7 @@ def with_short_names(figures: Figures) -> Figures:
     def renamed(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [renamed(key, one) for one in value]
-        if isinstance(value, dict) and key in (
-            *_PARTS,
-            "against_best",
-            "cost",
-            "against_cheapest",
-            "tuning",
-            "candidates",
-        ):
+        if isinstance(value, dict) and key in _PARTS:
             return {inner: renamed(inner, one) for inner, one in value.items()}
         if key in _SENTENCE_FIELDS and value:
             return in_sentence.sub(lambda found: names[found[0]], value)

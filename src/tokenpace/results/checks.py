@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Record, Run, Trial, WarmUp
+from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.quality import Score
 from tokenpace.records.tuning import Final, Spent
+from tokenpace.results.profile_checks import check_profile
 from tokenpace.results.tuning_checks import check_tuning_header, check_tuning_record
 
 _LARGEST = 1e30
@@ -62,6 +64,8 @@ def check_record(record: Record, run: Run) -> None:
     match record:
         case Trial():
             _check_trial(record, run)
+        case PartTimes() | OperatorTimes():
+            check_profile(record, run)
         case Loaded():
             if record.variant not in run.experiment.names:
                 raise ValueError(f"the header has no variant {record.variant!r}")

@@ -71,6 +71,7 @@ def _measure(
 ) -> Measurement:
     cases = grid.cases(plan)
     for variant in variants:
+        plan.check_variant(variant)
         engines.check(plan.command, variant.settings, cases)
         if has_model_object(variant.settings) and (plan.resume or plan.retry_failed):
             raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
