@@ -12,6 +12,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.tokens import token_trace
 from tokenpace.engines.transformers import devices
+from tokenpace.engines.transformers.compiling import compile_seconds
 from tokenpace.errors import MeasureError
 from tokenpace.records import Job, Request, Trace, fits_context
 
@@ -116,7 +117,8 @@ class StaticBatches:
     @contextmanager
     def _pausing_between_layers(self, stopwatch: Stopwatch) -> Iterator[None]:
         """Let the stopwatch pause within a pass, unless the hooks for that would make compiled code compile again."""
-        layers = self._layers if stopwatch.takes_turns and "compile_config" not in self._options else []
+        is_compiled = "compile_config" in self._options or compile_seconds()  # The user's own code may have done it.
+        layers = self._layers if stopwatch.takes_turns and not is_compiled else []
 
         def before_layer(number: int, *_: Any) -> None:
             if stopwatch.pauses_before(number, len(layers)):
