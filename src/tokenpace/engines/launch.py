@@ -21,6 +21,8 @@ from tokenpace.errors import ChildDied, InputError, MeasureError
 
 _READY_WITHIN = 1800
 _QUIET_SECONDS = 0.04
+_ONE_WAIT_SECONDS = 0.5  # after which `wait_until_quiet` gives up
+_EXIT_SECONDS = 20
 
 
 def raise_file_limit() -> int:
@@ -36,6 +38,12 @@ def raise_file_limit() -> int:
 def _has_left_our_group(process: psutil.Process) -> bool:
     with suppress(ProcessLookupError):
         return os.getpgid(process.pid) != os.getpgrp()
+    return False
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
@@ -63,7 +71,8 @@ class LaunchedServer:
             time.sleep(0.05)
         raise MeasureError("timeout", f"the server was not ready within {_READY_WITHIN} s")
 
-    def _processes(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
+        """The server, and then all that it has started."""
         with suppress(psutil.Error):
             server = psutil.Process(self.process.pid)
             return [server, *server.children(recursive=True)]
@@ -75,7 +84,7 @@ class LaunchedServer:
         if not stopwatch.takes_turns:
             yield
             return
-        processes = self._processes()
+        processes = self.processes()
         if any(_has_left_our_group(process) for process in processes):
             # Only this group is woken and ended when a run is killed, so such a process could stay stopped for ever.
             raise MeasureError("error", "the server has a process in a group of its own: use --interleave trials")
@@ -99,17 +108,32 @@ class LaunchedServer:
         """Return the CPU time that the server and its children have used."""
         seconds = 0.0
         with suppress(psutil.Error):
-            for one in self._processes():
+            for one in self.processes():
                 seconds += sum(one.cpu_times()[:2])
         return seconds
 
-    def wait_until_quiet(self) -> None:
-        """Wait for the server to stop using the CPU, so that it does not slow the next trial."""
-        wait_until_quiet(self.cpu_seconds, _QUIET_SECONDS)
+    def wait_until_quiet(self, spinning_seconds: float = 0) -> None:
+        """Wait for the server to stop using the CPU, so that it does not slow the next trial.
+
+        `spinning_seconds` is for a server that is known to go on polling for longer than most.
+        """
+        for _ in range(max(1, round(spinning_seconds / _ONE_WAIT_SECONDS))):
+            wait_until_quiet(self.cpu_seconds, _QUIET_SECONDS)
 
     def stop(self) -> None:
+        """End the server and all that it started, so that their memory is free."""
+        if children := self.processes()[1:]:
+            self.process.terminate()  # so that it can remove what its processes share
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_EXIT_SECONDS)
         self.process.kill()
         self.process.wait()
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while any(map(_is_alive, children)) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def check(self, patience: float = 0) -> None:
         """Raise ChildDied if the server has exited, or does within `patience` seconds.

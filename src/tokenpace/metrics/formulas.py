@@ -90,6 +90,27 @@ def wasted_share(trial: Trial) -> float | None:
     return wasted / (wasted + sum(t.prompt_tokens + t.generated_tokens for t in traces))
 
 
+def tokens_per_step(trial: Trial) -> float | None:
+    """Return the tokens that a speculating request gains from each step of decoding.
+
+    The first step is left out, as it is from decode speed: some engines draft in it, and some do not.
+    """
+    traces = completed(trial)
+    if any(t.accepted_tokens is None for t in traces):
+        return None
+    steps = sum(t.generated_tokens - (t.accepted_tokens or 0) - 1 for t in traces)
+    return _rate(sum(t.generated_tokens - (t.accepted_in_prefill or 0) - 1 for t in traces), steps)
+
+
+def acceptance_rate(trial: Trial) -> float | None:
+    """Return the share of drafted tokens that were accepted, and so each saved a step."""
+    traces = completed(trial)
+    drafted = sum(t.drafted_tokens or 0 for t in traces)
+    if not drafted or any(t.accepted_tokens is None for t in traces):
+        return None
+    return sum(t.accepted_tokens or 0 for t in traces) / drafted
+
+
 def cache_hit_share(traces: Iterable[Trace]) -> float | None:
     """Return the share of prompt tokens that the server took from its cache, or None if it never told.
 

@@ -1,25 +1,60 @@
-"""Whether a variant's settings switch on speculative decoding."""
+"""Whether a variant speculates, and when its acceptance says nothing of real use."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
-from tokenpace.records import Settings
+from tokenpace.records import Notice, Run, Settings, Trace, notice
 
+_KEYS = ("draft_model", "prompt_lookup")
 _TRANSFORMERS_KEYS = ("generate.prompt_lookup_num_tokens", "generate.assistant_early_exit", "generate.use_mtp")
-# llama-server's flags that name a draft model or a method, in old and new spellings. The rest only tune those.
-_LLAMA_FLAG = re.compile(
+# llama-server's flags that name a draft model or a method, in old and new spellings, and then vLLM's.
+_SERVER_FLAG = re.compile(
     r"""(?<![^\s'"])(
         (-md|-hfd|-hfrd|--model-draft|--hf-repo-draft|--spec-draft-(model|hf)|--spec-default|--fim-\S+-spec)(?![\w-])
         | --spec-type(?![\s='"]+none(?![\w,]))
+        | (-sc|--speculative-config|--spec-method|--spec-model)(?![\w-])
     )""",
     re.VERBOSE,
 )
 _LLAMA_VARIABLE = re.compile(r"env\.LLAMA_ARG_(SPEC_TYPE|SPEC_DRAFT_MODEL|SPEC_DRAFT_HF_REPO|MODEL_DRAFT|HFD_REPO)")
+# The servers' methods that draft from the answers to earlier requests.
+_REMEMBERING = re.compile(r"ngram[-_]mod\b(?!-)|ngram[-_]cache|--spec[-_]default|\bsuffix\b")
 
 
 def speculative_setting(settings: Settings) -> str | None:
     """The setting or flag that switches speculation on, if there is one."""
     for key, value in settings.items():
-        if (key in _TRANSFORMERS_KEYS or _LLAMA_VARIABLE.fullmatch(key)) and value and value != "none":
+        if (key in _KEYS + _TRANSFORMERS_KEYS or _LLAMA_VARIABLE.fullmatch(key)) and value and value != "none":
             return key
-    flag = _LLAMA_FLAG.search(str(settings.get("server_args", "")).replace("_", "-"))
+    flag = _SERVER_FLAG.search(str(settings.get("server_args", "")).replace("_", "-"))
     return f"{flag[1]} in server_args" if flag else None
+
+
+def speculation_notices(run: Run) -> Iterator[Notice]:
+    """Warn of each speculating variant that drafted nothing, or whose acceptance was not that of real text."""
+    for name, loaded in run.loaded.items():
+        if setting := speculative_setting(loaded.settings):
+            trials = (trial for case in run.experiment.cases for trial in run.trials(name, case))
+            traces = [trace for trial in trials for trace in trial.traces]
+            if traces and all(trace.drafted_tokens == 0 for trace in traces):
+                yield replace(notice("no_effect.no_drafts", setting=setting), variant=name)
+            if traces and (unreal := _unreal_acceptance(run, loaded.settings, traces)):
+                yield replace(unreal, variant=name)
+
+
+def _unreal_acceptance(run: Run, settings: Settings, traces: list[Trace]) -> Notice | None:
+    if settings.get("random_weights"):
+        return notice("unreal_acceptance.random_weights")
+    if any(case.prompt_tokens for case in run.experiment.cases):
+        return notice("unreal_acceptance.random_prompts")
+    if method := _REMEMBERING.search(f"{settings.get('server_args')} {settings.get('env.LLAMA_ARG_SPEC_TYPE')}"):
+        return notice("unreal_acceptance.remembered", method=method[0])
+    if run.experiment.options.get("ignore_eos") and any(map(_may_have_passed_eos, traces)):
+        return notice("unreal_acceptance.past_eos")
+    return None
+
+
+def _may_have_passed_eos(trace: Trace) -> bool:
+    """llama-server ignores EOS by never choosing it, so where its answer would have ended is unknown."""
+    return trace.ignored_eos_at is not None or trace.known_tokens is not None

@@ -1,11 +1,13 @@
 """llama.cpp, through the user's own llama-server."""
 
 import re
+from collections.abc import Sequence
 from shutil import which
 from typing import Any, Literal
 
 from tokenpace.engines import Engine, Progress
-from tokenpace.records import Settings
+from tokenpace.engines.speculation import SPECULATION_SETTINGS, drafting
+from tokenpace.records import Case, Settings
 
 SERVER = "llama-server"
 HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w.-]+)")
@@ -21,6 +23,7 @@ SETTINGS: dict[str, Any] = {
     "threads": int,
     "kv_cache": Literal["f16", "f32", "bf16", "quantized", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"],
     "prefill_step_size": int,
+    **SPECULATION_SETTINGS,
 }
 
 
@@ -33,6 +36,13 @@ def claims(settings: Settings) -> bool:
     """Tell whether the model is a GGUF file, or a `repo:quant` on the Hub."""
     model: str = settings["model"]
     return model.lower().endswith(".gguf") or bool(HUB_NAME.fullmatch(model))
+
+
+def check(settings: Settings, cases: Sequence[Case]) -> None:
+    if drafting(settings) and "draft_model" in settings:
+        from tokenpace.engines.llama_cpp.speculation import check_local_pair
+
+        check_local_pair(settings)
 
 
 def load(settings: Settings, progress: Progress) -> Engine:

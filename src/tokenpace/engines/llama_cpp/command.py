@@ -2,14 +2,14 @@
 
 import os
 import re
-import shlex
 import subprocess
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from shutil import which
 
 from tokenpace.engines.llama_cpp import INSTALL, SERVER
 from tokenpace.engines.llama_cpp.cores import performance_cores
+from tokenpace.engines.private_server import extra_arguments, find_program
 from tokenpace.engines.ranks import LOOPBACK
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
@@ -54,12 +54,8 @@ class Command:
     """How to start llama-server with one variant's settings."""
 
     def __init__(self, settings: Settings) -> None:
-        program = which(os.path.expanduser(settings.get("server", SERVER)))  # noqa: PTH111
-        if not program:
-            missing = f"server={settings['server']} is no program" if "server" in settings else f"no {SERVER} on PATH"
-            raise InputError(f"{missing}: {INSTALL}")
-        self._program = program
-        self.extra = _extra_arguments(settings.get("server_args", ""))
+        self._program = program = find_program(settings, SERVER, INSTALL)
+        self.extra = extra_arguments(settings, _RESERVED_FLAGS)
         self.gpus = _chosen(settings.get("device", "auto"), _gpus(program))
         self.threads: int = settings.get("threads") or performance_cores()
         self.kv_type: str = settings.get("kv_cache", "f16").replace("quantized", "q8_0")
@@ -74,7 +70,7 @@ class Command:
             name: value for name, value in self._inherited.items() if name.startswith(_OPTION_VARIABLES)
         }
 
-    def words(self, model: Path, slots: int, slot_tokens: int) -> list[str]:
+    def words(self, model: Path, slots: int, slot_tokens: int, drafting: Sequence[str] = ()) -> list[str]:
         """Return the command line of a server with this many slots, each with this much context."""
         options = {
             "--model": model,
@@ -90,7 +86,11 @@ class Command:
             # With a smaller batch, some requests would decode while others still prefill.
             "--batch-size": max(self.step_tokens, slots * slot_tokens),
         }
-        return [self._program, *(str(word) for option in options.items() for word in option), *self.extra]
+        return [self._program, *(str(word) for option in options.items() for word in option), *drafting, *self.extra]
+
+    def usage(self) -> str:
+        """Return this build's help, which tells how it spells the flags that have been renamed."""
+        return _output(self._program, "--help")
 
     def variables(self) -> dict[str, str]:
         """Return the server's environment."""
@@ -108,32 +108,23 @@ class Command:
         return "mps" if self.gpus[0].startswith(("MTL", "Metal")) else None
 
 
-def _extra_arguments(text: str) -> list[str]:
-    """Split `server_args` into words, and refuse the flags that tokenpace sets itself."""
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise InputError(f"server_args: {error}") from None
-    for word in words:
-        flag = word.partition("=")[0].replace("_", "-")
-        if flag in _RESERVED_FLAGS:
-            raise InputError(f"server_args cannot hold {flag}: {_RESERVED_FLAGS[flag]}")
-    return words
-
-
 def _logical_batch(words: list[str]) -> int | None:
     """Return the user's own `--batch-size`, which also caps the size of a prefill step."""
     sizes = [value for flag, value in pairwise(words) if flag.replace("_", "-") in ("-b", "--batch-size")]
     return int(sizes[-1]) if sizes and sizes[-1].isdigit() else None
 
 
-def _gpus(program: str) -> list[str]:
-    """List the GPUs that this build of llama-server sees."""
+def _output(program: str, flag: str) -> str:
     try:
-        listing = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=120, check=True)
+        return subprocess.run([program, flag], capture_output=True, text=True, timeout=120, check=True).stdout
     except (OSError, subprocess.SubprocessError) as error:
         raise InputError(f"{program} does not work as llama-server: {error}") from None
-    return [name for name in re.findall(r"^ +(\S+): ", listing.stdout, re.MULTILINE) if name != "BLAS"]
+
+
+def _gpus(program: str) -> list[str]:
+    """List the GPUs that this build of llama-server sees."""
+    listing = _output(program, "--list-devices")
+    return [name for name in re.findall(r"^ +(\S+): ", listing, re.MULTILINE) if name != "BLAS"]
 
 
 def _chosen(asked: str, gpus: list[str]) -> list[str]:

@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
-from tokenpace.client.answers import error_text
 from tokenpace.client.capture import Capture
-from tokenpace.client.events import StreamError, events
+from tokenpace.client.events import StreamError
+from tokenpace.engines.private_server import json_events
+from tokenpace.engines.speculation import with_reported_drafts
 from tokenpace.records import Job, Request, Trace, fingerprint
+
+Stream = list[tuple[float, Any]]  # one request's events, each with its time of arrival
 
 GREEDY: dict[str, Any] = {
     "stream": True,
@@ -19,6 +23,7 @@ GREEDY: dict[str, Any] = {
 # The server parses even a plain completion as a chat message, and cancels it at the first byte that is not UTF-8.
 # This parser accepts anything.
 UNPARSED = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
+TIMED = {"timings_per_token": True}
 
 
 def groups(job: Job) -> list[Sequence[Request]]:
@@ -36,20 +41,29 @@ def as_request(group: Sequence[Request], fields: dict[str, Any]) -> Request:
     return Request(json.dumps(body), sum(request.max_tokens + len(request.ids) for request in group))
 
 
-def to_traces(capture: Capture, group: Sequence[Request]) -> list[Trace]:
+def to_traces(capture: Capture, group: Sequence[Request], counts_drafts: bool = False) -> list[Trace]:
     """Split the captured answer to a group into one trace for each request."""
-    if capture.error:
-        raise StreamError(capture.error)
-    streams: list[list[tuple[float, Any]]] = [[] for _ in group]
-    for time, name, data in events(capture.chunks()):
-        event = json.loads(data.decode(errors="replace"))
-        if name == b"error" or "error" in event:
-            raise StreamError(f"error event: {error_text(event)}")
+    streams: list[Stream] = [[] for _ in group]
+    for time, event in json_events(capture):
         streams[event["index"]].append((time, event))
-    return [_trace(capture.sent, stream, request) for stream, request in zip(streams, group, strict=True)]
+    trace = _speculative_trace if counts_drafts else _trace
+    return [trace(capture.sent, stream, request) for stream, request in zip(streams, group, strict=True)]
 
 
-def _trace(sent: float, stream: list[tuple[float, Any]], request: Request) -> Trace:
+def _speculative_trace(sent: float, stream: Stream, request: Request) -> Trace:
+    """Build the trace of a request that was sent with `TIMED`, with a tick for each step.
+
+    The server sends a step's tokens one by one. They have the same time on its own clock.
+    """
+    steps = [
+        list(step) for _, step in groupby(stream[:-1], lambda item: item[1].get("timings", {}).get("predicted_ms"))
+    ]
+    trace = _trace(sent, [(step[-1][0], event) for step in steps for _, event in step] + stream[-1:], request)
+    counts = stream[-1][1]["timings"]
+    return with_reported_drafts(trace, counts.get("draft_n", 0), counts.get("draft_n_accepted", 0), max(1, len(steps)))
+
+
+def _trace(sent: float, stream: Stream, request: Request) -> Trace:
     """Build one request's trace from its events.
 
     A token that ends inside a character gets no event. It is counted with the next, and its id is never sent.

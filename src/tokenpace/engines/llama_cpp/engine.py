@@ -1,39 +1,37 @@
 """The llama.cpp engine: a private llama-server, started anew whenever a case needs other sizes."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Sequence
 from math import ceil
 from time import perf_counter
 from typing import Any
 
 import uvloop
 
-from tokenpace.client.driver import Driver
-from tokenpace.client.events import StreamError
-from tokenpace.client.http import Client
+from tokenpace.client.capture import Capture
 from tokenpace.engines import Progress, page_cache
-from tokenpace.engines.launch import LaunchedServer, raise_file_limit
-from tokenpace.engines.llama_cpp import completion, files
+from tokenpace.engines.launch import raise_file_limit
+from tokenpace.engines.llama_cpp import SERVER, completion, files, speculation
 from tokenpace.engines.llama_cpp.command import STEP_TOKENS, Command
 from tokenpace.engines.llama_cpp.model import Model
 from tokenpace.engines.notices import Notices
-from tokenpace.engines.stopwatch import Stopwatch
-from tokenpace.errors import InputError, MeasureError
+from tokenpace.engines.private_server import PrivateServerEngine
+from tokenpace.engines.speculation import Drafting, drafting, warn_of_idle_length
+from tokenpace.errors import InputError
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import Growth
 from tokenpace.meters.memory import resident_memory
+from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.prompts.templates import template_notices
 from tokenpace.records import Conversation, Job, Loaded, Prompt, Settings, Trace
 
 _CONTEXT_STEP = 256  # llama.cpp rounds a slot's context up to a multiple of this.
 _RARE_CACHES = ("q5_1", "q5_0", "q4_1", "iq4_nl")
-_NO_TIMEOUT = 14 * 86400  # The parent's timeout applies instead.
-_WATCH_PERIOD = 1.0  # Each time the client wakes, it takes a core from the server's threads.
 
 
-class LlamaCppEngine:
+class LlamaCppEngine(PrivateServerEngine):
     """Runs jobs on a llama-server of its own, through the `/completion` endpoint."""
+
+    program = SERVER
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._progress = progress
@@ -41,13 +39,20 @@ class LlamaCppEngine:
         self._command = command = Command(settings)
         self._files = files.find(settings, progress)
         self.model = model = Model(self._files)
-        self.alphabet, digest = model.vocabulary()
+        vocabulary, digest = model.vocabulary()
+        self.alphabet: Alphabet = vocabulary
+        warn_of_idle_length(settings, self.notices)
+        asked = drafting(settings)
+        draft = speculation.draft_files(settings, model, progress) if "draft_model" in settings else []
+        self._drafting, draft_tokens = speculation.flags(asked, command, draft) if asked else ([], None)
         raise_file_limit()
-        page_cache.warm(self._files, progress)
+        page_cache.warm([*self._files, *draft], progress)
         started = perf_counter()
         self._start((1, _CONTEXT_STEP))
         load_s = perf_counter() - started
-        self._fields = self._accepted_fields()
+        # For a recurrent state, the server's counts leave out or repeat the steps that it had to take back.
+        self._counts_drafts = self._speculates(asked) and not model.has_recurrent_state()
+        self._fields = self._accepted_fields() | (completion.TIMED if self._counts_drafts else {})
         if command.kv_type in _RARE_CACHES and any(name.startswith("CUDA") for name in command.gpus):
             self.notices.add("slow_path.cuda_cache", kv_cache=command.kv_type)
         for name, reason in command.ignored_variables.items():
@@ -60,11 +65,12 @@ class LlamaCppEngine:
             "prefill_step_size": command.step_tokens,
         }
         self.notices.check_in_effect(found, "prefill_step_size")
+        weights = [model.weights_bytes, *([Model(draft).weights_bytes] if draft else [])]
         self.loaded = Loaded(
-            settings | found,
+            settings | found | (asked.in_effect(draft_tokens) if asked else {}),
             {"llama.cpp": str(self.ask("/props").get("build_info", "unknown"))},
             load_s,
-            model.weights_bytes,
+            sum(filter(None, weights)) if all(weights) else None,
             model.context_tokens - 1,  # The server wants room for the last token too.
             "host_rss" if command.gpus else "rss",
             vocabulary=digest,
@@ -77,10 +83,17 @@ class LlamaCppEngine:
     def _start(self, sizes: tuple[int, int]) -> None:
         """Start a server. `sizes` is its number of slots, and the context of each."""
         self._sizes = sizes
-        words = self._command.words(self._files[0], *sizes)
-        self._server = LaunchedServer(words, self._progress, self._command.variables())
-        self.client = Client(self._server.root.with_path(""), timeout=_NO_TIMEOUT, reuses_connections=False)
+        self._launch(self._command.words(self._files[0], *sizes, self._drafting), self._command.variables())
         self._is_cold = True
+
+    def _speculates(self, asked: Drafting | None) -> bool:
+        """Ask the server whether it drafts. `server_args` can switch that on, and it starts even if it cannot."""
+        slots = uvloop.run(self.client.fetch("/slots"))[1]
+        is_on = bool(slots[0].get("speculative", asked) if isinstance(slots, list) else asked)
+        if asked and not is_on:
+            self._server.stop()
+            raise InputError(f"llama-server cannot use {asked.key} with this model: --verbose shows its reason")
+        return is_on
 
     def _accepted_fields(self) -> dict[str, Any]:
         """Return the request fields that this build accepts. Some builds refuse a custom parser."""
@@ -91,12 +104,6 @@ class LlamaCppEngine:
             if status == 200:
                 return fields
         raise InputError(f"llama-server generates nothing with this model: {answer}")
-
-    def ask(self, path: str, payload: Any = None) -> dict[str, Any]:
-        answer = uvloop.run(self.client.fetch(path, payload))[1]
-        if not isinstance(answer, dict):
-            raise InputError(f"llama-server refused {path}: {answer}")
-        return answer
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         self.notices.check_template(self.model.template, template_args)
@@ -130,32 +137,16 @@ class LlamaCppEngine:
         if job.case.batch_size == 1:
             self.notices.check_step_size(job, STEP_TOKENS)
         self._groups, fields = completion.groups(job), self._fields | {"ignore_eos": job.ignore_eos}
-        posts = replace(job, requests=[completion.as_request(group, fields) for group in self._groups])
-        url = self.client.url("/completion")
-        self._driver = Driver(self.client, url, posts, lambda post: str(post.prompt).encode(), _WATCH_PERIOD)
+        self._prepare_posts(job, "/completion", [completion.as_request(group, fields) for group in self._groups])
 
     def meters(self) -> list[Meter]:
         return [resident_memory(self._server.process.pid), Growth("worker_cpu_s", self._server.cpu_seconds)]
 
-    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
-        self._server.check()
-        reported: set[str] = set()
-
-        def on_news(text: str) -> None:
-            # Only new progress is passed on, because a heartbeat would keep a hung server from timing out.
-            if text not in reported and len(self._groups) > 1:
-                reported.add(text)
-                stopwatch.progress(text)
-
-        with self._server.taking_turns(stopwatch):
-            captures = self._driver.run(on_news)
-        try:
-            traces = list(chain(*map(completion.to_traces, captures, self._groups)))
-        except StreamError as error:
-            self._server.check(patience=1)
-            raise MeasureError("error", f"llama-server failed a request: {error}") from None
-        self._server.wait_until_quiet()
-        return traces
+    def _traces(self, job: Job, captures: Sequence[Capture]) -> list[Trace]:
+        pairs = zip(captures, self._groups, strict=True)
+        return [
+            trace for capture, group in pairs for trace in completion.to_traces(capture, group, self._counts_drafts)
+        ]
 
     def reset(self) -> None:
         # A used server's buffers stay resident, and would count towards the next case's peak.

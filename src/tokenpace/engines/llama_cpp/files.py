@@ -25,6 +25,10 @@ def find(settings: Settings, progress: Progress) -> list[Path]:
     raise InputError(f"llama.cpp takes a .gguf file or a Hub `repo:quant`, and {model} is neither")
 
 
+def is_on_the_hub(model: str) -> bool:
+    return bool(HUB_NAME.fullmatch(model)) and not Path(model).is_file()
+
+
 def _download(settings: Settings, quant: str, progress: Progress) -> Path:
     """Download the files of one quantization, and return the first."""
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in quant)

@@ -10,7 +10,7 @@ from tokenpace.engines.llama_cpp import header
 from tokenpace.engines.shape import Dimensions, shape_of
 from tokenpace.engines.tokens import vocabulary_digest
 from tokenpace.errors import InputError
-from tokenpace.prompts.synthetic import Alphabet, Vocabulary
+from tokenpace.prompts.synthetic import Vocabulary
 from tokenpace.records import ModelShape
 
 # One layer in so many attends to everything. llama.cpp has these in its code, and not in the file.
@@ -36,12 +36,16 @@ class Model:
         """A metadata value under this model's architecture, such as `llama.block_count`."""
         return self._metadata.get(f"{self._architecture}.{key}")
 
+    def has_recurrent_state(self) -> bool:
+        """Whether some of its layers keep a state in place of a cache, as Mamba's and linear attention's do."""
+        return any(part in key for key in self._metadata for part in (".ssm.", ".shortconv.", ".wkv.", ".kda."))
+
     def quantization(self) -> str:
         """The file's type as llama.cpp names it, such as Q4_K_M."""
         names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
         return names.get(self._metadata.get("general.file_type", -1)) or "unknown"
 
-    def vocabulary(self) -> tuple[Alphabet, str]:
+    def vocabulary(self) -> tuple[Vocabulary, str]:
         """The tokens that synthetic prompts may draw on, and a digest of the vocabulary."""
         tokens = self._metadata["tokenizer.ggml.tokens"]
         kinds = self._metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)

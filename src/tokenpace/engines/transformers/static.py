@@ -71,7 +71,7 @@ class StaticBatches:
         ids = [[pad] * (width - len(request.ids)) + list(request.ids) for request in requests]
         mask = [[0] * (width - len(request.ids)) + [1] * len(request.ids) for request in requests]
         limits = [request.max_tokens for request in requests]
-        self._check_context(width, max(limits))
+        check_context(self._model, width, max(limits))
         device = self._model.device
         arguments = {
             "input_ids": torch.tensor(ids, device=device),
@@ -85,34 +85,21 @@ class StaticBatches:
             arguments["stopping_criteria"] = StoppingCriteriaList([OwnLengths(lengths)])
         return self._options | arguments
 
-    def _check_context(self, width: int, steps: int) -> None:
-        """Refuse a batch that would run past the model's last position.
-
-        A row that has ended stays in the batch, so the longest prompt is fed for as many steps as the longest answer.
-        Rotary embeddings are computed for any position, but other models look theirs up in a table.
-        """
-        config = self._model.config.get_text_config()
-        context = getattr(config, "max_position_embeddings", None)
-        is_rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
-        if context and not is_rotary and not fits_context(width, steps, context):
-            raise MeasureError(
-                "too_long",
-                f"a static batch runs its longest prompt ({width:,} tokens) for as long as its longest answer "
-                f"({steps:,}), which passes the context of {context:,}. "
-                f"Use -b 1, or -g {context - width + 1} or less.",
-            )
-
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterator[Trace]:
         timed = []
         with self._pausing_between_layers(stopwatch):
             for number, (requests, arguments) in enumerate(self._batches):
                 if number:
                     stopwatch.progress(f"batch {number + 1} of {len(self._batches)}")
-                streamer = Streamer(stopwatch)
-                sent = stopwatch.start()
-                self._model.generate(**arguments, streamer=streamer)
-                timed.append((requests, sent, streamer.steps))
+                timed.append((requests, *self._generate(arguments, stopwatch)))
         return (trace for batch in timed for trace in self._traces(*batch))
+
+    def _generate(self, arguments: dict[str, Any], stopwatch: Stopwatch) -> tuple[float, Streamer]:
+        """Run one batch. Return when it started, and the streamer that holds its steps."""
+        streamer = Streamer(stopwatch)
+        sent = stopwatch.start()
+        self._model.generate(**arguments, streamer=streamer)
+        return sent, streamer
 
     @contextmanager
     def _pausing_between_layers(self, stopwatch: Stopwatch) -> Iterator[None]:
@@ -129,10 +116,10 @@ class StaticBatches:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(before_layer, number)))
             yield
 
-    def _traces(self, requests: Sequence[Request], sent: float, puts: list[tuple[float, Any]]) -> list[Trace]:
+    def _traces(self, requests: Sequence[Request], sent: float, streamer: Streamer) -> list[Trace]:
         """Split a batch's steps into one trace for each row."""
         # A put holds one token a sequence, or several with speculative decoding.
-        steps = [(time, tokens.reshape(len(requests), -1).tolist()) for time, tokens in puts]
+        steps = [(time, tokens.reshape(len(requests), -1).tolist()) for time, tokens in streamer.steps]
         slots = max(len(request.ids) for request in requests) + sum(len(rows[0]) for _, rows in steps)
         traces = []
         for row, request in enumerate(requests):
@@ -157,6 +144,24 @@ class StaticBatches:
         if "compile_config" in self._options:
             # Otherwise a later case gets slower code for dynamic shapes or, past torch's limit, none at all.
             torch.compiler.reset()
+
+
+def check_context(model: Any, width: int, steps: int) -> None:
+    """Refuse a batch that would run past the model's last position.
+
+    A row that has ended stays in the batch, so the longest prompt is fed for as many steps as the longest answer.
+    Rotary embeddings are computed for any position, but other models look theirs up in a table.
+    """
+    config = model.config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None)
+    is_rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
+    if context and not is_rotary and not fits_context(width, steps, context):
+        raise MeasureError(
+            "too_long",
+            f"a static batch runs its longest prompt ({width:,} tokens) for as long as its longest answer "
+            f"({steps:,}), which passes the context of {context:,}. "
+            f"Use -b 1, or -g {context - width + 1} or less.",
+        )
 
 
 def _decoder_layers(model: Any) -> list[Any]:

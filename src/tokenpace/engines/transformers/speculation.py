@@ -1,0 +1,151 @@
+"""Speculative decoding through `generate`, which transformers calls assisted generation."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import transformers
+
+from tokenpace.engines import Progress, hub, page_cache
+from tokenpace.engines.notices import Notices
+from tokenpace.engines.pairs import check_pair
+from tokenpace.engines.speculation import draft_settings, drafting, warn_of_idle_length, with_drafts
+from tokenpace.engines.stopwatch import Stopwatch
+from tokenpace.engines.transformers import devices, loading, quantization
+from tokenpace.engines.transformers.config import import_architecture, load_config
+from tokenpace.engines.transformers.speculation_checks import OWN_METHODS
+from tokenpace.engines.transformers.static import StaticBatches, Streamer, check_context
+from tokenpace.records import Case, Job, Loaded, Request, Settings, Trace
+
+# `generate` reads these from the draft model's own config, and ignores them among its arguments. These are its defaults.
+_DRAFT_OPTIONS = {
+    "num_assistant_tokens": 20,
+    "num_assistant_tokens_schedule": "constant",
+    "assistant_confidence_threshold": 0.4,
+}
+_PREPARE = "prepare_inputs_for_generation"
+
+
+class Speculation:
+    """The engine's part in speculative decoding. It changes nothing where the settings ask for none."""
+
+    def __init__(self, settings: Settings, notices: Notices) -> None:
+        self._settings = settings
+        self._asked = drafting(settings)
+        self._is_on = bool(self._asked) or any(settings.get(f"generate.{name}") for name in OWN_METHODS)
+        self._draft: Any = None
+        warn_of_idle_length(settings, notices)
+
+    def download(self, progress: Progress) -> None:
+        """Check the draft model, and do all that comes before the timed loading of its weights."""
+        if "draft_model" not in self._settings:
+            return
+        check_pair(self._settings, same_size_for="transformers")
+        settings = draft_settings(self._settings)
+        with hub.refusals(settings["model"]):
+            self._source = hub.localized(settings)
+            self._config, self._load_options = load_config(self._source)
+            if not settings.get("random_weights"):
+                page_cache.warm(weights := hub.download_weights(settings, progress), progress)
+                self._source = hub.localized(settings) if weights else settings
+            import_architecture(self._config)
+
+    def load(self, device: str) -> None:
+        """Load the draft model onto the model's device, or the first of its GPUs."""
+        if "draft_model" in self._settings:
+            device = "cuda:0" if device == devices.ALL_GPUS else device
+            with hub.refusals(self._settings["draft_model"]):
+                self._draft = loading.load_model(self._source, self._config, self._load_options, device, None)
+
+    def batches(self, model: Any, options: dict[str, Any], eos: set[int]) -> StaticBatches:
+        """Build the object that runs jobs."""
+        if not self._is_on:
+            return StaticBatches(model, options, eos)
+        if not self._asked:
+            return SpeculativeBatches(model, options, eos, {})
+        method = {"assistant_model": self._draft, "num_assistant_tokens": self._tokens()}
+        if not self._draft:
+            method = {"prompt_lookup_num_tokens": self._tokens()}
+        batches = SpeculativeBatches(model, options, eos, method)
+        # Generate now, so that a model which cannot take back a draft is one input error, and not one for each case.
+        job = Job(Case(3, 3, 1), [Request([0, 0, 0], 3)])
+        batches.prepare(job)
+        batches.run(job, Stopwatch())
+        return batches
+
+    def _tokens(self) -> Any:
+        return self._asked and (self._asked.tokens or _DRAFT_OPTIONS["num_assistant_tokens"])
+
+    def describe(self, loaded: Loaded) -> Loaded:
+        """Add the draft to the description of the loaded model."""
+        if self._draft:
+            weights, draft_weights = loaded.weights_bytes, quantization.weights_bytes(self._draft)
+            loaded = replace(loaded, weights_bytes=weights and draft_weights and weights + draft_weights)
+        if self._asked:
+            loaded = replace(loaded, settings=loaded.settings | self._asked.in_effect(self._tokens()))
+        # Turns end at set points of a step. With fewer and longer steps, it would not keep pace with the other variants.
+        return replace(loaded, pausing=None) if self._is_on else loaded
+
+
+class SpeculativeBatches(StaticBatches):
+    """Runs requests one at a time, and counts the tokens that were drafted for each."""
+
+    def __init__(self, model: Any, options: dict[str, Any], eos: set[int], method: dict[str, Any]) -> None:
+        """`method` holds the arguments of `generate` that switch speculation on."""
+        super().__init__(model, options, eos)
+        self._method = method
+        self._draft = method.get("assistant_model")
+
+    def _arguments(self, requests: Sequence[Request]) -> dict[str, Any]:
+        if self._draft:
+            check_context(self._draft, len(requests[0].ids), requests[0].max_tokens)
+        return super()._arguments(requests) | self._method
+
+    def _generate(self, arguments: dict[str, Any], stopwatch: Stopwatch) -> tuple[float, Streamer]:
+        if self._draft:
+            # A new config for each request, since `generate` leaves an adapted draft length in it for the next.
+            own = {name: arguments.get(name, default) for name, default in _DRAFT_OPTIONS.items()}
+            self._draft.generation_config = transformers.GenerationConfig(**own)
+        streamer = _DraftCounter(stopwatch, arguments["input_ids"].shape[1], arguments["max_new_tokens"])
+        with streamer.watching(self._model):
+            sent = stopwatch.start()
+            self._model.generate(**arguments, streamer=streamer)
+        return sent, streamer
+
+    def _traces(self, requests: Sequence[Request], sent: float, streamer: Streamer) -> list[Trace]:
+        assert isinstance(streamer, _DraftCounter)
+        return [with_drafts(trace, streamer.drafted) for trace in super()._traces(requests, sent, streamer)]
+
+
+class _DraftCounter(Streamer):
+    """Counts drafted tokens: those that the model is fed in a step, beyond the ones that it has already given."""
+
+    def __init__(self, stopwatch: Stopwatch, prompt_tokens: int, max_tokens: int) -> None:
+        super().__init__(stopwatch)
+        self.drafted = 0
+        self._length = self._fed = prompt_tokens
+        self._most_fed = prompt_tokens + max_tokens - 1  # A draft for the last token, or past it, can save no step.
+
+    @contextmanager
+    def watching(self, model: Any) -> Iterator[None]:
+        """See the length of each sequence that the model is fed. A hook would be traced into compiled code."""
+        prepare, was_replaced = getattr(model, _PREPARE), _PREPARE in vars(model)
+
+        @wraps(prepare)  # `generate` reads its signature.
+        def watched(input_ids: Any, *arguments: Any, **options: Any) -> Any:
+            self._fed = input_ids.shape[1]
+            return prepare(input_ids, *arguments, **options)
+
+        setattr(model, _PREPARE, watched)
+        try:
+            yield
+        finally:
+            setattr(model, _PREPARE, prepare) if was_replaced else delattr(model, _PREPARE)
+
+    def put(self, tokens: Any) -> None:
+        super().put(tokens)
+        if self.steps:
+            self.drafted += max(0, min(self._fed, self._most_fed) - self._length)
+            self._length += tokens.numel()

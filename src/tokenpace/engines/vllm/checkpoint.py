@@ -1,0 +1,89 @@
+"""A Hugging Face checkpoint's files, and what they say of the model. No weight is read."""
+
+import json
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engines import Progress, hub, page_cache
+from tokenpace.engines.dtypes import assumed_dtype
+from tokenpace.engines.pairs import read_json
+from tokenpace.engines.shape import Tensor, dimensions, shape_of
+from tokenpace.engines.tokens import id_set
+from tokenpace.errors import InputError
+from tokenpace.records import ModelShape, Settings
+
+_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_CAST_TYPES = ("F64", "F32", "F16", "BF16")
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+# Keys of a config whose cache is not one key and one value of the same size for each head, layer and token.
+_UNUSUAL_CACHES = ("kv_lora_rank", "global_head_dim", "mamba_d_state", "ssm_state_size", "state_size", "conv_L_cache")
+
+
+class Checkpoint:
+    """A model in a local folder, so that vLLM need not ask the Hub for it."""
+
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        self._config = read_json(hub.model_config(settings))
+        self._sizes: dict[str, Any] = self._config | (self._config.get("text_config") or {})
+        code = ["*.py"] if settings.get("trust_remote_code") else []
+        # With Mistral's params.json beside them, vLLM would look for weights in Mistral's own format.
+        self.folder = hub.download(settings, progress, "*.json", *code, leave_out="params.json")
+        self._files = [] if settings.get("random_weights") else hub.download_weights(settings, progress)
+        if not (self._files or settings.get("random_weights")):
+            raise InputError(f"{settings['model']} has no weights. To measure without them, pass --random-weights.")
+        page_cache.warm(self._files, progress)
+        asked = settings.get("dtype", "auto")
+        self.dtype: str = assumed_dtype(self._config) if asked == "auto" else asked
+        self.quantization: str | None = (self._config.get("quantization_config") or {}).get("quant_method")
+        self.context_tokens: int = self._sizes.get("max_position_embeddings") or self._sizes.get("n_positions", 0)
+        if not (self.context_tokens and isinstance(self._sizes.get("vocab_size"), int)):
+            raise InputError(f"the config of {settings['model']} does not give its context and its vocabulary's size")
+        self.vocabulary_size: int = self._sizes["vocab_size"]
+
+    def token_ids(self, name: str) -> set[int]:
+        """The ids of a special token such as "eos", by the generation config or else the model's."""
+        file, key = self.folder / "generation_config.json", f"{name}_token_id"
+        return id_set(read_json(file).get(key) if file.is_file() else None) or id_set(self._sizes.get(key))
+
+    def kv_element_bytes(self, kv_cache: str) -> int:
+        return _DTYPE_BYTES.get(self.dtype, 2) if kv_cache == "auto" else 1
+
+    def cache_bytes_a_token(self, element_bytes: int) -> int | None:
+        """What a token takes in the cache at most, or None if the model has layers of an unusual kind."""
+        sizes = dimensions(self._sizes)
+        if isinstance(sizes, str) or any(key in self._sizes for key in _UNUSUAL_CACHES):
+            return None
+        return len(sizes.windows) * 2 * sizes.kv_heads * sizes.head_width * element_bytes
+
+    def weights_bytes(self) -> int | None:
+        return sum(tensor.stored_bytes for tensor in self._tensors()) or None
+
+    def shape(self, kv_cache: str) -> ModelShape | str:
+        """The model's shape with a cache of this type, or why it is unknown."""
+        if self.quantization or not (tensors := self._tensors()):
+            return "vLLM's weights are sized only from unquantized safetensors files"
+        return shape_of(dimensions(self._sizes), tensors, self.kv_element_bytes(kv_cache))
+
+    def _tensors(self) -> list[Tensor]:
+        """The weights as vLLM holds them, with those in floating point cast to its dtype."""
+        tensors = []
+        for name, entry in (item for file in self._files for item in _safetensors_header(file).items()):
+            if name == "__metadata__" or (name == "lm_head.weight" and self._config.get("tie_word_embeddings")):
+                continue
+            elements, (start, end) = prod(entry["shape"]), entry["data_offsets"]
+            size = elements * _DTYPE_BYTES.get(self.dtype, 2) if entry["dtype"] in _CAST_TYPES else end - start
+            tensors.append(Tensor(name, elements if len(entry["shape"]) > 1 and not name.endswith("bias") else 0, size))
+        return tensors
+
+
+def _safetensors_header(file: Path) -> dict[str, Any]:
+    """The list of tensors that opens a safetensors file. A file of another format has none."""
+    if file.suffix != ".safetensors":
+        return {}
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        try:
+            return dict(json.loads(opened.read(min(length, _MOST_HEADER_BYTES))))
+        except (ValueError, TypeError):
+            raise InputError(f"{file} is not a safetensors file, or is damaged") from None

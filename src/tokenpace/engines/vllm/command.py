@@ -1,0 +1,155 @@
+"""Turns settings into the command line and the environment of `vllm serve`."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engines.private_server import extra_arguments, find_program, flags_of
+from tokenpace.engines.ranks import LOOPBACK
+from tokenpace.engines.speculation import drafting
+from tokenpace.engines.vllm import INSTALL, SERVER
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+
+_DRAFT_TOKENS = 5  # vLLM has no default.
+# What tokenpace sets itself, and what to do instead.
+_RESERVED = {
+    "--model --hf-config-path": "use the setting model",
+    "--tokenizer --skip-tokenizer-init": "use the setting tokenizer",
+    "--revision": "use the setting revision",
+    "--trust-remote-code": "use the setting trust_remote_code",
+    "--host --port --uds --root-path --api-key --ssl-keyfile --ssl-certfile --headless --grpc": (
+        "the server is private, on loopback"
+    ),
+    "--config": "give its options as flags, so that they are checked and reported",
+    "--enable-prefix-caching": "each trial of a data set would then be served from the last one's cache",
+    "--generation-config --override-generation-config": "decoding is greedy, as on every engine",
+    "--stream-interval": "each step's tokens must be sent as they come, to be timed",
+    "--max-num-seqs": "-b sets the batch size",
+    "--dtype": "use the setting dtype",
+    "-q --quantization": "use the setting quantization",
+    "--kv-cache-dtype": "use the setting kv_cache",
+    "--max-num-batched-tokens": "use the setting prefill_step_size",
+    "--enforce-eager --no-enforce-eager": "use the setting compile",
+}
+_RESERVED_FLAGS = {flag: reason for flags, reason in _RESERVED.items() for flag in flags.split()}
+_SPECULATION_FLAGS = {"-sc", "--speculative-config", "--spec-method", "--spec-model", "--spec-tokens"}
+_CACHE_FLAGS = {
+    *("--gpu-memory-utilization", "--device-memory-utilization"),
+    *("--kv-cache-memory-bytes", "--num-gpu-blocks-override"),
+}
+_MOVES_WORK = re.compile(r"-(tp|pp|dp|dcp|pcp)|--.*parallel-size|--.*offload.*")
+# vLLM would otherwise report its use to its makers, and open its processes' own sockets on every interface.
+_PRIVATE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+# On a GPU, vLLM starts only if this share of the memory is free, even when it is told the size of its cache.
+_LEAST_FREE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What one server has room for."""
+
+    requests: int  # under way at once
+    context_tokens: int
+    cache_bytes: int | None  # None leaves it to vLLM, which takes most of the device
+
+
+class Command:
+    """How to start vLLM with one variant's settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._program = find_program(settings, SERVER, INSTALL)
+        self._drafting = drafting(settings)
+        taken = dict.fromkeys(_SPECULATION_FLAGS, f"the setting {self._drafting.key} sets it") if self._drafting else {}
+        self._extra = extra_arguments(settings, _RESERVED_FLAGS | taken)
+        flags = set(flags_of(self._extra))
+        self.speculates = bool(self._drafting or flags & _SPECULATION_FLAGS)
+        self.draft_tokens = (self._drafting.tokens or _DRAFT_TOKENS) if self._drafting else None
+        # A draft that the user's own flags name has a cache whose size is unknown here.
+        self.leaves_the_cache = bool(flags & (_CACHE_FLAGS | _SPECULATION_FLAGS))
+        self.is_on_one_device = not any(map(_MOVES_WORK.fullmatch, flags))
+        self.context_tokens = _own_context(self._extra)
+        self.kv_cache: str = settings.get("kv_cache", "auto").replace("quantized", "fp8")
+        self._inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+        # These change what the server does just as its flags do, so they are reported among the settings.
+        self.inherited_options = {
+            name: value for name, value in self._inherited.items() if name.startswith("VLLM_") and name not in _PRIVATE
+        }
+        self._visible_gpu = _visible_gpu(settings.get("device", "auto"))
+
+    def words(self, model: Path, tokenizer: Path | None, draft: Path | None, dtype: str, sizes: Sizes) -> list[str]:
+        """Return the command line. tokenpace's flags come last, so that no abbreviation of one can override it."""
+        settings = self._settings
+        options = {
+            "--host": LOOPBACK,
+            "--port": "{port}",
+            "--tokenizer": tokenizer,
+            "--dtype": dtype,
+            "--quantization": settings.get("quantization"),
+            "--kv-cache-dtype": self.kv_cache,
+            "--max-num-seqs": sizes.requests,
+            "--max-model-len": None if self.context_tokens else sizes.context_tokens,
+            "--max-num-batched-tokens": settings.get("prefill_step_size"),
+            "--kv-cache-memory-bytes": sizes.cache_bytes,
+            "--gpu-memory-utilization": sizes.cache_bytes and _LEAST_FREE_SHARE,
+            "--generation-config": "vllm",  # The checkpoint's own could switch on sampling or penalties.
+            "--load-format": "dummy" if settings.get("random_weights") else None,
+            "--speculative-config": self._drafting and json.dumps(self._speculative_config(draft)),
+            "--per-request-spec-decode-metrics": "summary" if self.speculates else None,
+        }
+        switches = {
+            "--no-enable-prefix-caching": True,
+            "--enforce-eager": not settings.get("compile", True),
+            "--trust-remote-code": settings.get("trust_remote_code"),
+        }
+        own = [str(word) for flag, value in options.items() if value for word in (flag, value)]
+        return [self._program, "serve", str(model), *self._extra, *own, *filter(switches.get, switches)]
+
+    def _speculative_config(self, draft: Path | None) -> dict[str, Any]:
+        method = {"method": "draft_model", "model": str(draft)} if draft else {"method": "ngram"}
+        return method | {"num_speculative_tokens": self.draft_tokens}
+
+    def variables(self) -> dict[str, str]:
+        """Return the server's environment."""
+        # vLLM runs tools of its own environment, such as ninja, which need not be the active one.
+        variables = self._inherited | {"PATH": os.pathsep.join([str(Path(self._program).parent), *os.get_exec_path()])}
+        if threads := self._settings.get("threads"):
+            # Where vLLM binds its threads to cores, it also sets their number.
+            variables |= {"OMP_NUM_THREADS": str(threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        if self._visible_gpu:
+            variables["CUDA_VISIBLE_DEVICES"] = self._visible_gpu
+        return variables | _PRIVATE
+
+
+def _own_context(words: list[str]) -> int | None:
+    """Return the user's own `--max-model-len`."""
+    split = [part for word in words for part in word.split("=", 1)]
+    lengths = [value for flag, value in pairwise(split) if flag.replace("_", "-") == "--max-model-len"]
+    if lengths and not (lengths[-1].isdecimal() and int(lengths[-1]) > 1):
+        raise InputError(f"server_args: write --max-model-len as a plain number of tokens, and not {lengths[-1]}")
+    return int(lengths[-1]) if lengths else None
+
+
+def _visible_gpu(device: str) -> str | None:
+    """Return the value of CUDA_VISIBLE_DEVICES that leaves vLLM only the GPU that `device` names, if it names one."""
+    if device in ("auto", "cpu", "cuda"):
+        return None
+    if not (named := re.fullmatch(r"cuda:(\d+)", device)):
+        raise InputError(f"vLLM takes device=auto, cpu, cuda or cuda:N, and not {device}. For several, see its -tp.")
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return named[1]
+    gpus = list(filter(None, visible.split(",")))
+    if int(named[1]) >= len(gpus):
+        raise InputError(f"no device {device!r} here: CUDA_VISIBLE_DEVICES is {visible!r}")
+    return gpus[int(named[1])]

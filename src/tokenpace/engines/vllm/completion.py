@@ -1,0 +1,60 @@
+"""vLLM's /v1/completions, with its extensions that take and give token ids."""
+
+import json
+from collections.abc import Set
+from dataclasses import replace
+from typing import Any
+
+from tokenpace.client.capture import Capture
+from tokenpace.client.events import StreamError
+from tokenpace.engines.private_server import json_events
+from tokenpace.engines.speculation import with_reported_drafts
+from tokenpace.engines.tokens import token_trace
+from tokenpace.records import Request, Trace
+
+PATH = "/v1/completions"
+_GREEDY = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True, "temperature": 0}
+
+
+def as_post(request: Request, stops: Set[int]) -> Request:
+    """Wrap a request for the HTTP driver, with the whole JSON body as its prompt.
+
+    vLLM would also stop at its tokenizer's EOS, so it is told to ignore that, and given the tokens to stop at.
+    """
+    own = {"prompt": request.ids, "max_tokens": request.max_tokens, "ignore_eos": True, "stop_token_ids": sorted(stops)}
+    return Request(json.dumps(_GREEDY | own), request.max_tokens + len(request.ids))  # The prompt's ids come back.
+
+
+def to_trace(capture: Capture, request: Request, eos: Set[int], ignore_eos: bool) -> Trace:
+    """Build a request's trace from its captured answer."""
+    arrivals: dict[float, int] = {}
+    output: list[int] = []
+    event: dict[str, Any] = {}
+    chunks = 0
+    for time, event in json_events(capture):
+        for choice in event.get("choices", ()):
+            if choice.get("token_ids") is None:
+                raise StreamError("it sent no token ids: this vLLM is too old to have return_token_ids")
+            if choice["token_ids"]:
+                arrivals[time] = arrivals.get(time, 0) + len(choice["token_ids"])
+                output += choice["token_ids"]
+                chunks += 1
+    _check_work(event.get("usage"), request, output, set() if ignore_eos else eos)
+    trace = token_trace(capture.sent, list(arrivals), request.ids, output, eos, ignore_eos)
+    trace = replace(trace, tick_tokens=list(arrivals.values()) if len(arrivals) < len(output) else None)
+    if drafts := (event.get("metrics") or {}).get("speculative_decoding"):
+        return with_reported_drafts(trace, drafts["num_draft_tokens"], drafts["num_accepted_draft_tokens"], chunks)
+    return trace
+
+
+def _check_work(usage: dict[str, Any] | None, request: Request, output: list[int], stops: Set[int]) -> None:
+    """Fail a request for which the server did other work than was asked for."""
+    if not (usage and output):
+        raise StreamError("cut stream: it ended with no last event")
+    computed = usage["prompt_tokens"] - ((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+    if computed != len(request.ids):
+        raise StreamError(f"the server computed {computed:,} tokens of a prompt of {len(request.ids):,}")
+    if usage["completion_tokens"] != len(output):
+        raise StreamError(f"the server counted {usage['completion_tokens']:,} tokens, and sent {len(output):,}")
+    if len(output) != request.max_tokens and output[-1] not in stops:
+        raise StreamError(f"the server generated {len(output):,} tokens where {request.max_tokens:,} were asked for")

@@ -1,0 +1,64 @@
+"""Which device a running vLLM is on, and how much of its memory it holds. Its API tells neither."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from tokenpace.meters import Meter
+from tokenpace.meters.memory import resident_memory
+from tokenpace.records import Readings
+
+Kind = Literal["cpu", "cuda", "accelerator"]
+_CUDA_FILE = "/dev/nvidia-uvm"  # Only a process that computes opens it, and not one that just asks about the GPUs.
+_OTHER_ACCELERATORS = ("/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/vfio/", "/dev/neuron")
+
+
+def kind_of(processes: Sequence[psutil.Process], proc: Path = Path("/proc")) -> Kind:
+    """Tell the kind of device by the drivers that these processes have open."""
+    opened: list[str] = []
+    for descriptor in (one for process in processes for one in proc.glob(f"{process.pid}/fd/*")):
+        with suppress(OSError):  # It has been closed since.
+            opened.append(str(descriptor.readlink()))
+    if _CUDA_FILE in opened:
+        return "cuda"
+    return "accelerator" if any(name.startswith(_OTHER_ACCELERATORS) for name in opened) else "cpu"
+
+
+def memory_kind(kind: Kind) -> str:
+    return "reserved_rss" if kind == "cpu" else "reserved_gpu"
+
+
+def memory_meters(kind: Kind, processes: Sequence[psutil.Process]) -> list[Meter]:
+    """The meters of the memory that these processes hold on a device. Their readings add up."""
+    if kind == "cpu":
+        return [resident_memory(process.pid) for process in processes if process.status() != psutil.STATUS_ZOMBIE]
+    return [HeldOnGpus({process.pid for process in processes})] if kind == "cuda" else []
+
+
+class HeldOnGpus:
+    """Reads what some processes hold on NVIDIA GPUs as a trial ends. torch gives nothing back, so that is their peak.
+
+    There is no reading where NVML knows the processes by other ids, as in many containers.
+    """
+
+    def __init__(self, pids: set[int]) -> None:
+        self._pids = pids
+
+    def start(self) -> None:
+        pass
+
+    def stop(self) -> Readings:
+        try:
+            import pynvml
+        except ImportError:
+            return {}
+        held = 0
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            users = [user for gpu in gpus for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
+            held = sum(user.usedGpuMemory or 0 for user in users if user.pid in self._pids)
+        return {"peak_memory_bytes": held} if held else {}

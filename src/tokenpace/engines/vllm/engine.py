@@ -1,0 +1,160 @@
+"""The vLLM engine: a private `vllm serve`, whose cache is sized for the work and not for the device."""
+
+import os
+from collections.abc import Iterable, Sequence
+from math import ceil
+from time import perf_counter
+from typing import Any
+
+from tokenpace.client.capture import Capture
+from tokenpace.engines import Progress, hub
+from tokenpace.engines.launch import raise_file_limit
+from tokenpace.engines.notices import Notices
+from tokenpace.engines.pairs import check_pair
+from tokenpace.engines.private_server import PrivateServerEngine
+from tokenpace.engines.speculation import draft_settings, drafting, warn_of_idle_length
+from tokenpace.engines.stopwatch import Stopwatch
+from tokenpace.engines.text import Text, download_tokenizer
+from tokenpace.engines.vllm import completion, devices
+from tokenpace.engines.vllm.checkpoint import Checkpoint
+from tokenpace.engines.vllm.command import Command, Sizes
+from tokenpace.errors import InputError
+from tokenpace.meters import Meter
+from tokenpace.meters.cpu import Growth
+from tokenpace.records import Conversation, Job, Loaded, Prompt, Settings, Trace
+
+# A start takes minutes, so sizes go up in steps that are large enough for small cases to share one server.
+_CACHE_STEP, _REQUESTS_STEP = 4096, 16
+_BLOCK_TOKENS = 128  # vLLM hands its cache out in blocks of at most so many tokens, and keeps one back.
+_SPINNING_SECONDS = 1.5  # Its processes poll each other for a second after their last step.
+
+
+class VllmEngine(PrivateServerEngine):
+    """Runs jobs on a vLLM server of its own. Prompts are tokenized here, as the other engines' are."""
+
+    program = "vLLM"
+
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        self._settings, self._progress = settings, progress
+        self.notices = Notices(settings)
+        warn_of_idle_length(settings, self.notices)
+        self._command = Command(settings)
+        with hub.refusals(settings["model"]):
+            self._read_files(settings, progress)
+        self.eos = self._model.token_ids("eos") or self.text.eos
+        special = self.eos | self._model.token_ids("bos") | self._model.token_ids("pad")
+        self.alphabet = self.text.vocabulary(self._model.vocabulary_size, special)
+        self._context: int = self._command.context_tokens or self._model.context_tokens
+        raise_file_limit()
+        started = perf_counter()
+        self._start(self._sizes_for(1, 1))
+        self.loaded = self._describe(load_s=perf_counter() - started)
+
+    def _read_files(self, settings: Settings, progress: Progress) -> None:
+        self._draft = None
+        if "draft_model" in settings:
+            check_pair(settings, same_size_for="vLLM")
+        self._tokenizer = download_tokenizer(settings)
+        if not self._tokenizer:
+            raise InputError(f"vLLM needs a tokenizer, and {settings['model']} has none: pass --tokenizer")
+        self.text = Text(settings, self.notices)
+        self._model = Checkpoint(settings, progress)
+        if "draft_model" in settings:
+            self._draft = Checkpoint(draft_settings(settings) | {"dtype": self._model.dtype}, progress)
+        self._checkpoints = list(filter(None, [self._model, self._draft]))
+
+    def _sizes_for(self, requests: int, tokens: int) -> Sizes:
+        """The sizes of a server for so many requests at once, each of up to so many tokens."""
+        blocks = requests * ceil((tokens + (self._command.draft_tokens or 0)) / _BLOCK_TOKENS)
+        cache_tokens = _rounded_up(blocks * _BLOCK_TOKENS, _CACHE_STEP)
+        context = self._command.context_tokens or min(self._context, _rounded_up(tokens, _CACHE_STEP))
+        element_bytes = self._model.kv_element_bytes(self._command.kv_cache)
+        token_bytes = [checkpoint.cache_bytes_a_token(element_bytes) for checkpoint in self._checkpoints]
+        cache_bytes = sum(filter(None, token_bytes)) * (max(cache_tokens, context) + 2 * _BLOCK_TOKENS)
+        is_ours_to_size = all(token_bytes) and not self._command.leaves_the_cache
+        return Sizes(_rounded_up(requests, _REQUESTS_STEP), context, cache_bytes if is_ours_to_size else None)
+
+    def _start(self, sizes: Sizes) -> None:
+        self._sizes, draft = sizes, self._draft.folder if self._draft else None
+        words = self._command.words(self._model.folder, self._tokenizer, draft, self._model.dtype, sizes)
+        self._launch(words, self._command.variables())
+        self._device = devices.kind_of(self._server.processes())
+        asked = self._settings.get("device", "auto")
+        if asked != "auto" and (asked == "cpu") != (self._device == "cpu"):
+            self._server.stop()
+            raise InputError(f"no device {asked!r} for this vLLM, which was built for another kind ({self._device})")
+        self._server.wait_until_quiet(_SPINNING_SECONDS)
+
+    def _describe(self, load_s: float) -> Loaded:
+        settings, command, model = self._settings, self._command, self._model
+        named = settings.get("device", "auto")
+        device = named if ":" in named else self._device.replace("cuda", "cuda:0")
+        found: Settings = {f"env.{name}": value for name, value in command.inherited_options.items()} | {
+            "device": device if command.is_on_one_device else self._device,
+            "dtype": model.dtype,
+            "quantization": settings.get("quantization") or model.quantization or "none",
+            "kv_cache": command.kv_cache,
+            "compile": settings.get("compile", True),
+        }
+        if asked := drafting(settings):
+            found |= asked.in_effect(command.draft_tokens)
+        if "threads" in settings and self._device != "cpu":
+            self.notices.no_effect("threads", "needs", needed="vLLM's build for a CPU")
+        is_requantized = found["quantization"] != (model.quantization or "none")
+        weights = [checkpoint.weights_bytes() for checkpoint in self._checkpoints]
+        return Loaded(
+            settings | found,
+            {"vllm": str(self.ask("/version").get("version", "unknown"))},
+            load_s,
+            sum(filter(None, weights)) if all(weights) and not is_requantized else None,
+            self._context - 1,  # The server wants room for the last token too.
+            devices.memory_kind(self._device),
+            vocabulary=self.text.digest,
+            shape="vLLM quantized the weights as it loaded them" if is_requantized else model.shape(command.kv_cache),
+            hardware=device if command.is_on_one_device and self._device != "accelerator" else None,
+            arithmetic=model.dtype if found["quantization"] == "none" else None,
+            pausing="possible",
+        )
+
+    def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
+        return self.text.encode(prompts, template_args)
+
+    def prepare(self, job: Job) -> None:
+        # The sizes are the same for all of a case's jobs, so that the server which warms up is the one that is measured.
+        case = job.case
+        tokens = (case.prompt_tokens or job.longest_prompt or self._context) + (case.generation_tokens or 0)
+        if self._sizes != (sizes := self._sizes_for(case.batch_size or 1, min(tokens, self._context))):
+            self._server.stop()
+            self._start(sizes)
+        self._warn_of_the_cache()
+        stops = set() if job.ignore_eos else self.eos
+        self._prepare_posts(job, completion.PATH, [completion.as_post(request, stops) for request in job.requests])
+
+    def _warn_of_the_cache(self) -> None:
+        gibibytes = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "")
+        if self._device == "cpu" and gibibytes.isdecimal():  # It overrides the flag.
+            self.notices.add("reserved_memory.sized", mebibytes=int(gibibytes) << 10)
+        elif self._sizes.cache_bytes:
+            self.notices.add("reserved_memory.sized", mebibytes=self._sizes.cache_bytes / 2**20)
+        else:
+            self.notices.add("reserved_memory")
+
+    def meters(self) -> list[Meter]:
+        memory = devices.memory_meters(self._device, self._server.processes())
+        return [*memory, Growth("worker_cpu_s", self._server.cpu_seconds)]
+
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
+        traces = super().run(job, stopwatch)
+        self._server.wait_until_quiet(_SPINNING_SECONDS)
+        return traces
+
+    def _traces(self, job: Job, captures: Sequence[Capture]) -> list[Trace]:
+        pairs = zip(captures, job.requests, strict=True)
+        return [completion.to_trace(capture, request, self.eos, job.ignore_eos) for capture, request in pairs]
+
+    def reset(self) -> None:
+        pass
+
+
+def _rounded_up(count: int, step: int) -> int:
+    return ceil(count / step) * step
