@@ -53,6 +53,15 @@ _TABLE = (
         charted_against=("batch_size", "prompt_tokens", "concurrency", "rate"),
     ),
     Metric(
+        "tokens_per_step", "yield", "tok/step",
+        "with speculative decoding, the tokens that a request gains from each step after its first",
+        _RUN, per_trial=formulas.tokens_per_step, column_in=_RUN,
+    ),
+    Metric(
+        "acceptance_rate", "drafts accepted", "share", "of drafted tokens, those that the model accepted",
+        _RUN, per_trial=formulas.acceptance_rate, column_in=_RUN,
+    ),
+    Metric(
         "tokenize_tps", "tokenize", "tok/s", "tokens encoded, over the trial's duration",
         _TOKENIZE, per_trial=formulas.per_second(lambda trace: trace.prompt_tokens),
         column_in=_TOKENIZE, judged_by=_TOKENIZE, charted_against=("batch_size", "prompt_tokens"),

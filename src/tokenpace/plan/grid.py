@@ -25,7 +25,7 @@ MAX_RANKS = 128
 _ANY_ENGINE: dict[str, Any] = {"name": str, "python": str, "env.*": str}
 _LENGTHS = ("prompt_tokens", "generation_tokens")
 _FIRST_PROBES = {"concurrency": 8, "rate": 2, "speed": 1}
-_PATHS = ("model", "tokenizer", "python", "adapter")
+_PATHS = ("model", "tokenizer", "python", "adapter", "draft_model")
 
 
 def cases(plan: Plan) -> list[Case]:

@@ -43,6 +43,9 @@ class Trace:
     shared_tokens: int | None = None  # what a perfect prefix cache would hit, where sharing was asked for
     conversation: int | None = None  # its number within the trial
     turn: int | None = None  # within that conversation, from 1
+    drafted_tokens: int | None = None  # by speculative decoding. None without it, or where the engine does not tell
+    accepted_tokens: int | None = None  # of those, the ones that saved a step
+    accepted_in_prefill: int | None = None  # of those again, the ones in the first step, if the engine drafts in it
 
     def __post_init__(self) -> None:
         self.ticks = array("d", self.ticks)  # An array takes a quarter of a list's memory.

@@ -2,7 +2,7 @@
 
 from tokenpace.commands import COMMANDS
 from tokenpace.report import ranked, tables
-from tokenpace.report.answers import capacity, change, cost, load, speed, winner
+from tokenpace.report.answers import capacity, change, cost, load, speculation, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.naming import with_short_names
 from tokenpace.summary.capacity import unmeasured_rows
@@ -17,7 +17,13 @@ def answer(figures: Figures) -> Section:
     if failed == len(rows):
         return [Paragraph("Nothing was measured." if not rows else "No result: every row failed.", "bad")]
     failures = [Paragraph(f"{failed:,} of {len(rows):,} rows failed.", "bad")] if failed else []
-    return [*capacity.service_levels(figures), *_speeds(figures), *cost.answer(figures), *failures]
+    return [
+        *capacity.service_levels(figures),
+        *_speeds(figures),
+        *speculation.answer(figures),
+        *cost.answer(figures),
+        *failures,
+    ]
 
 
 def _speeds(figures: Figures) -> Section:

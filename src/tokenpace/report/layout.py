@@ -24,6 +24,8 @@ _MEMORY_KINDS = {
     "rss": "the process's resident peak",
     "cuda": "the CUDA allocator's peak",
     "mps": "the MPS allocator's, sampled",
+    "reserved_rss": "the resident peaks of vLLM's processes, with all of the cache that it set aside",
+    "reserved_gpu": "what vLLM holds on the GPU, with all of the cache that it set aside",
     "mlx": "the MLX allocator's peak",
     "host_rss": "the server's resident peak, without what is on the GPU",
 }

@@ -1,5 +1,6 @@
 """The text of every kind of warning, with its fields in braces. docs/formats.md lists the codes."""
 
+from tokenpace.report.speculation_warnings import SPECULATION_TEXTS
 from tokenpace.report.traffic_warnings import TRAFFIC_TEXTS
 
 _UNCHANGED = "{setting}={value} changed nothing: "
@@ -31,7 +32,7 @@ _SETTINGS = {
     "no_effect.steps": (
         "--interleave steps changed nothing: the variants took turns by whole trials. Steps need them loaded together, "
         "and time for a second trial. Ranks, transformers' continuous batching, tokenizers, --rate and a server named "
-        "by its URL cannot pause."
+        "by its URL cannot pause, and nor can speculative decoding on transformers or MLX."
     ),
     "slow_path.continuous_on_mps": "On MPS, continuous batching is slow with a torch older than 2.14.",
     "slow_path.cuda_cache": "Most CUDA builds have no attention kernel for kv_cache={kv_cache}.",
@@ -169,7 +170,7 @@ _RUN = {
     "torn_line": "The last line of {path} was cut short, and is left out.",
 }
 
-TEXTS = _SETTINGS | _PROMPTS | _SERVERS | TRAFFIC_TEXTS | _MACHINE | _COMPARISONS | _RUN
+TEXTS = _SETTINGS | _PROMPTS | _SERVERS | TRAFFIC_TEXTS | SPECULATION_TEXTS | _MACHINE | _COMPARISONS | _RUN
 
 NOISE_CAUSES = {
     "few_trials": "{amount} trials are few: {more}.",

@@ -93,7 +93,10 @@ def _check_trial(trial: Trial, run: Run) -> None:
         if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
             raise ValueError("a request's times are out of order")
         _check_amounts([trace.prompt_tokens, trace.generated_tokens, trace.wasted_slots, trace.least_prompt_tokens])
-        _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn])
+        _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn, trace.drafted_tokens])
+        most_accepted = min(trace.drafted_tokens or 0, max(0, trace.generated_tokens - 1))
+        if not 0 <= (trace.accepted_in_prefill or 0) <= (trace.accepted_tokens or 0) <= most_accepted:
+            raise ValueError("a request accepted more tokens than it drafted or generated")
 
 
 def _check_amounts(amounts: Iterable[float | None]) -> None:

@@ -5,6 +5,7 @@ from tokenpace.records import Loaded, ModelOutline, ModelShape, SequenceMemory, 
 from tokenpace.summary.costs import kv_cache_bytes
 from tokenpace.summary.schema import Memory
 
+_UNSPLIT_KINDS = ("host_rss", "reserved_rss", "reserved_gpu")
 _LOGIT_COPIES = 3  # each in float32
 
 
@@ -12,10 +13,11 @@ def split(loaded: Loaded, trial: Trial | None, peak: float | None) -> Memory:
     """Split a trial's peak memory into weights, cache and the rest.
 
     The parts are null where the peak does not hold them all, as when weights are on a GPU, or mapped and never read.
+    They are null too where it holds a cache that was set aside, and that the work need not have filled.
     """
     unknown = Memory(weights_bytes=None, kv_cache_bytes=None, other_bytes=None)
     weights, shape = loaded.weights_bytes, loaded.shape
-    if not (trial and peak and weights and isinstance(shape, ModelShape)) or loaded.memory_kind == "host_rss":
+    if not (trial and peak and weights and isinstance(shape, ModelShape)) or loaded.memory_kind in _UNSPLIT_KINDS:
         return unknown
     lengths = sorted(t.prompt_tokens + t.generated_tokens - 1 + (t.wasted_slots or 0) for t in completed(trial))
     cache = round(sum(kv_cache_bytes(shape, length) for length in lengths[-(trial.case.batch_size or 1) :]))

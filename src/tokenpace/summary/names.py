@@ -7,8 +7,8 @@ from tokenpace.naming import variant_named
 from tokenpace.summary.schema import VariantInfo
 
 _BEFORE_A_SETTING = re.compile(r" (?=[\w.]+=)")
-_PATHS = ("model", "tokenizer")
-_PLAIN_VALUES = ("dtype", "quantization", *_PATHS)  # Beside an engine's name, these need no key.
+_PATHS = ("model", "tokenizer", "draft_model")
+_PLAIN_VALUES = ("dtype", "quantization", "model", "tokenizer")  # Beside an engine's name, these need no key.
 
 
 def short_names(variants: Sequence[VariantInfo]) -> dict[str, str]:

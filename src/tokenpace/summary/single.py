@@ -16,6 +16,7 @@ from tokenpace.summary.names import named
 from tokenpace.summary.noise import noise_notices
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
+from tokenpace.summary.speculation import speculation_notices
 
 FORMAT = 1  # of the summary's JSON, which is not that of the results file
 
@@ -72,6 +73,7 @@ def paired_speedups(baseline: VariantResults, variant: VariantResults, case: Cas
 def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
     if any(loaded.start.in_caller for loaded in run.loaded.values()):
         yield notice("in_caller")
+    yield from speculation_notices(run)
     if any(limits.disturbed for limits in run.limits.values()):
         yield notice("disturbed_limits")
     if not run.finished and run.experiment.options.get("find"):

@@ -6,7 +6,9 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from tokenpace.engines import Engine, Progress, objects, setup
+from tokenpace.engines.mlx import speculation_checks
 from tokenpace.engines.mlx.checkpoints import saved_by_mlx
+from tokenpace.engines.speculation import SPECULATION_SETTINGS
 from tokenpace.errors import InputError
 from tokenpace.records import Case, Settings
 
@@ -25,6 +27,7 @@ SETTINGS: dict[str, Any] = {
     "ranks": int,
     "pipeline": bool,
     "setup": str | None,
+    **SPECULATION_SETTINGS,
 }
 _FOR_OBJECTS = ("kv_cache", "prefill_step_size")
 
@@ -33,6 +36,7 @@ def check(settings: Settings, cases: Sequence[Case]) -> None:
     if objects.has_model_object(settings):
         objects.check_settings(settings, _FOR_OBJECTS)
     setup.check(settings)
+    speculation_checks.check(settings, cases)
 
 
 def borrow(model: Any) -> AbstractContextManager[None]:

@@ -14,8 +14,10 @@ from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
+from tokenpace.engines.mlx.speculation import Draft
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.setup import CHANGED_WEIGHTS, Setup
+from tokenpace.engines.speculation import warn_of_idle_length
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set, token_trace
@@ -46,6 +48,8 @@ class MlxEngine:
         self.options: dict[str, Any] = {"prefill_step_size": settings.get("prefill_step_size", _STEP_TOKENS)}
         self._kv_bits = _KV_BITS.get(settings.get("kv_cache", ""))
         self._group: Any = None
+        self._draft = Draft(settings, progress) if "draft_model" in settings else None
+        warn_of_idle_length(settings, self.notices)
         with hub.refusals(settings["model"]):
             self._load(settings, progress)
 
@@ -72,6 +76,8 @@ class MlxEngine:
             sharding.shard(self.model, self._group, settings.get("pipeline", False))
         if settings.get("quantize_activations"):
             quantization.quantize_activations(self.model)
+        if self._draft:
+            self._draft.load(self.model)
         mx.eval(self.model.parameters())
         load_s = perf_counter() - started
 
@@ -94,7 +100,7 @@ class MlxEngine:
         self.eos = id_set(sizes.get("eos_token_id")) or self.text.eos
         special = self.eos.union(*(id_set(sizes.get(f"{name}_token_id")) for name in ("bos", "pad")))
         self.alphabet = self.text.vocabulary(sizes["vocab_size"], special)
-        self.loaded = self._describe(sizes)
+        self.loaded = self._draft.describe(self._describe(sizes)) if self._draft else self._describe(sizes)
 
     def _quantize_the_cache(self, bits: int) -> None:
         """Switch on the quantized cache, and run one step to check it.
@@ -160,6 +166,8 @@ class MlxEngine:
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         if self._group:
             sharding.barrier(self._group)
+        if self._draft:
+            return self._draft.run(self.model, job, self.eos, self.options, stopwatch)
         generate = generation.one_by_one if job.case.batch_size == 1 else generation.batched
         with generation.pausing(self.model, stopwatch):
             streams = generate(self.model, job, set() if job.ignore_eos else self.eos, self.options, stopwatch)

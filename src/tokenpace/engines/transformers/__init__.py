@@ -6,6 +6,8 @@ from importlib import import_module
 from typing import Any, Literal
 
 from tokenpace.engines import Engine, Progress, objects, setup
+from tokenpace.engines.speculation import SPECULATION_SETTINGS
+from tokenpace.engines.transformers import speculation_checks
 from tokenpace.records import Case, Settings
 
 SETTINGS: dict[str, Any] = {
@@ -31,16 +33,18 @@ SETTINGS: dict[str, Any] = {
     "setup": str | None,
     "adapter": str | None,
     "merge_adapter": bool,
+    **SPECULATION_SETTINGS,
     "load.*": Any,
     "generate.*": Any,
 }
-_FOR_OBJECTS = ("kv_cache", "prefill_step_size", "logits", "generate")
+_FOR_OBJECTS = ("kv_cache", "prefill_step_size", "logits", "generate", "prompt_lookup", "draft_tokens")
 
 
 def check(settings: Settings, cases: Sequence[Case]) -> None:
     if objects.has_model_object(settings):
         objects.check_settings(settings, _FOR_OBJECTS)
     setup.check(settings)
+    speculation_checks.check(settings, cases)
 
 
 def borrow(model: Any) -> AbstractContextManager[None]:

@@ -23,6 +23,7 @@ from tokenpace.engines.transformers.config import import_architecture, load_conf
 from tokenpace.engines.transformers.continuous import ContinuousBatches
 from tokenpace.engines.transformers.own_model import generating_model
 from tokenpace.engines.transformers.shape import main_dtype, model_shape, tensors_of
+from tokenpace.engines.transformers.speculation import Speculation
 from tokenpace.engines.transformers.static import StaticBatches
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import Growth, usable_cores
@@ -49,6 +50,7 @@ class TransformersEngine:
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
         self.notices = Notices(settings)
+        self._speculation = Speculation(settings, self.notices)
         with hub.refusals(settings["model"]):
             self._load(settings, progress)
 
@@ -70,6 +72,7 @@ class TransformersEngine:
         if "place" in settings:
             sharding.join(settings["place"], device)
         self.text = Text(settings, self.notices)
+        self._speculation.download(progress)
         if not settings.get("random_weights"):
             weights = [] if loading.picks_its_own_files(settings) else hub.download_weights(settings, progress)
             page_cache.warm(weights, progress)
@@ -80,6 +83,7 @@ class TransformersEngine:
         import_architecture(config)
         started = perf_counter()
         self.model = loading.load_model(local, config, load_options, device, quantize)
+        self._speculation.load(device)
         devices.synchronize(devices.holding(self.model))
         load_s = perf_counter() - started
 
@@ -123,6 +127,7 @@ class TransformersEngine:
             arithmetic=None if found.get("quantize_activations") else found["dtype"],
             pausing=self._pausing(found),
         )
+        self.loaded = self._speculation.describe(self.loaded)
 
     def _memory_meter(self) -> tuple[str | None, list[Meter]]:
         kind, meter = devices.memory_meter(self.devices)
@@ -145,7 +150,7 @@ class TransformersEngine:
             job = Job(Case(2, 2, 1), [Request([0, 0], 2)])
             trial.prepare(job)
             trial.run(job, Stopwatch())
-        return StaticBatches(model, generate, self.eos)
+        return self._speculation.batches(model, generate, self.eos)
 
     def _shape(self, found: Settings) -> ModelShape | str:
         """Return the model's shape for the roofline, or the reason why it is unknown."""
