@@ -1,5 +1,6 @@
 """What every engine must do, each in a real worker: whole, sharded over two ranks, and plugged in from outside."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from importlib.util import find_spec
 from random import Random
 
 import pytest
+import scripted_vllm
 import tiny_gguf
 from helpers import ROOT, require
 from hosted import PROMPTS, job
@@ -30,6 +32,7 @@ ENGINES = {
     "mlx-tensors": {"engine": "mlx", "ranks": 2},
     "mlx-pipeline": {"engine": "mlx", "ranks": 2, "pipeline": True},
     "llama.cpp": {"engine": "llama.cpp", "kv_cache": "f32", "threads": 1},
+    "vllm": {"engine": "vllm"},  # It is scripted, with the real model's answers.
     "plain-loop": {"engine": "plain-loop"},
 }
 
@@ -66,6 +69,9 @@ class Subject:
         if settings["engine"] == "llama.cpp":
             self.settings["model"] = f"{folder}.gguf"
             tiny_gguf.save(folder, f"{folder}.gguf", eos)
+        if settings["engine"] == "vllm":
+            self.settings["server"] = scripted_vllm.install(folder.parent)
+            (folder / "answers.json").write_text(json.dumps(dict(zip(map(str, PROMPTS), answers, strict=True))))
         module = engines.for_command("run", settings).__name__
         self.worker = Worker(
             "a", Placement(None).start(Load("a", [], module, self.settings), print), 120, lambda _: None

@@ -19,7 +19,7 @@ from tokenpace.engines.transformers.speculation_checks import OWN_METHODS
 from tokenpace.engines.transformers.static import StaticBatches, Streamer, check_context
 from tokenpace.records import Case, Job, Loaded, Request, Settings, Trace
 
-# `generate` reads these from the draft model's own config, and ignores them among its arguments. These are its defaults.
+# `generate` reads these from the draft model's own config, and not from its arguments. The values are its defaults.
 _DRAFT_OPTIONS = {
     "num_assistant_tokens": 20,
     "num_assistant_tokens_schedule": "constant",
@@ -85,7 +85,7 @@ class Speculation:
             loaded = replace(loaded, weights_bytes=weights and draft_weights and weights + draft_weights)
         if self._asked:
             loaded = replace(loaded, settings=loaded.settings | self._asked.in_effect(self._tokens()))
-        # Turns end at set points of a step. With fewer and longer steps, it would not keep pace with the other variants.
+        # Turns end at set points of a step. With fewer and longer steps, it would not keep pace with the others.
         return replace(loaded, pausing=None) if self._is_on else loaded
 
 

@@ -120,7 +120,7 @@ class VllmEngine(PrivateServerEngine):
         return self.text.encode(prompts, template_args)
 
     def prepare(self, job: Job) -> None:
-        # The sizes are the same for all of a case's jobs, so that the server which warms up is the one that is measured.
+        # The sizes are the same for all of a case's jobs, so the server that warms up is the one measured.
         case = job.case
         tokens = (case.prompt_tokens or job.longest_prompt or self._context) + (case.generation_tokens or 0)
         if self._sizes != (sizes := self._sizes_for(case.batch_size or 1, min(tokens, self._context))):

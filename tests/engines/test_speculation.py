@@ -1,0 +1,203 @@
+"""Speculative decoding on the real engines, against counts that are worked out with no engine."""
+
+import json
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import tiny_gguf
+import torch
+from helpers import require, value, warning
+from hosted import PROMPTS, Hosted
+from safetensors.torch import load_file, save_file
+from tiny_models import edit_config, greedy, load
+
+import tokenpace
+from tokenpace import InputError, engines
+from tokenpace.errors import MeasureError
+from tokenpace.metrics.values import of_trial
+from tokenpace.records import Case, fingerprint
+
+TOKENS, DRAFT = 21, 3
+# With these, each engine drafts in full at every step, however unsure the draft model is.
+ENGINES = {
+    "transformers": {"generate__assistant_confidence_threshold": 0},
+    "mlx": {},
+    "llama_cpp": {"kv_cache": "f32", "threads": 1, "server_args": "--draft-p-min 0 -ctkd f32 -ctvd f32"},
+}
+
+
+@pytest.fixture(scope="module")
+def rough(tiny, tmp_path_factory):
+    """The tiny Llama with noise in its weights, so that it guesses the real one's tokens about half the time."""
+    folder = Path(shutil.copytree(tiny(), tmp_path_factory.mktemp("rough") / "model"))
+    torch.manual_seed(0)
+    weights = {
+        name: one + 0.01 * torch.randn_like(one) for name, one in load_file(folder / "model.safetensors").items()
+    }
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return str(folder)
+
+
+@pytest.fixture
+def hosted(tmp_path):
+    """Gives an engine for a model's folder, with its draft's. llama.cpp gets them as GGUF files."""
+    servers = []
+
+    def as_gguf(folder, name):
+        eos = json.loads(Path(folder, "generation_config.json").read_text())["eos_token_id"]
+        tiny_gguf.save(folder, target := str(tmp_path / f"{name}{len(servers)}.gguf"), eos)
+        return target
+
+    def host(engine, model, **settings):
+        require(engine != "mlx" or find_spec("mlx_lm"), "the mlx extra")
+        if engine != "llama_cpp":
+            return Hosted(model, engine, **ENGINES[engine] | settings)
+        require(shutil.which("llama-server"), "llama-server")
+        if "draft_model" in settings:
+            settings["draft_model"] = as_gguf(settings["draft_model"], "draft")
+        servers.append(Hosted(as_gguf(model, "model"), engine, **ENGINES[engine] | settings))
+        return servers[-1]
+
+    yield host
+    for one in servers:
+        one.engine._server.stop()
+
+
+def by_hand(draft, prompt, answer, drafts_in_prefill):
+    """The drafted and the accepted tokens, from where the draft model would have guessed the answer's next token."""
+    guesses = load(draft)(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+    given, drafted, accepted = 0 if drafts_in_prefill else 1, 0, 0
+    while given < len(answer):
+        length = min(DRAFT, len(answer) - given - 1)
+        right = next((n for n in range(length) if guesses[given + n] != answer[given + n]), length)
+        given, drafted, accepted = given + right + 1, drafted + length, accepted + right
+    return drafted, accepted
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_answers_are_the_models_own_and_the_counts_are_exact(hosted, tiny, rough, engine):
+    speculating = hosted(engine, tiny(), draft_model=rough, draft_tokens=DRAFT)
+    traces = speculating.run(limits=TOKENS, batch=1)
+    for trace, prompt in zip(traces, PROMPTS, strict=True):
+        answer = greedy(tiny(), prompt, TOKENS)
+        assert trace.generated_tokens == sum(trace.tick_tokens or [1] * len(trace.ticks)) == TOKENS
+        assert trace.fingerprint == fingerprint(prompt, answer[: trace.known_tokens])
+        assert (trace.drafted_tokens, trace.accepted_tokens) == by_hand(rough, prompt, answer, engine != "llama_cpp")
+    assert 0.1 < of_trial("acceptance_rate", speculating.trial) < 0.9
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_twin_is_always_accepted_and_its_weights_count(hosted, tiny, engine):
+    plain, twin = hosted(engine, tiny()), hosted(engine, tiny(), draft_model=tiny(), draft_tokens=DRAFT)
+    # A server's first step gives one token, and every other step here gives four.
+    twin.run(limits=17 if engine == "llama_cpp" else 16, batch=1)
+    assert (of_trial("acceptance_rate", twin.trial), of_trial("tokens_per_step", twin.trial)) == (1, DRAFT + 1)
+    assert twin.loaded.weights_bytes == 2 * plain.loaded.weights_bytes
+    # Only llama.cpp takes its turns by the clock, and so keeps pace with a variant that has other steps.
+    assert (plain.loaded.pausing, twin.loaded.pausing) == ("fair", "fair" if engine == "llama_cpp" else None)
+    assert [(trace.generated_tokens, trace.drafted_tokens) for trace in twin.run(limits=1, batch=1)] == [(1, 0)] * 3
+    plain.run(batch=1)
+    assert of_trial("tokens_per_step", plain.trial) is of_trial("acceptance_rate", plain.trial) is None
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_answer_ends_at_an_eos_within_a_step(hosted, tiny, engine):
+    answer = greedy(tiny(), PROMPTS[1], 7)
+    edit_config(folder := Path(shutil.copytree(tiny(), "ending")), "generation_config.json", eos_token_id=answer[-1])
+    twin = hosted(engine, folder, draft_model=str(folder), draft_tokens=DRAFT)
+    (trace,) = twin.run(PROMPTS[1:2], TOKENS, batch=1, ignore_eos=False)
+    assert (trace.generated_tokens, trace.end) == (7, "eos")
+    assert trace.accepted_tokens == (4 if engine == "llama_cpp" else 5)  # in three steps, or in two
+
+
+def test_llama_cpp_speculates_in_a_batch(hosted, tiny):
+    twin = hosted("llama_cpp", tiny(), draft_model=tiny(), draft_tokens=DRAFT)
+    assert [(t.generated_tokens, t.accepted_tokens) for t in twin.run(limits=17, batch=3)] == [(17, 12)] * 3
+
+
+@pytest.mark.parametrize("engine", ["transformers", "llama_cpp"])
+def test_prompt_lookup_copies_from_a_model_that_repeats_itself(hosted, tiny, engine):
+    folder = Path(shutil.copytree(tiny(), "echo"))
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if "o_proj" in name or "down_proj" in name]:
+        weights[name].zero_()
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()  # so each token predicts itself
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    echo = hosted(engine, folder, prompt_lookup=True, draft_tokens=DRAFT)
+    (trace,) = echo.run([[70] * 12], TOKENS, batch=1)
+    assert trace.fingerprint == fingerprint([70] * 12, [70] * TOKENS) and echo.settings["prompt_lookup"] == DRAFT
+    assert of_trial("acceptance_rate", echo.trial) == 1 and of_trial("tokens_per_step", echo.trial) > 2
+
+
+def test_a_draft_length_that_adapts_starts_afresh_for_each_request(hosted, tiny):
+    adapting = {"generate__num_assistant_tokens_schedule": "heuristic", "draft_tokens": 2}
+    first, second = hosted("transformers", tiny(), draft_model=tiny(), **adapting).run([PROMPTS[0]] * 2, 15, batch=1)
+    assert list(first.tick_tokens) == list(second.tick_tokens) == [3, 5, 7]
+
+
+def test_mlx_refuses_to_pass_a_sliding_window(hosted, tiny):
+    folder = Path(shutil.copytree(tiny(), "windowed"))
+    edit_config(folder, sliding_window=16, layer_types=["sliding_attention", "full_attention"])
+    twin = hosted("mlx", folder, draft_model=str(folder))
+    assert twin.run(PROMPTS[1:2], 5, batch=1)[0].generated_tokens == 5
+    with pytest.raises(MeasureError, match="within the sliding window of 16"):
+        twin.run(PROMPTS[:1], 12, batch=1)
+
+
+def test_a_length_with_nothing_to_draft_is_warned_of(hosted, tiny):
+    plain = hosted("transformers", tiny(), draft_tokens=4)
+    plain.run()
+    assert "draft_tokens=4 changed nothing" in plain.notices
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"set": {"prompt_lookup": 4}, "batch_size": "1,2"}, "needs a batch size of 1 with transformers"),
+        ({"set": {"draft_model": "x", "engine": "mlx"}, "batch_size": 2}, "needs a batch size of 1 with mlx-lm"),
+        ({"set": {"prompt_lookup": 4, "engine": "mlx"}}, "mlx-lm has no prompt lookup"),
+        ({"set": {"prompt_lookup": 4, "draft_model": "x"}}, "two ways to draft"),
+        ({"set": {"prompt_lookup": 4, "draft_tokens": 5}}, "both set a draft's length"),
+        ({"set": {"prompt_lookup": "many"}}, "must be the number of tokens"),
+        ({"set": {"prompt_lookup": 9999}}, "the limit is 256"),
+        ({"set": {"prompt_lookup": 4, "compile": True}}, "compile=true cannot be used with prompt_lookup"),
+        ({"set": {"prompt_lookup": 4, "batching": "continuous"}}, "batching=continuous cannot be used"),
+        ({"set": {"prompt_lookup": 4, "ranks": 2}}, "cannot be used with ranks=2"),
+        ({"vary": {"draft_model": ["none", "./absent"]}}, "draft_model: there is no folder"),
+        ({"vary": {"draft_model": ["none", "padded"]}}, "vocab_size is 2,048 against 1,024, and transformers"),
+        ({"vary": {"draft_model": ["none", "foreign"]}}, "their tokenizers differ"),
+        ({"set": {"draft_model": "foreign", "engine": "mlx"}}, "their tokenizers differ"),
+        ({"set": {"draft_model": "padded", "engine": "vllm"}}, "vLLM needs them equal"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_before_anything_loads(tiny, monkeypatch, options, message):
+    monkeypatch.setattr("tokenpace.runner.measure.WorkerPool", None)
+    edit_config(Path(shutil.copytree(tiny(), "padded")), vocab_size=2048)
+    vocabulary = Path(shutil.copytree(tiny(), "foreign"), "tokenizer.json")
+    vocabulary.write_text(vocabulary.read_text().replace("finally", "finaily"))
+    with pytest.raises(InputError, match=message):
+        tokenpace.run(tiny(), **options)
+
+
+def test_llama_cpp_refuses_a_foreign_draft_and_flags_that_clash(gguf):
+    Path("foreign.gguf").write_bytes(Path(gguf).read_bytes().replace(b"finally", b"finaily"))
+    with pytest.raises(InputError, match="their tokenizers differ"):
+        engines.check("run", {"engine": "llama.cpp", "model": gguf, "draft_model": "foreign.gguf"}, [Case(8, 8, 1)])
+    with pytest.raises(InputError, match="cannot hold --spec-type: the setting prompt_lookup"):
+        Hosted(gguf, "llama_cpp", prompt_lookup=4, server_args="--spec-type ngram-mod")
+
+
+def test_a_comparison_by_steps_shows_the_drafts_and_warns_of_random_prompts(gguf):
+    settings = {"threads": 1, "kv_cache": "f32", "server_args": ENGINES["llama_cpp"]["server_args"]}
+    variants = [{"draft_model": "none"}, {"draft_model": gguf, "draft_tokens": DRAFT}]
+    sizes = {"prompt_tokens": 16, "generation_tokens": 41, "num_trials": 2, "no_limits": True}
+    summary = tokenpace.run(gguf, set=settings, variant=variants, interleave="steps", **sizes)
+    plain, twin = summary.rows
+    assert (value(plain, "tokens_per_step"), value(twin, "tokens_per_step")) == (None, 4)
+    assert summary.to_dict()["findings"][0]["outputs"]["identical_share"] == 1
+    assert {one["method"] for one in summary.to_dict()["comparisons"]} == {"steps"}
+    assert "the prompts are random tokens" in warning(summary, "unreal_acceptance")
+    assert "gives 4.00 tokens a step, with 100% of drafted tokens accepted" in summary.render("markdown")
+    assert tokenpace.read(summary.path).rows == summary.rows
