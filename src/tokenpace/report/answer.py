@@ -2,7 +2,7 @@
 
 from tokenpace.commands import COMMANDS
 from tokenpace.report import quality, ranked, tables
-from tokenpace.report.answers import capacity, change, cost, load, profile, speed, winner
+from tokenpace.report.answers import capacity, change, cost, load, profile, speculation, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.naming import with_short_names
 from tokenpace.summary.capacity import unmeasured_rows
@@ -18,7 +18,7 @@ def answer(figures: Figures) -> Section:
         return [Paragraph("Nothing was measured." if not rows else "No result: every row failed.", "bad")]
     failures = [Paragraph(f"{failed:,} of {len(rows):,} rows failed.", "bad")] if failed else []
     speeds = quality.with_reading(_speeds(figures), figures)
-    return [*capacity.service_levels(figures), *speeds, *cost.answer(figures), *failures]
+    return [*capacity.service_levels(figures), *speeds, *speculation.answer(figures), *cost.answer(figures), *failures]
 
 
 def _speeds(figures: Figures) -> Section:

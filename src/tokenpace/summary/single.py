@@ -18,6 +18,7 @@ from tokenpace.summary.profile import add_profile
 from tokenpace.summary.quality import add_quality
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
+from tokenpace.summary.speculation import speculation_notices
 
 FORMAT = 1  # of the summary's JSON, which is not that of the results file
 
@@ -83,6 +84,7 @@ def paired_speedups(baseline: VariantResults, variant: VariantResults, case: Cas
 def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
     if any(loaded.start.in_caller for loaded in run.loaded.values()):
         yield notice("in_caller")
+    yield from speculation_notices(run)
     if any(limits.disturbed for limits in run.limits.values()):
         yield notice("disturbed_limits")
     if not run.finished and (run.experiment.options.get("find") or run.experiment.command == "tune"):
