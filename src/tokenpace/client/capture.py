@@ -1,6 +1,7 @@
 """One response as it arrived: raw bytes and their times, to be parsed once the clock has stopped."""
 
 import marshal
+import pickle
 import zlib
 from collections.abc import Iterator
 from io import SEEK_END, BytesIO
@@ -63,6 +64,20 @@ class Capture:
         self._packed_reads += len(self._times)
         self._times, self._chunks = [], []
         self._allowed, self._size = self._allowed - self._size, 0
+
+    def shelve(self) -> int:
+        """Write all the rest of a finished capture to the spool, and return its offset there."""
+        offset = self._spool.seek(0, SEEK_END)
+        self._spool.write(pickle.dumps({name: getattr(self, name) for name in self.__slots__ if name != "_spool"}))
+        return offset
+
+    @classmethod
+    def unshelve(cls, spool: IO[bytes], offset: int) -> "Capture":
+        spool.seek(offset)
+        capture = cls(0, spool=spool)
+        for name, value in pickle.load(spool).items():
+            setattr(capture, name, value)
+        return capture
 
     def chunks(self) -> Iterator[tuple[float, bytes]]:
         """Yield each read's time and bytes, in order. It may be packed meanwhile."""

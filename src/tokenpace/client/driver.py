@@ -2,10 +2,12 @@
 
 import asyncio
 from array import array
-from collections import deque
+from bisect import bisect_right
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
+from itertools import accumulate
 from math import ceil
 from statistics import fmean
 from tempfile import TemporaryFile
@@ -16,6 +18,7 @@ import uvloop
 from yarl import URL
 
 from tokenpace.client.capture import Capture
+from tokenpace.client.capture_queue import CaptureQueue
 from tokenpace.client.conversation import next_turn, read_in_slices
 from tokenpace.client.events import StreamError
 from tokenpace.client.http import Client, Hold
@@ -25,7 +28,8 @@ from tokenpace.records import Job, Readings, Request
 _CONNECT_AHEAD = 0.25  # seconds before a request is due
 _FIRST_WAVE_WAIT = 3.0  # Waiting longer for the slowest connection would get the others closed as idle.
 _WATCH_PERIOD = 0.004
-_PACKING_SHARE = 100  # One in this many finished captures is packed at a time.
+_PACKING_SHARE = 100  # One in this many finished captures is packed, or shelved, at a time.
+_MOST_UNSHELVED = 2048  # finished captures of a trace, which may have millions
 _PREBUILT_BYTES = 64 << 20
 _PREBUILT_TRACE_ROWS = 256  # The rest are quick to build, and a long trace needs the memory.
 _PREBUILT_WAVES = 8
@@ -55,8 +59,9 @@ class Driver:
         watch_period: float = _WATCH_PERIOD,
         describe: Callable[[Request], Any] = lambda _: None,
     ) -> None:
-        """What `describe` makes of a request is kept as its capture's `request`."""
-        self.captures: deque[Capture] = deque()  # in the order that they began. A reader may take finished ones.
+        """What `describe` makes of a request is kept as its capture's `request`. For a trace, it must pickle."""
+        self._spool = TemporaryFile()  # noqa: SIM115 (it lives as long as its captures)
+        self.captures = CaptureQueue(self._spool)  # A reader may take finished ones.
         self.under_way: set[Capture] = set()
         self.finished = self.failed = 0
         self.latest_finished: Capture | None = None
@@ -65,9 +70,9 @@ class Driver:
         self._width = min(job.case.concurrency or job.case.batch_size or 1, len(job.requests))
         self._begun = self._finished_reads = 0
         self._is_draining = False
-        self._spool = TemporaryFile()  # noqa: SIM115 (it lives as long as its captures)
         self._unpacked: deque[Capture] = deque()
-        self._lags, self._waits = array("d"), array("d")
+        self._lags = Counter[int]()  # by whole microseconds, since a day's would be 17 million
+        self._waits = array("d")
         self._prebuilt: dict[int, _Built] = {}
         size = 0
         for index in range(_PREBUILT_WAVES * self._width if job.duration else len(job.requests)):
@@ -81,15 +86,19 @@ class Driver:
         conversation = None if request.later_turns is None else request
         return _Built(self._body(request), request.max_tokens, self._describe(request), conversation)
 
-    def run(
+    def run(self, progress: Callable[[str], None]) -> list[Capture]:
+        """Run the job, and return its captures."""
+        self.send_all(progress)
+        return list(self.captures.take_all())
+
+    def send_all(
         self,
         progress: Callable[[str], None],
         beside: Callable[[], Awaitable[None]] | None = None,
         around: AbstractAsyncContextManager[None] | None = None,
-    ) -> list[Capture]:
-        """Run the job, with `beside` as a task and within `around`. Return the captures that no reader took."""
+    ) -> None:
+        """Run the job, with `beside` as a task and within `around`, and leave its captures in `captures`."""
         uvloop.run(self._run(progress, beside, around or nullcontext()))
-        return list(self.captures)
 
     def drain(self) -> None:
         """Start no more requests."""
@@ -107,9 +116,9 @@ class Driver:
 
     def lag(self) -> Readings:
         """How late the event loop ran during the job, and the share of a core that it used."""
-        lags = sorted(self._lags) or [0.0]
-        mean, p99 = fmean(lags), lags[int(0.99 * len(lags))]
-        readings = {"client_lag_mean_s": mean, "client_lag_p99_s": p99, "client_cores": self._busy}
+        lags, counts = zip(*sorted(self._lags.items()) or [(0, 1)], strict=True)
+        mean, p99 = fmean(lags, counts), lags[bisect_right(list(accumulate(counts)), int(0.99 * sum(counts)))]
+        readings = {"client_lag_mean_s": mean / 1e6, "client_lag_p99_s": p99 / 1e6, "client_cores": self._busy}
         if self._waits:  # how long a closed loop's users waited for the client to send their next request
             readings |= {"client_wait_mean_s": fmean(self._waits), "client_wait_longest_s": max(self._waits)}
         return readings
@@ -238,7 +247,7 @@ class Driver:
                 await asyncio.sleep(0)  # Many may be due at once, and the streams must be read between them.
 
     async def _watch(self, progress: Callable[[str], None]) -> None:
-        """Measure the event loop's lag, pack finished captures and report progress.
+        """Measure the event loop's lag, move finished captures to the spool and report progress.
 
         A timer fires late by as much as a token that arrived at that moment would be stamped late.
         """
@@ -248,9 +257,13 @@ class Driver:
                 expected = perf_counter() + self._watch_period + TIMER_STEP
                 await asyncio.sleep(self._watch_period)
                 now = perf_counter()
-                self._lags.append(max(0.0, now - expected))
+                self._lags[max(0, round(1e6 * (now - expected)))] += 1
                 for _ in range(ceil(len(self._unpacked) / _PACKING_SHARE)):
                     self._unpacked.popleft().pack()
+                if self._job.case.speed:
+                    excess = self.captures.in_memory - len(self.under_way) - _MOST_UNSHELVED
+                    for _ in range(ceil(excess / _PACKING_SHARE)):
+                        self.captures.shelve_one()
                 if now - reported >= 1:
                     reported = now
                     progress(f"{self._begun:,} requests sent")

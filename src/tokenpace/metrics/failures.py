@@ -1,15 +1,26 @@
 """Failed requests, and when they make a row a failure."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tokenpace.metrics.formulas import finished
+from tokenpace.metrics.requests import Requests
 from tokenpace.records import Case, Failure, Run, Trial
+
+
+def errors(trial: Trial) -> Iterator[str]:
+    """Yield the errors of a trial's failed requests, in order."""
+    sent = Requests.of(trial.traces)
+    return (trace.error or "" for trace in sent.where(sent.is_error))
 
 
 def failed_requests(trials: Iterable[Trial]) -> dict[str, int]:
     """Count the failed requests by cause, the commonest first."""
-    causes = Counter(trace.error.partition(":")[0] for trial in trials for trace in trial.traces if trace.error)
+    causes = Counter[str]()
+    for trial in trials:
+        if "failures" not in trial.cache:
+            trial.cache["failures"] = Counter(error.partition(":")[0] for error in errors(trial))
+        causes.update(trial.cache["failures"])
     return dict(causes.most_common())
 
 
@@ -26,6 +37,6 @@ def row_failure(run: Run, variant: str, case: Case) -> Failure | None:
     failed = sum(causes.values())
     if not failed or (failed < sent and failed <= run.experiment.options.get("max_error_rate", 0) * sent):
         return None
-    first = next(trace.error for trial in trials for trace in trial.traces if trace.error)
+    first = next(error for trial in trials for error in errors(trial))
     message = f"{failed:,} of {sent:,} requests failed ({listed(causes)}). The first was {first}"
     return Failure(variant, case, "error", message)

@@ -1,14 +1,17 @@
 """Whether a level of load meets a run's limits on latency, and if not, which limit it broke."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, log
 
+import numpy as np
+from numpy.typing import NDArray
 from scipy.special import bdtrc
 
 from tokenpace.metrics.failures import failed_requests, row_failure
 from tokenpace.metrics.formulas import finished
+from tokenpace.metrics.requests import Requests
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case, Experiment, Run, Trace, Trial
@@ -43,10 +46,10 @@ class Slo:
         """How many requests at the start of a trial are not judged."""
         return (case.concurrency or 0) if self.skips_opening else 0
 
-    def judged(self, trial: Trial) -> list[Trace]:
+    def judged(self, trial: Trial) -> Sequence[Trace]:
         """The requests of a trial that count: those after its opening, if it has any."""
-        traces = finished(trial)
-        return traces[self.opening(trial.case) :] or traces
+        traces, opening = finished(trial), self.opening(trial.case)
+        return traces[opening:] if 0 < opening < len(traces) else traces
 
     def allowed(self) -> dict[str, float]:
         """The share of requests that may miss each percentile's limit, and EVERY_LIMIT."""
@@ -61,14 +64,11 @@ class Slo:
         """
         return ceil(log(_DOUBT) / log(1 - min(0.99, max(0.001, min(self.allowed().values())))))
 
-    def misses(self, traces: Iterable[Trace]) -> Counter[str]:
+    def misses(self, traces: Sequence[Trace]) -> Counter[str]:
         """Count the requests that missed each limit. A failed request misses them all."""
-        counts = Counter[str]()
-        for trace in traces:
-            missed = [name for name, limit in self.limits.items() if not _is_within(trace, name, limit)]
-            counts.update(missed)
-            counts[EVERY_LIMIT] += any("." not in name for name in missed)
-        return counts
+        missed = {name: ~_are_within(Requests.of(traces), name, limit) for name, limit in self.limits.items()}
+        missed[EVERY_LIMIT] = np.any([flags for name, flags in missed.items() if "." not in name], axis=0)
+        return Counter({name: int(np.count_nonzero(flags)) for name, flags in missed.items()})
 
     def is_hopeless(self, misses: Counter[str], seen: int, planned: int, case: Case) -> bool:
         """Whether a trial that is under way has missed so often that the rest of it need not be sent."""
@@ -144,10 +144,9 @@ def _load_problem(trials: Sequence[Trial]) -> str | None:
     return QUEUE_GROWING if is_overloaded(trials) else None if steady_state(trials) else NOT_STEADY
 
 
-def _is_within(trace: Trace, name: str, limit: float) -> bool:
-    """Whether a request met a limit. One that its delivery made unmeasurable is missed."""
+def _are_within(requests: Requests, name: str, limit: float) -> NDArray[np.bool_]:
+    """Whether each request met a limit. One that its delivery made unmeasurable is missed."""
     formula = METRICS[f"{name.partition('.')[0]}_ms"].per_request
-    if not (formula and trace.ticks):
-        return False
-    samples = formula(trace)
-    return all(seconds <= limit for seconds in samples) and bool(len(samples) or not trace.delivery)
+    assert formula
+    seconds = formula(requests)
+    return (requests.tick_count > 0) & np.where(np.isnan(seconds), ~requests.is_held_back, seconds <= limit)

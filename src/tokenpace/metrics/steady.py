@@ -36,39 +36,52 @@ class Steady:
         return fmean(self.request_rates)
 
 
+@dataclass(frozen=True)
+class _TrialRates:
+    """One trial's share of a `Steady`."""
+
+    token_rates: list[float]
+    request_rates: list[float]
+    rise: float | None = None  # of its delays, in an open loop that the server kept up with
+
+
 def is_overloaded(trials: Sequence[Trial]) -> bool:
     """Whether requests piled up faster than the server worked them off. Only an open loop can do that."""
-    found = [one.is_growing for trial in _longest(trials) if (one := _examined(trial)[1])]
+    found = [one.is_growing for trial in _longest(trials) if (one := _backlog(trial))]
     return bool(found) and fmean(found) >= _GROWING_VOTE
 
 
 def steady_state(trials: Sequence[Trial], think_time: float = 0) -> Steady | None:
     """The steady state of a row's trials, or None if they were too short to have one."""
     overloaded = is_overloaded(trials)
-    token_rates: list[float] = []
-    request_rates: list[float] = []
-    rises = []
+    found: list[_TrialRates] = []
     for trial in _longest(trials):
-        line, queue = _examined(trial)
-        if not line:
-            continue
-        if line.offered_s is None:
-            rates = _closed_loop(line, trial.case.concurrency or 1, think_time)
-        elif overloaded:
-            rates = _at_capacity(line, queue) if queue and queue.is_growing else []
-        elif queue and _is_long_enough(trial, line):
-            # What comes out of a server that keeps up is what goes in, and that is known without the arrivals' noise.
-            rate = len(line.tokens) / line.offered_s
-            token_rates += [rate * float(part.mean()) for part in _stretches(line.tokens)]
-            request_rates.append(rate)
-            rises.append(queue.rise)
-            continue
-        else:
-            continue
-        token_rates += rates
-        request_rates += [rate / float(line.tokens.mean()) for rate in rates]
+        # Only what comes of a timeline is kept, since that of a million requests takes 40 MB.
+        if (key := f"steady rates/{overloaded}/{think_time}") not in trial.cache:
+            trial.cache[key] = _trial_rates(trial, overloaded, think_time)
+        found.append(trial.cache[key])
+    token_rates = [rate for one in found for rate in one.token_rates]
+    request_rates = [rate for one in found for rate in one.request_rates]
+    rises = [one.rise for one in found if one.rise is not None]
     rise = fmean(rises) if rises and fmean(rises) > _NO_RISE else 0.0
     return Steady(token_rates, request_rates, rise / (1 + rise)) if any(token_rates) else None
+
+
+def _trial_rates(trial: Trial, is_row_overloaded: bool, think_time: float) -> _TrialRates:
+    queue, line = _backlog(trial), timeline(trial)
+    if not line:
+        return _TrialRates([], [])
+    if line.offered_s is None:
+        rates = _closed_loop(line, trial.case.concurrency or 1, think_time)
+    elif is_row_overloaded:
+        rates = _at_capacity(line, queue) if queue and queue.is_growing else []
+    elif queue and _is_long_enough(trial, line):
+        # What comes out of a server that keeps up is what goes in, and that is known without the arrivals' noise.
+        rate = len(line.tokens) / line.offered_s
+        return _TrialRates([rate * float(part.mean()) for part in _stretches(line.tokens)], [rate], queue.rise)
+    else:
+        rates = []
+    return _TrialRates(rates, [rate / float(line.tokens.mean()) for rate in rates])
 
 
 def _longest(trials: Sequence[Trial]) -> list[Trial]:
@@ -77,11 +90,11 @@ def _longest(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in trials if len(trial.traces) >= _NEARLY_AS_LONG * most]
 
 
-def _examined(trial: Trial) -> tuple[Timeline | None, Backlog | None]:
-    if "timeline" not in trial.cache:
-        line = timeline(trial)
-        trial.cache["timeline"] = line, backlog(line) if line and line.offered_s is not None else None
-    found: tuple[Timeline | None, Backlog | None] = trial.cache["timeline"]
+def _backlog(trial: Trial) -> Backlog | None:
+    if "backlog" not in trial.cache:
+        line = timeline(trial) if trial.case.rate or trial.case.speed else None
+        trial.cache["backlog"] = line and backlog(line)
+    found: Backlog | None = trial.cache["backlog"]
     return found
 
 

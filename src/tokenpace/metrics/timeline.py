@@ -1,19 +1,19 @@
 """A load test's completed requests as columns of numbers, for the figures that depend on when things happened."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tokenpace.metrics.formulas import Floats, arrivals, completed
-from tokenpace.records import Trace, Trial
+from tokenpace.metrics.requests import Requests
+from tokenpace.records import Trial
 
 
 @dataclass(frozen=True)
 class Timeline:
     """One trial. Its arrays have an entry for each completed request, in the order that they started."""
 
-    traces: list[Trace]
+    traces: Requests
     starts: Floats
     first_ticks: Floats
     ends: Floats
@@ -48,20 +48,18 @@ class Timeline:
 def timeline(trial: Trial) -> Timeline | None:
     """Lay a trial out in time, or return None if it has too few requests for that."""
     trial = _before_the_cut(trial)
-    traces, arrived = sorted(completed(trial), key=lambda trace: trace.start), arrivals(trial)
+    traces, arrived = completed(trial).by_start(), arrivals(trial).start
     if len(traces) < 2 or len(arrived) < 2:
         return None
-    origin, last = min(trace.start for trace in arrived), max(trace.start for trace in arrived)
+    origin, last = float(arrived.min()), float(arrived.max())
     offered_s = None
     if trial.case.rate:
         offered_s = len(arrived) / trial.case.rate
     elif trial.case.speed:
         offered_s = (last - origin) * len(arrived) / (len(arrived) - 1)  # N arrivals span only N-1 gaps.
-    starts, ends = _column(trace.start for trace in traces), _column(trace.ticks[-1] for trace in traces)
-    first_ticks = _column(trace.ticks[0] for trace in traces)
-    tokens = _column(trace.generated_tokens for trace in traces)
-    visits = _conversation_spans(traces) if traces[0].turn else (starts, ends)
-    return Timeline(traces, starts, first_ticks, ends, tokens, origin, last, offered_s, *visits)
+    starts, ends = traces.start, traces.last_tick
+    visits = _conversation_spans(traces.conversation, starts, ends) if traces[0].turn else (starts, ends)
+    return Timeline(traces, starts, traces.first_tick, ends, traces.generated_tokens, origin, last, offered_s, *visits)
 
 
 def _before_the_cut(trial: Trial) -> Trial:
@@ -69,18 +67,14 @@ def _before_the_cut(trial: Trial) -> Trial:
 
     Those after it are only the quick ones.
     """
-    cut = min((trace.start for trace in trial.traces if trace.end == "unfinished"), default=None)
-    return trial if cut is None else replace(trial, traces=[trace for trace in trial.traces if trace.start < cut])
+    sent = Requests.of(trial.traces)
+    unfinished = sent.where(sent.is_unfinished)
+    return replace(trial, traces=sent.where(sent.start < unfinished.start.min())) if unfinished else trial
 
 
-def _conversation_spans(traces: list[Trace]) -> tuple[Floats, Floats]:
-    starts: dict[int | None, float] = {}
-    ends: dict[int | None, float] = {}
-    for trace in traces:
-        starts.setdefault(trace.conversation, trace.start)
-        ends[trace.conversation] = trace.ticks[-1]
-    return _column(starts.values()), _column(ends.values())
-
-
-def _column(values: Iterable[float]) -> Floats:
-    return np.fromiter(values, np.float64)
+def _conversation_spans(conversations: Floats, starts: Floats, ends: Floats) -> tuple[Floats, Floats]:
+    """When each conversation started and ended, in the order that they started."""
+    firsts = np.unique(conversations, return_index=True)[1]
+    lasts = len(conversations) - 1 - np.unique(conversations[::-1], return_index=True)[1]
+    order = np.argsort(firsts)
+    return starts[firsts[order]], ends[lasts[order]]

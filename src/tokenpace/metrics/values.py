@@ -1,12 +1,12 @@
 """A metric's values in trials."""
 
-from array import array
 from collections.abc import Iterable
 from math import log
 
 import numpy as np
 
-from tokenpace.metrics.formulas import Floats, completed
+from tokenpace.metrics.formulas import completed
+from tokenpace.metrics.samples import Samples
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Trial
 
@@ -14,14 +14,13 @@ from tokenpace.records import Trial
 LogSpeeds = dict[tuple[int, int], float]
 
 
-def pooled(name: str, trials: Iterable[Trial]) -> Floats:
+def pooled(name: str, trials: Iterable[Trial]) -> Samples:
     """All the samples of a per-request metric, in milliseconds."""
-    formula, seconds = METRICS[name].per_request, array("d")
+    formula, samples = METRICS[name].per_request, Samples()
     assert formula
-    for trace in (trace for trial in trials for trace in completed(trial)):
-        seconds.frombytes(np.asarray(formula(trace), dtype=np.float64).tobytes())
-    samples = np.frombuffer(seconds)  # in place from here on, since a long load test has millions
-    samples *= 1000
+    for batch in (batch for trial in trials for batch in completed(trial).batches()):
+        seconds = formula(batch)
+        samples.add(1000 * seconds[~np.isnan(seconds)])
     return samples
 
 
@@ -32,8 +31,8 @@ def of_trial(name: str, trial: Trial) -> float | None:
     """
     if name not in trial.cache:
         metric = METRICS[name]
-        if metric.per_request and len(samples := pooled(name, [trial])):
-            trial.cache[name] = float(np.median(samples, overwrite_input=True))
+        if metric.per_request and (samples := pooled(name, [trial])):
+            trial.cache[name] = samples.median()
         else:
             trial.cache[name] = metric.per_trial(trial) if metric.per_trial and not trial.partial else None
     value: float | None = trial.cache[name]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from math import sqrt
 from typing import Literal
 
+from tokenpace.metrics.failures import failed_requests
 from tokenpace.metrics.slo import Judgement, Slo, judge
 from tokenpace.policies.budget import seconds_spent
 from tokenpace.policies.step import Round, Step, step_for
@@ -40,7 +41,8 @@ class Search:
         That says nothing of the level, and the probes after it would only fail too.
         """
         trials = self.run.trials(self.variant, case)
-        return bool(trials) and all(one.error and not one.error.startswith("timeout") for one in trials[-1].traces)
+        turned_away = sum(count for cause, count in failed_requests(trials[-1:]).items() if cause != "timeout")
+        return bool(trials) and turned_away == len(trials[-1].traces)
 
     @property
     def has_met_an_outage(self) -> bool:

@@ -1,12 +1,15 @@
-"""Read a Mooncake, Azure or BurstGPT trace into compact arrays."""
+"""Read a Mooncake, Azure or BurstGPT trace into columns of numbers."""
 
 from __future__ import annotations
 
 import re
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
+from itertools import chain, compress, islice
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import numpy as np
@@ -14,12 +17,15 @@ import numpy as np
 from tokenpace.errors import InputError
 from tokenpace.prompts.columns import RowError, decode_json
 from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, format_suffix, problem
-from tokenpace.prompts.trace_rows import MAX_ROWS, Table, check_size, open_table
+from tokenpace.prompts.trace_rows import MAX_ROWS, Row, Table, check_size, open_table
 from tokenpace.prompts.trace_times import Dates, Numbers, timestamp_reader
 from tokenpace.prompts.traces import BLOCKS_COLUMN, BURSTGPT
-from tokenpace.prompts.traffic import BLOCK_TOKENS, Omission, TrafficTrace
+from tokenpace.prompts.traffic import BLOCK_TOKENS, Column, Omission, TrafficTrace
+from tokenpace.records.spool import Spool
 
 MAX_TOKENS = 100_000_000
+_BATCH = 128  # rows. Many more at once would set the garbage collector off.
+_DIGEST_ROWS = 8192
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*")
 
 
@@ -56,39 +62,82 @@ def _block_id(value: Any) -> int:
 
 
 class _Collector:
-    """Checks a table's rows, and gathers them in columns."""
+    """Checks a table's rows, and gathers them in columns.
+
+    It takes many rows at once, which is several times as quick, and goes cell by cell only where one is not plain.
+    """
 
     def __init__(self, path: Path, table: Table) -> None:
         self._path, self._table = path, table
         self._inputs, self._outputs, self._lines = array("I"), array("I"), array("I")
         self._block_ids, self._block_counts = array("I"), array("I")
         self._left_out: dict[Omission, array[int]] = {}
+        self._times: Numbers | Dates | None = None
 
     def read(self, limit: int | None) -> TrafficTrace:
-        found, separator, rows = self._table
-        times: Numbers | Dates | None = None
-        for line, (time, input_cell, output_cell), blocks in rows:
+        while size := _BATCH if limit is None else min(_BATCH, limit - len(self._lines)):
+            batch: list[Row] = []
             try:
-                inputs = self._tokens(input_cell, found.input_column)
-                outputs = self._tokens(output_cell, found.output_column)
-                if not (inputs and outputs):
-                    reason: Omission = "no_input" if outputs else "failed" if found is BURSTGPT else "no_output"
-                    self._left_out.setdefault(reason, array("I")).append(line)
-                    continue
-                times = times or timestamp_reader(self._path, found, separator, time)
-                times.add(time, line)
-                self._block_counts.append(0 if blocks is None else self._add_blocks(blocks, inputs))
-            except RowError as error:
-                raise problem(self._path, line, error) from None
-            self._inputs.append(inputs)
-            self._outputs.append(outputs)
-            self._lines.append(line)
-            if len(self._lines) == limit:
+                batch.extend(islice(self._table.rows, size))
+            finally:  # If a line cannot be parsed, a fault in an earlier one is still the one to name.
+                self._add_or_name_the_fault(batch)
+            if len(batch) < size:
                 break
-        if times is None:
+        if self._times is None:
             cause = ": every row has an input or an output of 0 tokens" if self._left_out else ""
             raise InputError(f"{self._path} has no requests{cause}")
-        return self._sorted(times)
+        return self._sorted(self._times)
+
+    def _add_or_name_the_fault(self, rows: list[Row]) -> None:
+        try:
+            if rows:
+                self._add(rows)
+        except RowError as error:
+            for row in rows[:-1]:
+                self._add_or_name_the_fault([row])
+            raise problem(self._path, rows[-1][0], error) from None  # It is in no earlier row.
+
+    def _add(self, rows: list[Row]) -> None:
+        lines, cells, blocks = zip(*rows, strict=True)
+        times, input_cells, output_cells = zip(*cells, strict=True)
+        inputs = self._all_tokens(input_cells, self._table.format.input_column)
+        outputs = self._all_tokens(output_cells, self._table.format.output_column)
+        if 0 in inputs or 0 in outputs:
+            is_kept = list(map(self._is_request, lines, inputs, outputs))
+            if not any(is_kept):
+                return
+            lines, times, blocks = (tuple(compress(column, is_kept)) for column in (lines, times, blocks))
+            inputs, outputs = (list(compress(column, is_kept)) for column in (inputs, outputs))
+        self._block_counts.fromlist(self._add_all_blocks(blocks, inputs))
+        self._add_times(times, lines)  # last, since a batch that is refused must leave no times behind
+        self._inputs.fromlist(inputs)
+        self._outputs.fromlist(outputs)
+        self._lines.fromlist(list(lines))
+
+    def _is_request(self, line: int, inputs: int, outputs: int) -> bool:
+        """Whether a row can be sent. If not, note why."""
+        if inputs and outputs:
+            return True
+        reason: Omission = "no_input" if outputs else "failed" if self._table.format is BURSTGPT else "no_output"
+        self._left_out.setdefault(reason, array("I")).append(line)
+        return False
+
+    def _add_times(self, cells: Sequence[Any], lines: Sequence[int]) -> None:
+        self._times = self._times or timestamp_reader(self._path, self._table.format, self._table.separator, cells[0])
+        if self._times.add_if_plain(cells):
+            return
+        for cell, line in zip(cells, lines, strict=True):
+            try:
+                self._times.add(cell, line)
+            except RowError as error:
+                raise problem(self._path, line, error) from None
+
+    def _all_tokens(self, cells: Sequence[Any], column: str) -> list[int]:
+        is_plain = "".join(cells).isdecimal() if self._table.separator else set(map(type, cells)) == {int}
+        with suppress(ValueError):  # an empty cell, or one with thousands of digits
+            if is_plain and min(counts := list(map(int, cells))) >= 0 and max(counts) <= MAX_TOKENS:
+                return counts
+        return [self._tokens(cell, column) for cell in cells]
 
     def _tokens(self, cell: Any, column: str) -> int:
         if type(cell) is int:
@@ -112,6 +161,17 @@ class _Collector:
             if (number := float(text.replace(",", "."))).is_integer():
                 return int(number)
         raise RowError(f"{column} is {text!r:.50}, which is not a whole number")
+
+    def _add_all_blocks(self, cells: Sequence[Any], inputs: Sequence[int]) -> list[int]:
+        """Keep these rows' block ids, and return how many each has."""
+        if cells.count(None) == len(cells):
+            return [0] * len(cells)
+        needed = [(tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS for tokens in inputs]
+        if set(map(type, cells)) == {list} and list(map(len, cells)) == needed:
+            with suppress(OverflowError, TypeError):
+                self._block_ids.fromlist(list(chain.from_iterable(cells)))
+                return needed
+        return [0 if cell is None else self._add_blocks(cell, size) for cell, size in zip(cells, inputs, strict=True)]
 
     def _add_blocks(self, cell: Any, inputs: int) -> int:
         """Keep a row's block ids, and return how many there are."""
@@ -148,21 +208,32 @@ class _Collector:
         for column in (arrivals, inputs, outputs, counts):
             digest.update(column)
         if was_unsorted and self._block_ids:
-            for offset, count in zip(offsets, counts, strict=True):
-                digest.update(self._block_ids[offset : offset + count])
+            for at in range(0, len(counts), _DIGEST_ROWS):
+                digest.update(self._blocks_of(offsets[at : at + _DIGEST_ROWS], counts[at : at + _DIGEST_ROWS]))
         else:
             digest.update(self._block_ids)
-        return TrafficTrace(
-            format=self._table.format.name,
-            arrivals=arrivals,
-            input_tokens=inputs,
-            output_tokens=outputs,
-            lines=in_order(self._lines),
-            block_ids=self._block_ids,
-            block_offsets=offsets,
-            block_counts=counts,
-            digest=digest.hexdigest()[:16],
-            left_out=self._left_out,
-            was_unsorted=was_unsorted,
-            coarse_step_s=coarse_step,
-        )
+        try:
+            spool = Spool(is_shared=True)
+            return TrafficTrace(
+                format=self._table.format.name,
+                arrivals=Column(spool, arrivals),
+                input_tokens=Column(spool, inputs),
+                output_tokens=Column(spool, outputs),
+                lines=Column(spool, in_order(self._lines)),
+                block_ids=Column(spool, self._block_ids),
+                block_offsets=Column(spool, offsets),
+                block_counts=Column(spool, counts),
+                digest=digest.hexdigest()[:16],
+                left_out=self._left_out,
+                was_unsorted=was_unsorted,
+                coarse_step_s=coarse_step,
+            )
+        except OSError as error:
+            cause = f"cannot write a temporary file in {gettempdir()}: {error.strerror}"
+            raise InputError(f"{cause}. Name another folder with TMPDIR") from None
+
+    def _blocks_of(self, offsets: array[int], counts: array[int]) -> bytes:
+        """The block ids of some rows, one row's after another's."""
+        sizes = np.asarray(counts, dtype=np.int64)
+        places = np.repeat(np.asarray(offsets) - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+        return bytes(np.asarray(self._block_ids)[places].tobytes())

@@ -22,7 +22,8 @@ _HEADER_WITHIN = 20
 _PIECE = 1 << 18
 
 # A line's number, and its timestamp, input length, output length and block ids (None if it has none).
-Rows = Iterator[tuple[int, tuple[Any, Any, Any], Any]]
+Row = tuple[int, tuple[Any, Any, Any], Any]
+Rows = Iterator[Row]
 
 
 class Table(NamedTuple):

@@ -34,7 +34,7 @@ class Trial:
 
     variant: str
     case: Case
-    traces: list[Trace]
+    traces: Sequence[Trace]  # a list, or a `TraceLog` if the trial was saved in parts
     round: int = 0  # workers are restarted between rounds
     index: int = 0
     alone: bool = False  # the other variants were unloaded, so their trials are not its neighbours in time

@@ -1,14 +1,19 @@
 """The warnings of a load test: about its load, its streams and its client."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from statistics import median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenpace.commands import COMMANDS
-from tokenpace.metrics.formulas import completed, finished
+from tokenpace.metrics.failures import errors, failed_requests
+from tokenpace.metrics.formulas import Floats, completed, finished
+from tokenpace.metrics.requests import Requests, median_count
 from tokenpace.metrics.values import of_trial
-from tokenpace.records import Case, Notice, Run, Trace, Trial, first_few, notice
+from tokenpace.records import Case, Notice, Run, Trial, first_few, notice
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT
 from tokenpace.summary.schema import Row
 
@@ -22,7 +27,7 @@ def _is_saturated(trial: Trial) -> bool:
     """Return whether the client fell far enough behind to move the trial's figures."""
     if not (traces := completed(trial)):
         return False
-    ttft = median(trace.ticks[0] - trace.start for trace in traces)
+    ttft = float(np.median(traces.first_tick - traces.start))
     limits = {
         "client_cores": _MOST_BUSY,
         "client_lag_mean_s": max(0.001, 0.01 * ttft),
@@ -38,7 +43,7 @@ def serving_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     notices = []
     for name in run.experiment.names:
         trials = [trial for case in run.experiment.cases for trial in run.shown_trials(name, case)]
-        found = [*_trace_problems([trace for trial in trials for trace in completed(trial)]), *_saturation(trials)]
+        found = [*_trace_problems(list(map(completed, trials))), *_saturation(trials)]
         found += [
             *_late_starts(trials),
             *_too_long(trials),
@@ -80,12 +85,14 @@ def _late_starts(trials: Sequence[Trial]) -> Iterator[Notice]:
 
 def _too_long(trials: Sequence[Trial]) -> Iterator[Notice]:
     """Name the conversations and the trace's rows that the server refused as too long."""
-    failed = [trace for trial in trials for trace in trial.traces if trace.error]
-    if turns := [trace.turn or 0 for trace in failed if (trace.error or "").startswith(OUTGREW_CONTEXT)]:
-        yield notice("outgrew_context", count=len(turns), turn=min(turns))
-    errors = (trace.error or "" for trace in failed)
-    if lines := list(dict.fromkeys(error.split(": ")[1] for error in errors if error.startswith(f"{PAST_CONTEXT}: "))):
-        yield Notice("rows_skipped.refused", first_few(lines))
+    causes = failed_requests(trials)
+    if OUTGREW_CONTEXT in causes:
+        failed = (trace for one in (Requests.of(trial.traces) for trial in trials) for trace in one.where(one.is_error))
+        turn = min(trace.turn or 0 for trace in failed if (trace.error or "").startswith(OUTGREW_CONTEXT))
+        yield notice("outgrew_context", count=causes[OUTGREW_CONTEXT], turn=turn)
+    if PAST_CONTEXT in causes:
+        refusals = (error for trial in trials for error in errors(trial) if error.startswith(f"{PAST_CONTEXT}: "))
+        yield Notice("rows_skipped.refused", first_few(list(dict.fromkeys(one.split(": ")[1] for one in refusals))))
 
 
 def _unsettled(run: Run, rows: Sequence[Row]) -> Iterator[Notice]:
@@ -107,28 +114,43 @@ def _unsettled(run: Run, rows: Sequence[Row]) -> Iterator[Notice]:
         yield notice(kind, case=str(Case(**short[0]["case"])), others=len(short) - 1)
 
 
-def _trace_problems(traces: Sequence[Trace]) -> Iterator[Notice]:
+def _trace_problems(groups: Sequence[Requests]) -> Iterator[Notice]:
     """Warn of answers that were not streamed as they were generated, and of counts that show less work than asked."""
-    deliveries, total = Counter(trace.delivery for trace in traces), len(traces)
-    if deliveries["buffered"]:
-        yield notice("buffered_stream", count=deliveries["buffered"], total=total)
-    if deliveries["hidden"]:
-        yield notice("hidden_output", count=deliveries["hidden"], total=total)
-    if estimated := sum(bool(trace.estimated) for trace in traces):
+
+    def added_up(amounts: Callable[[Requests], NDArray[Any]]) -> int:
+        return sum(int(amounts(one).sum()) for one in groups)
+
+    total = sum(map(len, groups))
+    if buffered := added_up(lambda one: one.is_held_back & ~one.is_hidden):
+        yield notice("buffered_stream", count=buffered, total=total)
+    if hidden := added_up(lambda one: one.is_hidden):
+        yield notice("hidden_output", count=hidden, total=total)
+    if estimated := added_up(lambda one: one.is_estimated):
         yield notice("estimated_tokens.no_usage", count=estimated, total=total)
-    if short := [trace.generated_tokens for trace in traces if trace.generated_tokens < (trace.asked_tokens or 0)]:
-        yield notice("short_output", count=len(short), total=total, median=median(short))
-    if cut := [trace for trace in traces if trace.prompt_tokens < 0.97 * (trace.least_prompt_tokens or 0) - 1]:
-        example = {"counted": cut[0].prompt_tokens, "sent": cut[0].least_prompt_tokens}
-        yield notice("truncated_prompt", count=len(cut), total=total, **example)
-    cached, tokens = sum(map(_unasked_hits, traces)), sum(trace.prompt_tokens for trace in traces)
-    if any(trace.shared_tokens is not None for trace in traces):
+    if short := added_up(_are_short):
+        lengths = np.concatenate([one.generated_tokens[_are_short(one)] for one in groups])
+        yield notice("short_output", count=short, total=total, median=median_count(lengths))
+    if cut := added_up(_are_cut):
+        first = next(trace for one in groups for trace in one.where(_are_cut(one)))
+        example = {"counted": first.prompt_tokens, "sent": first.least_prompt_tokens}
+        yield notice("truncated_prompt", count=cut, total=total, **example)
+    cached, tokens = added_up(_unasked_hits), added_up(lambda one: one.prompt_tokens)
+    if added_up(lambda one: ~np.isnan(one.shared_tokens)):
         if cached > _UNASKED_HITS * tokens:
             yield notice("cached_prompt.unasked", share=cached / max(cached, tokens))
     elif cached:
         yield notice("cached_prompt", share=cached / max(cached, tokens))
 
 
-def _unasked_hits(trace: Trace) -> int:
-    asked = 0 if trace.shared_tokens is None else trace.shared_tokens + _TEMPLATE_TOKENS
-    return max(0, (trace.cached_tokens or 0) - asked)
+def _are_short(requests: Requests) -> NDArray[np.bool_]:
+    return requests.generated_tokens < requests.asked_tokens
+
+
+def _are_cut(requests: Requests) -> NDArray[np.bool_]:
+    return requests.prompt_tokens < 0.97 * requests.least_prompt_tokens - 1
+
+
+def _unasked_hits(requests: Requests) -> Floats:
+    asked = np.nan_to_num(requests.shared_tokens + _TEMPLATE_TOKENS)
+    hits: Floats = np.maximum(0, np.nan_to_num(requests.cached_tokens) - asked)
+    return hits

@@ -1,21 +1,20 @@
 """The parts of a row that only a load test has."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from statistics import median
 from typing import Any, cast
 
 import numpy as np
 
 from tokenpace.metrics import formulas
 from tokenpace.metrics.formulas import completed, finished, total_s
+from tokenpace.metrics.requests import Requests, median_count
 from tokenpace.metrics.slo import EVERY_LIMIT, Judgement, Slo, judge
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.metrics.table import METRICS
 from tokenpace.metrics.values import values
-from tokenpace.records import Case, Run, Trace, Trial
+from tokenpace.records import Case, Run, Trial
 from tokenpace.stats.intervals import Figure, figure
 from tokenpace.stats.sections import around
 from tokenpace.summary.schema import MetricValue, Row
@@ -28,10 +27,10 @@ _LEAST_SECTION = 2  # requests
 
 def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None:
     """Fill in a row's steady figures, its cache hits, and how it did against the SLO."""
-    traces = [trace for trial in trials for trace in completed(trial)]
+    groups = list(map(completed, trials))
     metrics = cast(dict[str, Any], row["metrics"])
     server = _server_state(trials)
-    hits = formulas.cache_hit_share(traces)
+    hits = formulas.cache_hit_share(groups)
     metrics["cache_hit_share"] = _bare(server["prefix_hit_share"] if hits is None and server else hits)
     metrics |= _steady_figures(trials, run.experiment.options.get("think_time", 0))
     metrics |= _goodput(trials, Slo.of(run.experiment))
@@ -39,7 +38,7 @@ def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None
         _narrow_intervals(row["metrics"], trials)
     row["partial"] = any(trial.partial for trial in trials)
     row["queue_growing"] = None if case.concurrency or not trials else is_overloaded(trials)
-    row["shared_share"] = _shared_share(traces)
+    row["shared_share"] = _shared_share(groups)
     row["turns"] = _by_turn(trials)
     row["server"] = server
     row["slo"] = _slo_result(found) if (found := judge(run, row["variant"], case)) else None
@@ -100,10 +99,10 @@ def _narrow_intervals(metrics: dict[str, MetricValue], trials: Sequence[Trial]) 
 
 def _sections(trial: Trial, most: int) -> list[Trial]:
     """Cut a trial into equal runs of requests, each of whole waves of as many as were under way together."""
-    traces = sorted(completed(trial), key=lambda trace: trace.start)
+    traces = completed(trial).by_start()
     if not traces:
         return []
-    under_way = sum(trace.ticks[-1] - trace.start for trace in traces) / (total_s(trial) or 1)
+    under_way = float(formulas.latency(traces).sum()) / (total_s(trial) or 1)
     wave = max(_LEAST_SECTION, trial.case.concurrency or round(under_way))
     waves = len(traces) // wave
     size = wave * -(-waves // most) if waves < 4 * most else wave * (waves // most)
@@ -111,34 +110,35 @@ def _sections(trial: Trial, most: int) -> list[Trial]:
     return [replace(trial, traces=traces[begin:end]) for begin, end in pairwise(cuts)]
 
 
-def _shared_share(traces: Sequence[Trace]) -> float | None:
+def _shared_share(groups: Sequence[Requests]) -> float | None:
     """The share of prompt tokens that a perfect prefix cache would have hit, where sharing was asked for."""
-    if all(trace.shared_tokens is None for trace in traces):
+    if all(np.isnan(one.shared_tokens).all() for one in groups):
         return None
-    return sum(trace.shared_tokens or 0 for trace in traces) / max(1, sum(trace.prompt_tokens for trace in traces))
+    shared = sum(float(np.nansum(one.shared_tokens)) for one in groups)
+    return shared / max(1, sum(float(one.prompt_tokens.sum()) for one in groups))
 
 
 def _by_turn(trials: Sequence[Trial]) -> list[TurnFigures]:
-    turns: dict[int, list[Trace]] = defaultdict(list)
-    for trace in (trace for trial in trials for trace in finished(trial) if trace.turn):
-        turns[trace.turn or 0].append(trace)
-    found = []
-    for turn, sent in sorted(turns.items()):
-        traces = [trace for trace in sent if trace.ticks]
-        ttfts = [1000 * seconds for trace in traces for seconds in formulas.ttft(trace)]
-        found.append(
-            TurnFigures(
-                turn=turn,
-                requests=len(sent),
-                failed=len(sent) - len(traces),
-                prompt_tokens=median(trace.prompt_tokens for trace in traces) if traces else None,
-                ttft_ms=median(ttfts) if ttfts else None,
-                ttft_p90_ms=float(np.percentile(ttfts, 90)) if len(ttfts) >= 10 else None,
-                cache_hit_share=formulas.cache_hit_share(traces),
-                shared_share=_shared_share(traces),
-            )
-        )
-    return found
+    groups = list(map(finished, trials))
+    turns = sorted({int(turn) for one in groups for turn in np.unique(one.turn) if turn})
+    return [_turn_figures(turn, [one.where(one.turn == turn) for one in groups]) for turn in turns]
+
+
+def _turn_figures(turn: int, sent: Sequence[Requests]) -> TurnFigures:
+    answered = [one.where(one.tick_count > 0) for one in sent]
+    lengths = np.concatenate([one.prompt_tokens for one in answered])
+    ttfts = 1000 * np.concatenate([formulas.ttft(one) for one in answered])
+    ttfts = ttfts[~np.isnan(ttfts)]
+    return TurnFigures(
+        turn=turn,
+        requests=sum(map(len, sent)),
+        failed=sum(map(len, sent)) - len(lengths),
+        prompt_tokens=median_count(lengths) if len(lengths) else None,
+        ttft_ms=float(np.median(ttfts)) if len(ttfts) else None,
+        ttft_p90_ms=float(np.percentile(ttfts, 90)) if len(ttfts) >= 10 else None,
+        cache_hit_share=formulas.cache_hit_share(answered),
+        shared_share=_shared_share(answered),
+    )
 
 
 def _server_state(trials: Sequence[Trial]) -> ServerState | None:

@@ -29,12 +29,13 @@ from tokenpace.worker.protocol import (
 from tokenpace.worker.spawning import spawn_anew
 
 Listener = Callable[[Progress | Notice], None]
-Watcher = Callable[[list[Trace]], None]  # is given a load test's requests as they finish
+Watcher = Callable[[Trial], None]  # takes a load test's requests over as they finish, in parts of its trial
 
 # Loading is silent for long stretches, so a short --timeout meant for trials must not cut it off.
 _LEAST_LOAD_TIMEOUT = 900.0
 _WAIT_FOR_THE_CAUSE = 1.0
 _LONGEST_ABORT = 10.0
+_LARGEST_PART = 1024  # requests
 
 
 class Rank(Protocol):
@@ -92,7 +93,7 @@ class Worker:
         return self._results(self._ranks[:1], timeout)[0].value
 
     def run(self, job: Job, watcher: Watcher | None = None) -> Trial:
-        """Do a job without a pause."""
+        """Do a job without a pause. Its trial lacks the requests that a watcher was given."""
         trial = self.begin(job, watcher)
         assert trial
         return trial
@@ -104,7 +105,7 @@ class Worker:
         return self._trial_after(job)
 
     def so_far(self) -> Trial:
-        """The requests that the job under way, or the one that failed, has reported."""
+        """The requests that the job under way, or the one that failed, has reported and no watcher was given."""
         cost_s = max(0.0, time.time() - self._started)
         return Trial(self.variant, self._case, self._traces, started=self._started, cost_s=cost_s, partial=True)
 
@@ -113,8 +114,7 @@ class Worker:
         self._ranks[0].ask(EndEarly("drain"))
 
     def abort(self) -> Trial:
-        """End a load test that is under way, and return what there is of it."""
-        self._watcher = None
+        """End a load test that is under way, and return the rest of it."""
         self._ranks[0].ask(EndEarly("abort"))
         (ended,) = self._results(self._ranks, _LONGEST_ABORT)
         return replace(self.so_far(), readings=ended.readings, server_metrics=ended.server_metrics)
@@ -150,8 +150,9 @@ class Worker:
                 results[rank] = reply
             elif rank is ranks[0] and isinstance(reply, Traces):
                 self._traces += reply.traces
-                if reply.is_live and self._watcher:
-                    self._watcher(reply.traces)
+                if self._watcher and (reply.is_live or len(self._traces) >= _LARGEST_PART):
+                    part, self._traces = self.so_far(), []
+                    self._watcher(part)
             elif rank is ranks[0] and isinstance(reply, Progress | Notice):
                 self._listener(reply)
         return [results[rank] for rank in ranks]

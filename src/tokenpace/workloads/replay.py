@@ -27,9 +27,9 @@ class Replay:
     def job(self, worker: Worker, case: Case, key: str) -> Job:
         trace, lexicon = self._trace, lexicon_of(worker)
         rows = self._fitting_rows(worker)
-        if short := int(np.sum(np.asarray(trace.input_tokens)[rows] < lexicon.least)):
+        if short := int(np.sum(np.asarray(trace.input_tokens.read())[rows] < lexicon.least)):
             self._notify(Notice("longer_prompt.trace", {"count": short, "shortest": lexicon.least}, worker.variant))
-        arrivals = np.asarray(trace.arrivals)[rows]
+        arrivals = np.asarray(trace.arrivals.read())[rows]
         due = array("d", ((arrivals - arrivals[0]) / case.level).tobytes())
         requests = TraceRequests(trace, rows, lexicon, self._prompts.seed(worker, case, key))
         return Job(case, requests, due=due)
@@ -37,12 +37,13 @@ class Replay:
     def _fitting_rows(self, worker: Worker) -> "array[int]":
         """The rows that fit the server's context. The others are named, and never cut to fit."""
         trace, context = self._trace, worker.loaded.context_tokens
-        fits = np.asarray(trace.input_tokens) + np.asarray(trace.output_tokens) <= (context or np.inf)
+        inputs = np.asarray(trace.input_tokens.read())
+        fits = inputs + np.asarray(trace.output_tokens.read()) <= (context or np.inf)
         if not fits.any():
             raise MeasureError("too_long", f"no row of the trace fits the server's context of {context:,}")
         if not fits.all():
-            lines = np.sort(np.asarray(trace.lines)[~fits])
-            share = float(np.asarray(trace.input_tokens)[~fits].sum() / np.asarray(trace.input_tokens).sum())
+            lines = np.sort(np.asarray(trace.lines.read())[~fits])
+            share = float(inputs[~fits].sum() / inputs.sum())
             fields = _named(lines[:_NAMED_LINES].tolist(), len(lines)) | {"context": context, "share": share}
             self._notify(Notice("rows_skipped.past_context", fields | {"total": len(trace)}, worker.variant))
         return array("I", np.flatnonzero(fits).astype(np.uint32).tobytes())

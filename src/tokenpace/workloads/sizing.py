@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import ceil
 
 from tokenpace.metrics import formulas
+from tokenpace.metrics.failures import failed_requests
 from tokenpace.metrics.slo import Slo, judge
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.plan.options import LoadPlan
@@ -47,7 +48,7 @@ def next_count(plan: LoadPlan, run: Run, variants: Sequence[str], case: Case, fi
     last = max(_count(trials[-1]) for trials in rows)
     may_grow = not plan.num_trials and 2 * max(trials[-1].cost_s for trials in rows) <= plan.max_time
     has_settled = all(steady_state(trials, plan.think_time) and not is_overloaded(trials) for trials in rows)
-    has_failures = any(trace.error for trials in rows for trace in trials[-1].traces)
+    has_failures = bool(failed_requests(trials[-1] for trials in rows))
     return 2 * last if may_grow and not (has_settled or has_failures) else last
 
 

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import partial
 from importlib.metadata import version
-from itertools import chain
+from itertools import chain, islice
 from random import Random
 from time import perf_counter
 from typing import Any
@@ -39,6 +39,8 @@ from tokenpace.redaction import Redactor
 _RESERVED_FIELDS = ("messages", "prompt", "stream", "model", "max_tokens", "max_completion_tokens", "n")
 _PROBE_TOKENS = (12, 29)
 _SPARE_FILES = 64
+_TRACES_A_SAVE = 256
+_REPORT_SECONDS = 2
 _NEEDS_CHAT = "conversations need endpoint=chat, where the server applies its template"
 
 
@@ -170,9 +172,9 @@ class ServerEngine:
 
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         with self._server.taking_turns(stopwatch) if self._server else nullcontext():
-            self._driver.run(stopwatch.progress)
+            self._driver.send_all(stopwatch.progress)
         self._check_server()
-        return self._remaining_traces()
+        return self._remaining_traces(stopwatch.progress)
 
     def run_live(self, job: Job, stopwatch: Stopwatch, outlet: Outlet) -> Iterable[Trace]:
         def ending() -> Ending | None:
@@ -181,12 +183,13 @@ class ServerEngine:
 
         reader = LiveReader(self._driver, self._tracer, replace(outlet, ending=ending), stopwatch.progress)
         sampler = MetricsSampler(self._client, self._metrics_url) if self._metrics_url else None
-        self._driver.run(lambda _: None, reader.run, sampler.sampling() if sampler else None)
-        traces = chain(reader.unsaved, self._remaining_traces())
+        self._driver.send_all(lambda _: None, reader.run, sampler.sampling() if sampler else None)
+        traces = chain(reader.unsaved, self._remaining_traces(stopwatch.progress))
         try:
             self._check_server()
         except ChildDied:
-            outlet.save(list(traces))
+            while some := list(islice(traces, _TRACES_A_SAVE)):
+                outlet.save(some)
             raise
         if sampler:
             outlet.server_metrics = self._series(sampler.result())
@@ -198,10 +201,13 @@ class ServerEngine:
             self._server.check(patience=1 if latest and latest.error else 0)
             self._server.wait_until_quiet()
 
-    def _remaining_traces(self) -> Iterator[Trace]:
-        captures = self._driver.captures
-        while captures:
-            yield self._tracer.trace(captures.popleft())
+    def _remaining_traces(self, progress: Progress) -> Iterator[Trace]:
+        captures, reported = self._driver.captures, perf_counter()
+        for capture in captures.take_all():
+            yield self._tracer.trace(capture)
+            if perf_counter() - reported >= _REPORT_SECONDS:
+                reported = perf_counter()
+                progress(f"{len(captures):,} answers left to parse")
 
     def _series(self, found: ServerMetrics) -> Series | None:
         """Return what the server reported, and warn of each reason that a reading is missing."""

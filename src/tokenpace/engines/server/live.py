@@ -48,12 +48,13 @@ class LiveReader:
         """Turn finished requests into traces, in the order that they began."""
         captures, rested = self._driver.captures, perf_counter()
         while True:
-            if self._is_busy or not (captures and captures[0].is_over):
+            if self._is_busy or not ((capture := captures.oldest()) and capture.is_over):
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
-            had_failed = captures[0].error
-            trace = await self._tracer.trace_in_slices(captures[0])
-            self._learn_from(trace, captures.popleft().reads)
+            had_failed = capture.error
+            trace = await self._tracer.trace_in_slices(capture)
+            captures.remove_oldest()
+            self._learn_from(trace, capture.reads)
             self._broken_streams += bool(trace.error and not had_failed)
             self.unsaved.append(trace)
             self._unsaved_ticks += _TICKS_A_TRACE + len(trace.ticks)

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from tokenpace.metrics import formulas
+from tokenpace.metrics.requests import Requests
 from tokenpace.records import Case, Run, Trial
 from tokenpace.report.answers.capacity import server_cause
 from tokenpace.report.html.charts.latency import limits_on
@@ -55,9 +56,8 @@ def _edge(row: Row, figures: Figures) -> int:
 
 def _chart(figures: Figures, name: str, row: Row, trial: Trial) -> Chart:
     traces, slo = formulas.completed(trial), row.get("slo")
-    ttfts = [(trace.start, 1000 * seconds) for trace in traces for seconds in formulas.ttft(trace)]
-    tpots = [(trace.start, 1000 * seconds) for trace in traces for seconds in formulas.tpot(trace)]
-    panels = [Panel("TPOT ms", [Series("", _worst(tpots), 0, "dots")])] if tpots else []
+    ttfts, tpots = (_by_start(traces, formula(traces)) for formula in (formulas.ttft, formulas.tpot))
+    panels = [Panel("TPOT ms", [Series("", _worst(tpots), 0, "dots")])] if len(tpots) else []
     caption = "Each request of the row's longest trial, by when it started."
     if len(ttfts) > _MOST_POINTS:
         caption = "The slowest request in each stretch of the row's longest trial."
@@ -66,11 +66,17 @@ def _chart(figures: Figures, name: str, row: Row, trial: Trial) -> Chart:
         caption if slo and slo["met"] else f"{caption} {server_cause(row)}".strip(),
         "seconds into the trial",
         "TTFT ms",
-        [Series("", _worst(ttfts), 0, "dots")] if ttfts else [],
+        [Series("", _worst(ttfts), 0, "dots")] if len(ttfts) else [],
         thresholds=limits_on(figures, "ttft_ms"),
         metrics=("ttft_ms", "tpot_ms"),
         panels=panels + _server_panels(trial),
     )
+
+
+def _by_start(requests: Requests, seconds: formulas.Floats) -> formulas.Floats:
+    """Pair each request's start with its latency in ms, if it has one."""
+    pairs: formulas.Floats = np.column_stack([requests.start, 1000 * seconds])[~np.isnan(seconds)]
+    return pairs
 
 
 def _server_panels(trial: Trial) -> list[Panel]:
@@ -103,8 +109,9 @@ def _server_panels(trial: Trial) -> list[Panel]:
     return [panel for panel in panels if panel.series]
 
 
-def _worst(pairs: Sequence[tuple[float, float]]) -> list[Point]:
+def _worst(pairs: Sequence[tuple[float, float]] | formulas.Floats) -> list[Point]:
     """The points in time order or, where they are many, the highest in each stretch."""
-    ordered = np.array(sorted(pairs)).reshape(-1, 2)
+    points = np.asarray(pairs).reshape(-1, 2)
+    ordered = points[np.lexsort((points[:, 1], points[:, 0]))]
     stretches = np.array_split(ordered, min(_MOST_POINTS, len(ordered))) if len(ordered) else []
     return [Point(float(x), float(y)) for x, y in (stretch[stretch[:, 1].argmax()] for stretch in stretches)]
