@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -70,7 +71,8 @@ def test_an_open_loop_cannot_complete_more_than_it_offered():
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 10))))
 def test_covered_is_the_size_of_the_union(spans):
     cells = {cell for start, length in spans for cell in range(start, start + length)}
-    assert covered((start, start + length) for start, length in spans) == len(cells)
+    starts, lengths = np.array(spans, dtype=float).reshape(-1, 2).T
+    assert covered(starts, starts + lengths) == len(cells)
 
 
 @given(st.lists(st.tuples(st.integers(2, 9), st.floats(0, 5), st.floats(0.01, 2)), min_size=1), st.floats(0.1, 10))

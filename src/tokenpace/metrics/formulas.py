@@ -1,69 +1,74 @@
 """Each metric's one definition, as a function of a trial's records."""
 
-from collections.abc import Callable, Iterable, Sequence
-from math import inf
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenpace.metrics.requests import Requests
 from tokenpace.records import Trace, Trial
 
 Floats = NDArray[np.float64]
 
 
-def completed(trial: Trial) -> list[Trace]:
+def completed(trial: Trial) -> Requests:
     """Return the requests that did not fail. A failed request is outside every figure."""
-    return [trace for trace in trial.traces if trace.end != "failed" and trace.ticks]
+    sent = Requests.of(trial.traces)
+    return sent.where(sent.is_completed)
 
 
-def finished(trial: Trial) -> list[Trace]:
+def finished(trial: Trial) -> Requests:
     """Return the requests that completed or failed, which is all of them unless the trial was cut short."""
-    return [trace for trace in trial.traces if trace.end != "unfinished"] if trial.partial else trial.traces
+    sent = Requests.of(trial.traces)
+    return sent.where(~sent.is_unfinished) if trial.partial else sent
 
 
-def arrivals(trial: Trial) -> list[Trace]:
+def arrivals(trial: Trial) -> Requests:
     """Return the requests that a rate counts: of a conversation, only the first."""
-    return [trace for trace in trial.traces if trace.turn in (None, 1)]
+    sent = Requests.of(trial.traces)
+    return sent.where(sent.turn <= 1)
 
 
-def _streamed(trial: Trial) -> list[Trace]:
+def _streamed(trial: Trial) -> Requests:
     """Return the completed requests whose ticks show where prefill ended and how decoding went."""
-    return [trace for trace in completed(trial) if not trace.delivery]
+    traces = completed(trial)
+    return traces.where(~traces.is_held_back)
 
 
-def covered(spans: Iterable[tuple[float, float]]) -> float:
+def covered(starts: Floats, ends: Floats) -> float:
     """Return the time during which at least one span was open."""
-    total, reached = 0.0, -inf
-    for start, end in sorted(spans):
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
+    order = starts.argsort()
+    starts, reached = starts[order], np.maximum.accumulate(ends[order])
+    starts[1:] = np.maximum(starts[1:], reached[:-1])
+    return float((reached - starts).sum())
 
 
-def prefill_seconds(traces: Iterable[Trace]) -> float:
+def prefill_seconds(traces: Sequence[Trace]) -> float:
     """Return the time during which at least one request was waiting for its first tick."""
-    return covered((trace.start, trace.ticks[0]) for trace in traces)
+    requests = Requests.of(traces)
+    return covered(requests.start, requests.first_tick)
 
 
-def decode_seconds(traces: Iterable[Trace]) -> float:
+def decode_seconds(traces: Sequence[Trace]) -> float:
     """Return the time during which at least one request was between its first and last ticks."""
-    return covered((trace.ticks[0], trace.ticks[-1]) for trace in traces)
+    requests = Requests.of(traces)
+    return covered(requests.first_tick, requests.last_tick)
 
 
 def _rate(amount: float, seconds: float | None) -> float | None:
-    return amount / seconds if amount and seconds else None
+    return float(amount / seconds) if amount and seconds else None
 
 
 def prefill_tps(trial: Trial) -> float | None:
     """Return prompt tokens per second of prefill."""
     traces = _streamed(trial)
-    return _rate(sum(t.prompt_tokens for t in traces), prefill_seconds(traces))
+    return _rate(traces.prompt_tokens.sum(), prefill_seconds(traces))
 
 
 def decode_tps(trial: Trial) -> float | None:
     """Return generated tokens per second of decoding. The first tick's tokens belong to prefill."""
     traces = _streamed(trial)
-    return _rate(sum(t.decoded_tokens for t in traces), decode_seconds(traces))
+    return _rate(traces.decoded_tokens.sum(), decode_seconds(traces))
 
 
 def total_s(trial: Trial) -> float | None:
@@ -73,12 +78,12 @@ def total_s(trial: Trial) -> float | None:
         return None
     # N arrivals span only N-1 gaps, which would show a fast server doing more than it was offered.
     offered = len(arrivals(trial)) / trial.case.rate if trial.case.rate else 0
-    return max(offered, max(t.ticks[-1] for t in traces) - min(t.start for t in trial.traces))
+    return max(offered, float(traces.last_tick.max() - Requests.of(trial.traces).start.min()))
 
 
-def per_second(amount: Callable[[Trace], float]) -> Callable[[Trial], float | None]:
-    """Return the metric that sums an amount over the requests, and divides it by the trial's time."""
-    return lambda trial: _rate(sum(map(amount, completed(trial))), total_s(trial))
+def per_second(amount: Callable[[Requests], float]) -> Callable[[Trial], float | None]:
+    """Return the metric that divides an amount of the completed requests by the trial's time."""
+    return lambda trial: _rate(amount(completed(trial)), total_s(trial))
 
 
 def wasted_share(trial: Trial) -> float | None:
@@ -90,34 +95,34 @@ def wasted_share(trial: Trial) -> float | None:
     return wasted / (wasted + sum(t.prompt_tokens + t.generated_tokens for t in traces))
 
 
-def cache_hit_share(traces: Iterable[Trace]) -> float | None:
+def cache_hit_share(groups: Sequence[Requests]) -> float | None:
     """Return the share of prompt tokens that the server took from its cache, or None if it never told.
 
     Some servers leave the count out where it is zero, so once one request has it, all count.
     """
-    traces = list(traces)
-    if all(trace.cached_tokens is None for trace in traces):
+    if all(np.isnan(one.cached_tokens).all() for one in groups):
         return None
-    cached = sum(trace.cached_tokens or 0 for trace in traces)
-    return cached / max(1, cached, sum(trace.prompt_tokens for trace in traces))
+    cached = sum(float(np.nansum(one.cached_tokens)) for one in groups)
+    return cached / max(1, cached, sum(float(one.prompt_tokens.sum()) for one in groups))
 
 
-def ttft(trace: Trace) -> Sequence[float]:
-    """Return the time to first token: one sample, or none if no text came."""
-    return [] if trace.delivery == "hidden" else [trace.ticks[0] - trace.start]
+def ttft(requests: Requests) -> Floats:
+    """Return each request's time to first token, or NaN if no text came."""
+    return np.where(requests.is_hidden, np.nan, requests.first_tick - requests.start)
 
 
-def tpot(trace: Trace) -> Sequence[float]:
-    """Return the time per output token after the first tick: one sample, or none if it cannot be measured."""
-    seconds = trace.ticks[-1] - trace.ticks[0]
-    return [seconds / trace.decoded_tokens] if seconds and trace.decoded_tokens and not trace.delivery else []
+def tpot(requests: Requests) -> Floats:
+    """Return each request's time per output token after the first tick, or NaN if it cannot be measured."""
+    seconds, tokens = requests.last_tick - requests.first_tick, requests.decoded_tokens
+    is_timed = (seconds != 0) & (tokens != 0) & ~requests.is_held_back
+    return seconds / np.where(is_timed, tokens, np.nan)
 
 
-def itl(trace: Trace) -> Floats:
-    """Return the inter-token latencies: the gaps between ticks."""
-    return np.empty(0) if trace.delivery else np.diff(trace.ticks)
+def itl(requests: Requests) -> Floats:
+    """Return all the inter-token latencies: the gaps between ticks."""
+    return requests.where(~requests.is_held_back).gaps()
 
 
-def latency(trace: Trace) -> Sequence[float]:
-    """Return the time from the request's start to its last tick, as one sample."""
-    return [trace.ticks[-1] - trace.start]
+def latency(requests: Requests) -> Floats:
+    """Return the time from each request's start to its last tick."""
+    return requests.last_tick - requests.start

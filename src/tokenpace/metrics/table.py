@@ -1,10 +1,11 @@
 """The table of metrics. The JSON, tables, charts, verdicts and a report's definitions all follow from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenpace.metrics import energy, formulas
-from tokenpace.records import CommandName, Trace, Trial
+from tokenpace.metrics.requests import Requests
+from tokenpace.records import CommandName, Trial
 
 Commands = tuple[CommandName, ...]
 _RUN: Commands = ("run", "profile", "tune")
@@ -23,7 +24,7 @@ class Metric:
     definition: str
     reported_by: Commands
     per_trial: Callable[[Trial], float | None] | None = None
-    per_request: Callable[[Trace], Sequence[float] | formulas.Floats] | None = None  # in seconds
+    per_request: Callable[[Requests], formulas.Floats] | None = None  # in seconds, with NaN for no sample
     lower_is_better: bool = False
     column_in: Commands = ()  # these show it in their main table
     judged_by: Commands = ()  # these give it verdicts, and stop on its precision
@@ -48,18 +49,18 @@ _TABLE = (
     ),
     Metric(
         "output_tps", "output", "tok/s", "generated tokens, over the trial's duration",
-        _GENERATING, per_trial=formulas.per_second(lambda trace: trace.generated_tokens),
+        _GENERATING, per_trial=formulas.per_second(lambda requests: requests.generated_tokens.sum()),
         column_in=_GENERATING, judged_by=_GENERATING,
         charted_against=("batch_size", "prompt_tokens", "concurrency", "rate"),
     ),
     Metric(
         "tokenize_tps", "tokenize", "tok/s", "tokens encoded, over the trial's duration",
-        _TOKENIZE, per_trial=formulas.per_second(lambda trace: trace.prompt_tokens),
+        _TOKENIZE, per_trial=formulas.per_second(lambda requests: requests.prompt_tokens.sum()),
         column_in=_TOKENIZE, judged_by=_TOKENIZE, charted_against=("batch_size", "prompt_tokens"),
     ),
     Metric(
         "tokenize_mb_per_s", "text", "MB/s", "millions of UTF-8 bytes encoded, over the trial's duration",
-        _TOKENIZE, per_trial=formulas.per_second(lambda trace: (trace.prompt_bytes or 0) / 1e6),
+        _TOKENIZE, per_trial=formulas.per_second(lambda requests: requests.prompt_bytes.sum() / 1e6),
         column_in=_TOKENIZE,
     ),
     Metric(
@@ -82,7 +83,7 @@ _TABLE = (
     ),
     Metric(
         "requests_per_s", "requests", "/s", "completed requests, over the trial's duration",
-        _GENERATING, per_trial=formulas.per_second(lambda _: 1), column_in=_LOAD,
+        _GENERATING, per_trial=formulas.per_second(len), column_in=_LOAD,
     ),
     Metric(
         "total_s", "time", "s", "the trial's duration, from its first start to its last token",

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tokenpace.records.experiment import Budget, Experiment
 from tokenpace.records.model import DeviceLimits, Loaded, WorkerStart
 from tokenpace.records.notice import Notice
+from tokenpace.records.trace_log import TraceLog
 from tokenpace.records.trial import Trial
 from tokenpace.records.work import Case
 
@@ -150,8 +151,10 @@ class Run:
         """Join a record to the requests that were saved while its trial was under way."""
         if not self.has_earlier_parts(record):
             return record
-        traces = self._partial_trials[record.variant, record.case].pop().traces
-        traces += record.traces  # in place, as a long trial has thousands of parts
+        parts = self._partial_trials[record.variant, record.case]
+        traces = earlier if isinstance(earlier := parts[-1].traces, TraceLog) else TraceLog(earlier)
+        traces.extend(record.traces)  # in place, as a long trial has thousands of parts
+        parts.pop()
         return replace(record, traces=traces)
 
     def has_earlier_parts(self, record: Trial) -> bool:

@@ -1,5 +1,6 @@
 """How near a row came to its device's limits, and what holds it back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from statistics import median
@@ -80,12 +81,12 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
     return Roofline(loaded, limits, prefills, decodes, had_all_cores) if prefills else "nothing was measured"
 
 
-def _prefill_cost(shape: ModelShape, traces: list[Trace], batch_size: int, all_logits: bool) -> costs.Cost:
+def _prefill_cost(shape: ModelShape, traces: Sequence[Trace], batch_size: int, all_logits: bool) -> costs.Cost:
     prompts, batches = [trace.prompt_tokens for trace in traces], ceil(len(traces) / batch_size)
     return costs.prefill(shape, prompts, batches, all_logits, repeats.distinct_prompt_share(traces, batch_size))
 
 
-def _decode_cost(shape: ModelShape, traces: list[Trace], batch_size: int, seconds: float) -> costs.Cost:
+def _decode_cost(shape: ModelShape, traces: Sequence[Trace], batch_size: int, seconds: float) -> costs.Cost:
     ends = [trace.prompt_tokens + trace.generated_tokens - 1 for trace in traces]
     spans = [(end - trace.decoded_tokens, end) for end, trace in zip(ends, traces, strict=True)]
     width = sum(trace.ticks[-1] - trace.ticks[0] for trace in traces) / seconds

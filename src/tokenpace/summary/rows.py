@@ -4,10 +4,9 @@ from dataclasses import asdict
 from statistics import median
 from typing import cast
 
-import numpy as np
-
 from tokenpace.metrics.failures import failed_requests, row_failure
 from tokenpace.metrics.formulas import completed, finished
+from tokenpace.metrics.requests import median_count
 from tokenpace.metrics.table import Metric, reported
 from tokenpace.metrics.values import pooled, values
 from tokenpace.records import Case, Loaded, Run, Trial, Variant
@@ -97,14 +96,16 @@ def _counts(trial: Trial | None) -> dict[str, int | None]:
     return {
         "requests": len(finished(trial)),
         "failed": len(finished(trial)) - len(traces),
-        "prompt_tokens": sum(trace.prompt_tokens for trace in traces),
-        "generated_tokens": sum(trace.generated_tokens for trace in traces),
+        "prompt_tokens": int(traces.prompt_tokens.sum()),
+        "generated_tokens": int(traces.generated_tokens.sum()),
     }
 
 
 def _spread(trial: Trial | None, key: str) -> dict[str, float] | None:
-    lengths = [getattr(trace, key) for trace in completed(trial)] if trial else []
-    return {"min": min(lengths), "median": median(lengths), "max": max(lengths)} if lengths else None
+    if not (trial and (traces := completed(trial))):
+        return None
+    lengths = getattr(traces, key)
+    return {"min": int(lengths.min()), "median": median_count(lengths), "max": int(lengths.max())}
 
 
 def _metric_value(metric: Metric, trials: list[Trial]) -> MetricValue:
@@ -113,9 +114,9 @@ def _metric_value(metric: Metric, trials: list[Trial]) -> MetricValue:
         samples = pooled(metric.name, trials)
 
         def percentile(rank: int, least: int) -> float | None:
-            return float(np.percentile(samples, rank, overwrite_input=True)) if len(samples) >= least else None
+            return samples.percentile(rank) if len(samples) >= least else None
 
         # The 99th percentile of fewer than 100 samples is only their maximum under another name.
-        found["mean"] = float(np.mean(samples)) if len(samples) else None
+        found["mean"] = samples.mean() if samples else None
         found["p50"], found["p90"], found["p99"] = percentile(50, 1), percentile(90, 10), percentile(99, 100)
     return found
