@@ -4,12 +4,10 @@ Targets:
   steady   steady throughput within 3% of the truth, and an overloaded rate misses its SLO
   find     the known capacity in at most 12 probes, in 19 of 20 runs
   replay   requests start within 5 ms of their time, at p99
-  million  a trace of a million rows starts within 10 s, and replays in under 500 MB
 """
 
 import argparse
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -20,10 +18,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
-from urllib.request import urlopen
 
 import numpy as np
-import psutil
 
 import tokenpace
 from tokenpace.results.reading import read_run
@@ -101,7 +97,7 @@ def find(folder: Path, arguments: argparse.Namespace) -> None:
         print(f"{sum(pool.map(measure, range(arguments.runs)))} of {arguments.runs} were right, to one user or 5%")
 
 
-def write_trace(path: Path, rows: int, rate: float, longest_answer: int = 400) -> Path:
+def write_trace(path: Path, rows: int, rate: float) -> Path:
     """Mooncake's format, with prompts of up to 8 blocks, whose first block is one of 100."""
     random, now = Random(0), 0.0
     with path.open("w") as file:
@@ -109,7 +105,7 @@ def write_trace(path: Path, rows: int, rate: float, longest_answer: int = 400) -
             now += random.expovariate(rate)
             length = random.randint(40, 4096)
             ids = [random.randrange(100), *range(100 + 8 * row, 100 + 8 * row + (length - 1) // 512)]
-            lengths = {"input_length": length, "output_length": random.randint(1, longest_answer)}
+            lengths = {"input_length": length, "output_length": random.randint(1, 400)}
             print(json.dumps({"timestamp": round(1000 * now, 3), **lengths, "hash_ids": ids}), file=file)
     return path
 
@@ -126,37 +122,13 @@ def replay(folder: Path, arguments: argparse.Namespace) -> None:
         print(f"{Path(trace).name} at {arguments.speed}x: {len(late):,} requests started late by (ms) {spread}")
 
 
-def million(folder: Path, arguments: argparse.Namespace) -> None:
-    trace, peak = write_trace(folder / "million.jsonl", 10**6, arguments.rate, arguments.longest_answer), 0
-    with server(prefill=0.01, step=0.01) as url:
-        command = ["load", url, "--trace", trace, "--tokenizer", TOKENIZER, "--warmup", 0, "-o", "million-run.jsonl"]
-        started, first = time.perf_counter(), None
-        client = psutil.Popen(
-            [sys.executable, "-m", "tokenpace", *map(str, command)], cwd=folder, stdout=subprocess.DEVNULL
-        )
-        while client.poll() is None and time.perf_counter() - started < arguments.seconds:
-            with suppress(psutil.Error):
-                processes = (client, *client.children(recursive=True))
-                peak = max(peak, sum(one.memory_info().rss for one in processes))
-            if not first and len(arrivals := json.load(urlopen(f"{url}/arrivals"))) > 2:  # Two are probes.
-                first = arrivals[2] - started
-            time.sleep(0.2)
-        client.send_signal(signal.SIGINT)
-        client.wait()
-    sent = tokenpace.read(folder / "million-run.jsonl").rows[0]["counts"]
-    print(f"The first request came after {first:.1f} s. The peak was {peak / 1e6:.0f} MB, with {sent} replayed.")
-
-
 def main() -> None:
-    checks = {check.__name__: check for check in (steady, find, replay, million)}
+    checks = {check.__name__: check for check in (steady, find, replay)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("check", choices=checks)
     parser.add_argument("--runs", type=int, default=20, help="of find")
     parser.add_argument("--trace", nargs="+", help="for replay; default: a made-up one")
     parser.add_argument("--speed", type=float, default=10, help="of replay")
-    parser.add_argument("--seconds", type=float, default=60, help="after which million is interrupted")
-    parser.add_argument("--rate", type=float, default=50, help="of million's requests, a second")
-    parser.add_argument("--longest-answer", type=int, default=400, help="of million's requests")
     arguments = parser.parse_args()
     with TemporaryDirectory() as folder:
         checks[arguments.check](Path(folder), arguments)

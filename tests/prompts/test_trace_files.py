@@ -3,11 +3,13 @@
 import gzip
 import json
 import pickle
+import tempfile
+from random import Random
 
 import pytest
 
 from tokenpace import InputError
-from tokenpace.prompts import trace_rows
+from tokenpace.prompts import trace_files, trace_rows
 from tokenpace.prompts.trace_files import read_trace
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\r\n"
@@ -35,12 +37,12 @@ def mooncake(*rows):
 
 def test_an_unsorted_trace_is_sorted_with_its_blocks_and_lines(read):
     rows = [(4500, 513, 7, [0, 2]), (1500, 1025, 8, [0, 1, 2**40]), (1500, 3, 9)]
-    trace = pickle.loads(pickle.dumps(read(mooncake(*rows))))
+    trace = pickle.loads(pickle.dumps(original := read(mooncake(*rows))))
     assert (list(trace.arrivals), list(trace.lines), trace.was_unsorted) == ([0, 0, 3], [2, 3, 1], True)
     assert (list(trace.input_tokens), list(trace.output_tokens)) == ([1025, 3, 513], [8, 9, 7])
     assert [list(trace.blocks(row)) for row in range(3)] == [[0, 1, 2**40], [], [0, 2]]
     in_order = read(mooncake(*rows[1:], rows[0]))
-    assert (in_order.digest, in_order.was_unsorted) == (trace.digest, False)
+    assert (in_order.digest, in_order.was_unsorted) == (original.digest, False)
     assert read(mooncake(*rows[1:], (4500, 513, 7, [0, 1]))).digest != trace.digest
 
 
@@ -134,3 +136,59 @@ def test_a_file_past_the_limit_is_refused_before_parsing_but_its_start_can_be_ta
 def test_lines_are_counted_across_a_large_file(read):
     trace = read(BURST + "".join(f"{second},m,1,1\r\n" for second in range(50_000)))
     assert (len(trace), trace.lines[-1], trace.arrivals[-1]) == (50_000, 50_001, 49_999)
+
+
+PLAIN_ROWS = {
+    "Mooncake": ("", lambda n: mooncake((n, 600, 1, [0, n]))),
+    "Azure": (AZURE, lambda n: f"2024-05-10 00:00:{n / 100:010.7f}+00:00,10,5\r\n"),
+    "BurstGPT": (BURST, lambda n: f"{n / 8},m,10,{n % 7}\n"),
+}
+
+
+@pytest.mark.parametrize(
+    ("format", "row", "message"),
+    [
+        ("Mooncake", mooncake((1, True, 1, [1])), "input_length"),
+        ("Mooncake", mooncake((1, 600, -1, [1, 2])), "output_length"),
+        ("Mooncake", mooncake((1, 10**9, 1)), "input_length"),
+        ("Mooncake", mooncake((1, 600, 1, [1])), ".*1 ids"),
+        ("Mooncake", mooncake((1, 600, 1, [1, None])), ".*whole numbers"),
+        ("Mooncake", mooncake((float("nan"), 1, 1, [1])), ".*out of range"),
+        ("Mooncake", mooncake((10**400, 1, 1, [1])), ".*out of range"),
+        ("Azure", "2024-05-10 00:00:01,10,5\n", ".*time zone"),
+        ("Azure", "2024-05-10 00:01Z,10,5\n", ".*lost its seconds"),
+        ("Azure", "2024-05-10 00:00:01+00:00,,5\n", "ContextTokens"),
+        ("BurstGPT", "1_0,m,1,1\n", ".*not a plain number"),
+        ("BurstGPT", "inf,m,1,1\n", ".*not a plain number"),
+    ],
+)
+def test_the_first_bad_row_among_many_plain_ones_is_named(read, format, row, message):
+    header, plain = PLAIN_ROWS[format]
+    rows = [*map(plain, range(300)), row, plain(301), "broken\n"]
+    with pytest.raises(InputError, match=f"line {301 + bool(header)}: {message}"):
+        read(header + "".join(rows))
+
+
+@pytest.mark.parametrize("format", PLAIN_ROWS)
+def test_shuffled_rows_are_the_same_trace_however_many_are_read_at_once(read, monkeypatch, format):
+    header, plain = PLAIN_ROWS[format]
+    rows = list(map(plain, range(1000)))
+    in_order = read(header + "".join(rows))
+    Random(0).shuffle(rows)
+    monkeypatch.setattr(trace_files, "_BATCH", 7)
+    monkeypatch.setattr(trace_files, "_DIGEST_ROWS", 64)
+    shuffled = read(header + "".join(rows))
+    assert (shuffled.digest, shuffled.was_unsorted, in_order.was_unsorted) == (in_order.digest, True, False)
+    assert rows[shuffled.lines[-1] - 1 - bool(header)] == plain(999)
+    assert len(read(header + "".join(rows), limit=500)) == 500
+
+
+def test_a_trace_is_kept_in_a_temporary_file_for_as_long_as_it_is_used(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    with pytest.raises(InputError, match="TMPDIR"):
+        read(BURST + "1,m,1,1\n")
+    (tmp_path / "scratch").mkdir()
+    trace = read(BURST + "1,m,1,1\n")
+    assert len(list((tmp_path / "scratch").iterdir())) == 1
+    del trace
+    assert not list((tmp_path / "scratch").iterdir())

@@ -114,6 +114,11 @@ class Driver:
         """How many reads all the responses have taken so far."""
         return self._finished_reads + sum(capture.reads for capture in self.under_way)
 
+    def seconds_left(self) -> float:
+        """How long it is until an open loop's last request is due, or 0 if no more are to start."""
+        due = self._job.due
+        return max(0.0, self._start + due[-1] - perf_counter()) if due and not self._is_draining else 0.0
+
     def lag(self) -> Readings:
         """How late the event loop ran during the job, and the share of a core that it used."""
         lags, counts = zip(*sorted(self._lags.items()) or [(0, 1)], strict=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from datetime import timedelta
 from math import inf
 from statistics import median
 from time import perf_counter, process_time
@@ -109,4 +110,7 @@ class LiveReader:
         parts = [f"{driver.finished:,} done", f"{len(driver.under_way):,} under way", f"{speed:,.0f} tok/s"]
         if self._ttfts:
             parts.append(f"TTFT {1000 * median(self._ttfts):,.0f} ms")
-        return ", ".join([*parts, f"{driver.failed + self._broken_streams:,} failed"])
+        parts.append(f"{driver.failed + self._broken_streams:,} failed")
+        if seconds := round(driver.seconds_left()):  # A trace may take days, which its user should see at once.
+            parts.append(f"{timedelta(seconds=seconds)} left")
+        return ", ".join(parts)
