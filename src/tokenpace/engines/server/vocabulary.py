@@ -36,14 +36,14 @@ class Counter:
 
     def __call__(self, text: str) -> int:
         # Only the call for a batch lets other threads run.
-        return len(self._tokenizer.encode_batch([text], add_special_tokens=False)[0])
+        return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
 
     def lexicon(self) -> Lexicon:
         """Return the words that prompts are made from. What the server adds to them is measured separately."""
         tokenizer = self._tokenizer
         entries = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size(False))])
         return build_lexicon(
-            entries, lambda texts: list(map(len, tokenizer.encode_batch(texts, add_special_tokens=False)))
+            entries, lambda texts: list(map(len, tokenizer.encode_batch_fast(texts, add_special_tokens=False)))
         )
 
 
