@@ -94,6 +94,7 @@ def _check_trial(trial: Trial, run: Run) -> None:
             raise ValueError("a request's times are out of order")
         _check_amounts([trace.prompt_tokens, trace.generated_tokens, trace.wasted_slots, trace.least_prompt_tokens])
         _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn])
+        _check_amounts([trace.asked_tokens, trace.prompt_bytes, trace.conversation])
 
 
 def _check_amounts(amounts: Iterable[float | None]) -> None:
