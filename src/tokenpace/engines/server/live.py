@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from datetime import timedelta
 from math import inf
 from statistics import median
 from time import perf_counter, process_time
@@ -48,12 +49,13 @@ class LiveReader:
         """Turn finished requests into traces, in the order that they began."""
         captures, rested = self._driver.captures, perf_counter()
         while True:
-            if self._is_busy or not (captures and captures[0].is_over):
+            if self._is_busy or not ((capture := captures.oldest()) and capture.is_over):
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
-            had_failed = captures[0].error
-            trace = await self._tracer.trace_in_slices(captures[0])
-            self._learn_from(trace, captures.popleft().reads)
+            had_failed = capture.error
+            trace = await self._tracer.trace_in_slices(capture)
+            captures.remove_oldest()
+            self._learn_from(trace, capture.reads)
             self._broken_streams += bool(trace.error and not had_failed)
             self.unsaved.append(trace)
             self._unsaved_ticks += _TICKS_A_TRACE + len(trace.ticks)
@@ -108,4 +110,7 @@ class LiveReader:
         parts = [f"{driver.finished:,} done", f"{len(driver.under_way):,} under way", f"{speed:,.0f} tok/s"]
         if self._ttfts:
             parts.append(f"TTFT {1000 * median(self._ttfts):,.0f} ms")
-        return ", ".join([*parts, f"{driver.failed + self._broken_streams:,} failed"])
+        parts.append(f"{driver.failed + self._broken_streams:,} failed")
+        if seconds := round(driver.seconds_left()):  # A trace may take days, which its user should see at once.
+            parts.append(f"{timedelta(seconds=seconds)} left")
+        return ", ".join(parts)
