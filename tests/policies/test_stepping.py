@@ -185,3 +185,13 @@ def test_no_variant_pauses_within_a_step_once_one_has_shown_that_it_cannot(turns
         run.add(paused_trial(name, turns, 0))
     turns = policies.next_step(run).turns
     assert (turns.prefill_turns > 1, turns.decode_turns > 1) == (is_split, is_split)
+
+
+def test_a_long_turn_counts_once_though_it_is_disturbed_less_often_than_the_rest():
+    def trial(name, number, longest):
+        ends = np.cumsum([1] * 9 + [longest]).tolist()
+        turns = [Turn(end, float(place < 9 and (place + number) % 2)) for place, end in enumerate(ends)]
+        return Trial(name, Case(8, 11, 1), [Trace(0, [0, *ends], 8, 11)], number, 0, turns=turns)
+
+    both = ([trial(name, number, longest) for number in range(6)] for name, longest in (("A", 1), ("B", 11)))
+    assert stepped(METRICS["decode_tps"], *both, 0.05).overall.figure()["value"] == pytest.approx(10 / 20)

@@ -53,7 +53,7 @@ def test_objects_take_turns_and_are_left_as_they_were_found(model):
     assert [value(row, "peak_memory_bytes") for row in summary.rows] == [None, None]
     assert "never restarted" in warning(summary, "in_caller")
     assert tokenpace.read(summary.path).to_dict() == summary.to_dict()
-    assert "only the Python code that made them" in summary.render("html")
+    assert "<span>objects,</span>" in summary.render("html")  # and no command that would repeat the run
 
 
 def test_an_object_gives_the_tokens_of_the_same_model_in_a_worker(tiny, model):

@@ -197,7 +197,7 @@ class GeneratingPlan(Plan):
 
 
 class RunPlan(LocalPlan, GeneratingPlan):
-    command = "run"
+    command: ClassVar[CommandName] = "run"
     dimensions = ("prompt_tokens", "generation_tokens", "batch_size")
     default_settings: ClassVar[dict[str, Any]] = {"model": DEFAULT_MODEL, "engine": "transformers"}
 

@@ -16,7 +16,7 @@ def next_step(run: Run) -> Step | Inspection | None:
     return _next_trials(run) or scoring.next_step(run, to_score)
 
 
-def _next_trials(run: Run) -> Step | None:
+def _next_trials(run: Run) -> Step | Inspection | None:
     must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
     if run.experiment.options.get("find"):
         return search.next_step(run, one_at_a_time=must_alternate)

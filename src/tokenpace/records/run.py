@@ -15,7 +15,7 @@ from tokenpace.records.trial import Trial
 from tokenpace.records.tuning import Final, Spent
 from tokenpace.records.work import Case
 
-FORMAT = 2
+FORMAT = 3
 Status = Literal["ok", "out_of_memory", "too_long", "timeout", "error"]
 
 

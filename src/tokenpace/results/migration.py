@@ -20,7 +20,7 @@ _READINGS = {
 def migrated(line: Line) -> Line:
     """Return a line in today's format. One that already is comes back unchanged.
 
-    Each line is told by its own fields, because a format 1 file that was resumed goes on in format 2.
+    Each line is told by its own fields, because a format 1 file that was resumed goes on in today's.
     """
     if line["type"] == "header" and "plan" in line:
         return _header(line)

@@ -37,8 +37,10 @@ class PairedSteps(NamedTuple):
     in_prefill: Mask
 
 
-def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial], alpha: float) -> Speedup | None:
-    """The ratio of the time that two variants took over the same steps."""
+def stepped(
+    metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial], alpha: float, by_place: bool = True
+) -> Speedup | None:
+    """The ratio of the time that two variants took over the same steps. `by_place` is for `_undisturbed`."""
     twins = {(trial.round, trial.index): trial for trial in variant}
     pairs = [(trial, twins[key]) for trial in baseline if (key := (trial.round, trial.index)) in twins]
     pairs = [pair for pair in pairs if metric.phase == "prefill" or not pair[0].prefill_only]
@@ -46,7 +48,7 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
     if not timed:
         return None
     rounds: dict[int, list[Floats]] = defaultdict(list)
-    for (round, _), kept in zip(timed, _undisturbed([steps for _, steps in timed]), strict=True):
+    for (round, _), kept in zip(timed, _undisturbed([steps for _, steps in timed], by_place), strict=True):
         if len(kept):
             rounds[round].append(kept)
     totals = [np.concatenate(trials).sum(axis=0) for trials in rounds.values()]
@@ -66,18 +68,32 @@ def stepped(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial],
     return Speedup(sampling, overall, len(timed), alpha, len(totals), len(rounds), "steps")
 
 
-def _undisturbed(pairs: Sequence[PairedSteps]) -> list[Floats]:
+def _undisturbed(pairs: Sequence[PairedSteps], by_place: bool) -> list[Floats]:
     """Each pair's calm steps, weighted so that prefill and decoding keep their shares of the whole.
 
-    Otherwise a speedup of the whole would lean towards the phase that was disturbed less.
+    Otherwise a speedup of the whole would lean towards the phase that was disturbed less. With `by_place`, each
+    place within a trial keeps its share too.
     """
     times, calm, in_prefill = map(np.concatenate, zip(*pairs, strict=True))
-    weights = np.ones(len(times))
+    weights, standing_in = np.ones(len(times)), np.concatenate(_standing_in(pairs)) if by_place else calm
     for phase in filter(np.any, (in_prefill, ~in_prefill)):
         if times[phase & calm].sum() > _LEAST_KEPT * times[phase].sum():
-            weights[phase] = calm[phase] / calm[phase].mean()
+            weights[phase] = standing_in[phase] / standing_in[phase].mean()
     own_weights = np.split(weights, np.cumsum([len(pair.times) for pair in pairs[:-1]], dtype=int))
     return [(pair.times * own[:, None])[own > 0] for pair, own in zip(pairs, own_weights, strict=True)]
+
+
+def _standing_in(pairs: Sequence[PairedSteps]) -> list[Floats]:
+    """How many steps each step of each pair counts as. A disturbed one counts as none.
+
+    A calm step stands in for the same step of the other trials. Long steps and short ones are not disturbed equally
+    often, so a cost that falls on a few long ones would otherwise count for too much or too little.
+    """
+    by_length: dict[int, list[Mask]] = defaultdict(list)
+    for pair in pairs:
+        by_length[len(pair.calm)].append(pair.calm)
+    worth = {length: len(alike) / np.maximum(1, np.sum(alike, axis=0)) for length, alike in by_length.items()}
+    return [pair.calm * worth[len(pair.calm)] for pair in pairs]
 
 
 def _allowing_for_hand_overs(estimate: Estimate, trials: Sequence[Trial]) -> Estimate:

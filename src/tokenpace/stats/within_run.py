@@ -60,7 +60,8 @@ def _metrics(run: Run, baseline: str, variant: str, case: Case) -> list[Metric]:
 
 
 def _from_steps(run: Run, baseline: str, variant: str, case: Case, metric: Metric, alpha: float) -> Speedup | None:
-    return stepped(metric, run.stepped_trials(baseline, case), run.stepped_trials(variant, case), alpha)
+    first, second = run.stepped_trials(baseline, case), run.stepped_trials(variant, case)
+    return stepped(metric, first, second, alpha, by_place=run.header.format > 2)  # Older files keep their figures.
 
 
 def _from_trials(run: Run, baseline: str, variant: str, case: Case, metric: Metric, alpha: float) -> Speedup | None:
