@@ -6,10 +6,28 @@ Every so many steps of a request (the config's `every`), it spins for `slowdown`
 from collections import deque
 from functools import wraps
 from statistics import median
-from time import thread_time  # It stands still while the worker is paused, as the stopwatch does.
+from time import thread_time
 from typing import Any
 
 from transformers import LlamaForCausalLM
+
+from tokenpace.engines.stopwatch import Stopwatch
+
+_pause, _seconds_pausing = Stopwatch.pause, [0.0]
+
+
+def _counted_pause(*arguments: Any, **options: Any) -> None:
+    before = thread_time()
+    _pause(*arguments, **options)
+    _seconds_pausing[0] += thread_time() - before
+
+
+Stopwatch.pause = _counted_pause
+
+
+def now() -> float:
+    """This thread's CPU time, less what it spent on handing over. That is off the stopwatch, and no part of a step."""
+    return thread_time() - _seconds_pausing[0]
 
 
 class SlowedLlama(LlamaForCausalLM):
@@ -22,7 +40,7 @@ class SlowedLlama(LlamaForCausalLM):
     def forward(self, *arguments: Any, **options: Any) -> Any:
         output = super().forward(*arguments, **options)
         if options["input_ids"].shape[1] == 1:
-            self._recent_steps.append(thread_time() - self._step_began)
+            self._recent_steps.append(now() - self._step_began)
             self._steps += 1
             if self._steps % self.config.every == 0:
                 until = thread_time() + self.config.slowdown * median(self._recent_steps)
@@ -30,5 +48,5 @@ class SlowedLlama(LlamaForCausalLM):
                     pass
         else:
             self._steps = 0
-        self._step_began = thread_time()
+        self._step_began = now()
         return output
