@@ -15,6 +15,7 @@ from tokenpace.metrics.formulas import completed, decode_seconds, prefill_second
 from tokenpace.policies import budget
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, Trial, TurnPlan
+from tokenpace.records.model import fits_in_cache
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL
 from tokenpace.stats.within_run import steps_disagree
 
@@ -118,7 +119,10 @@ def _step_seconds(trace: Trace) -> float:
 def _turn_seconds(loaded: Loaded, run: Run) -> float:
     if loaded.pausing != "fair":
         return _UNPROVEN_TURN
-    is_cached = isinstance(loaded.shape, ModelShape) and loaded.shape.is_cached("cpu", run.environment)
+    if isinstance(loaded.shape, ModelShape):
+        is_cached = loaded.shape.is_cached("cpu", run.environment)
+    else:
+        is_cached = bool(loaded.weights_bytes and fits_in_cache(loaded.weights_bytes, "cpu", run.environment))
     return _LONG_TURN if is_cached else _TURN
 
 

@@ -23,7 +23,7 @@ def failures(figures: Figures) -> Section:
         example = ", the first" if len({row["message"] for row in rows}) > 1 else ""
         message, *traceback = (rows[0]["message"] or "").partition(TRACEBACK)
         section.append(Paragraph(f"{status} {_places(rows, figures)}{example}: {message}", "bad"))
-        section += [Paragraph(line) for line in "".join(traceback).strip().splitlines()]
+        section += [Paragraph("".join(traceback).strip(), "code")] if any(traceback) else []
     return section
 
 

@@ -8,6 +8,7 @@ from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.report import quality, tables
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, ratio, rough
+from tokenpace.summary import prices
 from tokenpace.summary.schema import Comparison, Figures, Ranking, Row
 from tokenpace.summary.sentences import distinct, listed
 
@@ -131,7 +132,8 @@ def _metric_column(metric: Metric, lines: Sequence[_Line], figures: Figures) -> 
     cells = [
         rough(value) if line.is_rough else cell for line, value, cell in zip(lines, values, plain.cells, strict=True)
     ]
-    return replace(plain, cells=cells, is_spare=not is_judged or _is_summed_up(metric, figures))
+    is_spare = metric.name != prices.METRIC and (not is_judged or _is_summed_up(metric, figures))
+    return replace(plain, cells=cells, is_spare=is_spare)
 
 
 def _is_summed_up(metric: Metric, figures: Figures) -> bool:

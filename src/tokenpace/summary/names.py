@@ -7,7 +7,7 @@ from tokenpace.naming import variant_named
 from tokenpace.summary.schema import VariantInfo
 
 _BEFORE_A_SETTING = re.compile(r" (?=[\w.]+=)")
-_PATHS = ("model", "tokenizer", "draft_model")
+_PATHS = ("model", "tokenizer", "draft_model", "setup", "adapter")
 _PLAIN_VALUES = ("dtype", "quantization", "model", "tokenizer")  # Beside an engine's name, these need no key.
 
 

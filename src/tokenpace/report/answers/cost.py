@@ -55,6 +55,8 @@ def _cheapest(ranking: Ranking, priced: Sequence[Row], figures: Figures) -> str:
     row = next(row for row in priced if (row["variant"], row["case"]) == (name, ranking["case"]))
     place = f" at {cases_text([row['case']], varying)}" if varying else ""
     million = f"A million generated tokens cost {_cost(row, is_rough=True)}."
+    if len({price_of(one["settings"]) for one in priced}) == 1:  # The fastest is then the cheapest.
+        return f"With {name}{place}, {million[0].lower()}{million[1:]}"
     if cost["tied"]:
         told = [f"The cheapest{place} are {listed([name, *cost['tied']])}, which were not told apart.", million]
     else:
