@@ -63,4 +63,7 @@ def profile_run(steps=None, jobs=3, case=CASE, noise=0, seed=0, added=0, weights
             made = passes(step, index, case.generation_tokens, speeds.__getitem__, added)
             records += [trial(name, step, case, index=index), PartTimes(name, case, made, weights, index=index, **how)]
     records += [*(traced(name, step, case) for name, step in steps.items()), End(dict.fromkeys(steps, DEVICE))]
-    return made_run([case], records, names=list(steps), command="profile")
+    run = made_run([case], records, names=list(steps), command="profile")
+    for variant in run.experiment.variants:
+        variant.settings["engine"] = "transformers"  # A page's command to repeat the run needs it.
+    return run

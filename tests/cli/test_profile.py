@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import SAVED, cli, json_lines
+import tiny_models
+import torch
+from helpers import SAVED, cli, json_lines, warning
 
 import tokenpace
 from tokenpace import InputError
@@ -25,10 +27,35 @@ def test_the_example_writes_a_report_that_its_results_file_gives_again(tiny, no_
         assert json.loads(Path(name).read_text())["traceEvents"] and name in done.stdout
 
 
-def test_the_api_writes_a_report_too(tiny):
-    summary = tokenpace.profile(tiny("gpt2"), prompt_tokens=8, generation_tokens=1, num_trials=1, output="profile.md")
+def test_the_api_profiles_objects_and_leaves_them_as_they_were(tiny):
+    model = tiny_models.load(tiny("gpt2"))
+    before = {name: repr(vars(module)) for name, module in model.named_modules()}
+    variants = [{"name": name, "model": model} for name in "ab"]
+    sizes = {"prompt_tokens": 8, "generation_tokens": 4, "num_trials": 2}
+    summary = tokenpace.profile(variant=variants, output="profile.md", **sizes)
     assert summary.path.parent.name == "tokenpace-results" and summary.exit_code == 0
-    assert "**Prefill takes" in Path("profile.md").read_text() == summary.render("markdown")
+    assert "Decoding with a takes" in Path("profile.md").read_text() == summary.render("markdown")
+    assert {name: repr(vars(module)) for name, module in model.named_modules()} == before
+
+
+def test_the_parts_stand_if_the_trace_fails(tiny):
+    with torch.profiler.profile():
+        summary = tokenpace.profile(tiny_models.load(tiny()), prompt_tokens=4, generation_tokens=2, num_trials=1)
+    assert summary.exit_code == 0 and "already running" in warning(summary, "no_operators")
+    parts = tokenpace.read(summary.path).to_dict()["profile"]
+    assert len(parts) == 14 and not any(part["kinds"] for part in parts)
+
+
+def test_real_prompts_and_a_variant_that_cannot_be_looked_into(tiny):
+    whole, compiled = (tiny_models.load(tiny()) for _ in range(2))
+    compiled.model.layers[1].forward = torch.compile(compiled.model.layers[1].forward, backend="eager")
+    Path("prompts.txt").write_text("One two three\nFour\nFive six\n")
+    variants = [{"name": "whole", "model": whole}, {"name": "compiled", "model": compiled}]
+    options = {"dataset": "prompts.txt", "samples": 3, "batch_size": 2, "generation_tokens": 1, "num_trials": 1}
+    summary = tokenpace.profile(variant=variants, tokenizer=tiny(), output="run.jsonl", **options)
+    assert summary.exit_code == 1 and "cannot profile model.layers.1," in summary.rows[1]["message"]
+    (prefill,) = summary.to_dict()["profile_phases"]
+    assert (prefill["variant"], prefill["passes"], summary.path.name) == ("whole", 2, "run.jsonl")
 
 
 @pytest.mark.parametrize(

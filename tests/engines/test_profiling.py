@@ -40,8 +40,8 @@ def profiled(hosted, job=JOB, parity=0):
     return hosted.host.answer(Inspect(timing.__name__, "detach", (job.case,))).value
 
 
-def traced(hosted, file=None):
-    return hosted.host.answer(Inspect(tracing.__name__, "trace", (JOB, file))).value
+def traced(hosted, file=None, steps=0):
+    return hosted.host.answer(Inspect(tracing.__name__, "trace", (JOB, steps, file))).value
 
 
 def spent(one):
@@ -115,7 +115,21 @@ def test_attention_is_a_kind_of_work_however_it_is_done(tiny, attention):
     names = {one.name for one in times.operators if one.kind == "attention"}
     assert names == ({"aten::scaled_dot_product_attention"} if attention == "sdpa" else {"aten::bmm", "aten::softmax"})
     labels = [event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]]
-    assert labels.count("tokenpace: mlp") == 2 * sum(bool(one.parts) for one in times.passes) == 6
+    assert labels.count("tokenpace: mlp") == 2 * sum(bool(one.parts) for one in times.passes) == 10
+
+
+def test_a_long_answer_is_traced_at_its_middle_and_a_short_one_made_longer(tiny):
+    hosted = Hosted(tiny())
+    for steps, first in ((0, 1), (62, 28), (64, 29)):
+        times = traced(hosted, steps=steps)
+        assert [(one.step, bool(one.parts)) for one in times.passes[1:]] == [(first + n, n % 2 == 0) for n in range(8)]
+        assert {one.phase for one in times.operators} == {"prefill", "decode"}
+    hosted.engine.loaded = replace(hosted.loaded, context_tokens=9)
+    assert len(traced(hosted).passes) == 2
+
+
+def test_experts_under_an_unknown_name_are_not_all_counted_as_read(tiny):
+    assert set(profiled(Hosted(tiny("jetmoe"))).weights) == {"attention", "head"}
 
 
 def test_lora_layers_count_with_the_part_that_they_wrap(tiny, clock):

@@ -65,6 +65,8 @@ def test_profiled_jobs_take_turns_where_that_is_fair(options, takes_turns):
 
 def test_each_round_has_its_share():
     assert [step.round.number for kind, step in follow(new_run(rounds=4)) if kind != "T"] == [0, 1, 2, 3, 3]
+    precise_at_once = follow(new_run(rounds=2, max_time=600))
+    assert [step.round.number for kind, step in precise_at_once if kind == "P"] == [0] * 6 + [1] * 6
 
 
 def test_variants_that_do_not_fit_together_are_profiled_alone():

@@ -35,7 +35,7 @@ def test_every_part_has_its_time_and_share_in_each_phase():
 
 @pytest.mark.parametrize("phase", ["decode", "prefill"])
 def test_the_parts_are_not_scaled_to_the_unprofiled_pass(phase):
-    figures = figures_of(profile_run(added=0.4, noise=0.002))
+    figures = figures_of(profile_run(added=0.4, noise=0.002, took_turns=False))
     found = whole(figures, phase)
     assert found["parts_ms"] / found["unprofiled_ms"]["value"] == pytest.approx(1.4, rel=0.02)
     assert found["profiled_ratio"]["value"] == pytest.approx(1.4, rel=0.02)
@@ -120,6 +120,18 @@ def test_the_shortest_answers_have_what_they_can(tokens):
     figures = figures_of(profile_run(case=Case(64, tokens, 1)))
     totals = {one["phase"]: one["unprofiled_ms"]["value"] for one in figures["profile_phases"]}
     assert totals == pytest.approx({"prefill": 500, "decode": 100} if tokens == 2 else {"prefill": 500})
+
+
+def test_parts_that_do_not_add_up_are_warned_of():
+    """A stall falls in another part at each step, so it is in every step and in no part's median."""
+    run = profile_run()
+    for job in run.part_times("a", CASE):
+        for number, one in enumerate(job.passes):
+            part = list(STEP)[number % len(STEP)]
+            stalled = one.parts and one.parts | {part: one.parts[part] + 0.1}
+            job.passes[number] = replace(one, seconds=one.seconds + 0.1, parts=stalled)
+    (warning,) = figures_of(run)["warnings"]
+    assert warning["code"] == "parts_mismatch" and "add up to 50% of an unprofiled step" in warning["message"]
 
 
 def test_time_in_no_part_is_warned_of():

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, inf
-from statistics import median
 
-from tokenpace.metrics.formulas import completed, itl, ttft
+from tokenpace.metrics.values import of_trial
 from tokenpace.policies import alternating, budget, stepping
 from tokenpace.policies.step import Inspection, Round, Step, step_for
 from tokenpace.records import Case, Run, TurnPlan
@@ -63,17 +62,18 @@ def _round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round, 
     profiled = [one for name in variants for one in run.part_times(name, case) if one.round == round.label]
     spent = budget.seconds_spent(run, variants, case, round) + sum(one.cost_s for one in profiled)
     share = run.budget.max_time / round.total / (len(run.experiment.variants) if round.alone else 1)
-    is_precise = done >= budget.LEAST_TRIALS and all(row_is_precise(run, name, case) for name in variants)
-    return spent >= share or done >= budget.MOST_TRIALS or is_precise
+    count = len(profiled) // len(variants)
+    is_precise = count >= budget.LEAST_TRIALS and all(row_is_precise(run, name, case) for name in variants)
+    return spent >= share or count >= budget.MOST_TRIALS / round.total or is_precise
 
 
 def _turn_plan(run: Run, variants: Sequence[str], case: Case) -> TurnPlan | None:
     """Size the turns by the quickest variant, so that all are profiled at the same speed of the machine."""
     if not stepping.may_step(run, variants):
         return None
-    traces = [completed(run.trials(name, case)[0]) for name in variants]
-    prefill = min(median(ttft(trace)[0] for trace in own) for own in traces)
-    step = min(median([gap for trace in own for gap in itl(trace)] or [inf]) for own in traces)
+    firsts = [run.trials(name, case)[0] for name in variants]
+    prefill = min(of_trial("ttft_ms", trial) or 0 for trial in firsts) / 1000
+    step = min(of_trial("itl_ms", trial) or inf for trial in firsts) / 1000
     return TurnPlan(
         _TURN_SECONDS,
         prefill_turns=max(1, min(_MOST_PREFILL_TURNS, int(prefill / _TURN_SECONDS))),

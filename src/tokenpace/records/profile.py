@@ -69,7 +69,10 @@ class OperatorTime:
 
 @dataclass(frozen=True)
 class OperatorTimes:
-    """A short job under torch.profiler. Its passes that have no `parts` ran with the profiler switched off."""
+    """A short job under torch.profiler. Its passes that have no `parts` ran with the profiler switched off.
+
+    If the profiler failed, it has neither passes nor operators.
+    """
 
     variant: str
     case: Case

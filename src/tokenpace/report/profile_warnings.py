@@ -5,6 +5,11 @@ PROFILE_TEXTS = {
         "Timing the parts added {added:.0%} to {phase} at {where}. The small parts read too high, as its modules do "
         "little work for each call: a larger batch or model would show truer shares."
     ),
+    "parts_mismatch": (
+        "At {where}, the parts add up to {share:.0%} of an unprofiled step, so their times are rough. Steps varied "
+        "widely, as on a busy machine: run it again, or raise --max-time."
+    ),
+    "no_operators": "The kinds of work are missing, as torch.profiler failed at {where}: {cause} The parts stand.",
     "unplaced_time": (
         "{share:.0%} of {phase} at {where} is in no part that tokenpace knows. It is the library's own loop, or "
         "modules with unusual names: --perfetto shows which."

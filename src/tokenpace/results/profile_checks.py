@@ -9,7 +9,7 @@ _SHORTEST, _LARGEST = 1e-9, 1e30
 def check_profile(record: PartTimes | OperatorTimes, run: Run) -> None:
     if not run.trials(record.variant, record.case):
         raise ValueError("a profile is of a row that has no trial")
-    if not any(one.parts and one.phase == "prefill" for one in record.passes):
+    if isinstance(record, PartTimes) and not any(one.parts and one.phase == "prefill" for one in record.passes):
         raise ValueError("a profile has no profiled prefill")
     totals = [one.seconds for one in record.passes]
     amounts = [amount for one in record.passes for amount in (one.batch, one.step, one.cache_bytes or 0)]
@@ -23,5 +23,5 @@ def check_profile(record: PartTimes | OperatorTimes, run: Run) -> None:
             amounts += [weights.dense_bytes, weights.expert_bytes, share, 1 - share]
     else:
         amounts += [operator.seconds for operator in record.operators]
-    if min(totals) < _SHORTEST or not all(0 <= amount < _LARGEST for amount in totals + amounts):
+    if min(totals, default=1) < _SHORTEST or not all(0 <= amount < _LARGEST for amount in totals + amounts):
         raise ValueError("a profile has a time or a size that is impossible")

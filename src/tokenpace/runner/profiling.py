@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.policies.profiling import Profiling
 from tokenpace.policies.step import Step
-from tokenpace.records import Case, Experiment, Job, Trial, notice
+from tokenpace.records import Case, Experiment, Job, Notice, Trial, notice
 from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.results.reading import is_results_file
 from tokenpace.runner.executor import Executor
@@ -81,18 +81,30 @@ def _detached(worker: Worker, trial: Trial, step: Step) -> PartTimes:
 
 
 def _trace(executor: Executor, worker: Worker, step: Step) -> None:
+    """Trace the job that was last timed. If that fails, only the kinds of work are lost."""
+    last = executor.run.part_times(worker.variant, step.case)[-1]
+    step = replace(step, round=replace(step.round, label=last.round), index=last.index)
     job = executor.workload.job(worker, step.case, step.prompts_key)
+    steps = max(one.step for one in last.passes if not one.batch)
     target = _trace_file(executor.run.experiment, worker.variant, step.case)
     with TemporaryDirectory() as folder:
         # torch says nothing when it cannot write a trace, so it writes one where it can, and that is then moved.
         scratch = target and str(Path(folder, target.name))
-        times: OperatorTimes = worker.inspect(_TRACING, "trace", job, scratch)
-        if target and scratch:
+        try:
+            if not executor.plan.warmup:
+                worker.run(job)  # Only a job clears what the last case left behind, such as a larger static cache.
+            times: OperatorTimes = worker.inspect(_TRACING, "trace", job, steps, scratch)
+        except MeasureError as error:
+            executor.pool.stop(worker.variant)
+            cause = f"{executor.redactor.text(error.message).rstrip('.')}."
+            executor.results.add(Notice("no_operators", {"where": str(step.case), "cause": cause}, worker.variant))
+            times = OperatorTimes("", step.case, [], [])
+        if target and scratch and times.passes:
             try:
                 _move(scratch, target.expanduser())
                 times = replace(times, perfetto=str(target))
             except (OSError, InputError) as error:
-                cause = error.strerror if isinstance(error, OSError) else str(error)
+                cause = str(error.strerror if isinstance(error, OSError) else error)
                 executor.results.add(notice("unsaved_trace", path=str(target), cause=cause))
     executor.results.add(replace(times, variant=worker.variant))
 

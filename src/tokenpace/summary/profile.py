@@ -6,8 +6,9 @@ from functools import cached_property
 from itertools import product
 from statistics import median
 
-from tokenpace.metrics.formulas import completed, itl, ttft
-from tokenpace.records import Case, Notice, Run, Trial, notice
+from tokenpace.metrics.formulas import completed
+from tokenpace.metrics.values import of_trial
+from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.records.profile import KINDS, PARTS, PHASES, OperatorTime, Part, Pass, Phase
 from tokenpace.stats.differences import difference, paired_passes
 from tokenpace.stats.intervals import ALPHA, Figure, figure
@@ -74,14 +75,26 @@ class _Profile:
         trials = {(trial.round, trial.index): trial for trial in self.run.trials(self.variant, self.case)}
         for job in jobs:
             own = [one.seconds for one in job.passes if one.phase == self.phase and one.parts]
-            if own and (trial := trials.get((job.round, job.index))) and (usual := self._seconds_in(trial)):
-                pairs.append((median(own), usual))
+            trial = trials.get((job.round, job.index))
+            if own and trial and (ms := of_trial("ttft_ms" if self.phase == "prefill" else "itl_ms", trial)):
+                pairs.append((median(own), ms / 1000))
         return pairs
 
-    def _seconds_in(self, trial: Trial) -> float | None:
-        formula = ttft if self.phase == "prefill" else itl
-        samples = [float(seconds) for trace in completed(trial) for seconds in formula(trace)]
-        return median(samples) if samples else None
+    @cached_property
+    def unprofiled_ms(self) -> Figure:
+        return figure([1000 * seconds for _, seconds in self.neighbours])
+
+    @property
+    def was_slowed(self) -> bool:
+        """Whether the hooks surely slowed it, and by much. A prefill that took turns had hand-overs to slow it too."""
+        if self.phase == "prefill" and any(job.took_turns for job in self.run.part_times(self.variant, self.case)):
+            return False
+        return (self.ratio["value"] or 0) > 1 + _MOST_MISMATCH and (self.ratio["low"] or 0) > 1
+
+    @property
+    def mismatch(self) -> float:
+        """How far the parts' sum is from the unprofiled pass, as a share of that."""
+        return 1000 * self.total / unprofiled - 1 if (unprofiled := self.unprofiled_ms["value"]) else 0
 
     @cached_property
     def ratio(self) -> Figure:
@@ -111,19 +124,18 @@ class _Profile:
 
     def phase_figures(self) -> PhaseFigures:
         traced = self.run.operator_times.get((self.variant, self.case))
-        unprofiled = figure([1000 * seconds for _, seconds in self.neighbours])
         longest = sorted((one for one in self.operators if one.name), key=lambda one: -one.seconds)[:_MOST_OPERATORS]
-        usual = unprofiled["value"]
+        usual = self.unprofiled_ms["value"]
         return PhaseFigures(
             variant=self.variant,
             case=self.case.sizes(),
             phase=self.phase,
-            unprofiled_ms=unprofiled,
+            unprofiled_ms=self.unprofiled_ms,
             parts_ms=1000 * self.total,
             passes=len(self.profiled),
             profiled_ratio=self.ratio,
             traced_ratio=kinds.traced_ratio(traced, self.phase, usual / 1000) if traced and usual else None,
-            on_gpu=traced.on_gpu if traced else None,
+            on_gpu=traced.on_gpu if traced and traced.operators else None,
             operators=[
                 OperatorFigures(operator=one.name, part=one.part, kind=one.kind, ms=1000 * one.seconds)
                 for one in longest
@@ -168,7 +180,7 @@ def _differences(run: Run, baseline: str, profiles: Sequence[_Profile]) -> Itera
         pairs = paired_passes(run.part_times(baseline, one.case), run.part_times(one.variant, one.case), one.phase)
         if not pairs.groups or run.failure(baseline, one.case):
             continue
-        is_restarted = not any(getattr(run.loaded[name].start, "in_caller", None) for name in (baseline, one.variant))
+        is_restarted = not any(run.loaded[name].start.in_caller for name in (baseline, one.variant))
         for part in (None, *PARTS):
             alpha = ALPHA / len(others) / (len(PARTS) if part else 1)
             estimate, verdict = difference(pairs, part, alpha, margin, pairs.rounds if is_restarted else 1)
@@ -186,14 +198,19 @@ def _differences(run: Run, baseline: str, profiles: Sequence[_Profile]) -> Itera
 
 
 def _notices(profiles: Sequence[_Profile], has_variants: bool) -> Iterator[Notice]:
-    """Warn of the profile that profiling slowed the most, and of the one that has the most time in no part."""
+    """Warn of each fault once, for the profile that has it worst."""
 
     def where(one: _Profile) -> dict[str, str]:
         return {"phase": one.phase, "where": f"{one.variant}, {one.case}" if has_variants else str(one.case)}
 
-    slowed = [one for one in profiles if (one.ratio["value"] or 0) > 1 + _MOST_MISMATCH and (one.ratio["low"] or 0) > 1]
+    slowed = [one for one in profiles if one.was_slowed]
     if worst := max(slowed, key=lambda one: one.ratio["value"] or 0, default=None):
         yield notice("profiler_overhead", added=(worst.ratio["value"] or 1) - 1, **where(worst))
+    # Only a step has unprofiled neighbours near enough in time for this to be the profile's fault.
+    apart = [one for one in profiles if one.phase == "decode" and not one.was_slowed]
+    worst = max(apart, key=lambda one: abs(one.mismatch), default=None)
+    if worst and abs(worst.mismatch) > _MOST_MISMATCH:
+        yield notice("parts_mismatch", share=1 + worst.mismatch, **where(worst))
     worst = max(profiles, key=lambda one: one.seconds["other"] / one.total, default=None)
     if worst and (share := worst.seconds["other"] / worst.total) > _MOST_UNPLACED:
         yield notice("unplaced_time", share=share, **where(worst))

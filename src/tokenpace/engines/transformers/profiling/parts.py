@@ -116,6 +116,8 @@ def _weights(modules: dict[Any, Part], paths: dict[Any, str], active_share: floa
             for name, weight in (*module.named_parameters(), *_saved_buffers(module)):
                 is_expert = bool(_EXPERTS.search(f"{paths[module]}.{name}"))
                 sizes.setdefault(part, [0, 0])[is_expert] += stored_bytes(weight)
+    if active_share and active_share < 1 and not sizes.get("mlp", [0, 0])[1]:
+        sizes.pop("mlp", None)  # Its experts go by another name, so what a pass reads of it is unknown.
     return {
         part: Weights(dense, experts, active_share if experts else None) for part, (dense, experts) in sizes.items()
     }

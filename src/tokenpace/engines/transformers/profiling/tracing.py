@@ -1,7 +1,9 @@
 """Runs a short job under torch.profiler, to learn what kind of work each part's time goes on."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from sys import maxsize
 from typing import Any
 
 import torch
@@ -20,47 +22,67 @@ from tokenpace.records.profile import OperatorTimes, Part
 
 # Half of the steps are traced. Each leaves thousands of events, which take longer to read than the step took to run.
 _STEPS = 8
+_SLIGHT_GROWTH = 0.2  # of the context
 _NOT_WORK = ("profiler::", "[memory]", "[OutOfMemory]")
 
 
-def trace(engine: TransformersEngine, progress: Progress, job: Job, trace_file: str | None) -> OperatorTimes:
-    """Trace the prefill and first steps of a job's first batch. With a `trace_file`, save the trace for Perfetto."""
+def trace(engine: TransformersEngine, progress: Progress, job: Job, steps: int, file: str | None) -> OperatorTimes:
+    """Trace the prefill and a few steps of a job's first batch, which took so many `steps` when it was timed.
+
+    With a `file`, the trace is saved there for Perfetto.
+    """
     if not hasattr(profile, "toggle_collection_dynamic"):
-        raise MeasureError("error", f"profiling needs torch 2.5 or newer, and this is {torch.__version__}")
+        raise MeasureError("error", f"it needs torch 2.5 or newer, and this is {torch.__version__}")
     if torch.autograd._profiler_enabled():
-        raise MeasureError("error", "torch.profiler is already running in this process, and cannot run twice")
-    job = replace(job, requests=list(job.requests)[: job.case.batch_size]).cut_to(1 + _STEPS)
+        raise MeasureError("error", "it is already running in this process")
+    job, skipped = _shortened(job, steps, engine.loaded.context_tokens)
     on_gpu = engine.devices[0].type == "cuda"
     profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
-    timer = _RangeTimer(clock_for(engine.devices), anatomy_of(engine, job.case), None if on_gpu else profiler)
+    timer = _RangeTimer(clock_for(engine.devices), anatomy_of(engine, job.case), profiler, skipped, not on_gpu)
     engine.prepare(job)
     with profiler:
         run_timed(engine.batches, job, Stopwatch(progress), timer)
     progress("reading the trace")
-    traced = [one.phase for one in timer.passes if one.parts]
-    operators = operator_times(list(_events(profiler)), traced, on_gpu)
-    if trace_file:
-        profiler.export_chrome_trace(trace_file)
-    return OperatorTimes("", job.case, timer.passes, operators, on_gpu)
+    passes = [one for one in timer.passes if not 0 < one.step <= skipped]
+    operators = operator_times(list(_events(profiler)), [one.phase for one in passes if one.parts], on_gpu)
+    if file:
+        with suppress(OSError):  # The parent will find the file missing, and say so.
+            profiler.export_chrome_trace(file)
+    return OperatorTimes("", job.case, passes, operators, on_gpu)
+
+
+def _shortened(job: Job, steps: int, context: int | None) -> tuple[Job, int]:
+    """The job to trace, and how many of its steps go by first.
+
+    Attention's work grows with the context, so a long answer is traced at its middle. A short one is made longer,
+    since only steps can show what the profiler adds.
+    """
+    requests = list(job.requests)[: job.case.batch_size]
+    width = max(len(request.ids) for request in requests)
+    skipped = max(0, steps - _STEPS) // 2 if steps / 2 > _SLIGHT_GROWTH * width else 0
+    tokens = min(1 + skipped + _STEPS, context - width + 1 if context else maxsize)
+    return replace(job, requests=[replace(one, max_tokens=tokens) for one in requests], ignore_eos=True), skipped
 
 
 class _RangeTimer(PartTimer):
     """Also names each profiled pass and each part in the trace.
 
-    On a CPU it switches the profiler off for the other steps. On a GPU that would not stop the tracing of kernels, so
-    every step is profiled there.
+    The profiler is off for the steps that are skipped and, if it `alternates`, for every other one after those. That
+    shows what it adds to a CPU's operators. A GPU's kernels it does not slow.
     """
 
-    def __init__(self, clock: Clock, anatomy: Anatomy, switchable: Any) -> None:
-        super().__init__(clock, anatomy, parity=0)
-        self._switchable = switchable
+    def __init__(self, clock: Clock, anatomy: Anatomy, profiler: Any, skipped: int, alternates: bool) -> None:
+        super().__init__(clock, anatomy, parity=skipped % 2)
+        self._profiler = profiler
+        self._skipped = skipped
+        self._alternates = alternates
         self._is_collecting = True
         self._ranges: list[Any] = []  # the pass's, and within it the part's
 
     def begin_pass(self) -> None:
-        if self._switchable and self._is_collecting != self._is_profiled():
+        if self._is_collecting != self._is_profiled():
             self._is_collecting = self._is_profiled()
-            self._switchable.toggle_collection_dynamic(self._is_collecting, [ProfilerActivity.CPU])
+            self._profiler.toggle_collection_dynamic(self._is_collecting, self._profiler.activities)
         if self._is_profiled():
             self._open_range("decode" if self._step else "prefill")
         super().begin_pass()
@@ -70,7 +92,7 @@ class _RangeTimer(PartTimer):
         super().abandon_pass()
 
     def _is_profiled(self) -> bool:
-        return not self._switchable or super()._is_profiled()
+        return not 0 < self._step <= self._skipped and (super()._is_profiled() or not self._alternates)
 
     def _switch(self, part: Part | None) -> None:
         self._close_ranges(keep=1)
