@@ -27,15 +27,19 @@ def test_the_example_writes_a_report_that_its_results_file_gives_again(tiny, no_
         assert json.loads(Path(name).read_text())["traceEvents"] and name in done.stdout
 
 
+def state_of(model):
+    return {(name, key): repr(value) for name, module in model.named_modules() for key, value in vars(module).items()}
+
+
 def test_the_api_profiles_objects_and_leaves_them_as_they_were(tiny):
     model = tiny_models.load(tiny("gpt2"))
-    before = {name: repr(vars(module)) for name, module in model.named_modules()}
+    before = state_of(model)
     variants = [{"name": name, "model": model} for name in "ab"]
     sizes = {"prompt_tokens": 8, "generation_tokens": 4, "num_trials": 2}
     summary = tokenpace.profile(variant=variants, output="profile.md", **sizes)
     assert summary.path.parent.name == "tokenpace-results" and summary.exit_code == 0
     assert "Decoding with a takes" in Path("profile.md").read_text() == summary.render("markdown")
-    assert {name: repr(vars(module)) for name, module in model.named_modules()} == before
+    assert state_of(model) == before
 
 
 def test_the_parts_stand_if_the_trace_fails(tiny):
@@ -48,7 +52,7 @@ def test_the_parts_stand_if_the_trace_fails(tiny):
 
 def test_real_prompts_and_a_variant_that_cannot_be_looked_into(tiny):
     whole, compiled = (tiny_models.load(tiny()) for _ in range(2))
-    compiled.model.layers[1].forward = torch.compile(compiled.model.layers[1].forward, backend="eager")
+    compiled.model.layers[1].compile(disable=True)  # It is marked as compiled, and spares the test the compiling.
     Path("prompts.txt").write_text("One two three\nFour\nFive six\n")
     variants = [{"name": "whole", "model": whole}, {"name": "compiled", "model": compiled}]
     options = {"dataset": "prompts.txt", "samples": 3, "batch_size": 2, "generation_tokens": 1, "num_trials": 1}
@@ -84,7 +88,7 @@ def test_what_cannot_work_is_refused_before_anything_loads(options, message):
 
 def test_saved_profiles_go_side_by_side_and_can_be_compared():
     for name in ("old.jsonl", "new.jsonl"):
-        shutil.copy(SAVED / "2-profile.jsonl", name)
+        shutil.copy(SAVED / "3-profile.jsonl", name)
     assert "Decoding with new: attention=sdpa takes" in " ".join(
         tokenpace.read("old.jsonl", "new.jsonl").render().split()
     )
@@ -102,7 +106,7 @@ def test_saved_profiles_go_side_by_side_and_can_be_compared():
     ],
 )
 def test_a_damaged_profile_is_named_by_its_line(kind, changes, cause):
-    lines = [line | changes if line["type"] == kind else line for line in json_lines(SAVED / "2-profile.jsonl")]
+    lines = [line | changes if line["type"] == kind else line for line in json_lines(SAVED / "3-profile.jsonl")]
     Path("damaged.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     with pytest.raises(InputError, match=rf"line \d+, is damaged: .*{cause}"):
         tokenpace.read("damaged.jsonl")

@@ -1,6 +1,7 @@
 """Profiling real engines on tiny models. Planted time is counted on a made-up clock, so no speed is asserted."""
 
 import json
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,12 @@ def clock(monkeypatch):
     now = SimpleNamespace(seconds=0)
     monkeypatch.setattr(clocks, "perf_counter", lambda: now.seconds)
     return now
+
+
+@pytest.fixture
+def nothing_compiled(monkeypatch):
+    """An engine does not pause between layers in a process that has compiled, so tests must not see each other's."""
+    monkeypatch.setattr("torch._dynamo.utils.cumulative_time_spent_ns", defaultdict(float))
 
 
 def plant(clock, module, seconds):
@@ -77,7 +84,7 @@ def test_sampling_is_what_follows_the_model_even_if_prefill_comes_in_chunks(tiny
     assert (spent(prefill), spent(step)) == ({"other": 20, "sampling": 1}, {"other": 10, "sampling": 1})
 
 
-def test_another_variants_turn_is_in_no_part(tiny, clock):
+def test_another_variants_turn_is_in_no_part(tiny, clock, nothing_compiled):
     hosted = Hosted(tiny())
     plant(clock, hosted.engine.model.lm_head, 1)
     hosted.host._receive = lambda: hosted.engine.model(torch.tensor([[3]]))  # as a variant with the same object would
@@ -128,6 +135,15 @@ def test_a_long_answer_is_traced_at_its_middle_and_a_short_one_made_longer(tiny)
     assert len(traced(hosted).passes) == 2
 
 
+def test_the_callers_own_profiler_still_works_afterwards(tiny):
+    hosted = Hosted(tiny())
+    hosted.engine.loaded = replace(hosted.loaded, context_tokens=9)  # so that the job ends with the profiler off
+    traced(hosted)
+    with torch.profiler.profile() as own:
+        torch.ones(1)
+    assert "aten::ones" in {event.name for event in own.events()}
+
+
 def test_experts_under_an_unknown_name_are_not_all_counted_as_read(tiny):
     assert set(profiled(Hosted(tiny("jetmoe"))).weights) == {"attention", "head"}
 
@@ -156,7 +172,7 @@ def test_patched_modules_are_known_by_their_place(tiny, clock):
     assert spent(times.passes[1]) == {"mlp": 3} and times.weights["mlp"].dense_bytes == 2 * 4 * 64 * 128
 
 
-def test_a_compiled_part_is_timed_from_outside_and_a_compiled_whole_is_refused(tiny):
+def test_a_compiled_part_is_timed_from_outside_and_a_compiled_whole_is_refused(tiny, nothing_compiled):
     hosted = Hosted(tiny())
     for layer in hosted.engine.model.model.layers:
         layer.mlp = torch.compile(layer.mlp, backend="eager")

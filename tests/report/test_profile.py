@@ -66,5 +66,6 @@ def test_the_page_opens_with_stacked_charts_and_keeps_names_as_text(opened):
     assert page.locator("#answer .title").first.inner_text().startswith("<b>$x$ loses 20.0 ms a step")
     charts = page.locator("#charts figure")
     assert charts.count() == 4 and "Decoding by part" in charts.first.text_content()
-    assert "<b>$x$\nmlp: 70 ms, 58%" in charts.first.locator(".spot title").all_text_contents()
+    tips = [spot.get_attribute("aria-label") for spot in charts.first.locator(".spot").all()]
+    assert "<b>$x$\nmlp: 70 ms, 58%" in tips
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

@@ -42,6 +42,11 @@ def test_the_parts_are_not_scaled_to_the_unprofiled_pass(phase):
     assert [warning["code"] for warning in figures["warnings"]] == ["profiler_overhead"]
 
 
+def test_two_slow_prefills_are_not_blamed_on_the_hooks():
+    run = profile_run(jobs=2, case=Case(64, 1, 1), added=0.3, noise=0.0001, took_turns=False)
+    assert whole(figures_of(run), "prefill")["profiled_ratio"]["low"] > 1.2 and not figures_of(run)["warnings"]
+
+
 def test_profiled_passes_enter_no_timed_figure():
     assert figures_of(profile_run(added=3))["rows"] == figures_of(profile_run())["rows"]
 

@@ -35,7 +35,7 @@ class ProfilePlan(RunPlan):
     prompt_tokens: Annotated[LengthList, Flag(
         CASES, "N,...", "Lengths of synthetic prompts, or ranges such as 256..2k; k is 1,024.", ("-p",))] = [64]  # noqa: RUF012
     generation_tokens: Annotated[LengthList, Flag(
-        CASES, "N,...", "Tokens to generate, or ranges; 1 is prefill only.", ("-g", "--max-new-tokens"))] = [16]  # noqa: RUF012
+        CASES, "N,...", "Tokens to generate, or ranges; 1 is prefill only.", ("-g", "--max-new-tokens"))] = [10]  # noqa: RUF012
     samples: Annotated[int | Literal["batch"] | None, BeforeValidator(parse_samples), Flag(
         PROMPTS, "N|batch", "Use the first N rows, or exactly one batch.")] = "batch"
     num_trials: Annotated[Size | None, Flag(

@@ -19,6 +19,7 @@ from tokenpace.summary.schema import Analysis
 _MOST_OPERATORS = 10
 _MOST_MISMATCH = 0.15
 _MOST_UNPLACED = 0.5
+_LEAST_PAIRS = 6  # to blame the hooks, since a few passes can agree by luck
 
 
 def add_profile(analysis: Analysis, run: Run, baseline: str) -> None:
@@ -89,7 +90,8 @@ class _Profile:
         """Whether the hooks surely slowed it, and by much. A prefill that took turns had hand-overs to slow it too."""
         if self.phase == "prefill" and any(job.took_turns for job in self.run.part_times(self.variant, self.case)):
             return False
-        return (self.ratio["value"] or 0) > 1 + _MOST_MISMATCH and (self.ratio["low"] or 0) > 1
+        is_sure = len(self.neighbours) >= _LEAST_PAIRS and (self.ratio["low"] or 0) > 1
+        return is_sure and (self.ratio["value"] or 0) > 1 + _MOST_MISMATCH
 
     @property
     def mismatch(self) -> float:

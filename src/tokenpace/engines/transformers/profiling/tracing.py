@@ -31,17 +31,18 @@ def trace(engine: TransformersEngine, progress: Progress, job: Job, steps: int, 
 
     With a `file`, the trace is saved there for Perfetto.
     """
-    if not hasattr(profile, "toggle_collection_dynamic"):
-        raise MeasureError("error", f"it needs torch 2.5 or newer, and this is {torch.__version__}")
     if torch.autograd._profiler_enabled():
         raise MeasureError("error", "it is already running in this process")
     job, skipped = _shortened(job, steps, engine.loaded.context_tokens)
     on_gpu = engine.devices[0].type == "cuda"
     profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
-    timer = _RangeTimer(clock_for(engine.devices), anatomy_of(engine, job.case), profiler, skipped, not on_gpu)
+    timer = _RangeTimer(clock_for(engine.devices), anatomy_of(engine, job.case), profiler, skipped, on_gpu)
     engine.prepare(job)
     with profiler:
-        run_timed(engine.batches, job, Stopwatch(progress), timer)
+        try:
+            run_timed(engine.batches, job, Stopwatch(progress), timer)
+        finally:
+            timer.collect(True)  # The switch outlasts the profiler, and this may be the caller's own process.
     progress("reading the trace")
     passes = [one for one in timer.passes if not 0 < one.step <= skipped]
     operators = operator_times(list(_events(profiler)), [one.phase for one in passes if one.parts], on_gpu)
@@ -67,22 +68,27 @@ def _shortened(job: Job, steps: int, context: int | None) -> tuple[Job, int]:
 class _RangeTimer(PartTimer):
     """Also names each profiled pass and each part in the trace.
 
-    The profiler is off for the steps that are skipped and, if it `alternates`, for every other one after those. That
-    shows what it adds to a CPU's operators. A GPU's kernels it does not slow.
+    The profiler is off for the steps that are skipped and, on a CPU, for every other one after those. That shows what
+    it adds to the operators. It does not slow a GPU's kernels.
     """
 
-    def __init__(self, clock: Clock, anatomy: Anatomy, profiler: Any, skipped: int, alternates: bool) -> None:
+    def __init__(self, clock: Clock, anatomy: Anatomy, profiler: Any, skipped: int, on_gpu: bool) -> None:
         super().__init__(clock, anatomy, parity=skipped % 2)
         self._profiler = profiler
         self._skipped = skipped
-        self._alternates = alternates
+        self._on_gpu = on_gpu
         self._is_collecting = True
         self._ranges: list[Any] = []  # the pass's, and within it the part's
 
+    def collect(self, is_on: bool) -> None:
+        if is_on != self._is_collecting:
+            self._is_collecting = is_on
+            torch.autograd._enable_record_function(is_on)  # The public switch for this prints a warning each time.
+            if self._on_gpu:
+                self._profiler.toggle_collection_dynamic(is_on, [ProfilerActivity.CUDA])
+
     def begin_pass(self) -> None:
-        if self._is_collecting != self._is_profiled():
-            self._is_collecting = self._is_profiled()
-            self._profiler.toggle_collection_dynamic(self._is_collecting, self._profiler.activities)
+        self.collect(self._is_profiled())
         if self._is_profiled():
             self._open_range("decode" if self._step else "prefill")
         super().begin_pass()
@@ -92,7 +98,7 @@ class _RangeTimer(PartTimer):
         super().abandon_pass()
 
     def _is_profiled(self) -> bool:
-        return not 0 < self._step <= self._skipped and (super()._is_profiled() or not self._alternates)
+        return not 0 < self._step <= self._skipped and (self._on_gpu or super()._is_profiled())
 
     def _switch(self, part: Part | None) -> None:
         self._close_ranges(keep=1)
