@@ -18,9 +18,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLANTED_PARTS = ("attention", "mlp")
 
 
-def profile(*flags: str) -> dict[str, Any]:
+def profile(model: str, *flags: str) -> dict[str, Any]:
     with TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tokenpace", "profile", MODEL, *flags, "--json"]
+        command = [sys.executable, "-m", "tokenpace", "profile", model, *flags, "--json"]
         return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -41,17 +41,17 @@ def report_sum(summary: dict[str, Any], variant: str, label: str) -> None:
     )
 
 
-def default_command() -> None:
+def default_command(model: str) -> None:
     started = time.perf_counter()
-    summary = profile()
+    summary = profile(model)
     print(f"the default command took {time.perf_counter() - started:.1f} s")
     report_sum(summary, "default", "default flags")
 
 
-def planted_time(trials: int) -> None:
+def planted_time(model: str, trials: int) -> None:
     variants = ["name=plain", *(f'name={part} setup="{planted.__file__}:{part}"' for part in PLANTED_PARTS)]
     flags = (word for variant in variants for word in ("--variant", variant))
-    summary = profile("--dtype", "float32", "-n", str(trials), *flags)
+    summary = profile(model, "--dtype", "float32", "-n", str(trials), *flags)
     report_sum(summary, "plain", "float32")
     for part in PLANTED_PARTS:
         found = {one["part"]: one for one in decoding(summary["profile_differences"], part) if one["part"]}
@@ -65,7 +65,8 @@ def planted_time(trials: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a Llama: a Hub id, or the full path of a folder")
     parser.add_argument("--trials", type=int, default=4, help="of each variant, with time planted")
     arguments = parser.parse_args()
-    planted_time(arguments.trials)  # This goes first, so that the device's limits are in the cache for the next.
-    default_command()
+    planted_time(arguments.model, arguments.trials)  # It goes first, and so leaves the device's limits in the cache.
+    default_command(arguments.model)

@@ -32,13 +32,17 @@ def test_it_leads_with_the_parts_and_then_the_kinds_of_work():
     ("changes", "sentence"),
     [
         ({"attention": 0.04, "other": 0.005}, "b loses 11.0 ms a step against a, 10.0 of them in attention."),
+        (
+            {"attention": 0.0404, "head": 0.0098},
+            "b loses 10.2 ms a step against a, all in attention, which alone loses 10.4.",
+        ),
         ({"mlp": 0.02, "head": 0.005}, "b gains 35.0 ms a step against a, 30.0 of them in mlp and 5.00 in head."),
         ({"mlp": 0.02, "norm": 0.016}, "against a: it gains 30.0 ms in mlp and loses 10.0 ms in norm."),
         (
             {"norm": 0.009},
-            "In decoding, b cannot be told apart from a: +3.00 ms (-2.39 to +8.39). But it loses 3.00 ms in norm.",
+            "In decoding, b cannot be told apart from a: +3.00 ms a step (-2.39 to +8.39). But it loses 3.00 ms in norm.",
         ),
-        ({}, "In decoding, b cannot be told apart from a: +0.00 ms (-5.39 to +5.39). In prefill"),
+        ({}, "In decoding, b cannot be told apart from a: +0.00 ms a step (-5.39 to +5.39). In prefill"),
     ],
 )
 def test_a_difference_is_told_only_where_it_is_beyond_the_noise(changes, sentence):

@@ -93,7 +93,7 @@ def _side_by_side(group: Group) -> Table:
             Column("verdict", [*(each["verdict"] for each in found), *blank], is_text=True, is_spare=True),
         ]
 
-    columns = [Column("", [*names, *_TOTALS, *map(group.kind_name, kinds)], is_text=True)]
+    columns = [Column("", [*names, *_TOTALS, *(f"by kind: {group.kind_name(kind)}" for kind in kinds)], is_text=True)]
     for one in group.breakdowns:
         columns += [times(one), *(differences(one) if one.differences else [])]
     return Table(columns)
@@ -147,6 +147,8 @@ def _notes(found: Sequence[Group], has_variants: bool) -> Iterator[str]:
         f"{_growth(whole['profiled_ratio'])}{traced}. Only the kinds of work come from torch.profiler, and they are "
         "rougher than the parts."
     )
+    if any(one.differences for group in found for one in group.breakdowns):
+        yield "A difference is the median over pairs of passes, and not the gap between two columns."
     wholes = [one.whole for group in found for one in group.breakdowns]
     if files := list(dict.fromkeys(one["perfetto"] for one in wholes if one["perfetto"])):
         yield f"To open at ui.perfetto.dev: {listed(files)}"

@@ -87,7 +87,7 @@ def milliseconds(value: float) -> str:
 
 
 def signed(value: float) -> str:
-    return ("-" if value < 0 else "+") + milliseconds(abs(value))
+    return ("-" if round(value, 2) < 0 else "+") + milliseconds(abs(value))
 
 
 def with_range(difference: Figure, unit: str = "") -> str:

@@ -67,14 +67,16 @@ def _difference(phase: Phase, one: Breakdown) -> str:
     least = max(0.1 * abs(total), 0.005 * one.whole["parts_ms"])
     clear = sorted(((ms, part) for part, ms in parts.items() if abs(ms) >= least), key=lambda pair: -abs(pair[0]))
     if not _is_clear(whole):
-        activity = "decoding" if phase == "decode" else "prefill"
+        activity, unit = ("decoding", " ms a step") if phase == "decode" else ("prefill", " ms")
         state = "is the same speed as" if whole["verdict"] == "same" else "cannot be told apart from"
-        opening = f"In {activity}, {one.name} {state} {baseline}: {with_range(whole['ms'], ' ms')}."
+        opening = f"In {activity}, {one.name} {state} {baseline}: {with_range(whole['ms'], unit)}."
         changes = listed(f"{_verb(ms)} {milliseconds(abs(ms))} ms in {part}" for ms, part in clear)
         return f"{opening} But it {changes}." if changes else opening
     opening = f"{one.name} {_verb(total)} {milliseconds(abs(total))} ms {_IN_A_PASS[phase]} against {baseline}"
     if not clear:
         return f"{opening}, but no one part's difference is beyond the noise."
+    if len(clear) == 1 and clear[0][0] / total >= 1:
+        return f"{opening}, all in {clear[0][1]}, which alone {_verb(total)} {milliseconds(abs(clear[0][0]))}."
     if all(ms * total > 0 for ms, _ in clear) and sum(abs(ms) for ms, _ in clear) <= abs(total):
         places = (f"{milliseconds(abs(ms))}{' of them' * (not n)} in {part}" for n, (ms, part) in enumerate(clear))
         return f"{opening}, {listed(places)}."
