@@ -66,7 +66,7 @@ def planted_time(model: str, trials: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a Llama: a Hub id, or the full path of a folder")
-    parser.add_argument("--trials", type=int, default=4, help="of each variant, with time planted")
+    parser.add_argument("--trials", type=int, default=5, help="of each variant, with time planted")
     arguments = parser.parse_args()
     planted_time(arguments.model, arguments.trials)  # It goes first, and so leaves the device's limits in the cache.
     default_command(arguments.model)

@@ -19,7 +19,7 @@ def test_the_example_writes_a_report_that_its_results_file_gives_again(tiny, no_
     assert done.returncode == 0, done.stderr
     (results,) = Path("tokenpace-results").iterdir()
     summary = tokenpace.read(results)
-    assert done.stdout == summary.render() and "Decoding with attention=sdpa takes" in done.stdout
+    assert done.stdout == cli("report", results).stdout and "Decoding with attention=sdpa takes" in done.stdout
     assert Path("profile.html").read_text() == summary.render("html")
     assert [row["trials"] for row in summary.rows] == [2, 2] and len(summary.to_dict()["profile"]) == 2 * 2 * 7
     assert [line["took_turns"] for line in json_lines(results) if line["type"] == "parttimes"] == [True] * 4

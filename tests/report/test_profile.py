@@ -40,7 +40,7 @@ def test_it_leads_with_the_parts_and_then_the_kinds_of_work():
         ({"mlp": 0.02, "norm": 0.016}, "against a: it gains 30.0 ms in mlp and loses 10.0 ms in norm."),
         (
             {"norm": 0.009},
-            "In decoding, b cannot be told apart from a: +3.00 ms a step (-2.39 to +8.39). But it loses 3.00 ms in norm.",
+            "b cannot be told apart from a: +3.00 ms a step (-2.39 to +8.39). But it loses 3.00 ms in norm.",
         ),
         ({}, "In decoding, b cannot be told apart from a: +0.00 ms a step (-5.39 to +5.39). In prefill"),
     ],

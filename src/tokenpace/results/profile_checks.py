@@ -12,7 +12,7 @@ def check_profile(record: PartTimes | OperatorTimes, run: Run) -> None:
     if isinstance(record, PartTimes) and not any(one.parts and one.phase == "prefill" for one in record.passes):
         raise ValueError("a profile has no profiled prefill")
     totals = [one.seconds for one in record.passes]
-    amounts = [amount for one in record.passes for amount in (one.batch, one.step, one.cache_bytes or 0)]
+    amounts: list[float] = [amount for one in record.passes for amount in (one.batch, one.step, one.cache_bytes or 0)]
     for parts in (one.parts for one in record.passes if one.parts is not None):
         totals.append(sum(parts.values()))
         amounts += parts.values()

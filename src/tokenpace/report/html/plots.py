@@ -336,7 +336,8 @@ def _bars(chart: Bars) -> _Drawing:
         axes.xaxis.set_major_formatter(_plain)
     lettering = {"va": "bottom", "fontsize": 8.5, "transform": axes.get_yaxis_transform()}
     lettering["bbox"] = {"facecolor": _PAPER, "edgecolor": "none", "pad": 1}
-    is_cut, bottom, stacked = False, 0.0, {}
+    is_cut, bottom = False, 0.0
+    stacked: dict[str, Any] = {}
     for bar, name, height in zip(bars, names, heights, strict=True):
         bottom += height
         axes.text(0, bottom - 1.35, name, **lettering)
