@@ -28,7 +28,7 @@ _LINE = 48  # characters of small text that fit across a chart, if they are wide
 _INK, _MUTED, _GRID, _PAPER = "#1a1a1a", "#666666", "#e4e4e4", "#ffffff"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", _INK)  # Okabe and Ito's
 _MARKERS = "osDP*Xph"  # There are no triangles, which stand for an interval that is cut.
-_HATCHES = ("", "////", "....", "\\\\\\\\", "xxxx", "----", "")  # They tell a stacked bar's colours apart in print.
+_HATCHES = ("", "////", "||||", "\\\\\\\\", "xxxx", "----", "")  # They tell a stacked bar's colours apart in print.
 _DASHES = ("-", "--", ":", "-.")
 _VERDICT_COLOURS = {"faster": _COLOURS[0], "slower": _COLOURS[1], "same": _INK, "unclear": _MUTED}
 _CUT = "interval runs off the chart"
@@ -336,7 +336,8 @@ def _bars(chart: Bars) -> _Drawing:
         axes.xaxis.set_major_formatter(_plain)
     lettering = {"va": "bottom", "fontsize": 8.5, "transform": axes.get_yaxis_transform()}
     lettering["bbox"] = {"facecolor": _PAPER, "edgecolor": "none", "pad": 1}
-    is_cut, bottom, stacked = False, 0.0, {}
+    is_cut, bottom = False, 0.0
+    stacked: dict[str, Any] = {}
     for bar, name, height in zip(bars, names, heights, strict=True):
         bottom += height
         axes.text(0, bottom - 1.35, name, **lettering)
