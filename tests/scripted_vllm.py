@@ -38,10 +38,10 @@ def parse():
     parser.add_argument("command", choices=["serve"])
     parser.add_argument("model", type=Path)
     for name in VALUED.split():
-        parser.add_argument(f"--{name}")
+        parser.add_argument(f"--{name}", f"--{name.replace('-', '_')}")
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--enforce-eager", action="store_true")
-    parser.add_argument("--trust-remote-code", action="store_true")
+    for name in ("enforce-eager", "trust-remote-code", "enable-prompt-tokens-details"):
+        parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args()
 
 
@@ -77,13 +77,15 @@ def application(options):
                 ids = step if body.get("return_token_ids") and fault != "old" else None
                 await send({"choices": [{"index": 0, "text": "", "token_ids": ids}]})
         usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": len(tokens)}
-        if options.enable_prefix_caching or fault == "cached":
+        if options.enable_prompt_tokens_details and (options.enable_prefix_caching or fault == "cached"):
             usage["prompt_tokens_details"] = {"cached_tokens": 1}
         last = {"choices": [], "usage": usage}
         if draft_tokens and options.per_request_spec_decode_metrics:
             drafts = len(steps) - 1  # The last accepted token counts even where the answer had no room for it.
             counts = {"num_draft_tokens": drafts * draft_tokens, "num_accepted_draft_tokens": drafts}
-            last["metrics"] = {"speculative_decoding": counts}
+            last["metrics"] = {
+                "speculative_decoding": counts | {"num_spec_steps": drafts, "num_spec_tokens": draft_tokens}
+            }
         await send({"error": {"message": "EngineCore encountered an issue"}} if fault == "error" else last)
         await send("[DONE]")
         return response
@@ -103,7 +105,7 @@ if __name__ == "__main__":
     holder = [sys.executable, "-S", "-c", HOLDER, options.kv_cache_memory_bytes or "0"]
     (core := subprocess.Popen(holder, stdout=subprocess.PIPE)).stdout.readline()
     if log := os.environ.get("SCRIPTED_LOG"):
-        names = [name for name in os.environ if name.startswith(("VLLM_", "DO_NOT_", "OMP_", "GLOO_"))]
+        names = [name for name in os.environ if name.startswith(("VLLM_", "DO_NOT_", "OMP_", "NCCL_"))]
         start = vars(options) | {"core": core.pid, "variables": {name: os.environ[name] for name in names}}
         with Path(log).open("a") as file:
             print(json.dumps(start, default=str), file=file)

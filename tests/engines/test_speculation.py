@@ -123,12 +123,13 @@ def test_prompt_lookup_copies_from_a_model_that_repeats_itself(hosted, tiny, eng
     weights = load_file(folder / "model.safetensors")
     for name in [name for name in weights if "o_proj" in name or "down_proj" in name]:
         weights[name].zero_()
-    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()  # so each token predicts itself
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["lm_head.weight"][70:75] = weights["lm_head.weight"][70:75].roll(1, 0)  # so it counts 70 to 74 for ever
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     echo = hosted(engine, folder, prompt_lookup=True, draft_tokens=DRAFT)
-    (trace,) = echo.run([[70] * 12], TOKENS, batch=1)
-    assert trace.fingerprint == fingerprint([70] * 12, [70] * TOKENS) and echo.settings["prompt_lookup"] == DRAFT
-    assert of_trial("acceptance_rate", echo.trial) == 1 and of_trial("tokens_per_step", echo.trial) > 2
+    (trace,) = echo.run([prompt := [70, 71, 72, 73, 74] * 3], TOKENS, batch=1)
+    assert trace.fingerprint == fingerprint(prompt, (prompt * 2)[:TOKENS]) and echo.settings["prompt_lookup"] == DRAFT
+    assert of_trial("acceptance_rate", echo.trial) == 1 and of_trial("tokens_per_step", echo.trial) > 3
 
 
 def test_a_draft_length_that_adapts_starts_afresh_for_each_request(hosted, tiny):
@@ -144,6 +145,20 @@ def test_mlx_refuses_to_pass_a_sliding_window(hosted, tiny):
     assert twin.run(PROMPTS[1:2], 5, batch=1)[0].generated_tokens == 5
     with pytest.raises(MeasureError, match="within the sliding window of 16"):
         twin.run(PROMPTS[:1], 12, batch=1)
+
+
+def test_a_foreign_tokenizer_in_the_older_files_is_found_by_the_worker(hosted, tiny):
+    folder = Path(shutil.copytree(tiny(), "older", ignore=shutil.ignore_patterns("tokenizer*")))
+    (folder / "vocab.json").write_text(json.dumps({"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}))
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
+    with pytest.raises(InputError, match="their tokenizers differ"):
+        hosted("transformers", tiny(), draft_model=str(folder))
+
+
+def test_a_draft_among_llama_cpps_own_flags_is_counted_and_makes_the_weights_unknown(hosted, tiny, gguf):
+    own = hosted("llama_cpp", tiny(), server_args=f"-md {gguf} --draft-p-min 0")
+    assert own.run(batch=1)[0].accepted_tokens and own.loaded.weights_bytes is None
 
 
 def test_a_length_with_nothing_to_draft_is_warned_of(hosted, tiny):
@@ -169,6 +184,7 @@ def test_a_length_with_nothing_to_draft_is_warned_of(hosted, tiny):
         ({"vary": {"draft_model": ["none", "padded"]}}, "vocab_size is 2,048 against 1,024, and transformers"),
         ({"vary": {"draft_model": ["none", "foreign"]}}, "their tokenizers differ"),
         ({"set": {"draft_model": "foreign", "engine": "mlx"}}, "their tokenizers differ"),
+        ({"set": {"prefill_step_size": 2, "engine": "vllm"}, "batch_size": 4}, "at least the batch size"),
         ({"set": {"draft_model": "padded", "engine": "vllm"}}, "vLLM needs them equal"),
     ],
 )

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import scripted_vllm
-from helpers import is_gone, json_lines, value, warning
+from helpers import is_gone, json_lines, marked_processes, value, warning
 from hosted import Hosted
 from tiny_models import edit_config
 
@@ -34,7 +34,7 @@ def program(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def served(tiny):
+def served(tiny, no_orphans):
     """Gives hosted engines, and stops their servers afterwards."""
     engines = []
 
@@ -45,9 +45,8 @@ def served(tiny):
     yield serve
     for hosted in engines:
         hosted.engine._server.stop()
-    for start in starts():  # That of a server which died is ended with its worker's group, and here there is none.
-        if psutil.pid_exists(start["core"]) and scripted_vllm.HOLDER in psutil.Process(start["core"]).cmdline():
-            psutil.Process(start["core"]).kill()
+    for process in marked_processes():  # A dead server's child is ended with its worker's group, and here is none.
+        process.kill()
 
 
 def starts():
@@ -73,14 +72,16 @@ def test_the_server_is_private_and_has_its_settings(served, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "a-secret")
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "0")
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "DEBUG")
-    settings = {"dtype": "bfloat16", "kv_cache": "quantized", "prefill_step_size": 64, "compile": False, "threads": 3}
+    settings = {"dtype": "bfloat16", "kv_cache": "quantized", "prefill_step_size": 8, "compile": False, "threads": 3}
     hosted = served(**settings, server_args="--hos 0.0.0.0")
     (start,) = starts()
     assert (start["host"], start["enable_prefix_caching"], start["generation_config"]) == ("127.0.0.1", False, "vllm")
-    assert (start["dtype"], start["kv_cache_dtype"], start["max_num_batched_tokens"]) == ("bfloat16", "fp8", "64")
-    assert start["enforce_eager"] and "VLLM_API_KEY" not in start["variables"]
+    assert (start["dtype"], start["kv_cache_dtype"], start["max_num_batched_tokens"]) == ("bfloat16", "fp8", "8")
+    assert start["enforce_eager"] and start["max_num_seqs"] == "8" and "VLLM_API_KEY" not in start["variables"]
     expected = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "OMP_NUM_THREADS": "3"}
     assert start["variables"].items() >= expected.items()
+    assert start["variables"]["NCCL_SOCKET_IFNAME"].startswith("lo")
+    assert hosted.settings["env.VLLM_CPU_OMP_THREADS_BIND"] == "nobind"
     assert hosted.settings["env.VLLM_LOGGING_LEVEL"] == "DEBUG" and "a-secret" not in str(hosted.settings)
     whole = Path(start["model"], "model.safetensors").stat().st_size
     assert hosted.loaded.weights_bytes == pytest.approx(whole / 2, rel=0.01)
@@ -115,12 +116,19 @@ def test_speculation_is_counted_from_the_servers_figures(served, tiny, method):
     traces = hosted.run(limits=[9, 10, 1], batch=3)
     (start,) = starts()
     assert json.loads(start["speculative_config"]).items() >= {"method": method, "num_speculative_tokens": 4}.items()
-    assert [(t.generated_tokens, t.drafted_tokens) for t in traces] == [(9, 16), (10, 20), (1, 0)]
+    # Each step drafts four, less any for the last token or past it.
+    assert [t.drafted_tokens for t in traces] == [4 + 4 + 3 + 1, 4 + 4 + 4 + 2 + 0, 0]
     assert [t.accepted_tokens for t in traces] == [4, 4, 0]
     assert of_trial("tokens_per_step", hosted.trial) == 17 / 9
     models = 2 if method == "draft_model" else 1
     assert int(start["kv_cache_memory_bytes"]) == models * TOKEN_BYTES * (4096 + 256)
     assert hosted.loaded.weights_bytes == pytest.approx(models * Path(tiny(), "model.safetensors").stat().st_size, 0.01)
+
+
+def test_a_draft_of_the_users_own_is_counted_and_makes_the_weights_unknown(served):
+    hosted = served(server_args="""--speculative-config '{"method": "eagle", "num_speculative_tokens": 1}'""")
+    hosted.run(limits=10, batch=1)
+    assert of_trial("acceptance_rate", hosted.trial) == 1 and hosted.loaded.weights_bytes is None
 
 
 @pytest.mark.parametrize(
@@ -147,6 +155,8 @@ def test_other_work_than_was_asked_for_is_a_failure(served, monkeypatch, fault, 
         ({"server_args": "--host=0.0.0.0"}, "cannot hold --host"),
         ({"server_args": "--max-model-len 2k"}, "a plain number"),
         ({"server_args": "--speculative-config.method mtp", "prompt_lookup": 3}, "the setting prompt_lookup sets it"),
+        ({"server_args": "--distributed-executor-backend ray"}, "beyond loopback"),
+        ({"server_args": "--load-format=dummy"}, "use the setting random_weights"),
         ({"device": "mps"}, "vLLM takes device=auto"),
         ({"device": "cuda"}, "built for another kind"),
     ],

@@ -46,6 +46,17 @@ def test_the_answer_says_what_would_break_even():
     assert not any(warning["code"] in ("unreal_acceptance", "no_effect") for warning in figures["warnings"])
 
 
+@pytest.mark.parametrize(
+    ("settings", "ending"),
+    [
+        ({"draft_model": "small", "draft_tokens": 2}, "even if every draft were accepted."),
+        ({"draft_model": "small", "dtype": "float32"}, "of drafted tokens accepted."),
+    ],
+)
+def test_no_break_even_is_promised_that_is_out_of_reach_or_has_other_causes(settings, ending):
+    assert answer(figures_of(run_of(settings=settings)))[-1].text.endswith(ending)
+
+
 def test_turns_by_the_clock_give_the_ratio_of_speeds_and_not_of_steps():
     comparisons = figures_of(run_of(turns={"plain": 22, "drafting": 22}))["comparisons"]
     (decode,) = [one for one in comparisons if one["metric"] == "decode_tps"]

@@ -1,11 +1,14 @@
 """Whether a Hugging Face model can draft for another. Only their configs and vocabularies are read."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tokenpace.engines import hub
+from tokenpace.engines.notices import Notices
 from tokenpace.engines.speculation import draft_settings
+from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import vocabulary_digest
 from tokenpace.errors import InputError, one_line
 from tokenpace.records import Settings
@@ -14,7 +17,7 @@ from tokenpace.records import Settings
 def check_before_starting(settings: Settings, same_size_for: str | None) -> None:
     """Check a pair in the parent, unless the variant reaches the Hub in a way of its own. Its worker checks again."""
     if "draft_model" in settings and not any(key.startswith("env.HF_") for key in settings):
-        check_pair(settings, same_size_for)
+        _check(settings, same_size_for, _digest)
 
 
 def check_pair(settings: Settings, same_size_for: str | None) -> None:
@@ -22,15 +25,19 @@ def check_pair(settings: Settings, same_size_for: str | None) -> None:
 
     `same_size_for` names a library that also needs the two embeddings to be padded to one size.
     """
+    _check(settings, same_size_for, lambda own: _digest(own) or Text(own, Notices(own)).digest)
+
+
+def _check(settings: Settings, same_size_for: str | None, digest: Callable[[Settings], str | None]) -> None:
     draft = draft_settings(settings)
     size = _vocabulary_size(settings)
     try:
-        draft_size, draft_digest = _vocabulary_size(draft), _digest(draft)
+        draft_size, draft_digest = _vocabulary_size(draft), digest(draft)
     except InputError as error:
         raise InputError(f"draft_model: {error}") from None
     tokenizer = settings | {"model": settings["tokenizer"], "revision": None} if "tokenizer" in settings else settings
     refusal = f"{draft['model']} cannot draft for {settings['model']}"
-    if len({_digest(tokenizer), draft_digest} - {None}) > 1:
+    if len({digest(tokenizer), draft_digest} - {None}) > 1:
         raise InputError(f"{refusal}: their tokenizers differ. Choose a smaller model of the same family.")
     if same_size_for and size and draft_size and size != draft_size:
         raise InputError(
@@ -56,7 +63,7 @@ def _vocabulary_size(settings: Settings) -> int | None:
 
 
 def _digest(settings: Settings) -> str | None:
-    """The digest of a model's vocabulary, or None if it has no tokenizer.json to tell by."""
+    """The digest of the vocabulary in a model's tokenizer.json, if it has one. That needs no slow import."""
     file = hub.download(settings, None, "tokenizer.json") / "tokenizer.json"
     vocabulary = read_json(file).get("model", {}).get("vocab") if file.is_file() else None
     if isinstance(vocabulary, list):  # A unigram model lists its pieces with their scores.

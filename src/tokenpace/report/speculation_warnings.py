@@ -14,5 +14,6 @@ SPECULATION_TEXTS = {
     ),
     "no_effect.no_drafts": "{setting} changed nothing: no token was drafted.",
     "reserved_memory": "Its memory includes the cache that vLLM sets aside as it starts, " + _RESERVED,
-    "reserved_memory.sized": "Its memory includes {mebibytes:,.0f} MiB of cache that vLLM set aside, " + _RESERVED,
+    "reserved_memory.sized": "Its memory includes {mebibytes:,.0f} MiB of cache that vLLM set aside on each device, "
+    + _RESERVED,
 }

@@ -70,7 +70,7 @@ class LlamaCppEngine(PrivateServerEngine):
             settings | found | (asked.in_effect(draft_tokens) if asked else {}),
             {"llama.cpp": str(self.ask("/props").get("build_info", "unknown"))},
             load_s,
-            sum(filter(None, weights)) if all(weights) else None,
+            sum(filter(None, weights)) if all(weights) and not speculation.has_own_draft(command) else None,
             model.context_tokens - 1,  # The server wants room for the last token too.
             "host_rss" if command.gpus else "rss",
             vocabulary=digest,

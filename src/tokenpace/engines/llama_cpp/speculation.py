@@ -16,6 +16,7 @@ from tokenpace.records import Settings
 _MOST_PADDING = 128  # by which llama.cpp lets the sizes of two vocabularies differ
 _MATCHED_TOKENS = 3  # Its default of 12 never drafts fewer than 12 either.
 _MODEL_FLAGS = ("-md", "--model-draft", "--spec-draft-model", "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
+_MODEL_VARIABLE = re.compile(r"LLAMA_ARG_(SPEC_DRAFT_MODEL|SPEC_DRAFT_HF_REPO|MODEL_DRAFT|HFD_REPO)")
 _LENGTH_FLAGS = ("--spec-draft-n-max", "--draft-max")  # in newer and older builds
 _LOOKUP_LENGTH_FLAG = "--spec-ngram-simple-size-m"
 
@@ -69,6 +70,12 @@ def flags(asked: Drafting, command: Command, draft: Sequence[Path]) -> tuple[lis
         else None,
     }
     return [str(word) for flag, value in options.items() if value for word in (flag, value)], tokens
+
+
+def has_own_draft(command: Command) -> bool:
+    """Whether the user's own flags or variables name a draft model, whose size is then unknown."""
+    names = [*flags_of(command.extra), *command.inherited_options]
+    return any(name in _MODEL_FLAGS or _MODEL_VARIABLE.fullmatch(name) for name in names)
 
 
 def _refuse(words: Sequence[str], setting: str, *reserved: str) -> None:

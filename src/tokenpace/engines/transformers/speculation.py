@@ -16,8 +16,9 @@ from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.transformers import devices, loading, quantization
 from tokenpace.engines.transformers.config import import_architecture, load_config
 from tokenpace.engines.transformers.speculation_checks import OWN_METHODS
-from tokenpace.engines.transformers.static import StaticBatches, Streamer, check_context
-from tokenpace.records import Case, Job, Loaded, Request, Settings, Trace
+from tokenpace.engines.transformers.static import StaticBatches, Streamer, position_limit
+from tokenpace.errors import MeasureError
+from tokenpace.records import Case, Job, Loaded, Request, Settings, Trace, fits_context
 
 # `generate` reads these from the draft model's own config, and not from its arguments. The values are its defaults.
 _DRAFT_OPTIONS = {
@@ -37,6 +38,11 @@ class Speculation:
         self._is_on = bool(self._asked) or any(settings.get(f"generate.{name}") for name in OWN_METHODS)
         self._draft: Any = None
         warn_of_idle_length(settings, notices)
+        # With our own settings these were refused. `generate.NAME` is handed over as it is.
+        if self._is_on and "prefill_step_size" in settings:
+            notices.no_effect("prefill_step_size", "needs", needed="decoding that is not speculative")
+        if self._is_on and settings.get("logits") == "all":
+            notices.no_effect("logits", "needs", needed="decoding that is not speculative")
 
     def download(self, progress: Progress) -> None:
         """Check the draft model, and do all that comes before the timed loading of its weights."""
@@ -99,8 +105,10 @@ class SpeculativeBatches(StaticBatches):
         self._draft = method.get("assistant_model")
 
     def _arguments(self, requests: Sequence[Request]) -> dict[str, Any]:
-        if self._draft:
-            check_context(self._draft, len(requests[0].ids), requests[0].max_tokens)
+        limit, request = position_limit(self._draft) if self._draft else None, requests[0]
+        if not fits_context(len(request.ids), request.max_tokens, limit):
+            message = f"{len(request.ids):,} tokens in and {request.max_tokens:,} out do not fit"
+            raise MeasureError("too_long", f"{message} the draft model's context of {limit:,}")
         return super()._arguments(requests) | self._method
 
     def _generate(self, arguments: dict[str, Any], stopwatch: Stopwatch) -> tuple[float, Streamer]:

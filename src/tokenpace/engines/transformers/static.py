@@ -71,7 +71,7 @@ class StaticBatches:
         ids = [[pad] * (width - len(request.ids)) + list(request.ids) for request in requests]
         mask = [[0] * (width - len(request.ids)) + [1] * len(request.ids) for request in requests]
         limits = [request.max_tokens for request in requests]
-        check_context(self._model, width, max(limits))
+        self._check_context(width, max(limits))
         device = self._model.device
         arguments = {
             "input_ids": torch.tensor(ids, device=device),
@@ -84,6 +84,19 @@ class StaticBatches:
             lengths = torch.tensor(limits, device=device) + width
             arguments["stopping_criteria"] = StoppingCriteriaList([OwnLengths(lengths)])
         return self._options | arguments
+
+    def _check_context(self, width: int, steps: int) -> None:
+        """Refuse a batch that would run past the model's last position.
+
+        A row that has ended stays in the batch, so the longest prompt is fed for as many steps as the longest answer.
+        """
+        if (context := position_limit(self._model)) and not fits_context(width, steps, context):
+            raise MeasureError(
+                "too_long",
+                f"a static batch runs its longest prompt ({width:,} tokens) for as long as its longest answer "
+                f"({steps:,}), which passes the context of {context:,}. "
+                f"Use -b 1, or -g {context - width + 1} or less.",
+            )
 
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterator[Trace]:
         timed = []
@@ -146,22 +159,11 @@ class StaticBatches:
             torch.compiler.reset()
 
 
-def check_context(model: Any, width: int, steps: int) -> None:
-    """Refuse a batch that would run past the model's last position.
-
-    A row that has ended stays in the batch, so the longest prompt is fed for as many steps as the longest answer.
-    Rotary embeddings are computed for any position, but other models look theirs up in a table.
-    """
+def position_limit(model: Any) -> int | None:
+    """The length of a model's table of positions. Rotary embeddings have none, as they are computed for any."""
     config = model.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None)
     is_rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
-    if context and not is_rotary and not fits_context(width, steps, context):
-        raise MeasureError(
-            "too_long",
-            f"a static batch runs its longest prompt ({width:,} tokens) for as long as its longest answer "
-            f"({steps:,}), which passes the context of {context:,}. "
-            f"Use -b 1, or -g {context - width + 1} or less.",
-        )
+    return None if is_rotary else getattr(config, "max_position_embeddings", None) or None
 
 
 def _decoder_layers(model: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from tokenpace.engines import Engine, Progress
 from tokenpace.engines.speculation import SPECULATION_SETTINGS, drafting
+from tokenpace.errors import InputError
 from tokenpace.records import Case, Settings
 
 SERVER = "vllm"
@@ -36,6 +37,9 @@ def missing() -> str | None:
 
 
 def check(settings: Settings, cases: Sequence[Case]) -> None:
+    batch = max((case.batch_size or 1 for case in cases), default=1)
+    if batch > (step := settings.get("prefill_step_size", batch)):
+        raise InputError(f"vLLM needs a prefill_step_size of at least the batch size, and {step:,} is under {batch:,}")
     if drafting(settings) and "draft_model" in settings:
         from tokenpace.engines.pairs import check_before_starting
 

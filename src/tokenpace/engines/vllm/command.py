@@ -26,6 +26,9 @@ _RESERVED = {
     "--host --port --uds --root-path --api-key --ssl-keyfile --ssl-certfile --headless --grpc": (
         "the server is private, on loopback"
     ),
+    "--distributed-executor-backend -n --nnodes --master-addr -dp --data-parallel-size -dpb --data-parallel-backend": (
+        "that opens sockets beyond loopback. Start such a server yourself, and measure it with `tokenpace load`"
+    ),
     "--config": "give its options as flags, so that they are checked and reported",
     "--enable-prefix-caching": "each trial of a data set would then be served from the last one's cache",
     "--generation-config --override-generation-config": "decoding is greedy, as on every engine",
@@ -43,13 +46,13 @@ _CACHE_FLAGS = {
     *("--gpu-memory-utilization", "--device-memory-utilization"),
     *("--kv-cache-memory-bytes", "--num-gpu-blocks-override"),
 }
-_MOVES_WORK = re.compile(r"-(tp|pp|dp|dcp|pcp)|--.*parallel-size|--.*offload.*")
+_MOVES_WORK = re.compile(r"-(tp|pp|dcp|pcp)|--.*parallel-size|--.*offload.*")
 # vLLM would otherwise report its use to its makers, and open its processes' own sockets on every interface.
 _PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": LOOPBACK,
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"),
 }
 # On a GPU, vLLM starts only if this share of the memory is free, even when it is told the size of its cache.
 _LEAST_FREE_SHARE = 0.05
@@ -76,17 +79,18 @@ class Command:
         flags = set(flags_of(self._extra))
         self.speculates = bool(self._drafting or flags & _SPECULATION_FLAGS)
         self.draft_tokens = (self._drafting.tokens or _DRAFT_TOKENS) if self._drafting else None
-        # A draft that the user's own flags name has a cache whose size is unknown here.
-        self.leaves_the_cache = bool(flags & (_CACHE_FLAGS | _SPECULATION_FLAGS))
+        self.has_own_draft = bool(flags & _SPECULATION_FLAGS)  # Its weights and its cache are of unknown size.
+        self.leaves_the_cache = self.has_own_draft or bool(flags & _CACHE_FLAGS)
+        if _value_of("--load-format", self._extra) == "dummy":
+            raise InputError("server_args cannot hold --load-format dummy: use the setting random_weights")
         self.is_on_one_device = not any(map(_MOVES_WORK.fullmatch, flags))
         self.context_tokens = _own_context(self._extra)
         self.kv_cache: str = settings.get("kv_cache", "auto").replace("quantized", "fp8")
-        self._inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
-        # These change what the server does just as its flags do, so they are reported among the settings.
-        self.inherited_options = {
-            name: value for name, value in self._inherited.items() if name.startswith("VLLM_") and name not in _PRIVATE
-        }
         self._visible_gpu = _visible_gpu(settings.get("device", "auto"))
+        # These change what the server does just as its flags do, so they are reported among the settings.
+        self.option_variables = {
+            name: value for name, value in self.variables().items() if name.startswith("VLLM_") and name not in _PRIVATE
+        }
 
     def words(self, model: Path, tokenizer: Path | None, draft: Path | None, dtype: str, sizes: Sizes) -> list[str]:
         """Return the command line. tokenpace's flags come last, so that no abbreviation of one can override it."""
@@ -110,6 +114,7 @@ class Command:
         }
         switches = {
             "--no-enable-prefix-caching": True,
+            "--enable-prompt-tokens-details": True,  # so that a prompt from any other cache shows
             "--enforce-eager": not settings.get("compile", True),
             "--trust-remote-code": settings.get("trust_remote_code"),
         }
@@ -122,8 +127,11 @@ class Command:
 
     def variables(self) -> dict[str, str]:
         """Return the server's environment."""
+        variables = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
         # vLLM runs tools of its own environment, such as ninja, which need not be the active one.
-        variables = self._inherited | {"PATH": os.pathsep.join([str(Path(self._program).parent), *os.get_exec_path()])}
+        variables["PATH"] = os.pathsep.join([str(Path(self._program).parent), *os.get_exec_path()])
+        if not (self.has_own_draft or self._settings.get("trust_remote_code")):
+            variables.setdefault("HF_HUB_OFFLINE", "1")  # All of its files have been downloaded.
         if threads := self._settings.get("threads"):
             # Where vLLM binds its threads to cores, it also sets their number.
             variables |= {"OMP_NUM_THREADS": str(threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -132,13 +140,18 @@ class Command:
         return variables | _PRIVATE
 
 
+def _value_of(flag: str, words: list[str]) -> str | None:
+    """Return the last value that these words give a flag."""
+    split = [part for word in words for part in word.split("=", 1)]
+    return next((value for name, value in reversed(list(pairwise(split))) if name.replace("_", "-") == flag), None)
+
+
 def _own_context(words: list[str]) -> int | None:
     """Return the user's own `--max-model-len`."""
-    split = [part for word in words for part in word.split("=", 1)]
-    lengths = [value for flag, value in pairwise(split) if flag.replace("_", "-") == "--max-model-len"]
-    if lengths and not (lengths[-1].isdecimal() and int(lengths[-1]) > 1):
-        raise InputError(f"server_args: write --max-model-len as a plain number of tokens, and not {lengths[-1]}")
-    return int(lengths[-1]) if lengths else None
+    length = _value_of("--max-model-len", words)
+    if length is not None and not (length.isdecimal() and int(length) > 1):
+        raise InputError(f"server_args: write --max-model-len as a plain number of tokens, and not {length}")
+    return int(length) if length else None
 
 
 def _visible_gpu(device: str) -> str | None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Set
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from tokenpace.client.capture import Capture
@@ -30,7 +31,7 @@ def to_trace(capture: Capture, request: Request, eos: Set[int], ignore_eos: bool
     arrivals: dict[float, int] = {}
     output: list[int] = []
     event: dict[str, Any] = {}
-    chunks = 0
+    steps: list[int] = []  # how many tokens each gave
     for time, event in json_events(capture):
         for choice in event.get("choices", ()):
             if choice.get("token_ids") is None:
@@ -38,13 +39,28 @@ def to_trace(capture: Capture, request: Request, eos: Set[int], ignore_eos: bool
             if choice["token_ids"]:
                 arrivals[time] = arrivals.get(time, 0) + len(choice["token_ids"])
                 output += choice["token_ids"]
-                chunks += 1
+                steps.append(len(choice["token_ids"]))
     _check_work(event.get("usage"), request, output, set() if ignore_eos else eos)
     trace = token_trace(capture.sent, list(arrivals), request.ids, output, eos, ignore_eos)
     trace = replace(trace, tick_tokens=list(arrivals.values()) if len(arrivals) < len(output) else None)
     if drafts := (event.get("metrics") or {}).get("speculative_decoding"):
-        return with_reported_drafts(trace, drafts["num_draft_tokens"], drafts["num_accepted_draft_tokens"], chunks)
+        accepted = min(drafts["num_accepted_draft_tokens"], len(output) - len(steps))
+        drafted = drafts["num_draft_tokens"] - _drafted_past_the_limit(drafts, steps, request.max_tokens)
+        return with_reported_drafts(trace, max(drafted, accepted), accepted, len(steps))
     return trace
+
+
+def _drafted_past_the_limit(drafts: dict[str, int], steps: list[int], max_tokens: int) -> int:
+    """Count the drafts of the last token that was asked for, or of later ones. The other engines count none of those.
+
+    A draft model drafts at every step. With lookup, only a step that gave several tokens is known to have drafted.
+    """
+    always_drafts = drafts["num_spec_steps"] >= len(steps) - 1
+    return sum(
+        max(0, drafts["num_spec_tokens"] - (max_tokens - given - 1))
+        for given, tokens in zip(accumulate(steps), steps[1:], strict=False)
+        if always_drafts or tokens > 1
+    )
 
 
 def _check_work(usage: dict[str, Any] | None, request: Request, output: list[int], stops: Set[int]) -> None:

@@ -72,7 +72,9 @@ class VllmEngine(PrivateServerEngine):
         token_bytes = [checkpoint.cache_bytes_a_token(element_bytes) for checkpoint in self._checkpoints]
         cache_bytes = sum(filter(None, token_bytes)) * (max(cache_tokens, context) + 2 * _BLOCK_TOKENS)
         is_ours_to_size = all(token_bytes) and not self._command.leaves_the_cache
-        return Sizes(_rounded_up(requests, _REQUESTS_STEP), context, cache_bytes if is_ours_to_size else None)
+        slots = _rounded_up(requests, _REQUESTS_STEP)
+        slots = min(slots, self._settings.get("prefill_step_size", slots))  # A step must have a token for each.
+        return Sizes(slots, context, cache_bytes if is_ours_to_size else None)
 
     def _start(self, sizes: Sizes) -> None:
         self._sizes, draft = sizes, self._draft.folder if self._draft else None
@@ -89,7 +91,7 @@ class VllmEngine(PrivateServerEngine):
         settings, command, model = self._settings, self._command, self._model
         named = settings.get("device", "auto")
         device = named if ":" in named else self._device.replace("cuda", "cuda:0")
-        found: Settings = {f"env.{name}": value for name, value in command.inherited_options.items()} | {
+        found: Settings = {f"env.{name}": value for name, value in command.option_variables.items()} | {
             "device": device if command.is_on_one_device else self._device,
             "dtype": model.dtype,
             "quantization": settings.get("quantization") or model.quantization or "none",
@@ -106,7 +108,7 @@ class VllmEngine(PrivateServerEngine):
             settings | found,
             {"vllm": str(self.ask("/version").get("version", "unknown"))},
             load_s,
-            sum(filter(None, weights)) if all(weights) and not is_requantized else None,
+            sum(filter(None, weights)) if all(weights) and not (is_requantized or command.has_own_draft) else None,
             self._context - 1,  # The server wants room for the last token too.
             devices.memory_kind(self._device),
             vocabulary=self.text.digest,

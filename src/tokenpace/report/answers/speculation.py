@@ -6,7 +6,9 @@ from tokenpace.report.answers.speed import measured_rows
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import percent
 from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.speculation import speculative_setting
 
+_DRAFTING = {"draft_model", "draft_tokens", "prompt_lookup"}
 _MOST_NAMED = 3  # The table has the rest.
 
 
@@ -35,11 +37,16 @@ def _span(rows: Sequence[Row], metric: str, show: Callable[[float], str]) -> str
 
 
 def _break_even(figures: Figures, row: Row) -> list[str]:
-    """Say why a variant decodes slower than a baseline that does not speculate."""
-    plain = {one["variant"] for one in figures["rows"] if not _value(one, "tokens_per_step")}
+    """Say why a variant decodes slower than a baseline that differs only in not speculating."""
+    own, others = row["settings"], {one["name"]: one["settings"] for one in figures["variants"]}
     for one in figures["comparisons"]:
         is_this_rows = (one["variant"], one["case"], one["metric"]) == (row["variant"], row["case"], "decode_tps")
-        if is_this_rows and one["verdict"] == "slower" and one["baseline"] in plain:
+        if not is_this_rows or one["verdict"] != "slower" or speculative_setting(baseline := others[one["baseline"]]):
+            continue
+        if all(own.get(key) == baseline.get(key) for key in (own.keys() | baseline.keys()) - _DRAFTING):
             needed = (_value(row, "tokens_per_step") or 0) / (one["speedup"]["value"] or 1)
+            most_drafted = own.get("draft_tokens") or own.get("prompt_lookup")
+            if isinstance(most_drafted, int) and needed > most_drafted + 1:
+                return ["Its steps are so long that it would be slower even if every draft were accepted."]
             return [f"Its steps are longer, so it would need about {needed:.1f} to break even."]
     return []
