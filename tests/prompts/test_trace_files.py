@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import sys
 import tempfile
 from random import Random
 
@@ -11,6 +12,7 @@ import pytest
 from tokenpace import InputError
 from tokenpace.prompts import trace_files, trace_rows
 from tokenpace.prompts.trace_files import read_trace
+from tokenpace.records import spool
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\r\n"
 BURST = "Timestamp,Model,Request tokens,Response tokens\n"
@@ -183,12 +185,16 @@ def test_shuffled_rows_are_the_same_trace_however_many_are_read_at_once(read, mo
     assert len(read(header + "".join(rows), limit=500)) == 500
 
 
-def test_a_trace_is_kept_in_a_temporary_file_for_as_long_as_it_is_used(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+@pytest.mark.parametrize("has_proc", [True, False])
+def test_a_traces_temporary_file_is_not_left_behind(read, tmp_path, monkeypatch, has_proc):
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
     with pytest.raises(InputError, match="TMPDIR"):
         read(BURST + "1,m,1,1\n")
-    (tmp_path / "scratch").mkdir()
-    trace = read(BURST + "1,m,1,1\n")
-    assert len(list((tmp_path / "scratch").iterdir())) == 1
+    scratch.mkdir()
+    if not has_proc:
+        monkeypatch.setattr(spool, "_path_in_proc", lambda _: None)
+    trace = read(BURST + "1,m,7,1\n")
+    assert list(pickle.loads(pickle.dumps(trace)).input_tokens) == [7]
+    assert len(list(scratch.iterdir())) == (0 if has_proc and sys.platform == "linux" else 1)
     del trace
-    assert not list((tmp_path / "scratch").iterdir())
+    assert not list(scratch.iterdir())

@@ -58,7 +58,7 @@ def test_with_no_room_for_a_temporary_file_they_stay_in_memory(monkeypatch, tmp_
 def leaves(tree):
     if isinstance(tree, dict | list):
         return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(branch)]
-    return [tree]
+    return [f"{tree:.9g}" if isinstance(tree, float) else tree]
 
 
 @pytest.mark.parametrize("is_cut_short", [False, True])
@@ -73,7 +73,7 @@ def test_a_trial_saved_in_parts_has_the_figures_of_one_saved_whole(server, case,
     options = {"command": "load", "slo": {"ttft.p90": 1, "tpot": 0.04}, "slo_target": 0.99, "max_error_rate": 0.1}
     whole, joined = (made_run([case], records, **options) for records in ([trial], [*parts, replace(trial, traces=[])]))
     assert figures_of(whole)["rows"][0]["metrics"]["itl_ms"]["p99"]
-    assert leaves(figures_of(joined)) == pytest.approx(leaves(figures_of(whole)), rel=1e-9)
+    assert leaves(figures_of(joined)) == leaves(figures_of(whole))
 
 
 def test_a_run_does_not_hold_a_long_trials_requests_in_memory(monkeypatch):

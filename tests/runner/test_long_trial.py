@@ -1,6 +1,7 @@
 """How a load test's requests are saved, with a rank whose replies are scripted."""
 
 import os
+import signal
 from contextlib import suppress
 
 import pytest
@@ -27,11 +28,17 @@ class ScriptedRank:
         return reply
 
 
-def saved_parts(*replies):
+def saved_parts(*replies, interrupted_part=None):
     parts = []
+
+    def save(part):
+        if len(parts) == interrupted_part:
+            signal.raise_signal(signal.SIGINT)
+        parts.append(part)
+
     with open(os.devnull) as always_ready, suppress(KeyboardInterrupt):  # noqa: PTH123
         worker = Worker("a", [ScriptedRank(always_ready, [*replies, Trial("", CASE, [])])], 5, print)
-        LongTrial(worker, Job(CASE, []), parts.append, None).run()
+        LongTrial(worker, Job(CASE, []), save, None).run()
     return parts
 
 
@@ -47,3 +54,9 @@ def test_unfinished_requests_are_saved_only_with_some_that_finished():
     assert not saved_parts(*stuck)
     (part,) = saved_parts(*stuck, Traces([DONE]))
     assert part.traces == [UNFINISHED] * 1280 + [DONE]
+
+
+@pytest.mark.parametrize("part", [0, 2])
+def test_ctrl_c_while_a_part_is_being_saved_loses_nothing(part):
+    parts = saved_parts(*[Traces([DONE] * 256)] * 9, interrupted_part=part)
+    assert [len(one.traces) for one in parts] == [1024, 1024, 256] and bool(parts[-1].partial) == (part == 0)

@@ -4,11 +4,12 @@ import marshal
 import pickle
 import zlib
 from collections.abc import Iterator
-from io import SEEK_END, BytesIO
+from contextlib import suppress
 from time import perf_counter
-from typing import IO, Any
+from typing import Any
 
 from tokenpace.client.events import MAX_EVENT_BYTES
+from tokenpace.records.spool import Extent, Spool
 
 _DONE = (b"data: [DONE]\n\n", b"data: [DONE]\r\n\r\n")
 _BLOCK_BYTES = 1 << 17
@@ -23,7 +24,7 @@ class Capture:
         *("_spool", "_blocks", "_times", "_chunks", "_size", "_allowed", "_packed_reads"),
     )
 
-    def __init__(self, max_tokens: int, due: float | None = None, spool: IO[bytes] | None = None) -> None:
+    def __init__(self, max_tokens: int, due: float | None = None, spool: Spool | None = None) -> None:
         self.max_tokens = max_tokens
         self.due = due
         self.sent = perf_counter()  # It is set again when the request is written.
@@ -34,8 +35,8 @@ class Capture:
         self.conversation: int | None = None
         self.turn: int | None = None
         self._packed_reads = 0
-        self._spool = spool or BytesIO()
-        self._blocks: list[tuple[int, int]] = []  # each block's offset in the spool, and its length
+        self._spool = spool
+        self._blocks: list[Extent | bytes] = []  # each is in the spool, unless that has no room
         self._times: list[float] = []
         self._chunks: list[bytes] = []
         self._size = 0
@@ -60,29 +61,33 @@ class Capture:
     def pack(self) -> None:
         """Compress what has arrived into the spool. It is nearly all boilerplate, and shrinks tenfold."""
         block = zlib.compress(marshal.dumps((self._times, self._chunks)), 1)
-        self._blocks.append((self._spool.seek(0, SEEK_END), self._spool.write(block)))
+        self._blocks.append(self._spooled(block) or block)
         self._packed_reads += len(self._times)
         self._times, self._chunks = [], []
         self._allowed, self._size = self._allowed - self._size, 0
 
-    def shelve(self) -> int:
-        """Write all the rest of a finished capture to the spool, and return its offset there."""
-        offset = self._spool.seek(0, SEEK_END)
-        self._spool.write(pickle.dumps({name: getattr(self, name) for name in self.__slots__ if name != "_spool"}))
-        return offset
+    def _spooled(self, data: bytes) -> Extent | None:
+        with suppress(OSError):  # With no room for temporary files, using more memory is better than ending the trial.
+            return self._spool.append(data) if self._spool else None
+        return None
+
+    def shelve(self) -> Extent | None:
+        """Write all the rest of a finished capture to the spool, if it has room, and return where."""
+        return self._spooled(pickle.dumps({name: getattr(self, name) for name in self.__slots__ if name != "_spool"}))
 
     @classmethod
-    def unshelve(cls, spool: IO[bytes], offset: int) -> "Capture":
-        spool.seek(offset)
+    def unshelve(cls, spool: Spool, offset: int, size: int) -> "Capture":
         capture = cls(0, spool=spool)
-        for name, value in pickle.load(spool).items():
+        for name, value in pickle.loads(spool.read(offset, size)).items():
             setattr(capture, name, value)
         return capture
 
     def chunks(self) -> Iterator[tuple[float, bytes]]:
         """Yield each read's time and bytes, in order. It may be packed meanwhile."""
         blocks, times, chunks = list(self._blocks), self._times, self._chunks
-        for offset, length in blocks:
-            self._spool.seek(offset)
-            yield from zip(*marshal.loads(zlib.decompress(self._spool.read(length))), strict=True)
+        for block in blocks:
+            if not isinstance(block, bytes):
+                assert self._spool
+                block = self._spool.read(*block)
+            yield from zip(*marshal.loads(zlib.decompress(block)), strict=True)
         yield from zip(times, chunks, strict=True)

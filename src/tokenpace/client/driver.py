@@ -10,7 +10,6 @@ from functools import partial
 from itertools import accumulate
 from math import ceil
 from statistics import fmean
-from tempfile import TemporaryFile
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from tokenpace.client.events import StreamError
 from tokenpace.client.http import Client, Hold
 from tokenpace.client.pacing import TIMER_STEP, StartThrottle, until
 from tokenpace.records import Job, Readings, Request
+from tokenpace.records.spool import Spool
 
 _CONNECT_AHEAD = 0.25  # seconds before a request is due
 _FIRST_WAVE_WAIT = 3.0  # Waiting longer for the slowest connection would get the others closed as idle.
@@ -60,7 +60,7 @@ class Driver:
         describe: Callable[[Request], Any] = lambda _: None,
     ) -> None:
         """What `describe` makes of a request is kept as its capture's `request`. For a trace, it must pickle."""
-        self._spool = TemporaryFile()  # noqa: SIM115 (it lives as long as its captures)
+        self._spool = Spool()
         self.captures = CaptureQueue(self._spool)  # A reader may take finished ones.
         self.under_way: set[Capture] = set()
         self.finished = self.failed = 0

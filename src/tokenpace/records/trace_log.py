@@ -26,7 +26,7 @@ COLUMNS: dict[str, Callable[[Trace], float]] = {
     "least_prompt_tokens": lambda trace: trace.least_prompt_tokens or 0,
     "cached_tokens": lambda trace: nan if trace.cached_tokens is None else trace.cached_tokens,
     "shared_tokens": lambda trace: nan if trace.shared_tokens is None else trace.shared_tokens,
-    "conversation": lambda trace: trace.conversation or 0,
+    "conversation": lambda trace: -1 if trace.conversation is None else trace.conversation,
     "turn": lambda trace: trace.turn or 0,
     "is_completed": lambda trace: trace.end != "failed" and bool(trace.ticks),
     "is_unfinished": lambda trace: trace.end == "unfinished",
@@ -86,8 +86,9 @@ class _Block(Sequence[Trace]):
 class TraceLog(Sequence[Trace]):
     """Traces that can be added to, of which only the latest few stay in memory."""
 
-    def __init__(self, traces: Iterable[Trace] = ()) -> None:
-        self._spool: Spool | None = None
+    def __init__(self, traces: Iterable[Trace] = (), spool: Spool | None = None) -> None:
+        """Several may share a spool, so that a long sweep does not hold a file open for each trial."""
+        self._spool = spool or Spool()
         self._blocks: list[_Block] = []
         self._starts = [0]  # the index of each block's first trace, and then that of the first in memory
         self._latest: list[Trace] = []
@@ -105,7 +106,6 @@ class TraceLog(Sequence[Trace]):
 
     def _store_latest(self) -> None:
         try:
-            self._spool = self._spool or Spool()
             block = _Block(self._spool, self._latest)
         except OSError:  # With no room for temporary files, using more memory is better than ending the trial.
             self._has_disk = False

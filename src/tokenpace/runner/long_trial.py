@@ -8,6 +8,7 @@ from tokenpace.errors import InputError, MeasureError
 from tokenpace.metrics.slo import Slo
 from tokenpace.records import Job, Trace, Trial
 from tokenpace.worker.handle import Worker
+from tokenpace.worker.interrupts import uninterrupted
 
 
 class LongTrial:
@@ -54,5 +55,6 @@ class LongTrial:
         self._unsaved += part.traces
         self._has_any_finished |= any(trace.end != "unfinished" for trace in part.traces)
         if (self._unsaved and self._has_any_finished) or not part.partial:
-            traces, self._unsaved = self._unsaved, []
-            self._save(replace(part, traces=traces))
+            with uninterrupted():
+                traces, self._unsaved = self._unsaved, []
+                self._save(replace(part, traces=traces))

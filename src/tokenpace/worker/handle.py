@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from tokenpace.errors import MeasureError
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, Trial, merge_trials
+from tokenpace.worker.interrupts import uninterrupted
 from tokenpace.worker.process import Process
 from tokenpace.worker.protocol import (
     Call,
@@ -154,13 +155,17 @@ class Worker:
             if isinstance(reply, Result):
                 results[rank] = reply
             elif rank is ranks[0] and isinstance(reply, Traces):
-                self._traces += reply.traces
-                if self._watcher and (reply.is_live or len(self._traces) >= _LARGEST_PART):
-                    part, self._traces = self.so_far(), []
-                    self._watcher(part)
+                self._take(reply)
             elif rank is ranks[0] and isinstance(reply, Progress | Notice):
                 self._listener(reply)
         return [results[rank] for rank in ranks]
+
+    def _take(self, reply: Traces) -> None:
+        self._traces += reply.traces
+        if self._watcher and (reply.is_live or len(self._traces) >= _LARGEST_PART):
+            with uninterrupted():  # A part that was lost would leave a hole in the trial, which nothing would show.
+                part, self._traces = self.so_far(), []
+                self._watcher(part)
 
     def stop(self) -> None:
         for rank in self._ranks:
