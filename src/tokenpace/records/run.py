@@ -10,6 +10,7 @@ from tokenpace.records.model import DeviceLimits, Loaded, WorkerStart
 from tokenpace.records.notice import Notice
 from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.quality import Rescore, Score
+from tokenpace.records.spool import Spool
 from tokenpace.records.trace_log import TraceLog
 from tokenpace.records.trial import Trial
 from tokenpace.records.tuning import Final, Spent
@@ -108,6 +109,7 @@ class Run:
         self._part_times: dict[tuple[str, Case], dict[tuple[int, int], PartTimes]] = {}
         self._failures: dict[tuple[str, Case | None], Failure] = {}
         self._requests_sent = Counter[str]()
+        self._spool = Spool()  # for the traces of its long trials
         for record in records:
             self.add(record)
 
@@ -194,7 +196,7 @@ class Run:
         if not self.has_earlier_parts(record):
             return record
         parts = self._partial_trials[record.variant, record.case]
-        traces = earlier if isinstance(earlier := parts[-1].traces, TraceLog) else TraceLog(earlier)
+        traces = earlier if isinstance(earlier := parts[-1].traces, TraceLog) else TraceLog(earlier, self._spool)
         traces.extend(record.traces)  # in place, as a long trial has thousands of parts
         parts.pop()
         return replace(record, traces=traces)

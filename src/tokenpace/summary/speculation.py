@@ -1,8 +1,9 @@
 """Whether a variant speculates, and when its acceptance says nothing of real use."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from tokenpace.records import Notice, Run, Settings, Trace, notice
 
@@ -35,15 +36,14 @@ def speculation_notices(run: Run) -> Iterator[Notice]:
     """Warn of each speculating variant that drafted nothing, or whose acceptance was not that of real text."""
     for name, loaded in run.loaded.items():
         if setting := speculative_setting(loaded.settings):
-            trials = (trial for case in run.experiment.cases for trial in run.trials(name, case))
-            traces = [trace for trial in trials for trace in trial.traces]
-            if traces and all(trace.drafted_tokens == 0 for trace in traces):
+            groups = [trial.traces for case in run.experiment.cases for trial in run.trials(name, case)]
+            if any(groups) and all(trace.drafted_tokens == 0 for trace in chain(*groups)):
                 yield replace(notice("no_effect.no_drafts", setting=setting), variant=name)
-            if traces and (unreal := _unreal_acceptance(run, loaded.settings, traces)):
+            if any(groups) and (unreal := _unreal_acceptance(run, loaded.settings, chain(*groups))):
                 yield replace(unreal, variant=name)
 
 
-def _unreal_acceptance(run: Run, settings: Settings, traces: list[Trace]) -> Notice | None:
+def _unreal_acceptance(run: Run, settings: Settings, traces: Iterable[Trace]) -> Notice | None:
     if settings.get("random_weights"):
         return notice("unreal_acceptance.random_weights")
     if any(case.prompt_tokens for case in run.experiment.cases):
