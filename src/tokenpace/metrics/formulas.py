@@ -11,21 +11,29 @@ from tokenpace.records import Trace, Trial
 Floats = NDArray[np.float64]
 
 
+def _sent(trial: Trial) -> Requests:
+    """Return all of a trial's requests. They are kept with it, so that its formulas share their columns."""
+    if "requests" not in trial.cache:
+        trial.cache["requests"] = Requests.of(trial.traces)
+    requests: Requests = trial.cache["requests"]
+    return requests
+
+
 def completed(trial: Trial) -> Requests:
     """Return the requests that did not fail. A failed request is outside every figure."""
-    sent = Requests.of(trial.traces)
+    sent = _sent(trial)
     return sent.where(sent.is_completed)
 
 
 def finished(trial: Trial) -> Requests:
     """Return the requests that completed or failed, which is all of them unless the trial was cut short."""
-    sent = Requests.of(trial.traces)
+    sent = _sent(trial)
     return sent.where(~sent.is_unfinished) if trial.partial else sent
 
 
 def arrivals(trial: Trial) -> Requests:
     """Return the requests that a rate counts: of a conversation, only the first."""
-    sent = Requests.of(trial.traces)
+    sent = _sent(trial)
     return sent.where(sent.turn <= 1)
 
 
@@ -78,7 +86,7 @@ def total_s(trial: Trial) -> float | None:
         return None
     # N arrivals span only N-1 gaps, which would show a fast server doing more than it was offered.
     offered = len(arrivals(trial)) / trial.case.rate if trial.case.rate else 0
-    return max(offered, float(traces.last_tick.max() - Requests.of(trial.traces).start.min()))
+    return max(offered, float(traces.last_tick.max() - _sent(trial).start.min()))
 
 
 def per_second(amount: Callable[[Requests], float]) -> Callable[[Trial], float | None]:
