@@ -161,13 +161,19 @@ PLAIN_ROWS = {
         ("Azure", "2024-05-10 00:01Z,10,5\n", ".*lost its seconds"),
         ("Azure", "2024-05-10 00:00:01+00:00,,5\n", "ContextTokens"),
         ("BurstGPT", "1_0,m,1,1\n", ".*not a plain number"),
+        ("BurstGPT", '1,m,1,"1\n', "a quotation mark"),
+        ("BurstGPT", "1,m,1,1,1\n", "the header has 4"),
+        ("Mooncake", "[1, 2, 3, 4]\n", "not a JSON object"),
+        ("Mooncake", "{}\n", "timestamp is missing"),
+        ("Mooncake", mooncake((1, 1, 1, [1])).strip() + "," + mooncake((1, 1, 1, [1])), "not valid JSON"),
         ("BurstGPT", "inf,m,1,1\n", ".*not a plain number"),
     ],
 )
-def test_the_first_bad_row_among_many_plain_ones_is_named(read, format, row, message):
+@pytest.mark.parametrize(("before", "after"), [(300, ""), (300, "broken\n"), (2 * trace_files._BATCH - 1, "")])
+def test_the_first_bad_row_among_many_plain_ones_is_named(read, format, row, message, before, after):
     header, plain = PLAIN_ROWS[format]
-    rows = [*map(plain, range(300)), row, plain(301), "broken\n"]
-    with pytest.raises(InputError, match=f"line {301 + bool(header)}: {message}"):
+    rows = [*map(plain, range(before)), row, plain(600), after]
+    with pytest.raises(InputError, match=f"line {before + 1 + bool(header)}: {message}"):
         read(header + "".join(rows))
 
 

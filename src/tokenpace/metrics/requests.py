@@ -15,7 +15,8 @@ _BATCH = 1024
 class Requests(Sequence[Trace]):
     """Some of a trial's traces. Each of `trace_log.COLUMNS` is an attribute: an array with an entry for each.
 
-    A column is read afresh whenever it is asked for. Going through the traces one by one is far slower.
+    A column is kept only if the traces are in memory too, and must not be changed in place. Going through a long
+    trial's traces one by one is far slower.
     """
 
     def __init__(self, traces: Sequence[Trace], places: NDArray[np.intp] | None = None) -> None:
@@ -32,7 +33,10 @@ class Requests(Sequence[Trace]):
         values = np.frombuffer(column(self._traces, name))
         if self._places is not None:
             values = values[self._places]
-        return values != 0 if name.startswith("is_") else values
+        found: NDArray[Any] = values != 0 if name.startswith("is_") else values
+        if type(self._traces) is list:
+            setattr(self, name, found)
+        return found
 
     def __len__(self) -> int:
         return len(self._traces if self._places is None else self._places)
@@ -59,7 +63,7 @@ class Requests(Sequence[Trace]):
 
     def batches(self) -> Iterator["Requests"]:
         """Yield these in groups whose ticks fit in memory, in no set order."""
-        if not isinstance(self._traces, TraceLog):
+        if type(self._traces) is not TraceLog:
             yield from (self[at : at + _BATCH] for at in range(0, len(self), _BATCH)) if len(self) > _BATCH else [self]
             return
         places = np.arange(len(self)) if self._places is None else np.sort(self._places)

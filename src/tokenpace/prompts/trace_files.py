@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 from itertools import chain, compress, islice
+from operator import mul, not_
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
@@ -17,14 +18,14 @@ import numpy as np
 from tokenpace.errors import InputError
 from tokenpace.prompts.columns import RowError, decode_json
 from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, format_suffix, problem
-from tokenpace.prompts.trace_rows import MAX_ROWS, Row, Table, check_size, open_table
+from tokenpace.prompts.trace_rows import MAX_ROWS, Columns, Row, Table, check_size, open_table
 from tokenpace.prompts.trace_times import Dates, Numbers, timestamp_reader
 from tokenpace.prompts.traces import BLOCKS_COLUMN, BURSTGPT
 from tokenpace.prompts.traffic import BLOCK_TOKENS, Column, Omission, TrafficTrace
 from tokenpace.records.spool import Spool
 
 MAX_TOKENS = 100_000_000
-_BATCH = 128  # rows. Many more at once would set the garbage collector off.
+_BATCH = 256  # lines. Many more at once would set the garbage collector off.
 _DIGEST_ROWS = 8192
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*")
 
@@ -75,35 +76,42 @@ class _Collector:
         self._times: Numbers | Dates | None = None
 
     def read(self, limit: int | None) -> TrafficTrace:
-        while size := _BATCH if limit is None else min(_BATCH, limit - len(self._lines)):
-            batch: list[Row] = []
-            try:
-                batch.extend(islice(self._table.rows, size))
-            finally:  # If a line cannot be parsed, a fault in an earlier one is still the one to name.
-                self._add_or_name_the_fault(batch)
-            if len(batch) < size:
-                break
+        first = self._table.first_line
+        while lines := list(islice(self._table.lines, min(_BATCH, limit - len(self._lines)) if limit else _BATCH)):
+            self._add_lines(first, lines)
+            first += len(lines)
         if self._times is None:
             cause = ": every row has an input or an output of 0 tokens" if self._left_out else ""
             raise InputError(f"{self._path} has no requests{cause}")
         return self._sorted(self._times)
 
-    def _add_or_name_the_fault(self, rows: list[Row]) -> None:
+    def _add_lines(self, first: int, lines: list[str]) -> None:
+        if columns := self._table.plain_columns(first, lines):
+            self._add_or_name_the_fault(columns)
+            return
+        rows: list[Row] = []
         try:
+            rows.extend(self._table.rows(first, lines))
+        finally:  # If a line cannot be parsed, a fault in an earlier one is still the one to name.
             if rows:
-                self._add(rows)
-        except RowError as error:
-            for row in rows[:-1]:
-                self._add_or_name_the_fault([row])
-            raise problem(self._path, rows[-1][0], error) from None  # It is in no earlier row.
+                self._add_or_name_the_fault(tuple(zip(*rows, strict=True)))
 
-    def _add(self, rows: list[Row]) -> None:
-        lines, cells, blocks = zip(*rows, strict=True)
-        times, input_cells, output_cells = zip(*cells, strict=True)
+    def _add_or_name_the_fault(self, columns: Columns) -> None:
+        try:
+            self._add(columns)
+        except RowError as error:
+            for row in range(len(columns[0]) - 1):
+                self._add_or_name_the_fault(tuple([column[row]] for column in columns))
+            raise problem(self._path, columns[0][-1], error) from None  # It is in no earlier row.
+
+    def _add(self, columns: Columns) -> None:
+        lines, times, input_cells, output_cells, blocks = columns
         inputs = self._all_tokens(input_cells, self._table.format.input_column)
         outputs = self._all_tokens(output_cells, self._table.format.output_column)
-        if 0 in inputs or 0 in outputs:
-            is_kept = list(map(self._is_request, lines, inputs, outputs))
+        if not (all(inputs) and all(outputs)):
+            is_kept = list(map(mul, inputs, outputs))
+            for row in compress(range(len(lines)), map(not_, is_kept)):
+                self._leave_out(lines[row], outputs[row])
             if not any(is_kept):
                 return
             lines, times, blocks = (tuple(compress(column, is_kept)) for column in (lines, times, blocks))
@@ -114,13 +122,9 @@ class _Collector:
         self._outputs.fromlist(outputs)
         self._lines.fromlist(list(lines))
 
-    def _is_request(self, line: int, inputs: int, outputs: int) -> bool:
-        """Whether a row can be sent. If not, note why."""
-        if inputs and outputs:
-            return True
+    def _leave_out(self, line: int, outputs: int) -> None:
         reason: Omission = "no_input" if outputs else "failed" if self._table.format is BURSTGPT else "no_output"
         self._left_out.setdefault(reason, array("I")).append(line)
-        return False
 
     def _add_times(self, cells: Sequence[Any], lines: Sequence[int]) -> None:
         self._times = self._times or timestamp_reader(self._path, self._table.format, self._table.separator, cells[0])
@@ -133,10 +137,12 @@ class _Collector:
                 raise problem(self._path, line, error) from None
 
     def _all_tokens(self, cells: Sequence[Any], column: str) -> list[int]:
-        is_plain = "".join(cells).isdecimal() if self._table.separator else set(map(type, cells)) == {int}
-        with suppress(ValueError):  # an empty cell, or one with thousands of digits
-            if is_plain and min(counts := list(map(int, cells))) >= 0 and max(counts) <= MAX_TOKENS:
-                return counts
+        if self._table.separator and "".join(cells).isdecimal():
+            with suppress(ValueError):  # an empty cell, or one with thousands of digits
+                if max(counts := list(map(int, cells))) <= MAX_TOKENS:
+                    return counts
+        elif set(map(type, cells)) == {int} and min(cells) >= 0 and max(cells) <= MAX_TOKENS:
+            return list(cells)
         return [self._tokens(cell, column) for cell in cells]
 
     def _tokens(self, cell: Any, column: str) -> int:

@@ -4,10 +4,11 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from pydantic_core import from_json
 
@@ -22,16 +23,23 @@ _HEADER_WITHIN = 20
 _PIECE = 1 << 18
 
 # A line's number, and its timestamp, input length, output length and block ids (None if it has none).
-Row = tuple[int, tuple[Any, Any, Any], Any]
-Rows = Iterator[Row]
+Row = tuple[int, Any, Any, Any, Any]
+Columns = tuple[Sequence[Any], ...]  # the same five, of several rows
 
 
-class Table(NamedTuple):
-    """A trace file that has been recognised, and whose rows are yet to be read."""
+class Table(Protocol):
+    """A trace file that has been recognised, and whose lines are yet to be read."""
 
     format: TraceFormat
     separator: str | None  # None for JSON Lines
-    rows: Rows
+    first_line: int  # the number of the first of `lines`
+    lines: Iterator[str]
+
+    def plain_columns(self, first: int, lines: list[str]) -> Columns | None:
+        """Parse lines all at once, or return None if any is blank, irregular or faulty."""
+
+    def rows(self, first: int, lines: list[str]) -> Iterator[Row]:
+        """Parse lines one by one, which is slower, and name any that is faulty."""
 
 
 def open_table(path: Path) -> Table:
@@ -39,13 +47,13 @@ def open_table(path: Path) -> Table:
     for number, line in islice(lines(path), _HEADER_WITHIN):
         if line.lstrip().startswith(("{", "[")):
             if found := trace_format(_json_object(path, number, line)):
-                return Table(found, None, _json_rows(path, found))
+                return _JsonTable(path, found)
             break
         for separator in ",;\t|":
             with suppress(csv.Error):
                 header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
                 if found := trace_format(header):
-                    return Table(found, separator, _csv_rows(path, found, separator, number, header))
+                    return _CsvTable(path, found, separator, number, header)
     wanted = "; ".join(f"{one.input_column} and {one.output_column} ({one.name})" for one in FORMATS)
     raise InputError(f"{path} is not a trace. A trace has a {TIME_COLUMN} column, and one of these pairs: {wanted}")
 
@@ -103,39 +111,83 @@ def _json_object(path: Path, number: int, line: str) -> dict[str, Any]:
     return row
 
 
-def _json_rows(path: Path, found: TraceFormat) -> Rows:
-    keys = None
-    for number, line in enumerate(_lines(path), start=1):
-        if not line or line.isspace():
-            continue
-        row = _json_object(path, number, line)
-        if row.keys() != keys:
-            keys, names = row.keys(), list(row)
-            try:
-                positions, blocks = _find_columns(names, found)
-            except RowError as error:
-                raise problem(path, number, error) from None
-            pick = itemgetter(*(names[position] for position in positions))
-        yield number, pick(row), None if blocks is None else row[names[blocks]]
+class _JsonTable:
+    def __init__(self, path: Path, found: TraceFormat) -> None:
+        self._path, self.format = path, found
+        self.separator: str | None = None
+        self.first_line, self.lines = 1, _lines(path)
+        self._names: list[str] = []  # the keys of the latest row
+        self._positions: list[int] = []
+        self._blocks: int | None = None
+
+    def plain_columns(self, first: int, lines: list[str]) -> Columns | None:
+        with suppress(ValueError, KeyError, TypeError):
+            rows = from_json(f"[{','.join(lines)}]")
+            if self._names and len(rows) == len(lines) and set(map(len, rows)) == {len(self._names)}:
+                columns = list(zip(*map(itemgetter(*self._names), rows), strict=True))
+                return _picked(first, columns, self._positions, self._blocks)
+        return None
+
+    def rows(self, first: int, lines: list[str]) -> Iterator[Row]:
+        for number, line in enumerate(lines, start=first):
+            if not line or line.isspace():
+                continue
+            row = _json_object(self._path, number, line)
+            if not row or list(row) != self._names:
+                self._names = list(row)
+                try:
+                    self._positions, self._blocks = _find_columns(self._names, self.format)
+                except RowError as error:
+                    raise problem(self._path, number, error) from None
+            yield _row(number, list(row.values()), self._positions, self._blocks)
 
 
-def _csv_rows(path: Path, found: TraceFormat, separator: str, header_line: int, header: list[str]) -> Rows:
-    reader = csv.reader(islice(_lines(path), header_line, None), delimiter=separator, skipinitialspace=True)
-    width = max(position for position, name in enumerate(header, start=1) if name.strip())
-    number = header_line
-    try:
-        positions, blocks = _find_columns(header, found)
-        pick, time = itemgetter(*positions), positions[0]
-        for number, cells in enumerate(reader, start=header_line + 1):
-            if reader.line_num + header_line != number:  # An unclosed quotation mark would swallow whole rows.
-                raise RowError("a quotation mark is not closed on its line")
-            if len(cells) != width or not cells[time] or cells[time] == header[time]:
-                if not "".join(cells).strip() or cells == header:  # Exports that were joined repeat their header.
-                    continue
-                if len(cells) < width or "".join(cells[width:]).strip():
-                    raise RowError(f"the header has {width} cells, but this row has {len(cells)}")
-            yield number, pick(cells), None if blocks is None else cells[blocks]
-    except RowError as error:
-        raise problem(path, number, error) from None
-    except csv.Error:
-        raise problem(path, number + 1, "a quotation mark is not closed, or a cell is too long") from None
+class _CsvTable:
+    def __init__(self, path: Path, found: TraceFormat, separator: str, header_line: int, header: list[str]) -> None:
+        self._path, self.format, self._header = path, found, header
+        self.separator: str | None = separator
+        self.first_line, self.lines = header_line + 1, islice(_lines(path), header_line, None)
+        self._reader = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+        self._width = max(position for position, name in enumerate(header, start=1) if name.strip())
+        try:
+            self._positions, self._blocks = _find_columns(header, found)
+        except RowError as error:
+            raise problem(path, header_line, error) from None
+
+    def plain_columns(self, first: int, lines: list[str]) -> Columns | None:
+        with suppress(csv.Error, ValueError):
+            columns, time = list(zip(*self._reader(lines, strict=True), strict=True)), self._positions[0]
+            if len(columns) >= self._width and not any(map(any, columns[self._width :])):
+                times = columns[time]
+                if len(times) == len(lines) and all(times) and self._header[time] not in times:
+                    return _picked(first, columns, self._positions, self._blocks)
+        return None
+
+    def rows(self, first: int, lines: list[str]) -> Iterator[Row]:
+        reader = self._reader([*lines, ""])  # With a line after it, the last one too can be seen to run on.
+        header, width, time, number = self._header, self._width, self._positions[0], first - 1
+        try:
+            for number, cells in enumerate(reader, start=first):
+                if first + reader.line_num - 1 != number:  # An unclosed quotation mark would swallow whole rows.
+                    raise RowError("a quotation mark is not closed on its line")
+                if len(cells) != width or not cells[time] or cells[time] == header[time]:
+                    if not "".join(cells).strip() or cells == header:  # Exports that were joined repeat their header.
+                        continue
+                    if len(cells) < width or "".join(cells[width:]).strip():
+                        raise RowError(f"the header has {width} cells, but this row has {len(cells)}")
+                yield _row(number, cells, self._positions, self._blocks)
+        except RowError as error:
+            raise problem(self._path, number, error) from None
+        except csv.Error:
+            raise problem(self._path, number + 1, "a quotation mark is not closed, or a cell is too long") from None
+
+
+def _row(number: int, cells: Sequence[Any], positions: list[int], blocks: int | None) -> Row:
+    time, inputs, outputs = positions
+    return number, cells[time], cells[inputs], cells[outputs], None if blocks is None else cells[blocks]
+
+
+def _picked(first: int, columns: Sequence[Sequence[Any]], positions: list[int], blocks: int | None) -> Columns:
+    count = len(columns[0])
+    ids = [None] * count if blocks is None else columns[blocks]
+    return range(first, first + count), *(columns[position] for position in positions), ids

@@ -44,10 +44,10 @@ _all_but_ticks = attrgetter(*(field.name for field in fields(Trace) if field.nam
 
 def column(traces: Sequence[Trace], name: str) -> "array[float]":
     """One of `COLUMNS`, or `TICKS`, for these traces."""
-    if isinstance(traces, _Block):
+    if type(traces) is _Block:
         return traces.column(name)
     values = array("d")
-    if isinstance(traces, TraceLog):
+    if type(traces) is TraceLog:
         for _, block in traces.blocks():
             values += column(block, name)
     elif name == TICKS:
