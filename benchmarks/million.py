@@ -7,6 +7,7 @@ Targets: the first request within 10 s, and under 500 MB over all of tokenpace's
 """
 
 import argparse
+import compileall
 import json
 import re
 import signal
@@ -22,6 +23,7 @@ import numpy as np
 import psutil
 from traffic import TOKENIZER, server
 
+import tokenpace
 from tokenpace import Summary
 from tokenpace.records import Budget, Case, End, Experiment, Header, Loaded, Run, Trace, Trial, Variant
 from tokenpace.summary.single import summarize
@@ -62,6 +64,7 @@ def peak_bytes(pid: int | str) -> int:
 
 
 def replay(arguments: argparse.Namespace) -> None:
+    compileall.compile_dir(Path(tokenpace.__file__).parent, quiet=1)  # as installing it does
     for format in arguments.formats:
         with TemporaryDirectory() as folder, server(prefill=0.01, step=0.01) as url:
             with Path(folder, "trace").open("w") as file:
