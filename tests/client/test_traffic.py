@@ -15,7 +15,19 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from aiohttp import web
-from helpers import COMMAND, ROOT, cli, cli_json, figures_of, made_run, scripted, value, wait_until, warning
+from helpers import (
+    COMMAND,
+    ROOT,
+    cli,
+    cli_json,
+    figures_of,
+    made_run,
+    marked_processes,
+    scripted,
+    value,
+    wait_until,
+    warning,
+)
 from scripted_server import DONE, delta, ordinary, usage
 
 import tokenpace
@@ -24,6 +36,7 @@ from tokenpace.plan.command import commands
 from tokenpace.plan.options import LoadPlan
 from tokenpace.records import Case, Trace, Trial, WarmUp
 from tokenpace.results.reading import read_run
+from tokenpace.runner import head_start, measure
 from tokenpace.workloads import sizing
 
 
@@ -379,3 +392,18 @@ def test_a_client_that_starts_its_streams_late_says_so(longest, is_warned):
     )
     run = made_run([case], [Trial("a", case, [Trace(0, [3], 8, 1)], readings=readings)], command="load")
     assert ("late_starts" in {one["code"] for one in figures_of(run)["warnings"]}) == is_warned
+
+
+def test_the_client_of_a_long_trace_starts_while_it_is_read_and_is_used_or_stopped(serve, monkeypatch, no_orphans):
+    server, real_read = serve(Chat()), measure.read_trace
+
+    def read_once_probed(*arguments):
+        wait_until(lambda: server.bodies)
+        return real_read(*arguments)
+
+    monkeypatch.setattr(head_start, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(measure, "read_trace", read_once_probed)
+    assert replay(server, [(0, 20, 2)]).exit_code == 0 and len(server.bodies) == 3  # with one worker's two probes
+    with pytest.raises(InputError, match="line 2"):
+        replay(server, [(0, 20, 2), (1, -1, 2)])
+    wait_until(lambda: not marked_processes())
