@@ -1,12 +1,15 @@
 """Reads a streamed body at the socket, which halves the client's cost for each token."""
 
 import asyncio
+import re
 from time import perf_counter
 from typing import Any
 
 import aiohttp
 
 from tokenpace.client.capture import Capture
+
+_CHUNK_SIZE = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 
 
 async def record(response: aiohttp.ClientResponse, capture: Capture) -> None:
@@ -21,8 +24,8 @@ async def record(response: aiohttp.ClientResponse, capture: Capture) -> None:
 class _Tap(asyncio.Protocol):
     """Stands in front of aiohttp's protocol, and stamps bytes as they arrive.
 
-    Nearly every read is one whole HTTP chunk. Such reads bypass aiohttp, for which a chunked body
-    without them is still valid. All other reads go through its parser.
+    Nearly every read is one whole HTTP chunk. Whole chunks bypass aiohttp, for which a chunked body
+    without them is still valid. All else goes through its parser.
     """
 
     def __init__(self, response: aiohttp.ClientResponse, capture: Capture) -> None:
@@ -44,9 +47,15 @@ class _Tap(asyncio.Protocol):
             if not self._add(now, rest[:-2]):
                 self._end()
             return
-        self._may_skip = self._is_chunked and data.endswith(b"\r\n")
-        self._aiohttp.data_received(data)
-        self._drain(now)
+        # A client that is behind reads several chunks at once. aiohttp's cost for each would keep it behind.
+        content, data = _whole_chunks(data) if self._may_skip else (b"", data)
+        wants_more = not content or self._add(now, content)
+        if data:
+            self._may_skip = self._is_chunked and data.endswith(b"\r\n")
+            self._aiohttp.data_received(data)
+            self._drain(now)
+        if not wants_more:
+            self._end()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._transport = None
@@ -79,3 +88,16 @@ class _Tap(asyncio.Protocol):
         if self._transport and not self._transport.is_closing():
             self._transport.set_protocol(self._aiohttp)
         self._transport = None
+
+
+def _whole_chunks(data: bytes) -> tuple[bytes, bytes]:
+    """Return the content of the chunks that open a read, as far as each is whole and ends a line, and the rest."""
+    contents, place = [], 0
+    while size := _CHUNK_SIZE.match(data, place):
+        start = size.end()
+        end = start + int(size[1], 16)
+        if not data.startswith(b"\n\r\n", end - 1):
+            break
+        contents.append(data[start:end])
+        place = end + 2
+    return b"".join(contents), data[place:]
