@@ -26,6 +26,7 @@ from tokenpace.results.writing import ResultsFile, SaveError, latest_like
 from tokenpace.runner import scoring
 from tokenpace.runner.display import Display
 from tokenpace.runner.executor import Executor
+from tokenpace.runner.head_start import start_client_early
 from tokenpace.runner.limits import find_limits
 from tokenpace.runner.pool import WorkerPool
 from tokenpace.runner.tuning import Tuner
@@ -75,6 +76,7 @@ def _measure(
         engines.check(plan.command, variant.settings, cases)
         if has_model_object(variant.settings) and (plan.resume or plan.retry_failed):
             raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
+    start_client_early(plan, variants[0], placement, lambda line: display.log(redactor.text(line)))
     source = _read_source(plan, cases, display)
     header = scoring.with_quality(header_of(plan, variants, cases, source, redactor), plan)
     with borrowing(variants), closing(_open(plan, header)) as results:
