@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import sys
 import tempfile
 from random import Random
 
@@ -11,6 +12,7 @@ import pytest
 from tokenpace import InputError
 from tokenpace.prompts import trace_files, trace_rows
 from tokenpace.prompts.trace_files import read_trace
+from tokenpace.records import spool
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\r\n"
 BURST = "Timestamp,Model,Request tokens,Response tokens\n"
@@ -159,13 +161,19 @@ PLAIN_ROWS = {
         ("Azure", "2024-05-10 00:01Z,10,5\n", ".*lost its seconds"),
         ("Azure", "2024-05-10 00:00:01+00:00,,5\n", "ContextTokens"),
         ("BurstGPT", "1_0,m,1,1\n", ".*not a plain number"),
+        ("BurstGPT", '1,m,1,"1\n', "a quotation mark"),
+        ("BurstGPT", "1,m,1,1,1\n", "the header has 4"),
+        ("Mooncake", "[1, 2, 3, 4]\n", "not a JSON object"),
+        ("Mooncake", "{}\n", "timestamp is missing"),
+        ("Mooncake", mooncake((1, 1, 1, [1])).strip() + "," + mooncake((1, 1, 1, [1])), "not valid JSON"),
         ("BurstGPT", "inf,m,1,1\n", ".*not a plain number"),
     ],
 )
-def test_the_first_bad_row_among_many_plain_ones_is_named(read, format, row, message):
+@pytest.mark.parametrize(("before", "after"), [(300, ""), (300, "broken\n"), (2 * trace_files._BATCH - 1, "")])
+def test_the_first_bad_row_among_many_plain_ones_is_named(read, format, row, message, before, after):
     header, plain = PLAIN_ROWS[format]
-    rows = [*map(plain, range(300)), row, plain(301), "broken\n"]
-    with pytest.raises(InputError, match=f"line {301 + bool(header)}: {message}"):
+    rows = [*map(plain, range(before)), row, plain(600), after]
+    with pytest.raises(InputError, match=f"line {before + 1 + bool(header)}: {message}"):
         read(header + "".join(rows))
 
 
@@ -183,12 +191,16 @@ def test_shuffled_rows_are_the_same_trace_however_many_are_read_at_once(read, mo
     assert len(read(header + "".join(rows), limit=500)) == 500
 
 
-def test_a_trace_is_kept_in_a_temporary_file_for_as_long_as_it_is_used(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+@pytest.mark.parametrize("has_proc", [True, False])
+def test_a_traces_temporary_file_is_not_left_behind(read, tmp_path, monkeypatch, has_proc):
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
     with pytest.raises(InputError, match="TMPDIR"):
         read(BURST + "1,m,1,1\n")
-    (tmp_path / "scratch").mkdir()
-    trace = read(BURST + "1,m,1,1\n")
-    assert len(list((tmp_path / "scratch").iterdir())) == 1
+    scratch.mkdir()
+    if not has_proc:
+        monkeypatch.setattr(spool, "_path_in_proc", lambda _: None)
+    trace = read(BURST + "1,m,7,1\n")
+    assert list(pickle.loads(pickle.dumps(trace)).input_tokens) == [7]
+    assert len(list(scratch.iterdir())) == (0 if has_proc and sys.platform == "linux" else 1)
     del trace
-    assert not list((tmp_path / "scratch").iterdir())
+    assert not list(scratch.iterdir())
