@@ -152,7 +152,7 @@ def server_seconds(recipe: str, prompts: list[list[int]], tokens: int) -> list[f
 
 def compare(options: argparse.Namespace, flags: list[str], folder: Path) -> None:
     deadline, file = time.monotonic() + options.stop_after, folder / "tune.jsonl"
-    limits = ["--max-kl", options.max_kl, "--budget", options.budget, "--model-folder", folder / "models"]
+    limits = ["--max-kl", options.max_kl, "--budget", options.budget, "--gguf-folder", folder / "models"]
     seconds = timed(["tune", options.model, *case(options), *limits, *flags], file, deadline)
     figures = tokenpace.read(file).to_dict()
     tuning, best = figures["tuning"], figures["tuning"]["best"]

@@ -100,7 +100,7 @@ def test_a_note_keeps_no_secret():
 def test_a_gguf_file_gets_lower_levels_in_one_folder_made_only_of_that_very_file(gguf):
     require(program := shutil.which("llama-quantize"), "llama-quantize")
     shutil.copy(gguf, "tiny.gguf")
-    plan, found = worked_out(model="tiny.gguf", model_folder="made")
+    plan, found = worked_out(model="tiny.gguf", gguf_folder="made")
     level = plan.levels[0]
     assert found["quantization=Q8_0 kv_cache=q8_0"]["model"] == level.path and not Path("made").exists()
     levels.make(level, program, 60)
@@ -108,7 +108,7 @@ def test_a_gguf_file_gets_lower_levels_in_one_folder_made_only_of_that_very_file
     assert "Q8_0" not in [one.name for one in worked_out(model=level.path)[0].levels]
 
     os.utime("tiny.gguf", (0, 0))
-    newer = worked_out(model="tiny.gguf", model_folder="made")[0].levels[0]
+    newer = worked_out(model="tiny.gguf", gguf_folder="made")[0].levels[0]
     Path("tiny.gguf").write_bytes(b"not a model")
     with pytest.raises(MeasureError, match="llama-quantize failed"):
         levels.make(newer, program, 60)

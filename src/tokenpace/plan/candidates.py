@@ -57,7 +57,7 @@ def _found(plan: TunePlan) -> tuple[list[Variant], SearchSpace]:
         )
     baseline = _variant(plan, {}, {})
     fixed = {key: baseline.settings.get(key) for key in plan.set}
-    space = search_space(baseline.settings, fixed, grid.cases(plan)[0], Path(plan.model_folder).expanduser())
+    space = search_space(baseline.settings, fixed, grid.cases(plan)[0], Path(plan.gguf_folder).expanduser())
     variants: dict[str, Variant] = {}
     for name, settings in space.settings.items():
         if not all(parent in variants for parent in space.builds_on.get(name, ())):

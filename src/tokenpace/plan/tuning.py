@@ -45,7 +45,7 @@ class TunePlan(RunPlan):
     num_trials: Annotated[Size | None, Flag(
         METHOD, "N", "Fresh trials for the winner. Default: until --precision or --max-time.", ("-n",))] = None
 
-    model_folder: Annotated[str, BeforeValidator(str), Field(min_length=1), Flag(
+    gguf_folder: Annotated[str, BeforeValidator(str), Field(min_length=1), Flag(
         OUTPUT, "FOLDER", "Where the GGUF files that tune makes are kept.")] = "tokenpace-models"
     resume: Annotated[bool, Flag(
         OUTPUT, "", "Go on with the results file. --budget counts the time that it has had.")] = False

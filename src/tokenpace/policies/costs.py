@@ -4,14 +4,21 @@ from collections.abc import Sequence
 from statistics import median
 
 from tokenpace.policies.standings import Standings
+from tokenpace.records import Settings
 from tokenpace.records.tuning import Task
 
 _CLOSING_SECONDS = 3  # for starting Python, stopping the workers and writing the report
 _MOST_FOR_THE_FINAL = 0.45  # of the budget
+_ASSUMED_COMPILING_SECONDS = 60
 _LEAST_FINAL_TRIALS = 5
 _AMPLE_FINAL_TRIALS = 12
 _FINAL_RESTARTS = 4
 _SHARE_IN_TRIALS = 0.75  # of a final's time; the rest goes on warming up
+
+
+def may_compile(settings: Settings) -> bool:
+    """Whether a candidate's first runs may be slow for compiling. A user's own script can ask for that too."""
+    return bool(settings.get("compile")) or "setup" in settings
 
 
 class Costs:
@@ -42,9 +49,11 @@ class Costs:
         has_compiled = any(one.variant == name for one in self._run.compilations)
         return self._run.loaded[name].pausing == "fair" and not has_compiled
 
-    def screening(self) -> float:
+    def screening(self, name: str) -> float:
         baseline = self._standings.baseline
-        return median(self._of_others("screening") or [self.restart([baseline]) + self.trials([baseline])])
+        usual = median(self._of_others("screening") or [self.restart([baseline]) + self.trials([baseline])])
+        compiling = max((one.seconds for one in self._run.compilations), default=_ASSUMED_COMPILING_SECONDS)
+        return usual + compiling * bool(self._standings.settings(name).get("compile"))
 
     def scoring(self) -> float:
         """Scoring one more candidate. The baseline's time is an upper bound, as it also writes the text."""

@@ -9,7 +9,7 @@ from math import inf
 
 from tokenpace.metrics.table import METRICS
 from tokenpace.policies import final, heats, scoring
-from tokenpace.policies.costs import Costs
+from tokenpace.policies.costs import Costs, may_compile
 from tokenpace.policies.standings import Standings
 from tokenpace.policies.step import Inspection, Round, Step
 from tokenpace.records import Run
@@ -19,6 +19,7 @@ from tokenpace.records.tuning import Final, Task
 _FOR_HEATS = 0.2  # kept back from the candidates that build on others
 _TO_LOAD = 0.15
 _TO_COMPILE = 0.25
+_TO_HANG = 0.05  # at the least
 _TO_WARM_UP = 0.03  # beyond a trial's time
 
 _TOO_SLOW = 2.5  # times the trial of a candidate that is known to be good
@@ -65,34 +66,33 @@ def next_move(run: Run) -> Move | Final | None:
 
 def _next_of_race(standings: Standings, costs: Costs) -> Move | None:
     spare = costs.left - costs.final() - costs.scoring()
-    untried = standings.untried()
     if step := heats.continued(standings, costs, spare):
         return _heat(step, costs, spare)
-    if untried and untried[0] not in standings.builds_on and (move := _screen(standings, costs, untried[0], spare)):
-        return move
+    untried = [name for name in standings.untried() if costs.screening(name) < spare]
+    if untried and untried[0] not in standings.builds_on:
+        return _screen(standings, costs, untried[0], spare)
     # A broken quantization is often the fastest, and must not be raced against or built on.
     for name in standings.ranked[:1]:
         if name not in standings.builds_on and (move := _score(standings, costs, name, spare)):
             return move
-    if untried and (move := _try(standings, costs, untried[0], spare - _FOR_HEATS * costs.budget)):
+    if move := _build_on(standings, costs, untried, spare, kept=_FOR_HEATS * costs.budget):
         return move
     if step := heats.begun(standings, costs, spare):
         return _heat(step, costs, spare)
-    return _try(standings, costs, untried[0], spare) if untried else None
+    return _build_on(standings, costs, untried, spare, kept=0)
 
 
-def _try(standings: Standings, costs: Costs, name: str, seconds: float) -> Move | None:
-    """Screen a candidate, once the weights that it builds on are known to be good enough."""
-    for parent in standings.builds_on.get(name, ()):
-        if parent not in standings.builds_on and standings.awaits_score(parent):
-            return _score(standings, costs, parent, seconds - costs.screening())
-    return _screen(standings, costs, name, seconds)
+def _build_on(standings: Standings, costs: Costs, untried: list[str], spare: float, kept: float) -> Move | None:
+    """Screen the first of these that should leave `kept` seconds, once the weights that it builds on are scored."""
+    for name in untried:
+        weights = [parent for parent in standings.builds_on.get(name, ()) if parent not in standings.builds_on]
+        unscored = list(filter(standings.awaits_score, weights))
+        if len(unscored) * costs.scoring() + costs.screening(name) < spare - kept:
+            return _score(standings, costs, unscored[0], spare) if unscored else _screen(standings, costs, name, spare)
+    return None
 
 
-def _screen(standings: Standings, costs: Costs, name: str, seconds: float) -> Move | None:
-    if seconds <= costs.screening():
-        return None
-    settings = next(one.settings for one in standings.run.experiment.variants if one.name == name)
+def _screen(standings: Standings, costs: Costs, name: str, seconds: float) -> Move:
     # The pace is set by the fastest that could win, or for a goal of one phase, by the slower of that and the baseline.
     paces = standings.cleared[:1] + [standings.baseline] * bool(METRICS[standings.goal].phase)
     if standings.cleared:
@@ -100,7 +100,7 @@ def _screen(standings: Standings, costs: Costs, name: str, seconds: float) -> Mo
     else:
         trial = max(_TOO_SLOW * costs.trials([standings.baseline]), _TO_LOAD * costs.budget)
     warm_up = trial + _TO_WARM_UP * costs.budget
-    if settings.get("compile") or "setup" in settings:
+    if may_compile(standings.settings(name)):
         trial = warm_up = trial + _TO_COMPILE * costs.budget
     limits = {"trial_seconds": trial, "warm_up_seconds": warm_up, "most_weights": standings.max_memory or inf}
     loading = max(_TO_LOAD * costs.budget, _HUNG * costs.restart([standings.baseline]) + _SLACK_SECONDS)
@@ -137,7 +137,8 @@ def _heat(step: Step, costs: Costs, spare: float) -> Move:
 
 def _patience(step: Step, costs: Costs) -> float:
     """A screening held a loading, a warm-up and a trial, so no one call should take much longer than it did."""
-    return _HUNG * (max(costs.spent_on("screening", name) for name in step.variants) + _SLACK_SECONDS)
+    longest = max(costs.spent_on("screening", name) for name in step.variants)
+    return max(_HUNG * (longest + _SLACK_SECONDS) + costs.restart(step.variants), _TO_HANG * costs.budget)
 
 
 def _score_the_winner(standings: Standings, costs: Costs) -> Move | None:

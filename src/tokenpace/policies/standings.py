@@ -6,7 +6,7 @@ from typing import Literal
 
 from tokenpace.metrics.comparable import phases_differ
 from tokenpace.metrics.table import METRICS
-from tokenpace.records import ModelShape, Run, Trial
+from tokenpace.records import ModelShape, Run, Settings, Trial
 from tokenpace.stats.quality import Quality, quality
 from tokenpace.stats.race import race_speeds
 
@@ -66,6 +66,9 @@ class Standings:
             return False
         first, own = self.screened.get(self.baseline), self.screened[name]
         return not (METRICS[self.goal].phase and first and phases_differ([first], [own]))
+
+    def settings(self, name: str) -> Settings:
+        return next(variant.settings for variant in self.run.experiment.variants if variant.name == name)
 
     def weights(self, name: str) -> int:
         return (self.run.loaded[name].weights_bytes or 0) if name in self.run.loaded else 0

@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import inf
 
 from tokenpace.errors import MeasureError
+from tokenpace.policies.costs import may_compile
 from tokenpace.policies.race import Screening
 from tokenpace.records import Compilation, Job, Trial
 from tokenpace.runner.executor import Executor
@@ -29,9 +30,9 @@ def inspect(executor: Executor, screening: Screening) -> None:
 
 def _warm_up(executor: Executor, screening: Screening, worker: Worker, job: Job) -> None:
     """Warm a worker up. On a CPU a few tokens are enough, unless it compiles."""
-    seconds, settings = screening.warm_up_seconds, worker.loaded.settings
+    seconds = screening.warm_up_seconds
     executor.pool.time_limit.allow(seconds, f"too slow: its warm-up was stopped after {seconds:,.0f} s")
-    is_brief = worker.loaded.pausing == "fair" and not (settings.get("compile") or "setup" in settings)
+    is_brief = worker.loaded.pausing == "fair" and not may_compile(worker.loaded.settings)
     if is_brief and job.ignore_eos and screening.trial_seconds < inf:
         _refuse_if_hopeless(worker, job, screening.trial_seconds)
     for warm_up in executor.workload.warm_ups(worker, job.case, "warm-up/screening", max(1, executor.plan.warmup)):
