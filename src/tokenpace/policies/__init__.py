@@ -3,7 +3,7 @@
 A policy starts no process and reads no clock. So resuming is asking it again, and a simulation can drive the real one.
 """
 
-from tokenpace.policies import alternating, scoring, search, together
+from tokenpace.policies import alternating, profiling, scoring, search, together
 from tokenpace.policies.step import Inspection, Step
 from tokenpace.records import Run
 
@@ -20,6 +20,8 @@ def _next_trials(run: Run) -> Step | None:
     must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
     if run.experiment.options.get("find"):
         return search.next_step(run, one_at_a_time=must_alternate)
+    if run.experiment.command == "profile":
+        return profiling.next_step(run, one_at_a_time=must_alternate and len(run.experiment.variants) > 1)
     if must_alternate and len(run.experiment.variants) > 1:
         return alternating.next_step(run)
     return together.next_step(run)

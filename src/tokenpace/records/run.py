@@ -8,7 +8,9 @@ from typing import Any, Literal
 from tokenpace.records.experiment import Budget, Experiment
 from tokenpace.records.model import DeviceLimits, Loaded, WorkerStart
 from tokenpace.records.notice import Notice
+from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.quality import Rescore, Score
+from tokenpace.records.trace_log import TraceLog
 from tokenpace.records.trial import Trial
 from tokenpace.records.tuning import Final, Spent
 from tokenpace.records.work import Case
@@ -70,9 +72,9 @@ class End:
     limits: dict[str, DeviceLimits] | None = None  # by variant
 
 
-Record = (
-    Loaded | Trial | Compilation | WarmUp | Failure | Retry | Budget | Notice | Score | Rescore | Spent | Final | End
-)
+_Measured = Loaded | Trial | Compilation | WarmUp | PartTimes | OperatorTimes | Score | Failure | Notice
+_Course = Retry | Rescore | Budget | Spent | Final | End  # how the run itself went on
+Record = _Measured | _Course
 
 
 class Run:
@@ -90,6 +92,7 @@ class Run:
         self.notices: list[Notice] = []
         self.scores: dict[str, Score] = {}
         self.limits: dict[str, DeviceLimits] = {}
+        self.operator_times: dict[tuple[str, Case], OperatorTimes] = {}
         self.finished = False
         # A tune's trials choose its winner until a final begins. They would flatter it, so no row is made of them.
         self.is_racing = header.experiment.command == "tune"
@@ -102,6 +105,7 @@ class Run:
         self._trials: dict[tuple[str, Case], list[Trial]] = {}
         self._stepped_trials: dict[tuple[str, Case], list[Trial]] = {}
         self._partial_trials: dict[tuple[str, Case], list[Trial]] = {}
+        self._part_times: dict[tuple[str, Case], dict[tuple[int, int], PartTimes]] = {}
         self._failures: dict[tuple[str, Case | None], Failure] = {}
         self._requests_sent = Counter[str]()
         for record in records:
@@ -134,6 +138,10 @@ class Run:
                 trials = self._stepped_trials if record.turns else self._trials
                 trials.setdefault((record.variant, record.case), []).append(record)
                 self.latest_trial, self.latest_case = record, record.case
+            case PartTimes():
+                self._part_times.setdefault((record.variant, record.case), {})[record.round, record.index] = record
+            case OperatorTimes():
+                self.operator_times[record.variant, record.case] = record
             case Compilation():
                 self.compilations.append(record)
             case WarmUp():
@@ -149,6 +157,8 @@ class Run:
                 self._trials.pop((record.variant, record.case), None)
                 self._stepped_trials.pop((record.variant, record.case), None)
                 self._partial_trials.pop((record.variant, record.case), None)
+                self._part_times.pop((record.variant, record.case), None)
+                self.operator_times.pop((record.variant, record.case), None)
                 self.latest_trial = self.latest_case = None
             case Budget():
                 self.budget = record
@@ -183,8 +193,10 @@ class Run:
         """Join a record to the requests that were saved while its trial was under way."""
         if not self.has_earlier_parts(record):
             return record
-        traces = self._partial_trials[record.variant, record.case].pop().traces
-        traces += record.traces  # in place, as a long trial has thousands of parts
+        parts = self._partial_trials[record.variant, record.case]
+        traces = earlier if isinstance(earlier := parts[-1].traces, TraceLog) else TraceLog(earlier)
+        traces.extend(record.traces)  # in place, as a long trial has thousands of parts
+        parts.pop()
         return replace(record, traces=traces)
 
     def has_earlier_parts(self, record: Trial) -> bool:
@@ -210,6 +222,10 @@ class Run:
     def all_trials(self, variants: Iterable[str], case: Case) -> list[Trial]:
         """These variants' trials of a case, whole and stepped."""
         return [trial for name in variants for trial in (*self.trials(name, case), *self.stepped_trials(name, case))]
+
+    def part_times(self, variant: str, case: Case) -> list[PartTimes]:
+        """A row's profiled jobs. One that was repeated after an interruption counts once."""
+        return list(self._part_times.get((variant, case), {}).values())
 
     def requests_sent(self, variant: str) -> int:
         """How many prompts a variant has been sent. A conversation counts once."""

@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Record, Run, Trial, WarmUp
+from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.quality import Score
 from tokenpace.records.tuning import Final, Spent
+from tokenpace.results.profile_checks import check_profile
 from tokenpace.results.tuning_checks import check_tuning_header, check_tuning_record
 
 _LARGEST = 1e30
@@ -62,6 +64,8 @@ def check_record(record: Record, run: Run) -> None:
     match record:
         case Trial():
             _check_trial(record, run)
+        case PartTimes() | OperatorTimes():
+            check_profile(record, run)
         case Loaded():
             if record.variant not in run.experiment.names:
                 raise ValueError(f"the header has no variant {record.variant!r}")
@@ -106,7 +110,11 @@ def _check_trial(trial: Trial, run: Run) -> None:
         if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
             raise ValueError("a request's times are out of order")
         _check_amounts([trace.prompt_tokens, trace.generated_tokens, trace.wasted_slots, trace.least_prompt_tokens])
-        _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn])
+        _check_amounts([trace.asked_tokens, trace.prompt_bytes, trace.conversation])
+        _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn, trace.drafted_tokens])
+        most_accepted = min(trace.drafted_tokens or 0, max(0, trace.generated_tokens - 1))
+        if not 0 <= (trace.accepted_in_prefill or 0) <= (trace.accepted_tokens or 0) <= most_accepted:
+            raise ValueError("a request accepted more tokens than it drafted or generated")
 
 
 def _check_score(score: Score, run: Run) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from tokenpace.records import CommandName, Notice, Settings, Status
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.speedups import Method, Verdict
+from tokenpace.summary.profile_schema import Difference, PartFigures, PhaseFigures
 from tokenpace.summary.traffic_schema import ServerState, ServiceLevel, SloResult, TurnFigures
 from tokenpace.summary.tuning_schema import Tuning
 
@@ -155,6 +156,9 @@ class Figures(TypedDict):
     quality: NotRequired[list[QualityResult]]
     tuning: NotRequired[Tuning]
     gate: NotRequired[GateResult]
+    profile: NotRequired[list[PartFigures]]  # these three are of `profile` alone
+    profile_phases: NotRequired[list[PhaseFigures]]
+    profile_differences: NotRequired[list[Difference]]
 
 
 @dataclass

@@ -14,9 +14,11 @@ from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
 from tokenpace.summary.noise import noise_notices
+from tokenpace.summary.profile import add_profile
 from tokenpace.summary.quality import add_quality
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
+from tokenpace.summary.speculation import speculation_notices
 
 FORMAT = 1  # of the summary's JSON, which is not that of the results file
 
@@ -59,6 +61,8 @@ def _compared(run: Run, baseline: str | None) -> Analysis:
     chosen = experiment.names[0] if baseline is None else named(baseline, analysis.figures["variants"])
     names = sorted(experiment.names, key=lambda name: name != chosen)
     capacity.add_ratios(analysis.figures["service_levels"], chosen)
+    if experiment.command == "profile":
+        add_profile(analysis, run, chosen)
     if experiment.options.get("find"):
         return analysis  # Each variant had probes of its own, so what is compared is the load that each holds.
     first, *others = variants = [VariantResults(run, name, name) for name in names]
@@ -80,6 +84,7 @@ def paired_speedups(baseline: VariantResults, variant: VariantResults, case: Cas
 def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
     if any(loaded.start.in_caller for loaded in run.loaded.values()):
         yield notice("in_caller")
+    yield from speculation_notices(run)
     if any(limits.disturbed for limits in run.limits.values()):
         yield notice("disturbed_limits")
     if not run.finished and (run.experiment.options.get("find") or run.experiment.command == "tune"):
