@@ -7,6 +7,7 @@ import numpy as np
 from helpers import made_header
 
 from tokenpace.policies import race
+from tokenpace.policies.standings import TOO_SLOW
 from tokenpace.policies.step import Step
 from tokenpace.records import Case, End, Failure, Loaded, Run, Trace, Trial, Turn, Variant, WorkerStart
 from tokenpace.records.quality import PassageScore, Score
@@ -25,6 +26,8 @@ class Made:
     kl: float | None = 0.001  # None if it cannot be scored
     mib: float = 500
     hangs_in: str | None = None  # the task
+    settings: tuple = ()  # pairs; by default, weights of its own
+    mib_in_final: float = 0
 
 
 class Machine:
@@ -44,7 +47,9 @@ def begun(truths, budget=600, max_kl=0.01, max_memory=None, builds_on=None, seed
     own = {"goal": "output_tps", "quality": max_kl and "built-in", "max_kl": max_kl, "max_memory": max_memory}
     own |= {"builds_on": builds_on or {}, "levels": [], "left_out": [], "fixed": None, "interleave": "auto"}
     header = made_header([CASE], truths, "tune", seed=seed, **own | options)
-    variants = [Variant(name, {"engine": "scripted", "model": "made-up"}) for name in truths]
+    variants = [
+        Variant(name, {"engine": "scripted", "model": name} | dict(one.settings)) for name, one in truths.items()
+    ]
     experiment, machine = replace(header.experiment, variants=variants), {"memory_bytes": 8000 * MIB}
     header = replace(header, experiment=experiment, environment=header.environment | machine)
     return Run(replace(header, budget=replace(header.budget, budget=budget)))
@@ -55,6 +60,7 @@ class Simulation:
 
     def __init__(self, run, truths, machine, pausing="fair"):
         self.run, self.truths, self.machine, self.pausing = run, truths, machine, pausing
+        self.score_s = SCORE_S
         self.moves, self.round, self.offsets = [], None, {}
 
     def follow(self, most_moves=10_000):
@@ -83,13 +89,14 @@ class Simulation:
             warm_up = PREFILL_S + STEP_S * (3 if self.pausing else TOKENS)
             seconds += LOAD_S + min(warm_up / self.truths[name].speed, getattr(step, "warm_up_seconds", inf))
         for name in (name for name in step.variants if self.truths[name].hangs_in == move.task):
-            return seconds + move.patience, [Failure(name, CASE, "timeout", "it hung")]
+            hung = Score(name, error="it hung") if move.task == "scoring" else Failure(name, CASE, "timeout", "it hung")
+            return seconds + min(move.patience, 60), [hung]
         if move.task == "scoring":
-            return seconds + SCORE_S, [self.score(step.variants[0])]
+            return seconds + self.score_s, [self.score(step.variants[0])]
         if move.task == "screening":
             (trial,) = self.trials(Step(step.variants, CASE, step.round, 0))
             if trial.cost_s > step.trial_seconds:
-                return seconds + step.trial_seconds, [Failure(trial.variant, CASE, "timeout", "too slow")]
+                return seconds + step.trial_seconds, [Failure(trial.variant, CASE, "timeout", TOO_SLOW)]
             return seconds + trial.cost_s, [trial]
         trials = list(self.trials(step))
         return seconds + sum(trial.cost_s for trial in trials), trials
@@ -111,7 +118,8 @@ class Simulation:
             trace = Trace(0, [turn.end for turn in own[1:]], 64, len(tokens))
             paused = {"turns": own, "prefill_only": step.prefill_only} if step.turns else {}
             place = (step.round.label, step.index, bool(step.round.alone))
-            readings = {"peak_memory_bytes": self.truths[name].mib * MIB}
+            in_final = self.truths[name].mib_in_final * (not self.run.is_racing)
+            readings = {"peak_memory_bytes": MIB * max(self.truths[name].mib, in_final)}
             yield Trial(name, CASE, [trace], *place, cost_s=own[-1].end, readings=readings, **paused)
 
 

@@ -22,6 +22,7 @@ from tokenpace.plan.tuning import TunePlan
 @pytest.fixture(autouse=True)
 def sixteen_cores(monkeypatch):
     monkeypatch.setattr(environment, "physical_cores", lambda: 16)
+    monkeypatch.setattr(environment, "emulated_dtypes", lambda: ["bfloat16"])
     monkeypatch.setattr(environment, "cpu_quota", lambda: None)
     monkeypatch.setattr(search_space, "find_spec", lambda name: name == "torchao")
     monkeypatch.setattr(search_space, "which", lambda name: name)
@@ -45,7 +46,7 @@ def test_a_cpu_gets_each_kind_of_setting_and_no_two_candidates_are_alike():
     assert varied >= {"dtype", "quantization", "attention", "compile", "kv_cache", "threads"}
     assert len({json.dumps(settings, sort_keys=True) for settings in found.values()}) == len(found) <= 64
     assert plan.builds_on["dtype=float32 threads=4"] == ["dtype=float32 threads=8"]
-    assert plan.builds_on["quantization=int8 compile=true"] == ["dtype=bfloat16 compile=true"]
+    assert "quantization=int8 dtype=float32 compile=true" in found.keys() - plan.builds_on.keys()
     assert "engine=mlx" not in plan.builds_on and "quantization=int4" not in found and not plan.left_out
 
 

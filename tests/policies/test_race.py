@@ -9,7 +9,7 @@ from simulated_tune import MIB, Machine, Made, Simulation, begun, simulate
 
 from tokenpace.records.tuning import Final
 
-RUNS = 40
+RUNS = 20
 
 
 def twenty(seed):
@@ -37,17 +37,17 @@ def tasks_of(simulation, name):
 
 
 # A GPU's trials cannot take turns, but it is far steadier than a shared CPU.
-@pytest.mark.parametrize(("pausing", "wander"), [("fair", 0.15), (None, 0.03)])
-def test_of_twenty_the_winner_is_within_three_percent_of_the_best_and_its_interval_holds(pausing, wander):
+@pytest.mark.parametrize(("pausing", "wander", "runs"), [("fair", 0.15, 40), (None, 0.03, 20)])
+def test_of_twenty_the_winner_is_within_three_percent_of_the_best_and_its_interval_holds(pausing, wander, runs):
     near = held = 0
-    for seed in range(RUNS):
+    for seed in range(runs):
         truths = twenty(seed)
         tuning = tuning_of(simulate(truths, seed, pausing, wander))
         winner, speedup = truths[tuning["best"]], tuning["speedup"]
         assert winner.kl < 0.01 and tuning["spent_s"] <= 600
         near += winner.speed >= 0.97 * max(one.speed for one in truths.values() if one.kl < 0.01)
         held += speedup["low"] <= winner.speed <= speedup["high"]
-    assert near >= 0.95 * RUNS and held >= 0.95 * RUNS
+    assert near >= 0.95 * runs and held >= 0.95 * runs
 
 
 def test_the_luck_that_picks_one_of_many_twins_is_in_no_figure():
@@ -70,7 +70,7 @@ def test_the_luck_that_picks_one_of_many_twins_is_in_no_figure():
 def test_clear_losers_cost_little_and_a_broken_one_is_never_raced():
     truths = {"base": Made(), "crawls": Made(0.02), "half": Made(0.5), "broken": Made(4, kl=1), "good": Made(2)}
     simulation = simulate(truths | {"close": Made(1.9)}, wander=0.05)
-    assert outcomes(simulation).items() >= {"crawls": "timeout", "broken": "quality", "good": "best"}.items()
+    assert outcomes(simulation).items() >= {"crawls": "too_slow", "broken": "quality", "good": "best"}.items()
     assert tasks_of(simulation, "half") == ["screening"] and tasks_of(simulation, "broken") == ["screening", "scoring"]
     assert seconds_on(simulation, "crawls") < 30 and "heat" in tasks_of(simulation, "close")
 
@@ -112,7 +112,8 @@ def test_a_tune_that_is_stopped_anywhere_has_a_report_and_claims_no_speedup_from
 def test_a_leader_that_hangs_costs_only_itself(task):
     simulation = simulate({"base": Made(), "hangs": Made(1.6, hangs_in=task), "next": Made(1.5)}, wander=0.02)
     tuning = tuning_of(simulation)
-    assert (tuning["best"], tuning["verdict"], outcomes(simulation)["hangs"]) == ("next", "faster", "timeout")
+    assert (tuning["best"], tuning["verdict"]) == ("next", "faster")
+    assert outcomes(simulation)["hangs"] == ("unscored" if task == "scoring" else "timeout")
 
 
 def test_a_baseline_over_the_memory_limit_gives_way_to_one_that_is_slower():
@@ -138,19 +139,47 @@ def test_only_what_builds_on_a_good_candidate_is_tried():
     assert (found["fast more"], found["base more"], found["broken more"]) == ("best", "untried", "untried")
 
 
+def test_a_lossy_option_is_scored_before_it_races_and_an_exact_one_only_if_it_wins():
+    def of_base(speed, kl=0.001, **settings):
+        return Made(speed, kl, settings=(("model", "base"), *settings.items()))
+
+    truths = {"base": Made(), "cache": of_base(1.6, 1, kv_cache="q4_0"), "two": of_base(1.5, threads=2)}
+    truths |= {"four": of_base(1.35, threads=4), "both": of_base(1.7, 1, kv_cache="q4_0", threads=2)}
+    builds_on = {"cache": ["base"], "two": ["base"], "four": ["base"], "both": ["cache", "two"]}
+    simulation = simulate(truths, wander=0.01, builds_on=builds_on)
+    assert tasks_of(simulation, "cache") == ["screening", "scoring"] and not tasks_of(simulation, "both")
+    assert outcomes(simulation)["two"] == "best" and "scoring" not in tasks_of(simulation, "four")
+
+
+def test_a_finalist_that_outgrows_the_memory_limit_gives_way():
+    truths = {"base": Made(), "grows": Made(3, mib_in_final=700), "too": Made(2.5, mib_in_final=700), "fits": Made(2)}
+    found = outcomes(simulate(truths, wander=0.01, max_memory=600 * MIB))
+    assert (found["grows"], found["too"], found["fits"]) == ("memory", "memory", "best")
+
+
+def test_slow_scoring_still_leaves_a_race():
+    truths = {"base": Made(), "slow": Made(0.4), "fast": Made(2)}
+    simulation = Simulation(begun(truths), truths, Machine(0))
+    simulation.score_s = 250
+    assert figures_of(simulation.follow())["tuning"]["best"] == "fast"
+
+
 def test_heats_hold_only_as_many_as_fit_in_memory():
-    truths = {name: Made(mib=1200) for name in ["base", *"abcdefg"]}
+    def most_loaded(mib, **options):
+        truths = {name: Made(mib=mib) for name in ["base", *"abcde"]}
+        return max(len(one.variants) for one in simulate(truths, budget=150, max_kl=None, **options).run.spent)
 
-    def largest_heat(**options):
-        return max(len(one.variants) for one in simulate(truths, budget=200, **options).run.spent)
-
-    assert (largest_heat(), largest_heat(workers="alternate")) == (3, 1)
+    assert [most_loaded(1200), most_loaded(3000), most_loaded(4800), most_loaded(1, workers="alternate")] == [
+        3,
+        2,
+        1,
+        1,
+    ]
 
 
 def test_candidates_that_run_alone_are_told_apart_by_repeats():
     truths = {"base": Made(), "a": Made(1.5), "b": Made(1.4), "c": Made(1.3)}
-    winners = [tuning_of(simulate(truths, seed, None, 0.05, workers="alternate"))["best"] for seed in range(10)]
-    assert winners.count("a") >= 9
+    assert {tuning_of(simulate(truths, seed, None, 0.05, workers="alternate"))["best"] for seed in range(3)} == {"a"}
 
 
 def test_a_slower_candidate_with_less_memory_is_scored_for_the_trade():

@@ -41,7 +41,10 @@ def test_the_answer_leads_and_only_the_fresh_speedup_has_an_interval():
         (FIELD, {"max_memory": 400 * MIB}, "The baseline, base, is over --max-memory, at 500 MiB.", 0),
         (FIELD, {"max_memory": 100 * MIB}, "No candidate was shown to be within the limits.", 1),
         (FIELD, {"max_kl": None}, "Its quality was not checked.", 0),
-        (FIELD, {"budget": 25}, "3 for lack of time (--resume with a higher --budget)", 0),
+        (FIELD, {"budget": 18}, "only the baseline was tried", 1),
+        (FIELD, {"budget": 18}, "Scoring took 10 s: a short --quality FILE", 1),
+        ({"base": Made(), "a": Made(2, hangs_in="screening")}, {}, "Nothing was shown to beat the baseline", 0),
+        ({"base": Made(hangs_in="scoring"), "a": Made(2)}, {}, "Pass --retry-failed, or --max-kl none.", 1),
         ({"base": Made(hangs_in="final"), "a": Made(2)}, {}, "against the baseline, which failed: it hung", 1),
     ],
 )

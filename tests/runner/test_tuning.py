@@ -1,12 +1,15 @@
 """Whole tunes on the scripted engine, with real workers and real time."""
 
 import json
+import re
+import shutil
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 import scripted_decoder
-from helpers import cli, cli_json, json_lines
+from helpers import cli, cli_json, json_lines, require
 
 import tokenpace
 from tokenpace import InputError
@@ -35,7 +38,7 @@ def test_each_way_of_losing_costs_only_that_candidate(monkeypatch, no_orphans):
     found, tuning = candidates(summary), summary.to_dict()["tuning"]
     assert {name: one["outcome"] for name, one in found.items()} == {
         **{"fast": "best", "base": "slower", "slow": "slower", "broken": "quality", "crashes": "failed"},
-        **{"sleeps": "timeout", "absent": "failed", "heavy": "memory", "hungry": "memory"},
+        **{"sleeps": "too_slow", "absent": "failed", "heavy": "memory", "hungry": "memory"},
     }
     assert "Segmentation" in found["crashes"]["reason"] and "too slow" in found["sleeps"]["reason"]
     assert not Path("heavy.log").exists() and summary.exit_code == 0
@@ -48,7 +51,7 @@ def test_each_way_of_losing_costs_only_that_candidate(monkeypatch, no_orphans):
 def test_the_budget_is_wall_time_and_cuts_a_trial_short_without_blame(no_orphans):
     started = time.monotonic()
     summary = tuned(["name=base sleep=100", FAST], budget=2)
-    assert time.monotonic() - started < 20
+    assert time.monotonic() - started < 8 and 1.8 < summary.to_dict()["tuning"]["spent_s"] < 3.5
     assert summary.exit_code == 1 and "the baseline was not measured in time" in summary.render()
     assert "failure" not in {line["type"] for line in json_lines(summary.path)}
 
@@ -76,6 +79,26 @@ def test_resuming_goes_on_from_any_point_and_counts_the_time_already_spent():
         assert resumed["tuning"]["spent_s"] > stopped.to_dict()["tuning"]["spent_s"]
 
 
+def test_a_race_cannot_go_on_with_other_libraries_and_stays_resumable(monkeypatch):
+    lines = tuned([BASE, FAST], output="run.jsonl").path.read_text().splitlines(keepends=True)
+    race = "".join(takewhile(lambda line: '"type":"final"' not in line, lines))
+    Path("run.jsonl").write_text(race)
+    monkeypatch.setenv("SCRIPTED_VERSION", "2")
+    with pytest.raises(InputError, match="would not match"):
+        tuned([BASE, FAST], output="run.jsonl", resume=True)
+    assert Path("run.jsonl").read_text() == race
+
+
+def test_a_gguf_file_is_raced_against_levels_that_are_made_as_they_are_needed(gguf, no_orphans):
+    require(shutil.which("llama-quantize"), "llama-quantize")
+    fixed = {"threads": 1, "kv_cache": "f16", "server_args": "-fa off"}
+    options = {"prompt_tokens": 8, "generation_tokens": 8, "num_trials": 2, "rounds": 1, "max_kl": "none"}
+    summary = tokenpace.tune(gguf, set=fixed, gguf_folder="made", budget=8, **options)
+    made = [one["settings"]["model"] for one in candidates(summary).values() if one["race_trials"]]
+    assert set(made) - {gguf} and set(made) - {gguf} <= set(map(str, Path("made").iterdir()))
+    assert "llama-server --model" in summary.to_dict()["tuning"]["recipe"]
+
+
 def test_a_failed_candidate_can_be_tried_again(monkeypatch):
     variants, options = [BASE, f"{FAST} fault=flaky"], {"batch_size": 13, "output": "run.jsonl"}
     monkeypatch.setenv("SCRIPTED_FLAKES", "1")
@@ -98,7 +121,7 @@ def test_the_command_and_its_report_agree_and_keep_secrets():
     assert cli("report", "run.jsonl").stdout == done.stdout
     page = tokenpace.read("run.jsonl").render("html")
     assert "hf_secret1" not in done.stdout + done.stderr + page + Path("run.jsonl").read_text()
-    assert "none" in page and "953.674316406MiB" in page
+    assert "--max-kl none --max-memory 953.674316406MiB" in re.sub("<[^>]*>", "", page)
     assert "load.token, which is secret" in " ".join(cli_json("report", "run.jsonl")["tuning"]["recipe_notes"])
 
 

@@ -23,8 +23,8 @@ NASTY = "a b'\"; $(touch owned) `touch owned`\nEND\ntouch owned \\ 模型"
 IN_EFFECT = {"device": "cpu", "dtype": "float32", "threads": 1, "attention": "sdpa"}
 
 
-def recipe_of(asked, in_effect, case=Case(8, 6, 1)):  # noqa: B008
-    header = made_header([case], command="tune", levels=[])
+def recipe_of(asked, in_effect, case=Case(8, 6, 1), **options):  # noqa: B008
+    header = made_header([case], command="tune", levels=[], **options)
     run = Run(replace(header, experiment=replace(header.experiment, variants=[Variant("a", asked)])))
     run.add(Loaded(asked | in_effect, variant="a"))
     return recipe(run, "a")
@@ -132,6 +132,13 @@ def test_a_setting_with_no_recipe_is_named_and_kept_in_a_tokenpace_command(setti
     if "import" not in named:
         given = [value for flag, value in zip(words[2::2], words[3::2], strict=True) if flag == "--set"]
         assert grid.variants(build(RunPlan, {"set": given}))[0].settings == asked
+
+
+def test_the_tokenpace_command_has_the_prompts_that_speculation_was_tuned_on():
+    asked = {"engine": "transformers", "model": "model", "prompt_lookup": 3}
+    prompts = {"dataset": "my prompts.jsonl", "chat": True, "samples": 8, "template_arg": {"effort": "low"}}
+    words = shlex.split(recipe_of(asked, IN_EFFECT, Case(None, 6, 1), **prompts).text)
+    assert words[6:13] == ["--dataset", "my prompts.jsonl", "--samples", "8", "--chat", "--template-arg", "effort=low"]
 
 
 def test_a_secret_is_left_to_the_user_and_not_run_as_stars():

@@ -17,12 +17,12 @@ from tokenpace.records import Settings, Variant
 from tokenpace.redaction import Redactor
 
 
-def with_candidates(plan: TunePlan) -> tuple[RacePlan, list[Variant]]:
+def with_candidates(plan: TunePlan, progress: engines.Progress = lambda _: None) -> tuple[RacePlan, list[Variant]]:
     """Work the candidates out. The first is the baseline."""
     started = monotonic()
     check_tuning(plan, grid.cases(plan))
     is_by_hand = bool(plan.vary or plan.variant)
-    variants, space = _given(plan) if is_by_hand else _found(plan)
+    variants, space = _given(plan) if is_by_hand else _found(plan, progress)
     redactor = Redactor([plan.set, plan.variant, plan.vary])
     left_out = [LeftOut(redactor.text(one.name), redactor.text(one.reason)) for one in space.left_out]
     if len(variants) < 2:
@@ -50,14 +50,14 @@ def _variant(plan: TunePlan, listed: Settings, varied: Settings) -> Variant:
     return variant
 
 
-def _found(plan: TunePlan) -> tuple[list[Variant], SearchSpace]:
+def _found(plan: TunePlan, progress: engines.Progress) -> tuple[list[Variant], SearchSpace]:
     if plan.baseline:
         raise InputError(
             "--baseline picks among the variants that you give. Without them, the baseline is MODEL as it is"
         )
     baseline = _variant(plan, {}, {})
     fixed = {key: baseline.settings.get(key) for key in plan.set}
-    space = search_space(baseline.settings, fixed, grid.cases(plan)[0], Path(plan.gguf_folder).expanduser())
+    space = search_space(baseline.settings, fixed, grid.cases(plan)[0], Path(plan.gguf_folder).expanduser(), progress)
     variants: dict[str, Variant] = {}
     for name, settings in space.settings.items():
         if not all(parent in variants for parent in space.builds_on.get(name, ())):
@@ -66,6 +66,9 @@ def _found(plan: TunePlan) -> tuple[list[Variant], SearchSpace]:
             variants[name] = _variant(plan, settings | {"name": name}, {})
         except InputError as error:
             space.left_out.append(LeftOut(name, str(error)))
+    for variant in variants.values():
+        if any(level.path == variant.settings["model"] for level in space.levels):
+            variant.settings.pop("revision", None)  # That was of the source, on the Hub.
     space.builds_on = {name: parents for name, parents in space.builds_on.items() if name in variants}
     return list(variants.values()), space
 

@@ -60,11 +60,13 @@ class SearchSpace:
                 self.add(_name(root, option | count), own | option | count, [_name(root, option), _name(root, count)])
 
 
-def search_space(baseline: Settings, fixed: Settings, case: Case, folder: Path) -> SearchSpace:
+def search_space(
+    baseline: Settings, fixed: Settings, case: Case, folder: Path, progress: engines.Progress
+) -> SearchSpace:
     """Find the candidates for a model. `baseline` holds all the settings that `tokenpace run` would give it."""
     space, engine = SearchSpace(fixed), baseline["engine"]
     if engine == "llama.cpp":
-        _add_llama_cpp(space, baseline, case, folder)
+        _add_llama_cpp(space, baseline, case, folder, progress)
     elif engine == "mlx":
         _add_mlx(space, _config(baseline), case, {})
     elif engine == "transformers":
@@ -115,10 +117,10 @@ def _dtype(space: SearchSpace, config: dict[str, Any]) -> str:
 
 def _add_transformers(space: SearchSpace, config: dict[str, Any], device: str) -> None:
     own, is_quantized = _dtype(space, config), bool(config.get("quantization_config"))
-    space.add(baseline := f"dtype={own}", {})
+    space.add(f"dtype={own}", {})
     dtypes = ["float32", "bfloat16", "float16"] if device == "cpu" else ["bfloat16", "float16"]
     other_dtypes = space.free([{"dtype": dtype} for dtype in dtypes if dtype != own and not is_quantized])
-    schemes = [] if is_quantized else _torchao_schemes(space, device)
+    schemes = [] if is_quantized else _torchao_schemes(space, device, own)
     for weights in (*other_dtypes, *schemes):
         space.add(_name("", weights), weights)
 
@@ -132,13 +134,14 @@ def _add_transformers(space: SearchSpace, config: dict[str, Any], device: str) -
     space.add_options(list(space.settings), options, threads)
     # torchao's int8 is slow until it is compiled, so it must not have to do well first.
     for scheme in (scheme for scheme in schemes if scheme["quantization"] == "int8"):
-        if (name := _name("", scheme | compiling)) in space.settings:
-            space.builds_on[name] = [_name(baseline, compiling)]
+        space.builds_on.pop(_name("", scheme | compiling), None)
 
 
-def _torchao_schemes(space: SearchSpace, device: str) -> list[Settings]:
+def _torchao_schemes(space: SearchSpace, device: str, dtype: str) -> list[Settings]:
     schemes: list[Settings] = [{"quantization": "int8"}, {"quantization": "int8", "quantize_activations": True}]
     schemes = space.free([{"quantization": "int4"}, *schemes] if device == "cuda" else schemes)
+    if device == "cpu" and dtype in environment.emulated_dtypes() and "dtype" not in space.fixed:
+        schemes = [scheme | {"dtype": "float32"} for scheme in schemes]  # The rest of the model stays in that.
     if schemes and not find_spec("torchao"):
         space.left_out.append(LeftOut("quantization=int8", "it needs torchao, which the `quantize` extra installs"))
         return []
@@ -160,10 +163,12 @@ def _add_mlx(space: SearchSpace, config: dict[str, Any], case: Case, engine: Set
     space.add_options(roots, [{"kv_cache": "int8"}] if case.batch_size == 1 else [], [])
 
 
-def _add_llama_cpp(space: SearchSpace, baseline: Settings, case: Case, folder: Path) -> None:
+def _add_llama_cpp(
+    space: SearchSpace, baseline: Settings, case: Case, folder: Path, progress: engines.Progress
+) -> None:
     from tokenpace.engines.llama_cpp import files, model  # These import gguf and huggingface_hub.
 
-    parts = files.find(baseline, lambda _: None)
+    parts = files.find(baseline, progress)
     quantization = model.Model(parts).quantization()
     space.add(f"quantization={quantization}", {})
     levels = levels_below(parts[0], quantization, folder)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
+from tokenpace.policies.final import TRIALS_FOR_A_ROW
 from tokenpace.policies.standings import Standings
 from tokenpace.records import Settings
 from tokenpace.records.tuning import Task
@@ -10,6 +11,7 @@ from tokenpace.records.tuning import Task
 _CLOSING_SECONDS = 3  # for starting Python, stopping the workers and writing the report
 _MOST_FOR_THE_FINAL = 0.45  # of the budget
 _ASSUMED_COMPILING_SECONDS = 60
+_MORE_THAN_LAST_TIME = 1.5
 _LEAST_FINAL_TRIALS = 5
 _AMPLE_FINAL_TRIALS = 12
 _FINAL_RESTARTS = 4
@@ -53,7 +55,8 @@ class Costs:
         baseline = self._standings.baseline
         usual = median(self._of_others("screening") or [self.restart([baseline]) + self.trials([baseline])])
         compiling = max((one.seconds for one in self._run.compilations), default=_ASSUMED_COMPILING_SECONDS)
-        return usual + compiling * bool(self._standings.settings(name).get("compile"))
+        expected = usual + compiling * bool(self._standings.settings(name).get("compile"))
+        return max(expected, _MORE_THAN_LAST_TIME * self.spent_on("screening", name))  # if that one was cut short
 
     def scoring(self) -> float:
         """Scoring one more candidate. The baseline's time is an upper bound, as it also writes the text."""
@@ -68,12 +71,18 @@ class Costs:
         baseline = [self._standings.baseline]
         return [one.seconds for one in self._run.spent if one.task == task and one.variants != baseline]
 
-    def final(self) -> float:
-        """What the race must leave for the final."""
+    def after_the_race(self) -> float:
+        """What the race must leave, to score its winner and for the final."""
         standings = self._standings
-        pair = [standings.baseline, next(iter(standings.ranked), standings.baseline)]
-        needed = self._final_trials(pair) + self.trials(pair) + _FINAL_RESTARTS * self.restart(pair)
-        return min(needed, _MOST_FOR_THE_FINAL * self.budget)
+        if not (challenger := standings.challenger(standings.ranked)):
+            return self.shortest_final([standings.baseline])
+        pair = [standings.baseline, challenger]
+        final = self._final_trials(pair) + self.trials(pair) + _FINAL_RESTARTS * self.restart(pair)
+        return min(final, _MOST_FOR_THE_FINAL * self.budget) + self.scoring() * standings.awaits_score(challenger)
+
+    def shortest_final(self, names: Sequence[str]) -> float:
+        """A final that has just enough trials for an interval."""
+        return self.restart(names) + TRIALS_FOR_A_ROW * self.trials(names)
 
     def final_seconds(self, names: list[str]) -> float:
         """The time for a final's trials, with any that it has had."""

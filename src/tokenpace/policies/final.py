@@ -8,16 +8,7 @@ from tokenpace.policies.standings import Standings
 from tokenpace.policies.step import Step
 from tokenpace.records import Run
 
-_TRIALS_FOR_A_ROW = 3
-
-
-def finalists(standings: Standings) -> list[str]:
-    """The baseline, and the best other candidate within the limits, unless that is surely no better."""
-    baseline = standings.baseline
-    challenger = next((name for name in standings.cleared if name != baseline), None)
-    if challenger and (baseline in standings.bars or standings.may_beat(challenger, baseline)):
-        return [baseline, challenger]
-    return [baseline]
+TRIALS_FOR_A_ROW = 3
 
 
 def narrowed(run: Run, names: list[str]) -> Run:
@@ -36,14 +27,13 @@ def as_comparison(run: Run) -> Run:
     names = run.final.variants if run.final else run.experiment.names[:1]
     view = narrowed(run, names)
     if run.final:
-        trials = run.budget.num_trials or (_TRIALS_FOR_A_ROW if len(names) == 1 else None)
+        trials = run.budget.num_trials or (TRIALS_FOR_A_ROW if len(names) == 1 else None)
         view.budget = replace(run.budget, max_time=run.final.seconds, num_trials=trials)
     return view
 
 
-def next_step(run: Run) -> Step | None:
-    view = as_comparison(run)
+def next_step(standings: Standings) -> Step | None:
+    view = as_comparison(standings.run)
     names = view.experiment.names
-    must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
-    step = (alternating if must_alternate and len(names) > 1 else together).next_step(view)
+    step = (alternating if len(names) > 1 and standings.must_run_alone(names) else together).next_step(view)
     return step and replace(step, title=f"Final, round {step.round.number + 1}: {' against '.join(names[::-1])}")

@@ -12,7 +12,7 @@ from tokenpace.records import Run, TurnPlan
 
 SCREENING_LABEL = 10_000  # The heats' labels follow it. Those of a final's rounds are far below.
 _MOST_MEMBERS = 5
-_MOST_MEMORY = 0.5  # of the device's, for all the members together
+_MOST_MEMORY = 0.5  # of the device's, for a heat of more than two
 _MOST_TRIALS = 8
 _TURN_SECONDS = 0.05  # longer than in a comparison, so that what a hand-over costs each engine matters less
 
@@ -37,29 +37,19 @@ def begun(standings: Standings, costs: Costs, seconds: float) -> Step | None:
     if not (rivals := standings.rivals()):
         return None
     leader, label = standings.ranked[0], 1 + max(trial.round for trial in standings.run.race_trials)
-    if _must_run_alone(standings.run):
+    if standings.must_run_alone([leader, rivals[0]]):
         choices = [[min(rivals[0], leader, key=lambda name: _heats_run(standings.run, name))]]
     else:
         choices = [[leader, *rivals[:count]] for count in range(min(len(rivals), _MOST_MEMBERS - 1), 0, -1)]
-    for members in (members for members in choices if len(members) <= 2 or _fit_together(standings, members)):
-        if costs.restart(members) + _length(standings, costs, members) * costs.trials(members) <= seconds:
+    for members in choices:
+        fits = len(members) <= 2 or standings.fit_together(members, _MOST_MEMORY)
+        if fits and costs.restart(members) + _length(standings, costs, members) * costs.trials(members) <= seconds:
             return _step(standings, costs, sorted(members), label, 0)
     return None
 
 
-def _must_run_alone(run: Run) -> bool:
-    return run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
-
-
 def _heats_run(run: Run, name: str) -> int:
     return len({trial.round for trial in run.race_trials if trial.variant == name})
-
-
-def _fit_together(standings: Standings, members: Sequence[str]) -> bool:
-    machine = standings.run.environment
-    sizes = [machine["memory_bytes"], *(gpu.get("memory_bytes") for gpu in machine["gpus"])]
-    room = _MOST_MEMORY * min(size for size in sizes if isinstance(size, int | float))
-    return sum(standings.memory(name) or standings.weights(name) for name in members) <= room
 
 
 def _length(standings: Standings, costs: Costs, members: Sequence[str]) -> int:

@@ -35,6 +35,7 @@ class Screening(Inspection):
     title: str
     trial_seconds: float = inf
     warm_up_seconds: float = inf
+    is_paced: bool = False  # Those limits follow from a good candidate's speed, and not from the budget.
     most_weights: float = inf  # With more bytes than this, it gets no trial.
 
 
@@ -51,8 +52,8 @@ class Move:
 def next_move(run: Run) -> Move | Final | None:
     standings = Standings(run)
     costs, baseline = Costs(standings), standings.baseline
-    if run.failure(baseline, standings.case):
-        return None  # Both speed and quality are measured against it.
+    if standings.has_no_reference:
+        return None
     if baseline not in standings.screened:
         return Move("screening", _screening(standings, baseline), costs.left) if costs.left > 0 else None
     if standings.awaits_score(baseline) and costs.left > 0:
@@ -65,15 +66,15 @@ def next_move(run: Run) -> Move | Final | None:
 
 
 def _next_of_race(standings: Standings, costs: Costs) -> Move | None:
-    spare = costs.left - costs.final() - costs.scoring()
+    spare = costs.left - costs.after_the_race()
     if step := heats.continued(standings, costs, spare):
         return _heat(step, costs, spare)
     untried = [name for name in standings.untried() if costs.screening(name) < spare]
-    if untried and untried[0] not in standings.builds_on:
+    if untried and standings.goes_first(untried[0]):
         return _screen(standings, costs, untried[0], spare)
     # A broken quantization is often the fastest, and must not be raced against or built on.
-    for name in standings.ranked[:1]:
-        if name not in standings.builds_on and (move := _score(standings, costs, name, spare)):
+    for name in filter(standings.is_suspect, standings.ranked[:1]):
+        if move := _score(standings, costs, name, spare + costs.scoring()):  # That time was kept for it.
             return move
     if move := _build_on(standings, costs, untried, spare, kept=_FOR_HEATS * costs.budget):
         return move
@@ -83,10 +84,9 @@ def _next_of_race(standings: Standings, costs: Costs) -> Move | None:
 
 
 def _build_on(standings: Standings, costs: Costs, untried: list[str], spare: float, kept: float) -> Move | None:
-    """Screen the first of these that should leave `kept` seconds, once the weights that it builds on are scored."""
+    """Screen the first of these that should leave `kept` seconds, once what it builds on is known to be sound."""
     for name in untried:
-        weights = [parent for parent in standings.builds_on.get(name, ()) if parent not in standings.builds_on]
-        unscored = list(filter(standings.awaits_score, weights))
+        unscored = list(filter(standings.is_suspect, standings.builds_on.get(name, ())))
         if len(unscored) * costs.scoring() + costs.screening(name) < spare - kept:
             return _score(standings, costs, unscored[0], spare) if unscored else _screen(standings, costs, name, spare)
     return None
@@ -95,25 +95,28 @@ def _build_on(standings: Standings, costs: Costs, untried: list[str], spare: flo
 def _screen(standings: Standings, costs: Costs, name: str, seconds: float) -> Move:
     # The pace is set by the fastest that could win, or for a goal of one phase, by the slower of that and the baseline.
     paces = standings.cleared[:1] + [standings.baseline] * bool(METRICS[standings.goal].phase)
-    if standings.cleared:
-        trial = _TOO_SLOW * max(costs.trials([pace]) for pace in paces) + _SLACK_SECONDS
-    else:
-        trial = max(_TOO_SLOW * costs.trials([standings.baseline]), _TO_LOAD * costs.budget)
-    warm_up = trial + _TO_WARM_UP * costs.budget
-    if may_compile(standings.settings(name)):
-        trial = warm_up = trial + _TO_COMPILE * costs.budget
-    limits = {"trial_seconds": trial, "warm_up_seconds": warm_up, "most_weights": standings.max_memory or inf}
+    is_paced = bool(standings.cleared) and not may_compile(standings.settings(name))
+    trial = _TOO_SLOW * max(costs.trials([pace]) for pace in paces or [standings.baseline]) + _SLACK_SECONDS
+    if not is_paced:
+        trial += (_TO_COMPILE if may_compile(standings.settings(name)) else _TO_LOAD) * costs.budget
+    screening = replace(
+        _screening(standings, name),
+        trial_seconds=trial,
+        warm_up_seconds=trial + _TO_WARM_UP * costs.budget,
+        is_paced=is_paced,
+        most_weights=standings.max_memory or inf,
+    )
     loading = max(_TO_LOAD * costs.budget, _HUNG * costs.restart([standings.baseline]) + _SLACK_SECONDS)
-    return Move("screening", _screening(standings, name, **limits), seconds, loading)
+    return Move("screening", screening, seconds, loading)
 
 
-def _screening(standings: Standings, name: str, **limits: float) -> Screening:
+def _screening(standings: Standings, name: str) -> Screening:
     title = f"Candidate {len(standings.screened.keys() | standings.bars.keys()) + 1}: {name}"
-    return Screening("screening", [name], standings.case, _alone(name), title, **limits)
+    return Screening("screening", [name], standings.case, _alone(name), title)
 
 
 def _alone(name: str) -> Round:
-    """Screening and scoring share this round, so that a worker which has just been screened is not loaded again."""
+    """Screening and scoring share this round, so that the baseline is not loaded again between them."""
     return Round(0, 1, heats.SCREENING_LABEL, alone=name)
 
 
@@ -132,30 +135,30 @@ def _score(standings: Standings, costs: Costs, name: str, seconds: float) -> Mov
 
 def _heat(step: Step, costs: Costs, spare: float) -> Move:
     # A heat that runs a little over is worth finishing, so it may take some of the final's time.
-    return Move("heat", step, spare + costs.final() / 4, _patience(step, costs))
+    return Move("heat", step, spare + costs.after_the_race() / 4, _patience(step, costs))
 
 
 def _patience(step: Step, costs: Costs) -> float:
     """A screening held a loading, a warm-up and a trial, so no one call should take much longer than it did."""
-    longest = max(costs.spent_on("screening", name) for name in step.variants)
-    return max(_HUNG * (longest + _SLACK_SECONDS) + costs.restart(step.variants), _TO_HANG * costs.budget)
+    longest = max(max(costs.spent_on("screening", name), costs.trials([name])) for name in step.variants)
+    together = costs.restart(step.variants)  # They load at once, so the first may wait for all.
+    return max(_HUNG * (max(longest, together) + _SLACK_SECONDS), _TO_HANG * costs.budget)
 
 
 def _score_the_winner(standings: Standings, costs: Costs) -> Move | None:
-    baseline = standings.baseline
-    winner = next((name for name in standings.ranked if name != baseline), None)
-    if winner and (baseline in standings.bars or standings.may_beat(winner, baseline)):
-        return _score(standings, costs, winner, costs.left - costs.final() / 2)
-    return None
+    if not (winner := standings.challenger(standings.ranked)):
+        return None
+    return _score(standings, costs, winner, costs.left - costs.shortest_final([standings.baseline, winner]))
 
 
 def _final(standings: Standings, costs: Costs) -> Final:
-    names = final.finalists(standings)
+    challenger = standings.challenger(standings.cleared)
+    names = [standings.baseline, challenger] if challenger else [standings.baseline]
     return Final(names, costs.final_seconds(names))
 
 
 def _next_of_final(standings: Standings, costs: Costs) -> Move | None:
-    step = final.next_step(standings.run)
+    step = final.next_step(standings)
     if not step or costs.left <= (0 if step.prefill_only else costs.trials(step.variants)):
         return None
     return Move("final", step, costs.left, _patience(step, costs))

@@ -1,7 +1,8 @@
 """Where the candidates of a tune stand: which are ruled out, which leads, and which could still beat it."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from math import erf, exp, log, pi, sqrt
+from math import erf, exp, inf, log, pi, sqrt
 from typing import Literal
 
 from tokenpace.metrics.comparable import phases_differ
@@ -11,15 +12,21 @@ from tokenpace.stats.quality import Quality, quality
 from tokenpace.stats.race import race_speeds
 
 # Why a candidate cannot win, however fast it is.
-Bar = Literal["failed", "timeout", "memory", "quality", "unscored", "incomparable"]
+Bar = Literal["failed", "timeout", "too_slow", "memory", "quality", "unscored", "incomparable"]
 
+TOO_SLOW = "too slow: "  # begins the message of a screening that was stopped for being far behind a good candidate
 _SURE = 2.3  # standard errors
 _NEAR_ENOUGH = log(1.02)  # The race does not go on for the chance of a gain this small.
 _WORTH_BUILDING_ON = log(1.2)  # behind the best of its generation, at most
+# These settings change how the sums are done, and by no more than rounding what they come to.
+_EXACT_KEYS = ("threads", "attention", "compile", "prefill_step_size")
+_EXACT_VALUES = [("kv_cache", "static"), ("kv_cache", "dynamic"), ("server_args", "-fa off")]
+_MOST_MEMORY_FOR_A_PAIR = 0.85
+_GPU_MEMORY_KINDS = ("cuda", "host_rss", "reserved_gpu")
 
 
 class Standings:
-    """A view of a tune's records. Nothing is ever struck off: if the leader falls, those that it beat are back in."""
+    """A view of a tune's records. If the leader falls, those that it outran in trials are back in the race."""
 
     def __init__(self, run: Run) -> None:
         options = run.experiment.options
@@ -42,7 +49,9 @@ class Standings:
 
     def _bar(self, name: str) -> Bar | None:
         if failure := self.run.failure(name, self.case):
-            return "timeout" if failure.status == "timeout" else "failed"
+            if failure.status != "timeout":
+                return "failed"
+            return "too_slow" if failure.message.startswith(TOO_SLOW) else "timeout"
         if self._is_too_large(name):
             return "memory"
         if name != self.baseline and self.max_kl is not None:
@@ -74,23 +83,57 @@ class Standings:
         return (self.run.loaded[name].weights_bytes or 0) if name in self.run.loaded else 0
 
     def memory(self, name: str) -> float | None:
-        """A candidate's highest peak in the race. A meter that does not see the GPU reads less than the weights."""
+        """A candidate's highest peak in any trial. A meter that does not see the GPU reads less than the weights."""
         peak = self._peaks.get(name)
         return peak and max(peak, self.weights(name))
 
     @cached_property
     def _peaks(self) -> dict[str, float]:
         peaks: dict[str, float] = {}
-        for trial in self.run.race_trials:
+        run = self.run
+        for trial in (*run.race_trials, *run.superseded_trials, *run.all_trials(run.experiment.names, self.case)):
             if peak := trial.readings.get("peak_memory_bytes"):
                 peaks[trial.variant] = max(peak, peaks.get(trial.variant, 0))
         return peaks
+
+    def fit_together(self, names: Sequence[str], share: float) -> bool:
+        """Whether these candidates' peaks add up to no more than this share of the memory that they are in."""
+        machine = self.run.environment
+        gpus = [size for gpu in machine["gpus"] if isinstance(size := gpu.get("memory_bytes"), int)]
+        on_gpu = [name for name in names if gpus and self.run.loaded[name].memory_kind in _GPU_MEMORY_KINDS]
+        on_host = [name for name in names if name not in on_gpu]
+        return all(
+            len(own) < 2 or sum(self.memory(name) or self.weights(name) for name in own) <= share * room
+            for own, room in ((on_gpu, max(gpus, default=0)), (on_host, machine["memory_bytes"]))
+        )
+
+    def must_run_alone(self, pair: Sequence[str]) -> bool:
+        is_told = self.run.experiment.options.get("workers") == "alternate" or self.run.has_notice("alternating")
+        return is_told or not self.fit_together(pair, _MOST_MEMORY_FOR_A_PAIR)
+
+    @property
+    def has_no_reference(self) -> bool:
+        """Whether the baseline failed to give the speed, or the quality, that the others are measured against."""
+        is_unscored = self.max_kl is not None and isinstance(self.scores.get(self.baseline), str)
+        return is_unscored or bool(self.run.failure(self.baseline, self.case))
 
     def quality(self, name: str) -> Quality | None:
         return score if isinstance(score := self.scores.get(name), Quality) else None
 
     def awaits_score(self, name: str) -> bool:
         return name in self.scores and self.scores[name] is None
+
+    def is_suspect(self, name: str) -> bool:
+        """Whether a candidate is unscored, and no other with the same arithmetic has passed in its place."""
+        if not self.awaits_score(name):
+            return False
+        passed = (other for other in self.scores if self.quality(other) and self.bars.get(other) != "quality")
+        return all(_arithmetic(self.settings(other)) != _arithmetic(self.settings(name)) for other in passed)
+
+    def challenger(self, names: Sequence[str]) -> str | None:
+        """The first of these other than the baseline, unless it is surely no better than that."""
+        name = next((name for name in names if name != self.baseline), None)
+        return name if name and (self.baseline in self.bars or self.may_beat(name, self.baseline)) else None
 
     @cached_property
     def ranked(self) -> list[str]:
@@ -121,13 +164,22 @@ class Standings:
         waiting = (name for name in self.run.experiment.names if name not in self.screened and name not in self.bars)
 
         def order(name: str) -> tuple[int, float]:
-            return self._generations[name], -min(map(self.speeds.of, self.builds_on.get(name, ())), default=0)
+            slowest_parent = min(map(self.speeds.of, self.builds_on.get(name, ())), default=-inf)
+            return 0 if self.goes_first(name) else max(1, self._generations[name]), -slowest_parent
 
         return sorted((name for name in waiting if not self.held_back_by(name)), key=order)
 
+    def goes_first(self, name: str) -> bool:
+        """Whether a candidate builds on no other, and is quick to try."""
+        return name not in self.builds_on and not self.settings(name).get("compile")
+
     def held_back_by(self, name: str) -> str | None:
-        """One of those that a candidate builds on, which has not done well enough for it to be tried."""
-        return next((parent for parent in self.builds_on.get(name, ()) if not self._does_well(parent)), None)
+        """One that a candidate builds on and that has not done well, or a broken one that it only runs differently."""
+        own = self.settings(name)
+        broken = ((other, self.settings(other)) for other, bar in self.bars.items() if bar == "quality")
+        alike = [other for other, its in broken if its.items() <= own.items() and _arithmetic(its) == _arithmetic(own)]
+        behind = [parent for parent in self.builds_on.get(name, ()) if not self._does_well(parent)]
+        return next(iter(behind + alike), None)
 
     def _does_well(self, name: str) -> bool:
         if name not in self.speeds.places or (name in self.bars and not self._only_its_cache_is_too_large(name)):
@@ -151,6 +203,13 @@ class Standings:
         for name in self.run.experiment.names:
             generations[name] = 1 + max((generations[parent] for parent in self.builds_on.get(name, ())), default=-1)
         return generations
+
+
+def _arithmetic(settings: Settings) -> Settings:
+    """The settings that can change a model's predictions."""
+    return {
+        key: value for key, value in settings.items() if key not in _EXACT_KEYS and (key, value) not in _EXACT_VALUES
+    }
 
 
 def _expected_gain(lead: float, error: float) -> float:

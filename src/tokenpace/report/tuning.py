@@ -15,6 +15,8 @@ from tokenpace.summary.sentences import is_vague, listed, ratio
 from tokenpace.summary.tuning_schema import Candidate, Tuning
 
 _LONGEST_REASON = 110  # characters in the table; --details has the whole
+_MIGHT_HAVE_WON = {"close", "failed", "timeout", "unscored", "unfinished", "incomparable"}
+_COSTLY_SCORING = 0.25  # of the budget
 _MORE_TIME = "--resume with a higher --budget"
 
 
@@ -68,8 +70,8 @@ def _winner(tuning: Tuning, best: str) -> tuple[str, list[str]]:
 
 def _baseline_stands(tuning: Tuning) -> tuple[str, list[str]]:
     baseline, finalist = tuning["baseline"], tuning["finalist"]
-    outcomes = {one["outcome"] for one in tuning["candidates"]}
-    is_open = tuning["verdict"] == "unclear" or _ran_out(tuning) or "unscored" in outcomes
+    outcomes = {one["outcome"] for one in tuning["candidates"] if one["name"] != finalist}
+    is_open = tuning["verdict"] == "unclear" or _ran_out(tuning) or bool(outcomes & _MIGHT_HAVE_WON)
     title = f"Nothing {'was shown to beat' if is_open else 'beats'} the baseline, {baseline}."
     if not finalist:
         return title, []
@@ -98,15 +100,19 @@ def _why_no_answer(tuning: Tuning) -> str:
     baseline = _named(tuning, tuning["baseline"])
     if baseline["outcome"] in ("failed", "timeout"):
         return f"No answer: speed and quality are measured against the baseline, which failed: {baseline['reason']}"
+    if baseline["outcome"] == "unscored":
+        return f"No answer: the baseline has {baseline['reason']}. Pass --retry-failed, or --max-kl none."
     if baseline["outcome"] == "untried":
         return f"No answer: the baseline was not measured in time. Give it more: {_MORE_TIME}."
+    if all(one["outcome"] == "untried" for one in tuning["candidates"] if one is not baseline):
+        return f"No answer: only the baseline was tried. Give it more time: {_MORE_TIME}."
     if any(one["outcome"] == "unfinished" for one in tuning["candidates"]):
         return "No answer yet: the race did not end, and its leader's figure is likely too good."
     return f"No candidate {'that was tried ' * _ran_out(tuning)}was shown to be within the limits."
 
 
 def _ran_out(tuning: Tuning) -> bool:
-    return any(one["reason"] == "the budget ran out" for one in tuning["candidates"])
+    return any(one["outcome"] == "untried" and not one["held_back_by"] for one in tuning["candidates"])
 
 
 def _what_was_passed_over(tuning: Tuning) -> Section:
@@ -142,7 +148,7 @@ def _ranking(tuning: Tuning, details: bool) -> Section:
     if details:
         columns.insert(-1, replace(column("race\ntrials", shown, lambda one: one["race_trials"]), is_spare=True))
     table = [Table([columns[0], *tables.filled(columns[1:-1]), columns[-1]])] if shown else []
-    return [*table, Paragraph(" ".join([*_legend(tuning), *_untried(untried)]), "quiet")]
+    return [*table, Paragraph(" ".join([*_legend(tuning), *_untried(untried), *_remedies(tuning)]), "quiet")]
 
 
 def speedup_text(candidate: Candidate, tuning: Tuning) -> str:
@@ -172,10 +178,19 @@ def _legend(tuning: Tuning) -> list[str]:
 
 
 def _untried(untried: Sequence[Candidate]) -> list[str]:
-    counts = Counter(str(one["reason"]).startswith("it builds on") for one in untried)
+    counts = Counter(bool(one["held_back_by"]) for one in untried)
     built = [f"{counts[True]:,} that build on a loser"] if counts[True] else []
     late = [f"{counts[False]:,} for lack of time ({_MORE_TIME})"] if counts[False] else []
     return [f"Not tried: {' and '.join(late + built)}."] if untried else []
+
+
+def _remedies(tuning: Tuning) -> list[str]:
+    remedies = []
+    if _ran_out(tuning) and tuning["scoring_s"] > _COSTLY_SCORING * tuning["budget_s"]:
+        remedies.append(f"Scoring took {tuning['scoring_s']:,.0f} s: a short --quality FILE or --max-kl none saves it.")
+    if any(one["outcome"] == "timeout" for one in tuning["candidates"]):
+        remedies.append("To give those that were stopped longer, pass --retry-failed and a higher --budget.")
+    return remedies
 
 
 def _recipe(tuning: Tuning) -> Section:

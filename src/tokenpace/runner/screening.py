@@ -6,6 +6,7 @@ from math import inf
 from tokenpace.errors import MeasureError
 from tokenpace.policies.costs import may_compile
 from tokenpace.policies.race import Screening
+from tokenpace.policies.standings import TOO_SLOW
 from tokenpace.records import Compilation, Job, Trial
 from tokenpace.runner.executor import Executor
 from tokenpace.worker.handle import Worker
@@ -31,15 +32,15 @@ def inspect(executor: Executor, screening: Screening) -> None:
 def _warm_up(executor: Executor, screening: Screening, worker: Worker, job: Job) -> None:
     """Warm a worker up. On a CPU a few tokens are enough, unless it compiles."""
     seconds = screening.warm_up_seconds
-    executor.pool.time_limit.allow(seconds, f"too slow: its warm-up was stopped after {seconds:,.0f} s")
+    executor.pool.time_limit.allow(seconds, _complaint(screening, f"its warm-up took over {seconds:,.0f} s"))
     is_brief = worker.loaded.pausing == "fair" and not may_compile(worker.loaded.settings)
     if is_brief and job.ignore_eos and screening.trial_seconds < inf:
-        _refuse_if_hopeless(worker, job, screening.trial_seconds)
+        _refuse_if_hopeless(screening, worker, job)
     for warm_up in executor.workload.warm_ups(worker, job.case, "warm-up/screening", max(1, executor.plan.warmup)):
         _run(executor, worker, warm_up.cut_to(_PROBE_TOKENS) if is_brief else warm_up)
 
 
-def _refuse_if_hopeless(worker: Worker, job: Job, most_seconds: float) -> None:
+def _refuse_if_hopeless(screening: Screening, worker: Worker, job: Job) -> None:
     """Fail a candidate if a sliver of the work shows that the whole would take too long.
 
     The first run of anything may be slow, so it takes two to condemn it.
@@ -57,17 +58,21 @@ def _refuse_if_hopeless(worker: Worker, job: Job, most_seconds: float) -> None:
         growing = max(0.0, trace.ticks[0] - trace.start - step)
         return growing * len(batch[0].ids) / len(short[0].ids) + step * tokens
 
-    if projected() > most_seconds and (seconds := projected()) > most_seconds:
-        raise MeasureError("timeout", f"too slow: a trial would take about {seconds:,.0f} s")
+    if projected() > screening.trial_seconds and (seconds := projected()) > screening.trial_seconds:
+        raise MeasureError("timeout", _complaint(screening, f"a trial would take about {seconds:,.0f} s"))
 
 
 def _trial(executor: Executor, screening: Screening, worker: Worker, job: Job) -> Trial:
     seconds = screening.trial_seconds
-    executor.pool.time_limit.allow(seconds, f"too slow: its trial was stopped after {seconds:,.0f} s")
+    executor.pool.time_limit.allow(seconds, _complaint(screening, f"its trial took over {seconds:,.0f} s"))
     for _ in range(_COMPILING_TRIES):
         if not (trial := _run(executor, worker, job)).readings.get("compile_s"):
             return trial
     raise MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
+
+
+def _complaint(screening: Screening, fact: str) -> str:
+    return TOO_SLOW + fact if screening.is_paced else f"{fact}, more than its share of --budget"
 
 
 def _run(executor: Executor, worker: Worker, job: Job) -> Trial:

@@ -44,7 +44,7 @@ class Tuner:
         limit = executor.pool.time_limit
         limit.deadline = monotonic() + move.seconds
         doing = {"screening": "loading", "scoring": "scoring"}.get(move.task)
-        complaint = f"{doing} took over {move.patience:,.0f} s, its share of --budget" if doing else ""
+        complaint = f"{doing} took over {move.patience:,.0f} s, more than its share of --budget" if doing else ""
         limit.allow(move.patience, complaint or f"it hung, with no answer within {move.patience:,.0f} s")
         for name in step.variants:
             with executor.recovery(name, step.case):

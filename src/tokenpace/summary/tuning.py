@@ -39,7 +39,8 @@ class _Result:
         self._finalist = next((name for name in finalists[1:] if name not in standings.bars), None)
         fresh = (one for one in figures["comparisons"] if one["metric"] == standings.goal and self._finalist)
         self._fresh: Comparison | None = next(fresh, None)
-        self._is_decided = bool(finalists) and not self._run.failure(self._baseline, standings.case)
+        has_tried_another = bool((standings.screened.keys() | standings.bars.keys()) - {self._baseline})
+        self._is_decided = bool(finalists) and has_tried_another and not standings.has_no_reference
         self._best = self._choose() if self._is_decided else None
 
     def _choose(self) -> str | None:
@@ -59,6 +60,7 @@ class _Result:
             max_memory_bytes=standings.max_memory,
             budget_s=run.budget.budget or 0,
             spent_s=sum(one.seconds for one in run.spent),
+            scoring_s=sum(one.seconds for one in run.spent if one.task == "scoring"),
             baseline=self._baseline,
             finalist=self._finalist,
             best=best,
@@ -86,6 +88,7 @@ class _Result:
             settings=variant.settings,
             outcome=outcome,
             reason=reason,
+            held_back_by=self._held_back_by(name) if outcome == "untried" else None,
             speedup=self._speedup(name),
             fresh=name == self._finalist and bool(self._fresh),
             peak_memory_bytes=standings.memory(name),
@@ -112,13 +115,15 @@ class _Result:
         standings = self._standings
         if name == self._best:
             return "best", None
+        if name == self._baseline and standings.has_no_reference and not self._run.failure(name, standings.case):
+            return "unscored", f"no quality score, as {standings.scores[name]}"
         if bar := standings.bars.get(name):
             return bar, self._why_barred(name)
         if name not in standings.screened:
-            if parent := standings.held_back_by(name):
-                fate = "lost" if parent in standings.screened or parent in standings.bars else "was not tried"
-                return "untried", f"it builds on {parent}, which {fate}"
-            return "untried", "the budget ran out" if self._is_decided else "the search stopped first"
+            if parent := self._held_back_by(name):
+                return "untried", f"it builds on {parent}, which lost"
+            is_out_of_time = self._run.finished and not standings.has_no_reference
+            return "untried", "the budget ran out" if is_out_of_time else "the search stopped first"
         if not self._best:
             return ("unscored", "no time to score it") if self._is_decided else ("unfinished", "the race did not end")
         if name == self._finalist:
@@ -130,7 +135,17 @@ class _Result:
         leader = self._finalist or self._best
         if standings.awaits_score(name) and standings.speeds.of(name) > standings.speeds.of(leader):
             return "unscored", "no time to score it"
+        if not standings.may_beat(leader, name):
+            return "unfinished", "no time for a final"
         return "close", "too close to call"
+
+    def _held_back_by(self, name: str) -> str | None:
+        """The candidate that lost, among those that this one builds on, however indirectly."""
+        standings = self._standings
+        parent = standings.held_back_by(name)
+        if not parent or parent in standings.screened or parent in standings.bars:
+            return parent
+        return self._held_back_by(parent)
 
     def _why_barred(self, name: str) -> str:
         standings = self._standings

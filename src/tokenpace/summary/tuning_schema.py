@@ -15,6 +15,7 @@ class Candidate(TypedDict):
     settings: Settings  # as they were asked for
     outcome: Outcome
     reason: str | None  # why it lost
+    held_back_by: str | None  # the one for whose sake it was not tried
     speedup: Figure | None  # over the baseline; only a fresh one has an interval
     fresh: bool  # Its speedup is from the final, and not from the race.
     peak_memory_bytes: float | None
@@ -33,6 +34,7 @@ class Tuning(TypedDict):
     max_memory_bytes: int | None
     budget_s: float
     spent_s: float
+    scoring_s: float  # of that
     baseline: str
     finalist: str | None  # the race's winner, which was measured afresh against the baseline
     best: str | None

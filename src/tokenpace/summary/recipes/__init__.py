@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenpace.quoting import for_shell
-from tokenpace.records import Case, Run, Settings
+from tokenpace.records import Experiment, Run, Settings
 from tokenpace.redaction import HIDDEN
 from tokenpace.summary.recipes import llama_cpp, mlx, transformers
 from tokenpace.summary.recipes.python_code import Source
@@ -21,6 +21,7 @@ _SCRIPTS: dict[str, tuple[set[str], Callable[[Source], list[str]]]] = {
     "mlx": (mlx.SETTINGS, mlx.script),
 }
 _OF_ANY_ENGINE = {"engine", "price", "python"}
+_PROMPT_OPTIONS = ("dataset", "dataset_config", "split", "column", "samples", "chat", "template_arg", "ignore_eos")
 # At these values a setting asks for nothing.
 _IDLE = {"batching": "static", "ranks": 1, "pipeline": False, "random_weights": False}
 
@@ -50,7 +51,7 @@ def recipe(run: Run, name: str) -> Recipe:
     except (_Unwritable, KeyError, TypeError, ValueError, AttributeError) as error:
         cause = str(error) if isinstance(error, _Unwritable) else "these settings"  # from another release, or damaged
         why = f"No recipe in the engine's own terms covers {cause}, so this is the command that measures it."
-        return Recipe(_tokenpace_command(asked, source.case), "shell", [why, *notes])
+        return Recipe(_tokenpace_command(asked, run.experiment), "shell", [why, *notes])
     return Recipe(text, language, notes)
 
 
@@ -102,11 +103,23 @@ def _assignments(variables: dict[str, str]) -> list[str]:
     return [f"{name}={for_shell(value)}" for name, value in variables.items()]
 
 
-def _tokenpace_command(settings: Settings, case: Case) -> str:
+def _tokenpace_command(settings: Settings, experiment: Experiment) -> str:
     def text(key: str, value: Any) -> str:
         is_plain = isinstance(value, str) and not key.startswith(("load.", "generate."))  # Those are read as JSON.
         return value if is_plain else json.dumps(value)
 
-    sizes = [(f"--{name.replace('_', '-')}", case.size_text(name).replace(",", "")) for name in case.size_names()]
-    pairs = [("--set", f"{key}={text(key, value)}") for key, value in settings.items()]
-    return " ".join(["tokenpace", "run", *(for_shell(word) for pair in (*sizes, *pairs) for word in pair)])
+    case = experiment.cases[0]
+    words = ["tokenpace", "run"]
+    for name in case.size_names():
+        words += [_flag(name), case.size_text(name).replace(",", "")]
+    for name in _PROMPT_OPTIONS:
+        if isinstance(value := experiment.options.get(name), dict):
+            words += [word for key, inner in value.items() for word in (_flag(name), f"{key}={text(key, inner)}")]
+        elif value:
+            words += [_flag(name)] if value is True else [_flag(name), str(value)]
+    words += [word for key, value in settings.items() for word in ("--set", f"{key}={text(key, value)}")]
+    return " ".join(map(for_shell, words))
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
