@@ -85,7 +85,7 @@ def test_a_llama_cpp_recipe_is_the_engines_own_command(gguf):
     code = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
     spy.write_text(f"#!{sys.executable}\n{code}")
     spy.chmod(0o755)
-    settings = {"threads": 3, "kv_cache": "quantized", "server_args": f"-fa on --alias {shlex.quote(NASTY)}"}
+    settings = {"threads": 3, "kv_cache": "f32", "server_args": f"-fa off --alias {shlex.quote(NASTY)}"}
     hosted = Hosted(gguf, "llama_cpp", **settings)
     hosted.engine._server.stop()
     asked = settings | {"engine": "llama.cpp", "model": gguf, "server": str(spy), "env.GGML_NOTE": NASTY}

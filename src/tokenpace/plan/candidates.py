@@ -63,7 +63,7 @@ def _found(plan: TunePlan, progress: engines.Progress) -> tuple[list[Variant], S
         if not all(parent in variants for parent in space.builds_on.get(name, ())):
             continue  # The note on what it builds on covers it.
         try:
-            variants[name] = _variant(plan, settings | {"name": name}, {})
+            variants[name] = _variant(plan, {"name": name, "engine": baseline.settings["engine"]} | settings, {})
         except InputError as error:
             space.left_out.append(LeftOut(name, str(error)))
     for variant in variants.values():
