@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
 from tokenpace.records.experiment import Budget, Experiment
@@ -98,6 +99,7 @@ class Run:
         self.is_racing = header.experiment.command == "tune"
         self.race_trials: list[Trial] = []
         self.final: Final | None = None
+        self.superseded_trials: list[Trial] = []  # those of its earlier finals
         self.spent: list[Spent] = []
         # How far the run has come since its budget last changed, which spares a policy a search from the start.
         self.latest_trial: Trial | None = None
@@ -178,6 +180,7 @@ class Run:
         if final and not (self.final and self.final.variants == final.variants):
             self.starts |= {name: self.starts[name][-1:] for name in final.variants}
         if self.final and not (final and self.final.variants == final.variants):
+            self.superseded_trials += self.all_trials(self.final.variants, self.experiment.cases[0])
             self._trials, self._stepped_trials = {}, {}
             self.latest_trial = self.latest_case = None
         self.final = final
@@ -240,7 +243,8 @@ class Run:
 
     def has_trials(self, variant: str | None = None) -> bool:
         """Whether this variant, or any, has been measured at all."""
-        return any(variant in (None, name) for name, _ in self._trials)
+        names = chain((name for name, _ in self._trials), (trial.variant for trial in self.race_trials))
+        return any(variant in (None, name) for name in names)
 
     def has_notice(self, code: str) -> bool:
         return any(notice.code == code for notice in self.notices)

@@ -187,7 +187,8 @@ class Executor:
             self._refusals.append(error)
             self._fail(name, None, MeasureError("error", str(error)))
         except MeasureError as error:
-            has_loaded = name in self.run.loaded
+            # A tune's candidates have each loaded alone before they first meet.
+            has_loaded = not self.pool.is_loading(name) if self.run.race_trials else name in self.run.loaded
             # A server that finds its GPU taken just exits, so any death while loading may be for lack of room.
             may_lack_room = error.status == "out_of_memory" or (error.status == "error" and not has_loaded)
             had_company = len(self.pool) > 1 and self.plan.workers == "auto"

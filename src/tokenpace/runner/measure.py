@@ -55,7 +55,7 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Meas
     with closing(Placement(launcher)) as placement:
         plan = build(kind, options)
         if isinstance(plan, TunePlan):
-            plan, variants = with_candidates(plan)
+            plan, variants = with_candidates(plan, display.stage)
         else:
             variants = grid.variants(plan, launcher.defaults if launcher else {})
         redactor = Redactor([variant.settings for variant in variants], plan.secrets())

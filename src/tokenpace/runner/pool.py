@@ -69,6 +69,9 @@ class WorkerPool:
         pausing = loaded.pausing if all(map(has_model_object, self._settings.values())) else None
         return replace(loaded, pausing=pausing, start=replace(loaded.start, in_caller=True))
 
+    def is_loading(self, name: str) -> bool:
+        return name in self._workers and self._workers[name].is_loading
+
     def restart(self, names: Iterable[str]) -> None:
         """Stop every worker, and start these at the same time if they have loaded before.
 
