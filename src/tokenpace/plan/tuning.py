@@ -73,11 +73,11 @@ class LeftOut:
 class RacePlan(TunePlan):
     """A tune with its candidates worked out. A user cannot give these fields, but they are saved with the options."""
 
-    builds_on: dict[str, list[str]]  # for a candidate, those that must do well before it is tried
-    levels: list[Level]
-    left_out: list[LeftOut]
-    fixed: list[str] | None  # the keys of the settings that the user gave, if tune found the candidates itself
-    started: float = Field(exclude=True)  # on the clock of `time.monotonic`
+    builds_on: dict[str, list[str]] = Field({})  # for a candidate, those that must do well before it is tried
+    levels: list[Level] = Field([])
+    left_out: list[LeftOut] = Field([])
+    fixed: list[str] | None = None  # the keys of the settings that the user gave, if tune found the candidates itself
+    started: float = Field(0, exclude=True)  # on the clock of `time.monotonic`
 
 
 def check_tuning(plan: TunePlan, cases: list[Case]) -> None:

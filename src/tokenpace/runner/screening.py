@@ -1,6 +1,7 @@
 """A candidate's first trial in a tune, made so that one which is far too slow costs little."""
 
 from dataclasses import replace
+from itertools import islice
 from math import inf
 
 from tokenpace.errors import MeasureError
@@ -45,7 +46,7 @@ def _refuse_if_hopeless(screening: Screening, worker: Worker, job: Job) -> None:
 
     The first run of anything may be slow, so it takes two to condemn it.
     """
-    batch = job.requests[: job.case.batch_size or 1]
+    batch = list(islice(job.requests, job.case.batch_size or 1))
     short = [replace(one, prompt=one.ids[: max(1, len(one.ids) // _PROBE_SHARE)]) for one in batch]
     probe, tokens = replace(job, requests=short).cut_to(_PROBE_TOKENS), max(one.max_tokens for one in batch)
 
