@@ -22,6 +22,7 @@ from tokenpace.plan.tuning import TunePlan
 @pytest.fixture(autouse=True)
 def sixteen_cores(monkeypatch):
     monkeypatch.setattr(environment, "physical_cores", lambda: 16)
+    monkeypatch.setattr(environment, "emulated_dtypes", lambda: ["bfloat16"])
     monkeypatch.setattr(environment, "cpu_quota", lambda: None)
     monkeypatch.setattr(search_space, "find_spec", lambda name: name == "torchao")
     monkeypatch.setattr(search_space, "which", lambda name: name)
@@ -45,7 +46,7 @@ def test_a_cpu_gets_each_kind_of_setting_and_no_two_candidates_are_alike():
     assert varied >= {"dtype", "quantization", "attention", "compile", "kv_cache", "threads"}
     assert len({json.dumps(settings, sort_keys=True) for settings in found.values()}) == len(found) <= 64
     assert plan.builds_on["dtype=float32 threads=4"] == ["dtype=float32 threads=8"]
-    assert plan.builds_on["quantization=int8 compile=true"] == ["dtype=bfloat16 compile=true"]
+    assert "quantization=int8 dtype=float32 compile=true" in found.keys() - plan.builds_on.keys()
     assert "engine=mlx" not in plan.builds_on and "quantization=int4" not in found and not plan.left_out
 
 
@@ -100,7 +101,7 @@ def test_a_note_keeps_no_secret():
 def test_a_gguf_file_gets_lower_levels_in_one_folder_made_only_of_that_very_file(gguf):
     require(program := shutil.which("llama-quantize"), "llama-quantize")
     shutil.copy(gguf, "tiny.gguf")
-    plan, found = worked_out(model="tiny.gguf", model_folder="made")
+    plan, found = worked_out(model="tiny.gguf", gguf_folder="made")
     level = plan.levels[0]
     assert found["quantization=Q8_0 kv_cache=q8_0"]["model"] == level.path and not Path("made").exists()
     levels.make(level, program, 60)
@@ -108,7 +109,7 @@ def test_a_gguf_file_gets_lower_levels_in_one_folder_made_only_of_that_very_file
     assert "Q8_0" not in [one.name for one in worked_out(model=level.path)[0].levels]
 
     os.utime("tiny.gguf", (0, 0))
-    newer = worked_out(model="tiny.gguf", model_folder="made")[0].levels[0]
+    newer = worked_out(model="tiny.gguf", gguf_folder="made")[0].levels[0]
     Path("tiny.gguf").write_bytes(b"not a model")
     with pytest.raises(MeasureError, match="llama-quantize failed"):
         levels.make(newer, program, 60)
