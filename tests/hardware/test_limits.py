@@ -51,7 +51,8 @@ def test_a_real_run_saves_what_explains_it(monkeypatch, tmp_path):
     assert value(found, "bandwidth_use") == pytest.approx(value(found, "decode_tps") * read / 1e13)
     assert found["memory"]["weights_bytes"] == 538_060_032 and found["memory"]["kv_cache_bytes"] == 19 * 46_080
     elsewhere = cli("report", "run.jsonl", "--json", env=os.environ | {"TOKENPACE_CACHE": "absent"})
-    assert json.loads(elsewhere.stdout) == summary and "Bound by" in tokenpace.read("run.jsonl").render(details=True)
+    assert json.loads(elsewhere.stdout) == summary
+    assert "Near neither limit: " in tokenpace.read("run.jsonl").render(details=True)
     assert "Roofline" in tokenpace.read("run.jsonl").render("html")
 
 

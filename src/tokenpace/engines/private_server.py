@@ -87,7 +87,7 @@ def json_events(capture: Capture) -> Iterator[tuple[float, Any]]:
 def find_program(settings: Settings, default: str, install: str) -> str:
     """Return the path of the program that the setting `server` names, or else of the default one on PATH."""
     if program := which(os.path.expanduser(settings.get("server", default))):  # noqa: PTH111
-        return program
+        return str(program)
     missing = f"server={settings['server']} is no program" if "server" in settings else f"no {default} on PATH"
     raise InputError(f"{missing}: {install}")
 

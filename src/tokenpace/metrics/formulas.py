@@ -144,7 +144,8 @@ def tpot(requests: Requests) -> Floats:
     """Return each request's time per output token after the first tick, or NaN if it cannot be measured."""
     seconds, tokens = requests.last_tick - requests.first_tick, requests.decoded_tokens
     is_timed = (seconds != 0) & (tokens != 0) & ~requests.is_held_back
-    return seconds / np.where(is_timed, tokens, np.nan)
+    per_token: Floats = seconds / np.where(is_timed, tokens, np.nan)
+    return per_token
 
 
 def itl(requests: Requests) -> Floats:
@@ -154,4 +155,5 @@ def itl(requests: Requests) -> Floats:
 
 def latency(requests: Requests) -> Floats:
     """Return the time from each request's start to its last tick."""
-    return requests.last_tick - requests.start
+    seconds: Floats = requests.last_tick - requests.start
+    return seconds

@@ -80,7 +80,7 @@ class Requests(Sequence[Trace]):
         has_next = np.repeat(is_chosen, counts)
         has_next[np.cumsum(counts)[counts > 0] - 1] = False
         ticks = np.frombuffer(column(self._traces, TICKS))
-        return (ticks[1:] - ticks[:-1])[has_next[:-1]]
+        return np.diff(ticks).compress(has_next[:-1])
 
 
 def median_count(counts: NDArray[np.float64]) -> float:

@@ -35,5 +35,6 @@ def as_comparison(run: Run) -> Run:
 def next_step(standings: Standings) -> Step | None:
     view = as_comparison(standings.run)
     names = view.experiment.names
-    step = (alternating if len(names) > 1 and standings.must_run_alone(names) else together).next_step(view)
+    are_apart = len(names) > 1 and standings.must_run_alone(names)
+    step = alternating.next_step(view) if are_apart else together.next_step(view)
     return step and replace(step, title=f"Final, round {step.round.number + 1}: {' against '.join(names[::-1])}")

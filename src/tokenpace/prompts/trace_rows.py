@@ -146,7 +146,8 @@ class _CsvTable:
     def __init__(self, path: Path, found: TraceFormat, separator: str, header_line: int, header: list[str]) -> None:
         self._path, self.format, self._header = path, found, header
         self.separator: str | None = separator
-        self.first_line, self.lines = header_line + 1, islice(_lines(path), header_line, None)
+        self.first_line = header_line + 1
+        self.lines: Iterator[str] = islice(_lines(path), header_line, None)
         self._reader = partial(csv.reader, delimiter=separator, skipinitialspace=True)
         self._width = max(position for position, name in enumerate(header, start=1) if name.strip())
         try:

@@ -11,6 +11,7 @@ from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.heading import heading, short_heading, variants_table
 from tokenpace.report.naming import with_short_names
 from tokenpace.report.numbers import number
+from tokenpace.summary.roofline import BOUNDS
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import case_text, crossovers
 
@@ -105,7 +106,11 @@ def _limit_sentences(figures: Figures) -> Section:
     limits = [row["limit"] for row in figures["rows"] if row["trials"]]
     if len(limits) == 1 and limits[0]["advice"]:
         return [Paragraph(f"{limits[0]['text']} {limits[0]['advice']}")]
-    advice = [f"Bound by {limit['bound']}: {_lowered(limit['advice'])}" for limit in limits if limit["advice"]]
+    advice = [
+        f"{BOUNDS[limit['bound']].capitalize()}: {_lowered(limit['advice'])}"
+        for limit in limits
+        if limit["bound"] and limit["advice"]
+    ]
     gaps = [limit["text"] for limit in limits if not limit["advice"]]
     return [*map(Paragraph, dict.fromkeys(advice)), *(Paragraph(text, "quiet") for text in dict.fromkeys(gaps))]
 

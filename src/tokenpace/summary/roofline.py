@@ -18,7 +18,7 @@ Bound = Literal["memory", "compute", "overhead"]
 
 _NEAR = 0.5  # of a limit; below it, most of the time goes on something else
 _MOST_TOKENS_A_TICK = 1.25
-_BOUNDS = {"memory": "bound by memory bandwidth", "compute": "bound by compute", "overhead": "near neither limit"}
+BOUNDS = {"memory": "bound by memory bandwidth", "compute": "bound by compute", "overhead": "near neither limit"}
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
         bound = "overhead"
     dtype, rounded = found.limits.dtype_for(found.loaded.arithmetic), float(f"{ceiling:.3g}")
     text = (
-        f"{name} is {_BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
+        f"{name} is {BOUNDS[bound]}: it uses {reading:.0%} of the bandwidth and {computing:.0%} of the "
         f"{dtype} compute, and its ceiling is {rounded:,g} tok/s."
     )
     return Limit(

@@ -147,7 +147,8 @@ def _are_short(requests: Requests) -> NDArray[np.bool_]:
 
 
 def _are_cut(requests: Requests) -> NDArray[np.bool_]:
-    return requests.prompt_tokens < 0.97 * requests.least_prompt_tokens - 1
+    are_cut: NDArray[np.bool_] = requests.prompt_tokens < 0.97 * requests.least_prompt_tokens - 1
+    return are_cut
 
 
 def _unasked_hits(requests: Requests) -> Floats:

@@ -31,7 +31,8 @@ class Placement:
         """Start a variant's ranks, and ask each to load. `spawn` may start one that is not sharded."""
         size = load.settings.get("ranks", 1)
         if size == 1:
-            return [self._early.pop(load.variant, None) or Process.loading(load, log, spawn=spawn)]
+            early = self._early.pop(load.variant, None)
+            return [early or Process.loading(load, log, spawn=spawn)]
         ports = _free_ports(size)
         if not self.launcher:
             return [Process.loading(load, log, Place(rank, size, rank, size, ports)) for rank in range(size)]

@@ -3,6 +3,7 @@
 import re
 import shlex
 from math import ceil
+from typing import Any
 
 from tokenpace.quoting import for_shell
 from tokenpace.summary.recipes.python_code import Source
@@ -20,7 +21,7 @@ def command(source: Source) -> tuple[dict[str, str], list[str]]:
     tokens = (case.prompt_tokens or source.longest_prompt) + (case.generation_tokens or 0) + 1
     context, step = slots * ceil(tokens / _CONTEXT_STEP) * _CONTEXT_STEP, in_effect["prefill_step_size"]
     is_on_the_hub = _HUB_NAME.fullmatch(model) and not model.lower().endswith(".gguf")
-    lines = [
+    lines: list[list[Any]] = [
         [asked.get("server", "llama-server"), "--hf-repo" if is_on_the_hub else "--model", model],
         ["--device", "none" if is_on_cpu else in_effect["device"], "--threads", in_effect["threads"]],
         ["--cache-type-k", in_effect["kv_cache"], "--cache-type-v", in_effect["kv_cache"]],
