@@ -8,6 +8,10 @@ import pytest
 from helpers import COMMAND, cli, scripted
 
 import tokenpace
+from tokenpace.plan.build import flag_name
+from tokenpace.plan.options import LoadPlan, RunPlan, TokenizePlan
+from tokenpace.plan.profile import ProfilePlan
+from tokenpace.plan.tuning import TunePlan
 
 SCRIPTED = ["run", "--engine", "scripted", "-p", "8", "-g", "4", "-n", "3"]
 
@@ -21,6 +25,27 @@ def test_the_public_names():
 def test_version_and_examples():
     assert re.fullmatch(r"tokenpace \d+\.\d+\.\d+\n", cli("--version").stdout)
     assert "tokenpace run MODEL --dtype float32" in cli("run", "--help").stdout
+
+
+@pytest.mark.parametrize("kind", [RunPlan, TunePlan, ProfilePlan, TokenizePlan, LoadPlan])
+def test_help_has_every_flag_once_and_the_common_ones_first(kind):
+    text = cli(kind.command, "--help").stdout
+    titles = re.findall(r"^(\w[\w ]+):$", text, re.MULTILINE)
+    assert titles[:2] == ["Arguments", "Common"] and titles[-1] == "Files and output"
+    assert "--prompt-tokens" in text.partition("Common:")[2].partition("\n\n")[0]
+    listed = re.findall(r"^  (?:-\w+, )*(--[\w-]+)", text, re.MULTILINE)
+    assert sorted(listed) == sorted(
+        [*map(flag_name, kind.flags()), "--plan", "--details", "--json", "--verbose", "--help"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("tu", ["tune"]), ("load --max-s", ["--max-search-time"]), ("run --quality --no-l", ["--no-limits"])],
+)
+def test_a_shell_can_complete_commands_and_flags(typed, offered):
+    words = {"COMP_WORDS": f"tokenpace {typed}", "COMP_CWORD": str(len(typed.split()))}
+    assert cli(env=os.environ | words | {"_TOKENPACE_COMPLETE": "complete_bash"}).stdout.split() == offered
 
 
 def test_the_parent_imports_no_ml_library():

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenpace.cli.flags import with_flags
+from tokenpace.cli.help import SectionedCommand
 from tokenpace.cli.optional_values import OptionalValuesCommand
 from tokenpace.cli.output import plain_errors, show, show_answer
 from tokenpace.cli.progress import StderrDisplay
@@ -20,7 +21,6 @@ from tokenpace.plan.tuning import TunePlan
 from tokenpace.report.saving import SUFFIXES, take_report_file
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,  # its panels cut long flags short
     pretty_exceptions_enable=False,  # they can print local variables, and so secrets
@@ -39,6 +39,9 @@ Target = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="FILE", help="Write the report to this file."),
 ]
+
+_LENGTHS = ("prompt_tokens", "generation_tokens")
+_SIZES = (*_LENGTHS, "batch_size")
 
 
 def _print_version(wanted: bool) -> None:
@@ -59,6 +62,9 @@ def _main(
     Examples:
       tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct -p 64,512 -g 32 -b 1,4
       tokenpace run MODEL --vary dtype=bfloat16,float32
+      tokenpace tune MODEL
+      tokenpace profile MODEL
+      tokenpace load URL --find concurrency --slo ttft.p90=1s
       tokenpace compare main.jsonl branch.jsonl --fail-if-slower 5%
 
     Exit codes: 0 all measured, 1 something was not, 2 bad input, 3 the gate tripped, 130 interrupted.
@@ -66,7 +72,7 @@ def _main(
 
 
 @app.command(cls=OptionalValuesCommand)
-@with_flags(RunPlan)
+@with_flags(RunPlan, *_SIZES, "dtype", "vary", "variant", "dataset", "quality", "fail_if_slower", "output")
 def run(
     subject: Model = None,
     *,
@@ -96,7 +102,7 @@ def run(
 
 
 @app.command(cls=OptionalValuesCommand)
-@with_flags(TunePlan)
+@with_flags(TunePlan, *_SIZES, "goal", "max_kl", "max_memory", "budget", "output")
 def tune(
     subject: Model = None,
     *,
@@ -106,9 +112,9 @@ def tune(
     verbose: Verbose = False,
     **options: Any,
 ) -> None:
-    """Find the fastest way to run a model here, within limits on quality and memory.
+    """Find the fastest way to run a model on this machine.
 
-    It finds the candidates itself, unless --vary or --variant give them.
+    It keeps within limits on quality and memory, and finds the candidates itself unless --vary or --variant give them.
 
     \b
     Examples:
@@ -119,8 +125,8 @@ def tune(
     _measure(TunePlan, "model", subject, options | {"plan": plan}, as_json=as_json, verbose=verbose, details=details)
 
 
-@app.command()
-@with_flags(ProfilePlan)
+@app.command(cls=OptionalValuesCommand)
+@with_flags(ProfilePlan, *_SIZES, "dtype", "vary", "output", "perfetto")
 def profile(
     subject: Model = None,
     *,
@@ -144,8 +150,8 @@ def profile(
     _measure(ProfilePlan, "model", subject, options, as_json=as_json, verbose=verbose, details=details, target=target)
 
 
-@app.command()
-@with_flags(TokenizePlan)
+@app.command(cls=SectionedCommand)
+@with_flags(TokenizePlan, "prompt_tokens", "batch_size", "dataset", "vary", "output")
 def tokenize(
     subject: Model = None,
     *,
@@ -155,7 +161,9 @@ def tokenize(
     verbose: Verbose = False,
     **options: Any,
 ) -> None:
-    """Measure a tokenizer: by default, one text at a time against one batched call.
+    """Measure a tokenizer.
+
+    By default it compares one text at a time with one batched call.
 
     \b
     Examples:
@@ -168,7 +176,7 @@ def tokenize(
 
 
 @app.command(cls=OptionalValuesCommand)
-@with_flags(LoadPlan)
+@with_flags(LoadPlan, *_LENGTHS, "concurrency", "rate", "slo", "find", "turns", "trace", "tokenizer", "output")
 def load(
     subject: Annotated[str | None, typer.Argument(metavar="URL", help="The server, with or without /v1.")] = None,
     *,
@@ -178,13 +186,13 @@ def load(
     verbose: Verbose = False,
     **options: Any,
 ) -> None:
-    """Measure an OpenAI-compatible server.
+    """Measure an OpenAI-compatible server, and find its capacity.
 
     \b
     Examples:
       tokenpace load http://127.0.0.1:8000 -p 512 -g 128 -c 1,8,64
       tokenpace load URL --rate 2,4,8 --duration 30 --slo ttft=500ms,tpot=50ms
-      tokenpace load URL --turns 5 --think-time 5 -p 50..400 --find concurrency --slo ttft.p90=1s,tpot=100ms
+      tokenpace load URL --turns 5 --think-time 5 --find concurrency --slo ttft.p90=1s,tpot=100ms
       tokenpace load URL --trace azure.csv --speed 1,2,4 --server-metrics
       tokenpace load --set 'launch=llama-server -m a.gguf --port {port}'
     """
@@ -257,7 +265,7 @@ def history(
     details: Details = False,
     as_json: Json = False,
 ) -> None:
-    """Find the runs of one experiment at which speed or memory really changed.
+    """Find the runs at which speed or memory really changed.
 
     \b
     Examples:
@@ -279,7 +287,9 @@ def fit(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Work out a model's memory and speed ceiling from its config; no weights are downloaded.
+    """Work out whether a model will fit, and its speed ceiling.
+
+    It reads the model's config, and downloads no weights.
 
     \b
     Example:
@@ -294,7 +304,7 @@ def fit(
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
-    """Show this machine's devices, limits and engines, and what would disturb a measurement."""
+    """Show this machine's devices, limits, engines and noise."""
     from tokenpace import api
     from tokenpace.report.advice import doctor_layout
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from typer.core import TyperCommand
-
+from tokenpace.cli.help import SectionedCommand
 from tokenpace.plan.options import BUILT_IN
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -37,6 +36,6 @@ def _spelled(word: str, following: str) -> str:
     return word if not following.startswith("-") and is_own(following) else f"{word}={when_bare}"
 
 
-class OptionalValuesCommand(TyperCommand):
+class OptionalValuesCommand(SectionedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, list(map(_spelled, args, [*args[1:], "-"])))

@@ -29,7 +29,15 @@ from tokenpace.plan.values import (
 from tokenpace.records import CommandName, Variant
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUPS = ("Cases", "Traffic", "Real prompts", "Settings", "Method", "Gate", "Output")
+GROUPS = (  # the sections of --help
+    "Sizes",
+    "Traffic",
+    "Real prompts",
+    "What to run and compare",
+    "How to measure",
+    "Targets and gates",
+    "Files and output",
+)
 CASES, TRAFFIC, PROMPTS, SETTINGS, METHOD, GATE, OUTPUT = GROUPS
 SWITCH = ""
 BUILT_IN = "built-in"  # what --quality is with no file
@@ -202,7 +210,7 @@ class RunPlan(LocalPlan, GeneratingPlan):
     default_settings: ClassVar[dict[str, Any]] = {"model": DEFAULT_MODEL, "engine": "transformers"}
 
     engine: Annotated[Any, Setting(
-        SETTINGS, "NAME", "transformers, mlx or llama.cpp. Default: by the model's format.")] = None
+        SETTINGS, "NAME", "transformers, mlx, llama.cpp or vllm. Default: by the model's format.")] = None
     device: Annotated[Any, Setting(SETTINGS, "NAME", "cpu, mps, cuda, cuda:N or cuda:all. Default: the best.")] = None
     dtype: Annotated[Any, Setting(SETTINGS, "NAME", "fp32, fp16 or bf16. Default: the model's.")] = None
     random_weights: Annotated[Any, Setting(SETTINGS, SWITCH, "Build the model from its config alone.")] = None
