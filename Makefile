@@ -3,8 +3,8 @@ BIN := .venv/bin
 
 .PHONY: demo test check lint
 
-demo: .venv/installed
-	$(BIN)/tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 -p 64,256 -g 16 --max-time 20
+demo: .venv/installed-for-use
+	$(BIN)/tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 -p 64 -g 16 --vary attention=sdpa,eager
 
 test: .venv/installed .venv/old/installed
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -23,9 +23,17 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: pyproject.toml constraints.txt
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+$(BIN)/python:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+
+.venv/installed-for-use: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
 	touch $@
 
 # An environment with the oldest supported transformers and no tokenpace, for the tests of `python=`.

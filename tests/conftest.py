@@ -1,6 +1,8 @@
 import os
 import shutil
+import signal
 import sys
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
@@ -14,9 +16,26 @@ os.environ["PYTHONPATH"] = PLUGIN
 os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # as in a worker
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools/llama/bin")  # where .ci/run puts it
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+# A shell's background job ignores SIGINT and passes that on, and some tests interrupt the command that they start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+HOW_TO_GET = {
+    "llama-server": "micromamba create -p .tools/llama -c conda-forge llama.cpp, or any build on PATH",
+    "llama-quantize": "it comes with llama-server",
+    "mlx": "pip install '.[mlx]'",
+    "Chromium": "apt-get install chromium",
+}
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says what was skipped, in one line for each reason."""
+    reasons = Counter(one.longrepr[2].removeprefix("Skipped: ") for one in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.most_common():
+        remedies = [f" ({how})" for what, how in HOW_TO_GET.items() if what in reason]
+        terminalreporter.write_line(f"Skipped {count}: {reason}{''.join(remedies)}")
 
 
 @pytest.fixture(autouse=True)

@@ -89,13 +89,13 @@ def test_random_weights_and_fit_take_the_checkpoints_dtype(tiny, kind, outer, in
 
 @pytest.mark.parametrize("kind", ["mistral3", "qwen3_vl"])
 def test_mlx_runs_a_wrappers_text_model(tiny, kind):
-    pytest.importorskip("mlx_lm")
+    pytest.importorskip("mlx_lm", reason="needs the mlx extra")
     (trace,) = Hosted(tiny(kind), "mlx").run(PROMPTS[:1], limits=4, batch=1)
     assert trace.fingerprint == fingerprint(PROMPTS[0], tiny_models.greedy(tiny(kind), PROMPTS[0], 4))
 
 
 def test_mlx_gives_gpt_oss_random_weights_in_bfloat16(tiny):
-    pytest.importorskip("mlx_lm")
+    pytest.importorskip("mlx_lm", reason="needs the mlx extra")
     assert Hosted(with_dtypes(tiny("gpt_oss"), None), "mlx", random_weights=True).settings["dtype"] == "bfloat16"
 
 

@@ -130,7 +130,7 @@ def test_a_script_is_read_as_python_reads_it():
 def test_a_function_changes_an_mlx_model(tiny):
     from tokenpace.engines import mlx
 
-    require(not mlx.missing(), "mlx-lm")
+    require(not mlx.missing(), "the mlx extra")
     plain, patched = Hosted(tiny(), "mlx"), Hosted(tiny(), "mlx", setup="fuse.py:fewer_layers")
     assert patched.loaded.weights_bytes < plain.loaded.weights_bytes and "fuse.py" in patched.loaded.libraries
     assert patched.run(batch=1)[0].fingerprint != plain.run(batch=1)[0].fingerprint

@@ -29,7 +29,7 @@ def check_pausing_changed_no_token(run):
 
 
 def test_every_engine_gives_the_same_tokens_when_it_takes_turns(tiny, gguf, no_orphans):
-    pytest.importorskip("mlx_lm")
+    pytest.importorskip("mlx_lm", reason="needs the mlx extra")
     require((old := ROOT / ".venv/old/bin/python").exists(), "the environment that `make test` sets up")
     Path("prompts.txt").write_text("one two three\nfour\nfive six\n")
     variants = [{"model": tiny(), "engine": engine, "device": "cpu"} for engine in ("transformers", "mlx")]

@@ -71,7 +71,7 @@ def test_a_compiling_recipe_has_the_engines_options(tiny):
 
 @pytest.mark.parametrize(("settings", "batch"), [({"dtype": "float16", "quantization": "int4"}, 1), ({}, 2)])
 def test_an_mlx_recipe_gives_the_engines_model_and_options(tiny, settings, batch):
-    require(find_spec("mlx_lm"), "mlx-lm")
+    require(find_spec("mlx_lm"), "the mlx extra")
     import mlx.core as mx
 
     engine, names = pasted(tiny(), "mlx", Case(8, 6, batch), **settings)

@@ -219,6 +219,6 @@ def test_an_embedding_kept_in_float32_does_not_widen_the_cache(tiny):
 def test_every_engine_finds_the_same_shape(tiny, gguf):
     shape = Hosted(tiny()).loaded.shape
     assert Model([Path(gguf)]).shape("f32") == shape
-    pytest.importorskip("mlx_lm")
+    pytest.importorskip("mlx_lm", reason="needs the mlx extra")
     assert Hosted(tiny(), "mlx").loaded.shape == shape
     assert Hosted(tiny("gpt_oss"), "mlx", random_weights=True).loaded.shape == Hosted(tiny("gpt_oss")).loaded.shape

@@ -129,7 +129,7 @@ def test_what_cannot_be_done_with_an_object_is_refused(tiny, model):
 
 
 def test_an_mlx_object_runs_on_mlx(tiny):
-    require(not mlx.missing(), "mlx-lm")
+    require(not mlx.missing(), "the mlx extra")
     from mlx_lm import load
 
     model, tokenizer = load(tiny())
