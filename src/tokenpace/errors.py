@@ -24,11 +24,12 @@ class InputError(ValueError):
 class MeasureError(Exception):
     """One case or variant could not be measured. The others still can."""
 
-    def __init__(self, status: Status, message: str, is_death: bool = False) -> None:
+    def __init__(self, status: Status, message: str, is_death: bool = False, is_lost: bool = False) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.is_death = is_death  # a process ended, so its last output may say why
+        self.is_lost = is_lost  # the worker itself is gone, and not just something that it had started
 
 
 class ChildDied(MeasureError):

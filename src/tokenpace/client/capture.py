@@ -20,7 +20,7 @@ class Capture:
     """Collects one response's bytes cheaply, and moves them to a spool file as they pile up."""
 
     __slots__ = (
-        *("max_tokens", "due", "sent", "status", "error", "is_over", "request", "conversation", "turn"),
+        *("max_tokens", "due", "sent", "status", "error", "is_over", "request", "number", "turn"),
         *("_spool", "_blocks", "_times", "_chunks", "_size", "_allowed", "_packed_reads"),
     )
 
@@ -32,7 +32,7 @@ class Capture:
         self.error: str | None = None
         self.is_over = False
         self.request: Any = None  # what its sender wants to remember of the request
-        self.conversation: int | None = None
+        self.number = 0  # its place in the job, or that of its conversation
         self.turn: int | None = None
         self._packed_reads = 0
         self._spool = spool

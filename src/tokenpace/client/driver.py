@@ -4,10 +4,10 @@ import asyncio
 from array import array
 from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from math import ceil
 from statistics import fmean
 from time import perf_counter, process_time
@@ -22,8 +22,10 @@ from tokenpace.client.conversation import next_turn, read_in_slices
 from tokenpace.client.events import StreamError
 from tokenpace.client.http import Client, Hold
 from tokenpace.client.pacing import TIMER_STEP, StartThrottle, until
-from tokenpace.records import Job, Readings, Request
+from tokenpace.records import Deal, Job, Readings, Request
 from tokenpace.records.spool import Spool
+
+Work = Callable[[], Coroutine[None, None, None]]
 
 _CONNECT_AHEAD = 0.25  # seconds before a request is due
 _FIRST_WAVE_WAIT = 3.0  # Waiting longer for the slowest connection would get the others closed as idle.
@@ -44,8 +46,13 @@ class _Built(NamedTuple):
     conversation: Request | None  # the request itself, if it is a conversation's turn
 
 
+async def at_once() -> float:
+    """The start of a job that waits for no other client."""
+    return perf_counter()
+
+
 class Driver:
-    """Sends one job's requests and captures the responses.
+    """Sends one job's requests, or those that it was dealt, and captures the responses.
 
     The constructor builds as many request bodies as it can, so that this work is outside the clock.
     """
@@ -68,6 +75,11 @@ class Driver:
         self._watch_period = watch_period
         self._client, self._url, self._job, self._body, self._describe = client, url, job, body, describe
         self._width = min(job.case.concurrency or job.case.batch_size or 1, len(job.requests))
+        deal = job.deal or Deal()
+        self._users = deal.users(self._width)
+        numbers = partial(deal.requests, len(job.requests), self._width if job.due is None else None)
+        self._numbers = numbers()
+        self._next_number = next(self._numbers, None)
         self._begun = self._finished_reads = 0
         self._is_draining = False
         self._unpacked: deque[Capture] = deque()
@@ -75,11 +87,11 @@ class Driver:
         self._waits = array("d")
         self._prebuilt: dict[int, _Built] = {}
         size = 0
-        for index in range(_PREBUILT_WAVES * self._width if job.duration else len(job.requests)):
-            self._prebuilt[index] = self._build(job.requests[index])
-            size += len(self._prebuilt[index].body)
+        for index, number in enumerate(islice(numbers(), _PREBUILT_WAVES * len(self._users) if job.duration else None)):
+            self._prebuilt[number] = self._build(job.requests[number])
+            size += len(self._prebuilt[number].body)
             is_enough = size > _PREBUILT_BYTES or (job.case.speed and index >= _PREBUILT_TRACE_ROWS)
-            if is_enough and index >= self._width:
+            if is_enough and index >= len(self._users):
                 break
 
     def _build(self, request: Request) -> _Built:
@@ -94,11 +106,15 @@ class Driver:
     def send_all(
         self,
         progress: Callable[[str], None],
-        beside: Callable[[], Awaitable[None]] | None = None,
+        beside: Work | None = None,
         around: AbstractAsyncContextManager[None] | None = None,
+        choose_start: Callable[[], Awaitable[float]] = at_once,
     ) -> None:
-        """Run the job, with `beside` as a task and within `around`, and leave its captures in `captures`."""
-        uvloop.run(self._run(progress, beside, around or nullcontext()))
+        """Run the job, with `beside` as a task and within `around`, and leave its captures in `captures`.
+
+        `choose_start` is awaited once the first wave has connected, and gives the moment at which the job starts.
+        """
+        uvloop.run(self._run(progress, beside, around or nullcontext(), choose_start))
 
     def drain(self) -> None:
         """Start no more requests."""
@@ -131,29 +147,33 @@ class Driver:
     async def _run(
         self,
         progress: Callable[[str], None],
-        beside: Callable[[], Awaitable[None]] | None,
+        beside: Work | None,
         around: AbstractAsyncContextManager[None],
+        choose_start: Callable[[], Awaitable[float]],
     ) -> None:
-        async def from_the_start(work: Callable[[], Awaitable[None]]) -> None:
-            await self._go.wait()
-            await work()
-
-        self._go = asyncio.Event()
+        self._connected, self._go = asyncio.Event(), asyncio.Event()
         self._pauses: set[asyncio.Future[None]] = set()
         async with around, self._client.session() as self._session, asyncio.TaskGroup() as tasks:
-            helpers = filter(None, [partial(self._watch, progress), beside])
-            running = [tasks.create_task(from_the_start(work)) for work in helpers]
             self._sending = tasks.create_task(self._closed_loop() if self._job.due is None else self._open_loop())
+            if self._job.due is None and self._users and not self._job.stagger:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._connected.wait(), _FIRST_WAVE_WAIT)
+            self._start = await choose_start()
+            await until(self._start)
+            cpu_at_start = process_time()
+            self._go.set()
+            running = [tasks.create_task(work()) for work in filter(None, [partial(self._watch, progress), beside])]
             await asyncio.wait([self._sending])
-            self._begin()
-            self._busy = (process_time() - self._cpu_at_start) / max(perf_counter() - self._start, TIMER_STEP)
+            self._busy = (process_time() - cpu_at_start) / max(perf_counter() - self._start, TIMER_STEP)
             for task in running:
                 task.cancel()
 
-    def _begin(self) -> None:
-        if not self._go.is_set():
-            self._start, self._cpu_at_start = perf_counter(), process_time()
-            self._go.set()
+    def _take_number(self) -> int:
+        """Return the place in the job of the next request to send."""
+        number, self._next_number = self._next_number, next(self._numbers, None)
+        assert number is not None
+        self._begun += 1
+        return number
 
     def _may_start(self) -> bool:
         return not (self._is_draining or (self._job.duration and perf_counter() - self._start >= self._job.duration))
@@ -183,13 +203,11 @@ class Driver:
         self.finished, self.failed = self.finished + 1, self.failed + bool(capture.error)
         self.latest_finished, self._finished_reads = capture, self._finished_reads + capture.reads
 
-    async def _visit(self, hold: Hold | None = None, due: float | None = None) -> Capture:
-        """Send the job's next request, and the rest of its conversation. Return the first one's capture."""
-        number, self._begun = self._begun, self._begun + 1
+    async def _visit(self, number: int, hold: Hold | None = None, due: float | None = None) -> Capture:
+        """Send one of the job's requests, and the rest of its conversation. Return the first one's capture."""
         built = self._prebuilt.pop(number, None) or self._build(self._job.requests[number])
         first = capture = Capture(built.max_tokens, due, self._spool)
-        if built.conversation:
-            capture.conversation, capture.turn = number, 1
+        capture.number, capture.turn = number, 1 if built.conversation else None
         await self._send(built, capture, hold)
         while built.conversation and built.conversation.later_turns and not capture.error:
             ready, turn = perf_counter() + self._job.think_time, (capture.turn or 0) + 1
@@ -203,7 +221,7 @@ class Driver:
             if not await self._pause_until(ready):
                 break
             capture = Capture(built.max_tokens, None, self._spool)
-            capture.conversation, capture.turn = number, turn
+            capture.number, capture.turn = number, turn
             await self._send(built, capture, None)
         return first
 
@@ -215,40 +233,40 @@ class Driver:
         async def join_first_wave(number: int) -> None:
             """Wait until all streams have connected, since connecting would delay the reading of first tokens."""
             connected.add(number)
-            if len(connected) == self._width:
-                self._begin()
+            if len(connected) == len(self._users):
+                self._connected.set()
             await self._go.wait()
             await throttle.wait()
 
         def has_more() -> bool:
-            return self._begun < len(self._job.requests)
+            return self._next_number is not None
 
         async def user(number: int) -> None:
             if self._job.stagger:
-                self._begin()
+                await self._go.wait()
                 ready = self._start + self._job.stagger * number / self._width
             else:
-                first = await self._visit(partial(join_first_wave, number))
+                first = await self._visit(self._take_number(), partial(join_first_wave, number))
                 self._waits.append(max(0.0, first.sent - self._start))
                 ready = perf_counter() + self._job.think_time
             while has_more() and await self._pause_until(ready):
                 await throttle.wait()
                 if has_more() and self._may_start():
-                    self._waits.append(max(0.0, (await self._visit()).sent - ready))
+                    self._waits.append(max(0.0, (await self._visit(self._take_number())).sent - ready))
                 ready = perf_counter() + self._job.think_time
 
-        asyncio.get_running_loop().call_later(_FIRST_WAVE_WAIT, self._begin)
-        await asyncio.gather(*map(user, range(self._width)))
+        await asyncio.gather(*map(user, self._users))
 
     async def _open_loop(self) -> None:
         """Start each request when it is due, however many are still under way."""
-        self._begin()
+        assert self._job.due is not None
+        await self._go.wait()
         async with asyncio.TaskGroup() as tasks:
-            for offset in self._job.due or ():
-                due = self._start + _CONNECT_AHEAD + offset
+            while self._next_number is not None:
+                due = self._start + _CONNECT_AHEAD + self._job.due[self._next_number]
                 if not await self._pause_until(due - _CONNECT_AHEAD):
                     break
-                tasks.create_task(self._visit(partial(until, due), due))
+                tasks.create_task(self._visit(self._take_number(), partial(until, due), due))
                 await asyncio.sleep(0)  # Many may be due at once, and the streams must be read between them.
 
     async def _watch(self, progress: Callable[[str], None]) -> None:

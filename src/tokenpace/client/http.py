@@ -5,13 +5,14 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+import uvloop
 from yarl import URL
 
 from tokenpace.client import tap
@@ -127,6 +128,14 @@ class Client:
                 url = self.url("/models")
                 (await session.get(url, proxy=self._proxy, allow_redirects=False, trace_request_ctx=context)).close()
         self.reuses_connections = context["reused"]
+
+    def why_unreachable(self) -> str | None:
+        """Return why the server gives no answer, or None if it gives any."""
+        try:
+            uvloop.run(replace(self, timeout=_CONNECT_SECONDS).fetch("/models"))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return str(error) or "it timed out"
+        return None
 
     async def fetch(self, path: str, payload: Any = None) -> tuple[int, Any]:
         """Send a plain request. Return its status and its JSON, or text that says what came instead of JSON."""

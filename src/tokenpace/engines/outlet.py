@@ -1,7 +1,9 @@
 """A line to the parent while a long job runs, for an engine whose requests end one by one. Standard library only."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from statistics import median
 from typing import Literal, Protocol, runtime_checkable
 
 from tokenpace.engines.stopwatch import Stopwatch
@@ -11,10 +13,48 @@ from tokenpace.records import Job, Series, Trace
 Ending = Literal["drain", "abort"]
 
 
+@dataclass(frozen=True)
+class Tally:
+    """How a load test is going. As text it is the live line, and no figure comes from it."""
+
+    done: int
+    under_way: int
+    failed: int
+    tokens_per_s: float
+    ttft_s: float | None
+    seconds_left: float
+
+    @classmethod
+    def total(cls, parts: Sequence["Tally"]) -> "Tally":
+        """Add up several clients' tallies."""
+        ttfts = [part.ttft_s for part in parts if part.ttft_s is not None]
+        return cls(
+            sum(part.done for part in parts),
+            sum(part.under_way for part in parts),
+            sum(part.failed for part in parts),
+            sum(part.tokens_per_s for part in parts),
+            median(ttfts) if ttfts else None,
+            max(part.seconds_left for part in parts),
+        )
+
+    def __str__(self) -> str:
+        parts = [f"{self.done:,} done", f"{self.under_way:,} under way", f"{self.tokens_per_s:,.0f} tok/s"]
+        if self.ttft_s is not None:
+            parts.append(f"TTFT {1000 * self.ttft_s:,.0f} ms")
+        parts.append(f"{self.failed:,} failed")
+        if seconds := round(self.seconds_left):  # A trace may take days, which its user should see at once.
+            parts.append(f"{timedelta(seconds=seconds)} left")
+        return ", ".join(parts)
+
+
 @dataclass
 class Outlet:
     save: Callable[[list[Trace]], None]  # takes the next requests in order, so that a crash cannot lose them
+    has_room: Callable[[], bool]  # whether saving would not have to wait for the parent
+    report: Callable[[Tally], None]
     ending: Callable[[], Ending | None]  # whether the parent has asked for the job to end early
+    ready: Callable[[], None]  # says that this worker is waiting for the others to which its job was dealt
+    released: Callable[[], float | None]  # once they all are, the reading of `perf_counter` at which to go on
     server_metrics: Series | None = None  # The engine sets it, with `perf_counter`'s times.
 
 

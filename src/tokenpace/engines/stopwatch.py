@@ -29,8 +29,12 @@ class Stopwatch:
         progress: Callable[[str], None] = lambda _: None,
         plan: TurnPlan | None = None,
         hand_over: Callable[[], None] = lambda: None,
+        origin: float | None = None,
     ) -> None:
-        """With a `plan` it takes turns: `hand_over` then returns once the other variants have had theirs."""
+        """With a `plan` it takes turns: `hand_over` then returns once the other variants have had theirs.
+
+        Times are counted from `origin`, by default now.
+        """
         self.progress = progress  # It also shows the parent that a long job has not hung.
         self.turns: list[Turn] = []
         self._plan = plan
@@ -41,7 +45,7 @@ class Stopwatch:
         self._steps = 0
         self._is_paused = False
         # When each turn began, and the time on this stopwatch then.
-        self._turn_starts, self._times_at_start = [perf_counter()], [0.0]
+        self._turn_starts, self._times_at_start = [perf_counter() if origin is None else origin], [0.0]
 
     # What an engine reports.
 

@@ -98,7 +98,7 @@ class Judgement:
 def judge(run: Run, variant: str, case: Case) -> Judgement | None:
     """Judge a row, or return None if there are no limits or nothing to go by."""
     slo, trials = Slo.of(run.experiment), run.shown_trials(variant, case)
-    if not slo or not (trials or run.failure(variant, case)):
+    if not slo or not (trials or run.failure(variant, case)) or run.has_lost_a_client(variant, case):
         return None
     requests, misses = sum(len(slo.judged(trial)) for trial in trials), Counter[str]()
     for trial in trials:

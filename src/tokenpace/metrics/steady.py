@@ -129,15 +129,13 @@ def _closed_loop(line: Timeline, users: int, think_time: float) -> list[float]:
     if len(line.visit_ends) <= users:
         return []
     typical = float(np.median(line.ends - line.starts)) + think_time
-    # The drain begins when a user first ends and is not replaced.
-    drain = float(np.min(line.visit_ends, where=line.visit_ends > line.last_arrival, initial=line.ends.max()))
-    begin, end = float(np.sort(line.visit_ends)[users - 1]), drain + think_time - typical
+    begin, end = float(np.sort(line.visit_ends)[users - 1]), line.drain + think_time - typical
     counted = np.flatnonzero((line.starts >= line.visit_starts[users]) & (line.starts <= end))
     if end - begin <= _LEAST_WINDOW * typical or not len(counted):
         return []
     at_work = np.sum(np.clip(line.ends + think_time, begin, end) - np.clip(line.starts, begin, end)) / (end - begin)
     # The drain speeds up the requests that are still under way, so they are taken to have kept their earlier pace.
-    seconds = line.first_ticks - line.starts + line.decode_seconds_at_pace_before(drain + think_time) + think_time
+    seconds = line.first_ticks - line.starts + line.decode_seconds_at_pace_before(line.drain + think_time) + think_time
     stretches = np.array_split(counted, min(len(counted), max(2, len(_edges(begin, end, typical)) - 1)))
     paces = np.array([line.tokens[part].sum() / seconds[part].sum() for part in stretches])
     overall = at_work * line.tokens[counted].sum() / seconds[counted].sum()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenpace.metrics.formulas import Floats, arrivals, completed
 from tokenpace.metrics.requests import Requests
@@ -23,6 +24,7 @@ class Timeline:
     offered_s: float | None  # in an open loop, the time that the arrivals stand for
     visit_starts: Floats  # A visit is a conversation, or else a lone request.
     visit_ends: Floats
+    drain: float  # in a closed loop, when a user first ended and was not replaced
 
     def tokens_by(self, moments: Floats) -> Floats:
         """How many tokens had arrived by each of these moments."""
@@ -58,8 +60,19 @@ def timeline(trial: Trial) -> Timeline | None:
     elif trial.case.speed:
         offered_s = (last - origin) * len(arrived) / (len(arrived) - 1)  # N arrivals span only N-1 gaps.
     starts, ends = traces.start, traces.last_tick
-    visits = _conversation_spans(traces.conversation, starts, ends) if traces[0].turn else (starts, ends)
-    return Timeline(traces, starts, traces.first_tick, ends, traces.generated_tokens, origin, last, offered_s, *visits)
+    firsts, lasts = _conversation_spans(traces.conversation) if traces[0].turn else (slice(None), slice(None))
+    drain = _drain(arrivals(trial), ends[lasts], traces.client[lasts]) if offered_s is None else last
+    tokens, visits = traces.generated_tokens, (starts[firsts], ends[lasts])
+    return Timeline(traces, starts, traces.first_tick, ends, tokens, origin, last, offered_s, *visits, drain)
+
+
+def _drain(arrived: Requests, visit_ends: Floats, visit_clients: Floats) -> float:
+    """When a visit first ended after its client had started its last. One client may run out before the others."""
+    clients = arrived.client.astype(np.intp)
+    last_arrivals = np.full(1 + int(max(clients.max(), visit_clients.max())), -np.inf)
+    np.maximum.at(last_arrivals, clients, arrived.start)
+    is_unreplaced = visit_ends > last_arrivals[visit_clients.astype(np.intp)]
+    return float(np.min(visit_ends, where=is_unreplaced, initial=visit_ends.max()))
 
 
 def _before_the_cut(trial: Trial) -> Trial:
@@ -72,9 +85,9 @@ def _before_the_cut(trial: Trial) -> Trial:
     return replace(trial, traces=sent.where(sent.start < unfinished.start.min())) if unfinished else trial
 
 
-def _conversation_spans(conversations: Floats, starts: Floats, ends: Floats) -> tuple[Floats, Floats]:
-    """When each conversation started and ended, in the order that they started."""
+def _conversation_spans(conversations: Floats) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The places of each conversation's first and last requests, in the order that they started."""
     firsts = np.unique(conversations, return_index=True)[1]
     lasts = len(conversations) - 1 - np.unique(conversations[::-1], return_index=True)[1]
     order = np.argsort(firsts)
-    return starts[firsts[order]], ends[lasts[order]]
+    return firsts[order], lasts[order]

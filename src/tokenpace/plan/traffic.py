@@ -1,6 +1,7 @@
 """Checks that the options which describe a server's traffic go together."""
 
 from tokenpace.errors import InputError
+from tokenpace.meters.cpu import usable_cores
 from tokenpace.plan.options import LoadPlan
 
 _GIVEN_BY_A_TRACE = (
@@ -8,6 +9,7 @@ _GIVEN_BY_A_TRACE = (
     *("dataset", "shared_prefix", "turns", "think_time"),
 )
 MAX_TURNS = 1000
+_CLIENTS_ON_ANY_MACHINE = 16
 
 
 def check_traffic(plan: LoadPlan) -> None:
@@ -31,10 +33,18 @@ def check_traffic(plan: LoadPlan) -> None:
     for name in filter(given.__contains__, ("trace", "turns", "think_time", "find")):
         if plan.interleave == "steps":
             raise InputError(f"{_flag(name)} cannot pause for another variant's turn: leave out --interleave steps")
+    _check_clients(plan)
     if plan.find:
         _check_search(plan, given)
     for name in given & {"max_level", "max_search_time"} if not plan.find else ():
         raise InputError(f"{_flag(name)} bounds a search: add --find")
+
+
+def _check_clients(plan: LoadPlan) -> None:
+    if plan.clients > 1 and plan.interleave == "steps":
+        raise InputError("several clients cannot pause for another variant's turn: leave out --interleave steps")
+    if plan.clients > max(_CLIENTS_ON_ANY_MACHINE, cores := len(usable_cores())):
+        raise InputError(f"{plan.clients:,} clients need a core each, and this machine has {cores}")
 
 
 def _check_search(plan: LoadPlan, given: set[str]) -> None:

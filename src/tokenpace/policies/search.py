@@ -17,7 +17,7 @@ _LOWEST = 1 / 64  # of a rate or speed, against the first that was tried
 _TRIALS_FOR_A_DOUBTFUL_MISS = 3
 
 # Why a search ended with no narrow bracket, or without confirming it.
-Shortfall = Literal["max_level", "max_search_time", "lowest_level", "outage"]
+Shortfall = Literal["max_level", "max_search_time", "lowest_level", "outage", "lost_client"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,11 @@ class Search:
     def has_met_an_outage(self) -> bool:
         return any(map(self._met_an_outage, self._cases()))
 
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether it stopped at a probe that says nothing of its level."""
+        return self.has_met_an_outage or any(self.run.has_lost_a_client(self.variant, case) for case in self._cases())
+
     def _cases(self) -> list[Case]:
         return [case for case in self.run.experiment.cases if case == self.first.at_level(case.level)]
 
@@ -65,8 +70,8 @@ class Search:
         return sum(seconds_spent(self.run, [self.variant], case) for case in self._cases())
 
     def shortfall(self) -> Shortfall | None:
-        if self.has_met_an_outage:
-            return "outage"
+        if self.was_cut_short:
+            return "outage" if self.has_met_an_outage else "lost_client"
         if self.next_level() is not None:
             return "max_search_time" if self.seconds >= self.max_seconds else None
         met, missed = bracket(self.probes())
@@ -75,7 +80,7 @@ class Search:
     def next_level(self) -> float | None:
         """The level to try next, if there is time."""
         probes = self.probes()
-        if self.run.failure(self.variant, None) or self.has_met_an_outage:
+        if self.run.failure(self.variant, None) or self.was_cut_short:
             return None
         if not probes:
             return self._rounded(min(self.first.level, self.max_level))

@@ -21,7 +21,18 @@ from tokenpace.records.notice import Notice, first_few, notice
 from tokenpace.records.run import FORMAT, Compilation, End, Failure, Header, Record, Retry, Run, Status, WarmUp
 from tokenpace.records.trace import MARK_WIDTH, Trace, fingerprint
 from tokenpace.records.trial import Readings, Series, Trial, Turn, merge_trials
-from tokenpace.records.work import Case, Conversation, Job, Prompt, Request, Settings, TurnPlan, Variant, fits_context
+from tokenpace.records.work import (
+    Case,
+    Conversation,
+    Deal,
+    Job,
+    Prompt,
+    Request,
+    Settings,
+    TurnPlan,
+    Variant,
+    fits_context,
+)
 
 __all__ = [
     "FORMAT",
@@ -33,6 +44,7 @@ __all__ = [
     "CommandName",
     "Compilation",
     "Conversation",
+    "Deal",
     "DeviceLimits",
     "End",
     "EnergySource",

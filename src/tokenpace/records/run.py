@@ -57,6 +57,7 @@ class Failure:
     case: Case | None
     status: Status
     message: str
+    lost_client: bool | None = None  # A load test's client died, which says nothing of the server.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Retry:
 
     variant: str
     case: Case
+    keeps_trials: bool | None = None  # Its whole trials do still count.
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,8 @@ class Run:
                 self.is_racing = self.experiment.command == "tune"
                 self._failures.pop((record.variant, None), None)
                 self._failures.pop((record.variant, record.case), None)
-                self._trials.pop((record.variant, record.case), None)
+                if not record.keeps_trials:
+                    self._trials.pop((record.variant, record.case), None)
                 self._stepped_trials.pop((record.variant, record.case), None)
                 self._partial_trials.pop((record.variant, record.case), None)
                 self._part_times.pop((record.variant, record.case), None)
@@ -238,6 +241,10 @@ class Run:
 
     def failure(self, variant: str, case: Case | None) -> Failure | None:
         return self._failures.get((variant, case)) or self._failures.get((variant, None))
+
+    def has_lost_a_client(self, variant: str, case: Case) -> bool:
+        failure = self.failure(variant, case)
+        return bool(failure and failure.lost_client)
 
     def working(self, case: Case) -> list[str]:
         """The variants that have not failed in this case."""

@@ -46,6 +46,8 @@ class Trace:
     drafted_tokens: int | None = None  # by speculative decoding. None without it, or where the engine does not tell
     accepted_tokens: int | None = None  # of those, the ones that saved a step
     accepted_in_prefill: int | None = None  # of those again, the ones in the first step, if the engine drafts in it
+    client: int | None = None  # which of several sent it, from 0
+    number: int | None = None  # with several clients, its place in the job, or that of its conversation
 
     def __post_init__(self) -> None:
         self.ticks = array("d", self.ticks)  # An array takes a quarter of a list's memory.

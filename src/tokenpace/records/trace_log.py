@@ -28,6 +28,7 @@ COLUMNS: dict[str, Callable[[Trace], float]] = {
     "shared_tokens": lambda trace: nan if trace.shared_tokens is None else trace.shared_tokens,
     "conversation": lambda trace: -1 if trace.conversation is None else trace.conversation,
     "turn": lambda trace: trace.turn or 0,
+    "client": lambda trace: trace.client or 0,
     "is_completed": lambda trace: trace.end != "failed" and bool(trace.ticks),
     "is_unfinished": lambda trace: trace.end == "unfinished",
     "is_error": lambda trace: bool(trace.error),

@@ -1,6 +1,6 @@
 """What an engine is asked to do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -106,6 +106,25 @@ class TurnPlan:
 
 
 @dataclass(frozen=True)
+class Deal:
+    """Which part of a load test's job one of several clients sends. By default it is the whole."""
+
+    client: int = 0
+    clients: int = 1
+    origin: float = 0.0  # of the trial's times, as this client's `perf_counter` reads it
+
+    def users(self, count: int) -> range:
+        """This client's, of so many users."""
+        return range(self.client, count, self.clients)
+
+    def requests(self, count: int, users: int | None) -> Iterator[int]:
+        """Yield this client's, of so many requests. They go round the users, or in an open loop round the clients."""
+        wave = users or self.clients
+        numbers = (first + user for first in range(0, count, wave) for user in self.users(wave))
+        return (number for number in numbers if number < count)
+
+
+@dataclass(frozen=True)
 class Job:
     """The work of one trial. It leans on no earlier job, so a restarted or remote worker does the same work."""
 
@@ -119,6 +138,7 @@ class Job:
     turns: TurnPlan | None = None
     think_time: float = 0.0  # how long a user waits after each answer
     stagger: float = 0.0  # in a closed loop, the seconds over which the users' first requests are spread
+    deal: Deal | None = None  # set if several clients share it
 
     def cut_to(self, max_tokens: int) -> "Job":
         """This job with no answer longer than so many tokens."""

@@ -28,7 +28,7 @@ TRAFFIC_TEXTS = {
     ),
     "late_starts": (
         "At {case}, the client started requests {mean_ms:,.0f} ms late on average and up to {longest_ms:,.0f} ms, so "
-        "fewer were under way than -c says. Give it a core of its own, or lower the load."
+        "fewer were under way than -c says. Raise --clients, and give each a core of its own."
     ),
     "outgrew_context": (
         "Conversations outgrew the server's context ({count:,} of them, the first at turn {turn}). Each ended there, "

@@ -109,7 +109,7 @@ _SERVERS = {
     "client_saturated": (
         "In {late} of {trials} trials the client fell behind, so the server may be faster than shown: at {case} it "
         "stamped tokens {mean_ms:.1f} ms late on average and {p99_ms:.0f} ms at p99, and used {client_cores:.0%} of a "
-        "core. Give it a core of its own, or lower the load."
+        "core. Spread the load over more processes with --clients, and give each a core of its own."
     ),
 }
 

@@ -29,6 +29,7 @@ class _Criteria(BaseModel, strict=True, defer_build=True):
     slo_target: float | None = Field(None, gt=0, le=1)
     max_error_rate: float = 0
     dataset_rows: int = 0
+    clients: int = Field(1, ge=1, le=1 << 16)
     delay: _Amount = 0
     fail_if_slower: float | None = Field(ge=0)
     fail_if_memory_grows: float | None = Field(ge=0)
@@ -110,7 +111,9 @@ def _check_trial(trial: Trial, run: Run) -> None:
         if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
             raise ValueError("a request's times are out of order")
         _check_amounts([trace.prompt_tokens, trace.generated_tokens, trace.wasted_slots, trace.least_prompt_tokens])
-        _check_amounts([trace.asked_tokens, trace.prompt_bytes, trace.conversation])
+        _check_amounts([trace.asked_tokens, trace.prompt_bytes, trace.conversation, trace.number])
+        if not 0 <= (trace.client or 0) < run.experiment.options.get("clients", 1):
+            raise ValueError("a request is from a client that the run did not have")
         _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn, trace.drafted_tokens])
         most_accepted = min(trace.drafted_tokens or 0, max(0, trace.generated_tokens - 1))
         if not 0 <= (trace.accepted_in_prefill or 0) <= (trace.accepted_tokens or 0) <= most_accepted:

@@ -23,6 +23,7 @@ from tokenpace.worker.turns import take_turns
 from tokenpace.workloads import Workload
 
 _COMPILING_TRIES = 4
+_LOST_TRIAL = "Its trial is lost: add --resume to measure it again."
 
 
 class _DoNotFitTogether(Exception):
@@ -210,4 +211,7 @@ class Executor:
     def _fail(self, name: str, case: Case | None, error: MeasureError) -> None:
         if error.status != "too_long":
             self.pool.stop(name)
-        self.results.add(Failure(name, case, error.status, self.redactor.text(error.message)))
+        failure = Failure(name, case, error.status, self.redactor.text(error.message))
+        if error.is_lost and case and COMMANDS[self.plan.command].measures_a_server:
+            failure = replace(failure, message=f"{failure.message.rstrip('.')}. {_LOST_TRIAL}", lost_client=True)
+        self.results.add(failure)

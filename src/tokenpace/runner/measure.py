@@ -143,15 +143,16 @@ def _record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
     run = results.run
     if header.budget != run.budget:
         results.add(header.budget)
-    if plan.retry_failed:
-        rows = [(name, case) for case in run.experiment.cases for name in run.experiment.names]
-        failed = [row for row in rows if row_failure(run, *row)]
-        if not (run.experiment.options.get("find") or plan.command == "tune"):
-            # A speedup needs trials from the same stretch of time, so the case's other variants start afresh too.
-            cases = {case for _, case in failed}
-            failed = [(name, case) for name, case in rows if case in cases]
-        for name, case in failed:
-            results.add(Retry(name, case))
+    rows = [(name, case) for case in run.experiment.cases for name in run.experiment.names]
+    lost = [row for row in rows if run.has_lost_a_client(*row)]
+    failed = [row for row in rows if row_failure(run, *row)] if plan.retry_failed else lost
+    is_paired = len(run.experiment.names) > 1 and not (run.experiment.options.get("find") or plan.command == "tune")
+    if is_paired:
+        # A speedup needs trials from the same stretch of time, so the case's other variants start afresh too.
+        cases = {case for _, case in failed}
+        failed = [(name, case) for name, case in rows if case in cases]
+    for name, case in failed:
+        results.add(Retry(name, case, keeps_trials=None if is_paired or plan.retry_failed else True))
 
 
 def _disturbances(plan: Plan, run: Run, display: Display) -> list[Notice]:

@@ -12,7 +12,9 @@ from tokenpace.plan.options import Plan
 from tokenpace.records import Loaded, Notice, Variant
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile
+from tokenpace.runner.clients import Clients
 from tokenpace.runner.display import Display
+from tokenpace.worker.clients import ClientGroup
 from tokenpace.worker.fork_servers import ForkServers
 from tokenpace.worker.handle import Rank, Worker
 from tokenpace.worker.in_caller import InCaller
@@ -42,6 +44,7 @@ class WorkerPool:
         self._workers: dict[str, Worker] = {}
         self.time_limit = TimeLimit()
         self._fork_servers = ForkServers(self._log)
+        self.clients = Clients(plan, self._log)
         self._forked_from: dict[str, int | None] = {}
         self._free_memory = environment.available_memory()
 
@@ -94,11 +97,16 @@ class WorkerPool:
 
     def _start(self, name: str) -> None:
         server, load = self._fork_servers.for_variant(name), self._load_call(name)
+        clients = self.clients.start(name, load.settings)
         if has_model_object(load.settings):
             ranks: list[Rank] = [InCaller(load)]
         else:
             ranks = self._placement.start(load, self._log, server.spawn if server else None)
-        self._workers[name] = Worker(name, ranks, self._plan.worker_timeout(), partial(self._listen, name))
+        timeout, listener = self._plan.worker_timeout(), partial(self._listen, name)
+        if clients:
+            self._workers[name] = ClientGroup(name, ranks[0], clients, timeout, listener)
+        else:
+            self._workers[name] = Worker(name, ranks, timeout, listener)
         self._workers[name].time_limit = self.time_limit
         self._forked_from[name] = server.origin_pid if server else None
 

@@ -35,7 +35,7 @@ def is_at_highest(row: Row, level: ServiceLevel) -> bool:
 def unmeasured_rows(figures: Figures) -> list[Row]:
     """The rows that failed, other than a search's probes above its answer. Those found what they were sent for."""
     searched = ((level, level["search"]) for level in figures["service_levels"] if level["highest"])
-    answers = [level for level, search in searched if search and search["stopped_by"] != "outage"]
+    answers = [level for level, search in searched if search and search["stopped_by"] not in ("outage", "lost_client")]
 
     def is_above(row: Row, level: ServiceLevel) -> bool:
         kind, case = level["kind"], row["case"]
@@ -91,7 +91,7 @@ def _search_result(search: Search, probes: dict[float, Judgement]) -> SearchResu
         max_level=search.max_level,
         max_seconds=search.max_seconds,
         stopped_by=search.shortfall(),
-        finished=search.next_level() is None and not search.has_met_an_outage,
+        finished=search.next_level() is None and not search.was_cut_short,
     )
 
 

@@ -1,6 +1,8 @@
 """Whether two variants gave the same tokens."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
 from os.path import commonprefix
 
 from tokenpace.records import MARK_WIDTH, Notice, Settings, Trace, Trial
@@ -20,9 +22,22 @@ def fingerprints(first: Iterable[Trial], second: Iterable[Trial]) -> Fingerprint
         _comparable(one, other)
         for trial in first
         if (twin := twins.get((trial.round, trial.index)))
-        for one, other in zip(trial.traces, twin.traces, strict=False)
+        for one, other in _same_requests(trial, twin)
         if one.fingerprint and other.fingerprint
     }
+
+
+def _same_requests(trial: Trial, twin: Trial) -> Iterable[tuple[Trace, Trace]]:
+    """Pair up two trials' traces. Those of several clients are in the order that they started, and not the job's."""
+    if all(trace.number is None for one in (trial, twin) for trace in islice(one.traces, 1)):
+        return zip(trial.traces, twin.traces, strict=False)
+    others = {number: replace(trace, ticks=(), tick_tokens=None) for number, trace in _numbered(twin)}
+    return ((trace, others[number]) for number, trace in _numbered(trial) if number in others)
+
+
+def _numbered(trial: Trial) -> Iterable[tuple[int, Trace]]:
+    places = enumerate(trial.traces)
+    return ((place if one.number is None else one.number, one) for place, one in places if one.fingerprint)
 
 
 def _comparable(one: Trace, other: Trace) -> tuple[str, str]:

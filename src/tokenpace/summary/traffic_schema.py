@@ -38,7 +38,7 @@ class SearchResult(TypedDict):
     seconds: float
     max_level: float
     max_seconds: float
-    stopped_by: str | None  # "max_level", "max_search_time", "lowest_level" or "outage"
+    stopped_by: str | None  # "max_level", "max_search_time", "lowest_level", "outage" or "lost_client"
     finished: bool
 
 

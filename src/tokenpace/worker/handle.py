@@ -34,10 +34,10 @@ Listener = Callable[[Progress | Notice], None]
 Watcher = Callable[[Trial], None]  # takes a load test's requests over as they finish, in parts of its trial
 
 # Loading is silent for long stretches, so a short --timeout meant for trials must not cut it off.
-_LEAST_LOAD_TIMEOUT = 900.0
+LEAST_LOAD_TIMEOUT = 900.0
 _WAIT_FOR_THE_CAUSE = 1.0
-_LONGEST_ABORT = 10.0
-_LARGEST_PART = 1024  # requests
+LONGEST_ABORT = 10.0
+LARGEST_PART = 1024  # requests
 
 
 class Rank(Protocol):
@@ -71,7 +71,7 @@ class Worker:
         self._silent_s = 0.0  # Seconds of work since its last reply other than `Paused`. --timeout limits this.
 
     def finish_loading(self) -> Loaded:
-        parts: list[Loaded] = self._results(self._ranks, max(self._timeout, _LEAST_LOAD_TIMEOUT))
+        parts: list[Loaded] = self._results(self._ranks, max(self._timeout, LEAST_LOAD_TIMEOUT))
         weights = [part.weights_bytes for part in parts if part.weights_bytes is not None]
         total = sum(weights) if len(weights) == len(parts) else None
         self.loaded, self.is_loading = replace(parts[0], variant=self.variant, weights_bytes=total), False
@@ -91,7 +91,7 @@ class Worker:
         assert len(self._ranks) == 1, "the other ranks of a sharded model would never join in"
         return self.ask_first_rank(Inspect(module, function, arguments), self._timeout)
 
-    def ask_first_rank(self, call: Call, timeout: float = _LEAST_LOAD_TIMEOUT) -> Any:
+    def ask_first_rank(self, call: Call, timeout: float = LEAST_LOAD_TIMEOUT) -> Any:
         self._ranks[0].ask(call)
         return self._results(self._ranks[:1], timeout)[0].value
 
@@ -103,9 +103,12 @@ class Worker:
 
     def begin(self, job: Job, watcher: Watcher | None = None) -> Trial | None:
         """Start a job. One with a plan of turns pauses before its first, and gives None."""
+        self._note_start(job, watcher)
+        return self._trial_after(job)
+
+    def _note_start(self, job: Job, watcher: Watcher | None) -> None:
         self._traces, self._started, self._cost_s = [], time.time(), 0.0
         self._case, self._watcher = job.case, watcher
-        return self._trial_after(job)
 
     def so_far(self) -> Trial:
         """The requests that the job under way, or the one that failed, has reported and no watcher was given."""
@@ -119,7 +122,7 @@ class Worker:
     def abort(self) -> Trial:
         """End a load test that is under way, and return the rest of it."""
         self._ranks[0].ask(EndEarly("abort"))
-        (ended,) = self._results(self._ranks, _LONGEST_ABORT)
+        (ended,) = self._results(self._ranks, LONGEST_ABORT)
         return replace(self.so_far(), readings=ended.readings, server_metrics=ended.server_metrics)
 
     def take_turn(self) -> Trial | None:
@@ -162,7 +165,7 @@ class Worker:
 
     def _take(self, reply: Traces) -> None:
         self._traces += reply.traces
-        if self._watcher and (reply.is_live or len(self._traces) >= _LARGEST_PART):
+        if self._watcher and (reply.is_live or len(self._traces) >= LARGEST_PART):
             with uninterrupted():  # A part that was lost would leave a hole in the trial, which nothing would show.
                 part, self._traces = self.so_far(), []
                 self._watcher(part)
@@ -174,7 +177,7 @@ class Worker:
 
 def call_in_worker(settings: Settings, module: str, function: str, *arguments: Any) -> Any:
     """Call a function that needs a heavy library, in a process that lives for just that call."""
-    worker = Worker("", [Process(partial(spawn_anew, settings), lambda _: None)], _LEAST_LOAD_TIMEOUT, lambda _: None)
+    worker = Worker("", [Process(partial(spawn_anew, settings), lambda _: None)], LEAST_LOAD_TIMEOUT, lambda _: None)
     try:
         return worker.ask_first_rank(Invoke(module, function, arguments))
     finally:

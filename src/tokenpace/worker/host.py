@@ -3,6 +3,7 @@
 import gc
 import os
 import platform
+import select
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from tokenpace.engines import Engine
-from tokenpace.engines.outlet import Ending, LiveEngine, Outlet
+from tokenpace.engines.outlet import Ending, LiveEngine, Outlet, Tally
 from tokenpace.engines.pinning import pinned
 from tokenpace.engines.quiet import wait_until_quiet
 from tokenpace.engines.setup import users_traceback
@@ -39,6 +40,8 @@ from tokenpace.worker.protocol import (
     Load,
     Paused,
     Progress,
+    Ready,
+    Release,
     Reply,
     Result,
     Resume,
@@ -59,7 +62,9 @@ class Host:
         send: Callable[[Reply], None],
         receive: Callable[[], Call] = Resume,
         has_call: Callable[[], bool] = lambda: False,
+        has_room: Callable[[], bool] = lambda: True,
     ) -> None:
+        self._has_room = has_room
         self._has_call = has_call
         self._send = send
         self._receive = receive
@@ -121,9 +126,14 @@ class Host:
         def save(traces: list[Trace]) -> None:
             self._send(Traces(list(map(stopwatch.timed, traces)), is_live=True))
 
-        outlet = Outlet(save, self._ending)
+        def report(tally: Tally) -> None:
+            self._send(Progress(str(tally), tally))
+
+        self._asked_ending: Ending | None = None
+        self._release: float | None = None
+        outlet = Outlet(save, self._has_room, report, self._ending, self._ready, self._released)
         with _reading(meters) as readings, self._sharing_cores() if job.turns else nullcontext():
-            stopwatch = Stopwatch(self._progress, job.turns, self._hand_over)
+            stopwatch = Stopwatch(self._progress, job.turns, self._hand_over, job.deal.origin if job.deal else None)
             stopwatch.pause()  # until every variant is ready, if they take turns
             if isinstance(self.engine, LiveEngine) and not job.turns:
                 traces = self.engine.run_live(job, stopwatch, outlet)
@@ -144,8 +154,25 @@ class Host:
         return pinned(os.getpid())
 
     def _ending(self) -> Ending | None:
-        call = self._receive() if self._has_call() else None
-        return call.ending if isinstance(call, EndEarly) else None
+        self._listen()
+        return self._asked_ending
+
+    def _ready(self) -> None:
+        self._release = None
+        self._send(Ready())
+
+    def _released(self) -> float | None:
+        self._listen()
+        return self._release
+
+    def _listen(self) -> None:
+        """Take what the parent has said during a job."""
+        while self._has_call():
+            match self._receive():
+                case EndEarly(ending) if self._asked_ending != "abort":
+                    self._asked_ending = ending
+                case Release(moment):
+                    self._release = moment
 
     def _prepare(self, job: Job) -> Job:
         """Do all that can be done before the clock starts, and return the job with its prompts drawn."""
@@ -207,11 +234,13 @@ def serve(descriptor: int) -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, kill this process first
     channel = Connection(descriptor)
-    host = Host(channel.send, channel.recv, channel.poll)
+    writable = select.poll()
+    writable.register(descriptor, select.POLLOUT)
+    host = Host(channel.send, channel.recv, channel.poll, lambda: bool(writable.poll(0)))
     with suppress(EOFError, ConnectionError):
         while True:
             call = channel.recv()
-            if isinstance(call, EndEarly):  # Its job ended while it was on its way.
+            if isinstance(call, EndEarly | Release):  # Its job ended while it was on its way.
                 continue
             try:
                 channel.send(_fork(channel) if isinstance(call, Fork) else host.answer(call))

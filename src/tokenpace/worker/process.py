@@ -75,7 +75,7 @@ class Process:
         try:
             reply: Reply = self._channel.recv()
         except (EOFError, OSError):
-            reply = Failed.of(ChildDied(self._who, self._child.wait(boot.GRACE_SECONDS) or 0))
+            reply = replace(Failed.of(ChildDied(self._who, self._child.wait(boot.GRACE_SECONDS) or 0)), is_lost=True)
         if isinstance(reply, Paused):
             self._suspend()
         if isinstance(reply, Result):

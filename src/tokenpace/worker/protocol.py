@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenpace.engines.outlet import Ending
+from tokenpace.engines.outlet import Ending, Tally
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Conversation, Job, Loaded, Notice, Settings, Status, Trace, Trial
 
@@ -67,6 +67,13 @@ class EndEarly:
 
 
 @dataclass(frozen=True)
+class Release:
+    """Go on with a job that was dealt out, now that all its workers are `Ready`."""
+
+    moment: float  # on that worker's `perf_counter`
+
+
+@dataclass(frozen=True)
 class Fork:
     """Fork a new worker, and return its process id. Its three descriptors follow this message."""
 
@@ -77,8 +84,14 @@ class Paused:
 
 
 @dataclass(frozen=True)
+class Ready:
+    """A job that was dealt out is waiting for `Release`."""
+
+
+@dataclass(frozen=True)
 class Progress:
     text: str
+    tally: Tally | None = None  # what a load test's text was made from
 
 
 @dataclass(frozen=True)
@@ -103,18 +116,21 @@ class Failed:
     status: Status | None  # None for bad input
     message: str
     is_death: bool = False
+    is_lost: bool = False
 
     @classmethod
     def of(cls, error: InputError | MeasureError) -> "Failed":
         if isinstance(error, InputError):
             return cls(None, str(error))
-        return cls(error.status, error.message, error.is_death)
+        return cls(error.status, error.message, error.is_death, error.is_lost)
 
     def error(self) -> InputError | MeasureError:
-        return MeasureError(self.status, self.message, self.is_death) if self.status else InputError(self.message)
+        if not self.status:
+            return InputError(self.message)
+        return MeasureError(self.status, self.message, self.is_death, self.is_lost)
 
 
 # A `Job` is answered with its `Trial`.
-Call = Load | Encode | GetAlphabet | Job | Resume | EndEarly | Invoke | Inspect | Fork
+Call = Load | Encode | GetAlphabet | Job | Resume | EndEarly | Release | Invoke | Inspect | Fork
 Result = Loaded | Trial | Paused | Value
-Reply = Progress | Traces | Notice | Result | Failed  # any number of the first three, then one of the others
+Reply = Progress | Traces | Notice | Ready | Result | Failed  # any number of the first four, then one of the others

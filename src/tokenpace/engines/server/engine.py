@@ -1,64 +1,47 @@
 """The server engine: sets a client up for one server, and turns what it captures into traces."""
 
-import gc
 import os
+import pickle
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import fields, replace
-from functools import partial
 from importlib.metadata import version
-from itertools import chain, islice
+from itertools import islice
 from random import Random
 from time import perf_counter
 from typing import Any
 
+import uvloop
 from yarl import URL
 
 from tokenpace.client import dialect
-from tokenpace.client.driver import Driver
 from tokenpace.client.http import Client, api_root, azure_deployment
 from tokenpace.client.metrics_sampler import MetricsSampler, metrics_url
 from tokenpace.client.server_metrics import ServerMetrics, ServerReading
 from tokenpace.engines import Progress, family
-from tokenpace.engines.launch import LaunchedServer, raise_file_limit
+from tokenpace.engines.launch import LaunchedServer
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.outlet import Ending, Outlet
-from tokenpace.engines.server import template, vocabulary
+from tokenpace.engines.server import clients, template, vocabulary
 from tokenpace.engines.server.context import context_tokens
-from tokenpace.engines.server.live import LiveReader
-from tokenpace.engines.server.tracing import Tracer
+from tokenpace.engines.server.sender import Sender, Target, set_process_up
 from tokenpace.engines.stopwatch import Stopwatch
-from tokenpace.errors import ChildDied, InputError, MeasureError
+from tokenpace.errors import ChildDied, InputError
 from tokenpace.meters import Meter
 from tokenpace.prompts.chats import ServerLexicon
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import Conversation, Job, Loaded, Pausing, Prompt, Readings, Series, Settings, Trace
+from tokenpace.records import Conversation, Job, Loaded, Pausing, Prompt, Series, Settings, Trace
 from tokenpace.redaction import Redactor
 
 _RESERVED_FIELDS = ("messages", "prompt", "stream", "model", "max_tokens", "max_completion_tokens", "n")
 _PROBE_TOKENS = (12, 29)
-_SPARE_FILES = 64
 _TRACES_A_SAVE = 256
-_REPORT_SECONDS = 2
 _NEEDS_CHAT = "conversations need endpoint=chat, where the server applies its template"
 
 
-class _ClientLag:
-    """A meter of how far the client fell behind."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-
-    def start(self) -> None:
-        pass
-
-    def stop(self) -> Readings:
-        return self._driver.lag()
-
-
 class ServerEngine:
-    """Measures an OpenAI-compatible server, at a URL or launched here."""
+    """Measures an OpenAI-compatible server, at a URL or launched here. It leads the clients of a dealt job."""
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         settings = dict(settings)
@@ -69,8 +52,7 @@ class ServerEngine:
         if not isinstance(self._own_template_args, dict):
             raise InputError(f"body.{template.FIELD} must be a JSON object")
         self._checked_template_args: dict[str, Any] = {}
-        self._file_limit = raise_file_limit()
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would linger on the client's core.
+        self._file_limit = set_process_up()
         started = perf_counter()
         self._server = _launched(settings, progress)
         load_s = perf_counter() - started if self._server else None
@@ -97,7 +79,6 @@ class ServerEngine:
         # A server may work on a GPU or wait on timers, and neither stops with its process.
         pausing: Pausing | None = "possible" if self._server else None
         self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s, None, context, pausing=pausing)
-        gc.set_threshold(100_000)  # A garbage collection stalls every stream.
 
     def _probe(self, wanted: dialect.Dialect) -> None:
         """Find the dialect that the server accepts, and how many tokens it adds to a prompt."""
@@ -137,9 +118,6 @@ class ServerEngine:
 
     def prepare(self, job: Job) -> None:
         self._use_template_args(job.template_args)
-        if (job.case.concurrency or 0) + _SPARE_FILES > self._file_limit:
-            message = f"the limit on open files is {self._file_limit:,}, too few for this case: raise `ulimit -n`"
-            raise MeasureError("error", message)
         for name in self._dialect.refused:
             if name != "ignore_eos" or job.ignore_eos:
                 self.notices.add(f"field_refused.{name}")
@@ -149,12 +127,10 @@ class ServerEngine:
         shortest = lexicon.bare.least + (lexicon.added_with_system or lexicon.added)
         if (job.case.min_prompt_tokens or job.case.prompt_tokens or shortest) < shortest:
             self.notices.add("longer_prompt", shortest=shortest)
-        # The client's timeout runs on through the other variants' turns, so it must allow for them.
-        client = replace(self._client, timeout=self._client.timeout * job.turns.variants) if job.turns else self._client
-        body = partial(self._dialect.body, ignore_eos=job.ignore_eos)
-        is_greedy = "temperature" not in (*self._dialect.refused, *self._dialect.extra)
-        self._tracer = Tracer(self._count, self._redactor, job.ignore_eos, is_greedy)
-        self._driver = Driver(client, client.url(self._dialect.path), job, body, describe=self._tracer.describe)
+        self._sender = None if job.deal else Sender(job, self._target(), self._count, self._file_limit)
+
+    def _target(self) -> Target:
+        return Target(self._client, self._dialect, self._redactor)
 
     def _use_template_args(self, template_args: dict[str, Any]) -> None:
         """Send these with every request from now on, and warn of any that the server ignores."""
@@ -168,23 +144,27 @@ class ServerEngine:
             self.notices.add("no_effect.server_argument", name=name)
 
     def meters(self) -> list[Meter]:
-        return [_ClientLag(self._driver)]
+        return [self._sender] if self._sender else []
 
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
+        assert self._sender
         with self._server.taking_turns(stopwatch) if self._server else nullcontext():
-            self._driver.send_all(stopwatch.progress)
+            traces = self._sender.send(stopwatch.progress)
         self._check_server()
-        return self._remaining_traces(stopwatch.progress)
+        return traces
 
     def run_live(self, job: Job, stopwatch: Stopwatch, outlet: Outlet) -> Iterable[Trace]:
         def ending() -> Ending | None:
             has_died = self._server and self._server.process.poll() is not None
             return outlet.ending() or ("drain" if has_died else None)
 
-        reader = LiveReader(self._driver, self._tracer, replace(outlet, ending=ending), stopwatch.progress)
         sampler = MetricsSampler(self._client, self._metrics_url) if self._metrics_url else None
-        self._driver.send_all(lambda _: None, reader.run, sampler.sampling() if sampler else None)
-        traces = chain(reader.unsaved, self._remaining_traces(stopwatch.progress))
+        sampling = sampler.sampling() if sampler else None
+        traces: Iterable[Trace] = ()
+        if self._sender:
+            traces = self._sender.send_live(stopwatch.progress, replace(outlet, ending=ending), sampling)
+        else:
+            uvloop.run(clients.lead(outlet, sampling, self._server.check if self._server else lambda: None))
         try:
             self._check_server()
         except ChildDied:
@@ -197,17 +177,14 @@ class ServerEngine:
 
     def _check_server(self) -> None:
         if self._server:
-            latest = self._driver.latest_finished
-            self._server.check(patience=1 if latest and latest.error else 0)
+            self._server.check(patience=1 if self._may_be_dying() else 0)
             self._server.wait_until_quiet()
 
-    def _remaining_traces(self, progress: Progress) -> Iterator[Trace]:
-        captures, reported = self._driver.captures, perf_counter()
-        for capture in captures.take_all():
-            yield self._tracer.trace(capture)
-            if perf_counter() - reported >= _REPORT_SECONDS:
-                reported = perf_counter()
-                progress(f"{len(captures):,} answers left to parse")
+    def _may_be_dying(self) -> bool:
+        if not self._sender:
+            return bool(self._client.why_unreachable())
+        latest = self._sender.driver.latest_finished
+        return bool(latest and latest.error)
 
     def _series(self, found: ServerMetrics) -> Series | None:
         """Return what the server reported, and warn of each reason that a reading is missing."""
@@ -221,6 +198,17 @@ class ServerEngine:
 
     def reset(self) -> None:
         pass
+
+
+def pickled_target(engine: ServerEngine, progress: Progress, template_args: dict[str, Any]) -> bytes:
+    """What the clients must know of the server to send a job that has these arguments. It holds the key."""
+    engine._use_template_args(template_args)
+    return pickle.dumps(engine._target())
+
+
+def pickled_counter(engine: ServerEngine, progress: Progress) -> bytes:
+    """The tokenizer, for the clients."""
+    return pickle.dumps(engine._count)
 
 
 def _launched(settings: Settings, progress: Progress) -> LaunchedServer | None:

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections import deque
-from datetime import timedelta
 from math import inf
 from statistics import median
 from time import perf_counter, process_time
 
 from tokenpace.client.driver import Driver
-from tokenpace.engines import Progress
-from tokenpace.engines.outlet import Outlet
+from tokenpace.engines.outlet import Outlet, Tally
 from tokenpace.engines.server.tracing import Tracer
 from tokenpace.records import Trace
 
@@ -28,15 +26,15 @@ _RECENT_REPORTS = 5
 class LiveReader:
     """Runs beside a driver, in its event loop."""
 
-    def __init__(self, driver: Driver, tracer: Tracer, outlet: Outlet, progress: Progress) -> None:
-        self._driver, self._tracer, self._outlet, self._progress = driver, tracer, outlet, progress
+    def __init__(self, driver: Driver, tracer: Tracer, outlet: Outlet) -> None:
+        self._driver, self._tracer, self._outlet = driver, tracer, outlet
         self.unsaved: list[Trace] = []
         self._unsaved_ticks = 0
         self._busy_until = 0.0
         self._ttfts: deque[float] = deque(maxlen=_RECENT_REQUESTS)
         self._broken_streams = 0
         self._tokens = self._reads = 0  # of the answers that were parsed
-        self._reads_by_time: deque[tuple[float, int]] = deque(maxlen=1 + _RECENT_REPORTS)
+        self._reads_by_time: deque[tuple[float, int]] = deque([(perf_counter(), 0)], 1 + _RECENT_REPORTS)
 
     @property
     def _is_busy(self) -> bool:
@@ -49,7 +47,7 @@ class LiveReader:
         """Turn finished requests into traces, in the order that they began."""
         captures, rested = self._driver.captures, perf_counter()
         while True:
-            if self._is_busy or not ((capture := captures.oldest()) and capture.is_over):
+            if self._is_busy or not (self._outlet.has_room() and (capture := captures.oldest()) and capture.is_over):
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
             had_failed = capture.error
@@ -81,7 +79,7 @@ class LiveReader:
     async def _attend(self) -> None:
         """Pass the parent's wishes to the driver, and finished requests and progress to the parent."""
         reported, sampled = perf_counter(), -inf
-        self._reads_by_time.append((reported, 0))
+        self._reads_by_time[0] = reported, 0
         while True:
             before, cpu_before = perf_counter(), process_time()
             await asyncio.sleep(_POLL_SECONDS)
@@ -99,18 +97,13 @@ class LiveReader:
                 if self._is_busy and latest and reported - sampled >= _SAMPLE_SECONDS:
                     sampled = reported
                     self._learn_from(await self._tracer.trace_in_slices(latest), latest.reads)
-                self._progress(self._line())
+                self._outlet.report(self.tally())
 
-    def _line(self) -> str:
-        """The live line. Its tokens a second are an estimate from the number of reads, which costs no parsing."""
+    def tally(self) -> Tally:
+        """How the job is going. Its tokens a second are estimated from the number of reads, which costs no parsing."""
         driver = self._driver
         self._reads_by_time.append((perf_counter(), driver.reads()))
         (then, before), (now, after) = self._reads_by_time[0], self._reads_by_time[-1]
         speed = (after - before) / (now - then) * (self._tokens / self._reads if self._reads else 1)
-        parts = [f"{driver.finished:,} done", f"{len(driver.under_way):,} under way", f"{speed:,.0f} tok/s"]
-        if self._ttfts:
-            parts.append(f"TTFT {1000 * median(self._ttfts):,.0f} ms")
-        parts.append(f"{driver.failed + self._broken_streams:,} failed")
-        if seconds := round(driver.seconds_left()):  # A trace may take days, which its user should see at once.
-            parts.append(f"{timedelta(seconds=seconds)} left")
-        return ", ".join(parts)
+        failed, ttft = driver.failed + self._broken_streams, median(self._ttfts) if self._ttfts else None
+        return Tally(driver.finished, len(driver.under_way), failed, speed, ttft, driver.seconds_left())

@@ -11,7 +11,7 @@ from tokenpace.client.conversation import read_in_slices
 from tokenpace.client.events import StreamError
 from tokenpace.client.traces import to_trace
 from tokenpace.engines.server.vocabulary import Counter
-from tokenpace.records import Conversation, Prompt, Request, Trace
+from tokenpace.records import Conversation, Deal, Prompt, Request, Trace
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT, begin_fingerprint, finish_fingerprint
 from tokenpace.redaction import Redactor
 
@@ -41,6 +41,7 @@ class Tracer:
     redactor: Redactor
     ignores_eos: bool
     is_greedy: bool
+    deal: Deal | None = None
 
     def describe(self, request: Request) -> _Sent:
         prompt, tokens = request.prompt, request.prompt_tokens
@@ -65,11 +66,17 @@ class Tracer:
         return self.trace(capture, answer)
 
     def trace(self, capture: Capture, answer: Answer | None = None) -> Trace:
+        trace = self._unplaced_trace(capture, answer)
+        if self.deal:
+            trace.client, trace.number = self.deal.client, capture.number
+        return trace
+
+    def _unplaced_trace(self, capture: Capture, answer: Answer | None) -> Trace:
         if not capture.is_over:
             return Trace(capture.sent, [], 0, 0, "unfinished", due=capture.due, turn=capture.turn)
         sent: _Sent = capture.request
         trace, text = to_trace(capture, self.count, answer)
-        trace.conversation, trace.turn = capture.conversation, capture.turn
+        trace.conversation, trace.turn = capture.number if capture.turn else None, capture.turn
         if trace.error:
             trace.error = self.redactor.text(_named(trace.error, capture.turn, sent.line))[:300]
             return trace

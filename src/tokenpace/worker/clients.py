@@ -1,0 +1,165 @@
+"""The parent's handle on a load test that has several clients: it deals each job out, and merges their trials."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
+
+from tokenpace.engines.outlet import Ending, Tally
+from tokenpace.errors import MeasureError
+from tokenpace.records import Deal, Job, Loaded, Notice, Trial, merge_trials
+from tokenpace.worker.clocks import Clock, measure_clock
+from tokenpace.worker.handle import LARGEST_PART, LEAST_LOAD_TIMEOUT, LONGEST_ABORT, Listener, Rank, Watcher, Worker
+from tokenpace.worker.interrupts import uninterrupted
+from tokenpace.worker.merging import TraceMerge
+from tokenpace.worker.protocol import EndEarly, Failed, Inspect, Invoke, Progress, Ready, Release, Reply, Traces
+
+CLIENT_ENGINE = "tokenpace.engines.server.clients"
+_LEADER_ENGINE = "tokenpace.engines.server.engine"
+# How long before the common start its time is sent out, so that every client has heard it by then.
+_NOTICE_SECONDS, _NOTICE_SECONDS_A_CLIENT, _NOTICE_ROUND_TRIPS = 0.05, 0.002, 4
+
+
+class ClientGroup(Worker):
+    """A leader, which is the variant's usual worker, and the clients that send its requests for it."""
+
+    def __init__(
+        self, variant: str, leader: Rank, clients: Mapping[Rank, str | None], timeout: float, listener: Listener
+    ) -> None:
+        """All have been asked to load. Each client comes with the name of its host, or None on this one."""
+        super().__init__(variant, [leader], timeout, listener)
+        self._leader, self._hosts = leader, clients
+        self._pending: list[Rank] = []  # those that still owe a trial of the job under way
+
+    def finish_loading(self) -> Loaded:
+        self.loaded = replace(super().finish_loading(), pausing=None)
+        clients = list(self._hosts)
+        self._results(clients, LEAST_LOAD_TIMEOUT)
+        self._tell(clients, "aim", self.inspect(_LEADER_ENGINE, "pickled_target", {}))
+        self._tell(clients, "join", self.inspect(_LEADER_ENGINE, "pickled_counter"))
+        return self.loaded
+
+    def begin(self, job: Job, watcher: Watcher | None = None) -> Trial:
+        self._note_start(job, watcher)
+        # A client with no user, or no request, sits the job out.
+        self._clients = list(self._hosts)[: min(len(job.requests), job.case.concurrency or len(self._hosts))]
+        self._tell(self._clients, "aim", self.inspect(_LEADER_ENGINE, "pickled_target", job.template_args))
+        self._clocks = self._measure_clocks()
+        self._deal(job)
+        self._follow(self._timeout)
+        later = self._measure_clocks()
+        trial = self._merged({client: self._clocks[client].error_until(later[client]) for client in self._clients})
+        return replace(trial, partial=None)
+
+    def drain(self) -> None:
+        self._end_early("drain")
+
+    def abort(self) -> Trial:
+        if not self._pending:
+            return self.so_far()
+        self._end_early("abort")
+        self._follow(LONGEST_ABORT)
+        return self._merged({client: self._clocks[client].error for client in self._clients})
+
+    def stop(self) -> None:
+        for client in self._hosts:
+            client.stop()
+        super().stop()
+
+    def _tell(self, clients: Sequence[Rank], function: str, pickled: bytes) -> None:
+        for client in clients:
+            client.ask(Inspect(CLIENT_ENGINE, function, (pickled,)))
+        self._results(clients, self._timeout)
+
+    def _measure_clocks(self) -> dict[Rank, Clock]:
+        """Each worker's clock. The processes of one host share theirs, so each other host is measured once."""
+
+        def read(client: Rank) -> Any:
+            client.ask(Invoke("time", "perf_counter"))
+            return self._results([client], self._timeout)[0].value
+
+        one_of_each = {host: client for client in self._clients if (host := self._hosts[client])}
+        by_host = {host: measure_clock(partial(read, client)) for host, client in one_of_each.items()}
+        return {rank: by_host.get(self._hosts.get(rank) or "", Clock()) for rank in (self._leader, *self._clients)}
+
+    def _deal(self, job: Job) -> None:
+        count, origin = len(self._clients), time.perf_counter()
+        self._merge = TraceMerge(count)
+        self._waiting: set[Rank] = set()
+        self._tallies: dict[Rank, Tally] = {}
+        self._trials: dict[Rank, Trial] = {}
+        self._leaders_failure: Failed | None = None
+        self._leader.ask(replace(job, requests=[], due=None, deal=Deal(0, count, origin)))
+        for number, client in enumerate(self._clients):
+            client.ask(replace(job, deal=Deal(number, count, origin + self._clocks[client].offset)))
+        self._pending = [self._leader, *self._clients]
+
+    def _end_early(self, ending: Ending) -> None:
+        for rank in self._pending:
+            rank.ask(EndEarly(ending))
+
+    def _follow(self, timeout: float) -> None:
+        """Answer the workers until each has sent its trial."""
+        while self._pending:
+            ready: list[Any] = wait(self._pending, timeout)  # type: ignore[arg-type]
+            if not ready:
+                raise MeasureError("timeout", f"a client gave no answer within {timeout:g} s", is_lost=True)
+            for rank in ready:
+                with uninterrupted():  # A reply that was read and dropped would leave a hole in the trial.
+                    self._hear(rank, rank.receive())
+        if self._leaders_failure:
+            raise self._leaders_failure.error()
+
+    def _hear(self, rank: Rank, reply: Reply | None) -> None:
+        match reply:
+            case Failed() if rank is self._leader:  # The server that it launched may have died.
+                self._leaders_failure = reply
+                self._pending.remove(rank)
+                self._end_early("abort")
+            case Failed():  # Whatever the others finish from now on met a lighter load, so it is not waited for.
+                self._pending = []
+                raise reply.error()
+            case Ready():
+                self._waiting.add(rank)
+            case Traces():
+                self._merge.add(self._clients.index(rank), reply.traces)
+                self._pass_traces_on(reply.is_live)
+            case Trial():
+                self._trials[rank] = reply
+                self._pending.remove(rank)
+                if rank is not self._leader:
+                    self._merge.end(self._clients.index(rank))
+                    self._pass_traces_on(is_live=False)
+            case Progress(tally=Tally() as tally):
+                self._tallies[rank] = tally
+                self._listener(Progress(str(Tally.total(list(self._tallies.values())))))
+            case Progress() | Notice():
+                self._listener(reply)
+        if self._waiting and self._waiting.issuperset(self._pending):
+            self._release()
+
+    def _release(self) -> None:
+        """Let the workers that are waiting for each other go on, at one moment."""
+        round_trip = 2 * max(clock.error for clock in self._clocks.values())
+        notice = _NOTICE_SECONDS + _NOTICE_SECONDS_A_CLIENT * len(self._clients) + _NOTICE_ROUND_TRIPS * round_trip
+        moment = time.perf_counter() + notice
+        self._waiting.clear()
+        for rank in self._pending:
+            rank.ask(Release(moment + self._clocks[rank].offset))
+
+    def _pass_traces_on(self, is_live: bool) -> None:
+        while traces := self._merge.take(LARGEST_PART):
+            self._take(Traces(traces, is_live))
+
+    def _merged(self, clock_errors: Mapping[Rank, float]) -> Trial:
+        """The job's trial so far, with the clients' readings and what the leader read of the server."""
+        parts = []
+        for client in self._clients:
+            part, clock = self._trials[client], {"clock_error_s": clock_errors[client]} if self._hosts[client] else {}
+            parts.append(replace(part, readings=part.readings | clock))
+        merged, server_metrics = merge_trials(parts), self._trials[self._leader].server_metrics
+        return replace(
+            self.so_far(), readings=merged.readings, part_readings=merged.part_readings, server_metrics=server_metrics
+        )
