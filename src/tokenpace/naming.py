@@ -1,8 +1,12 @@
-"""Finding the variant that a user names."""
+"""The names that a user types: of flags, and of variants."""
 
 from collections.abc import Sequence
 
 from tokenpace.errors import InputError, suggestion
+
+
+def flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")
 
 
 def variant_named(given: str, names: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ import pytest
 from helpers import COMMAND, cli, scripted
 
 import tokenpace
-from tokenpace.plan.build import flag_name
+from tokenpace.naming import flag_name
 from tokenpace.plan.options import LoadPlan, RunPlan, TokenizePlan
 from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan

@@ -262,6 +262,8 @@ def test_azures_and_burstgpts_traces(serve, name, text):
         ({"turns": "all"}, "add --dataset"),
         ({"prefixes": 2}, "add --shared-prefix"),
         ({"rate": 1, "think_time": 1}, "add --turns"),
+        ({"cases": [{"rate": 1}], "think_time": 1}, "add --turns"),
+        ({"find": "rate", "slo": "ttft=1s", "rounds": 2}, "leave out --rounds"),
         ({"turns": 2, "endpoint": "completions"}, "endpoint=chat"),
         ({"prompt_tokens": "400..50"}, "write 50..400"),
         ({"slo": "ttft.p100=1s"}, "no percentile"),

@@ -11,9 +11,11 @@ from nightly import CASE, save_night
 
 import tokenpace
 from tokenpace.history.analysis import read_history
+from tokenpace.history.snapshot import snapshot
 from tokenpace.records import Case, End, Failure
 from tokenpace.report.history.formats import render
 from tokenpace.report.numbers import ratio
+from tokenpace.results.reading import read_run
 
 LONG = Case(1024, 8, 1)
 
@@ -93,6 +95,13 @@ def test_another_budget_or_seed_is_the_same_experiment():
     found = history()
     assert (len(found["runs"]), found["left_out"], found["changes"]) == (12, [], [])
     assert {(one["run"], one["name"]) for one in found["environment_changes"]} == {(7, "--seed"), (7, "--num-trials")}
+
+
+def test_another_number_of_shared_prefixes_is_another_experiment():
+    run = read_run(path := SAVED / "2-conversations.jsonl")
+    before = snapshot(run, path).work
+    run.experiment.options["prefixes"] = 100
+    assert "prefixes" not in before and snapshot(run, path).work == before | {"prefixes": 100}
 
 
 def test_added_cases_and_variants_keep_the_old_rows_going():

@@ -62,6 +62,13 @@ def test_what_the_user_fixes_stays_fixed_and_an_engine_that_lacks_it_is_left_out
     assert [one.name for one in plan.left_out] == ["engine=mlx"] and "threads" in plan.left_out[0].reason
 
 
+def test_a_patch_for_transformers_is_not_given_to_mlx():
+    Path("fuse.py").write_text("def patch(model): pass")
+    plan, found = worked_out(set={"setup": "fuse.py:patch"})
+    assert {one["engine"] for one in found.values()} == {"transformers"}
+    assert [one.name for one in plan.left_out] == ["engine=mlx"] and "setup=" in plan.left_out[0].reason
+
+
 def test_a_quantized_checkpoint_is_not_quantized_again():
     _, found = worked_out({"quantization_config": {"quant_method": "awq"}}, device="cuda", engine="transformers")
     assert not any({"quantization", "dtype"} & settings.keys() for settings in found.values())

@@ -82,11 +82,11 @@ def test_a_recipe_is_never_wrapped_and_stays_text():
 
 
 def test_a_saved_tune_can_be_compared_and_has_one_baseline():
-    file = SAVED / "2-tune.jsonl"
+    file = SAVED / "3-tune.jsonl"
     tuning = tokenpace.read(file).to_dict()["tuning"]
     finalists = {tuning["baseline"], tuning["finalist"]}
     for summary in (tokenpace.compare(file, file), tokenpace.read(file, file)):
-        measured = {row["variant"].partition(": ")[2] for row in summary.rows if row["trials"]}
-        assert measured == finalists and summary.render(details=True)
+        measured = {row["variant"].partition(": ")[2] for row in summary.rows}
+        assert measured == finalists and summary.exit_code == 0 and summary.render(details=True)
     with pytest.raises(tokenpace.InputError, match="one baseline alone"):
         tokenpace.read(file, baseline=tuning["finalist"])

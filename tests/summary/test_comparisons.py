@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from helpers import cli, figures_of, made_run, scripted, warning
+from helpers import SAVED, cli, figures_of, made_run, scripted, warning
 
 import tokenpace
 from tokenpace import InputError
@@ -134,3 +134,12 @@ def test_static_against_continuous_batching_is_judged_only_by_the_whole_pass():
 
 def stretched(traces, factor):
     return [replace(one, sent=one.sent * factor, ticks=[tick * factor for tick in one.ticks]) for one in traces]
+
+
+def test_two_searches_are_compared_by_what_they_hold_and_not_probe_by_probe():
+    file = SAVED / "2-search.jsonl"
+    figures = tokenpace.compare(file, file).to_dict()
+    old, new = figures["service_levels"]
+    assert (new["baseline"], new["ratio"]["value"]) == (old["variant"], 1) and not figures["comparisons"]
+    with pytest.raises(tokenpace.InputError, match="--find gives each its own"):
+        tokenpace.compare(file, file, fail_if_slower="5%")

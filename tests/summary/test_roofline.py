@@ -179,7 +179,7 @@ def test_operations_are_those_that_torch_counts(tiny, kind):
         model(torch.tensor([[7]]), cache=cache)
     shape = model_shape(model, tensors_of(model))
     assert costs.decode(shape, [(40, 41)], 1).operations == pytest.approx(counter.get_total_flops(), rel=1e-3)
-    assert costs.kv_cache_bytes(shape, 41) == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    assert shape.kv_cache_bytes(41) == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
 
 def test_an_embedding_is_read_only_as_a_head():

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from tokenpace.cli.help import COMMON
-from tokenpace.plan.build import flag_name
+from tokenpace.naming import flag_name
 from tokenpace.plan.options import Options
 
 F = TypeVar("F", bound=Callable[..., None])

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from tokenpace.history.schema import LeftOut
 from tokenpace.history.snapshot import Snapshot, canonical
+from tokenpace.naming import flag_name
 
 
 def main_experiment(snapshots: Sequence[Snapshot]) -> tuple[list[Snapshot], list[LeftOut]]:
@@ -53,7 +54,7 @@ def _difference(other: Snapshot, main: Snapshot) -> str:
     if models.isdisjoint(main_models):
         return f"its model is {', '.join(sorted(models))}"
     if keys := [key for key in other.work | main.work if other.work.get(key) != main.work.get(key)]:
-        names = ("prompts" if key.endswith("_digest") else "--" + key.replace("_", "-") for key in keys)
+        names = ("prompts" if key.endswith("_digest") else flag_name(key) for key in keys)
         return f"it differs in its {', '.join(names)}"
     cases, main_cases = ({case for each in one.variants.values() for case in each.readings} for one in (other, main))
     return "it has other cases" if cases.isdisjoint(main_cases) else "it has other variants"

@@ -13,26 +13,19 @@ from tokenpace.metrics.comparable import mixes_phases
 from tokenpace.metrics.failures import row_failure
 from tokenpace.metrics.table import METRICS, Metric, judged, reported
 from tokenpace.metrics.values import values
-from tokenpace.records import Case, CommandName, Loaded, Run, Settings, Status, Trial, Variant
+from tokenpace.naming import flag_name
+from tokenpace.policies import final
+from tokenpace.records import Case, CommandName, Experiment, Loaded, Run, Settings, Status, Trial, Variant
+from tokenpace.records.experiment import WORK_OPTIONS
 
 MEMORY = "peak_memory_bytes"
-# Options that change the work of a case, and so make another experiment.
-_WORK = (
-    *("dataset_digest", "chat", "template_arg", "ignore_eos", "samples"),
-    *("arrivals", "trace_digest", "shared_prefix", "turns", "think_time"),
-)
-# Options that only judge the figures, or that say where the prompts are and not what they are.
+# The number of requests in a trial may change along a history, as the number of trials may.
+_TRIAL_SIZES = ("requests", "duration")
+# The beginnings of the options that only judge the figures, say where files are, or are a tune's own notes.
 _NO_BEARING = (
-    "margin",
-    "fail_if_",
-    "slo",
-    "max_error_rate",
-    "dataset",
-    "trace",
-    "split",
-    "column",
-    "quality",
-    "max_kl",
+    *("margin", "fail_if_", "slo", "max_error_rate", "quality", "max_kl"),
+    *("dataset", "trace", "split", "column", "perfetto", "gguf_folder"),
+    *("builds_on", "left_out", "levels", "fixed"),
 )
 _HARDWARE = ("cpu", "cores", "gpus")
 
@@ -74,6 +67,7 @@ class Snapshot:
 
 def snapshot(run: Run, path: Path) -> Snapshot:
     """Reduce a run to its medians and its setup. Raises InputError if it has no place in a history."""
+    run = final.as_reported(run)
     experiment, environment = run.experiment, run.environment
     rows = [(name, case) for name in experiment.names for case in experiment.cases]
     failures = [(*row, failure.status) for row in rows if (failure := row_failure(run, *row))]
@@ -89,7 +83,7 @@ def snapshot(run: Run, path: Path) -> Snapshot:
         label=_text(environment.get("label")),
         commit=_text(environment.get("commit")),
         command=experiment.command,
-        work={key: experiment.options[key] for key in _WORK if experiment.options.get(key)},
+        work={key: value for key, value in _work(experiment).items() if value != WORK_OPTIONS[key]},
         machine=environment,
         variants=variants,
         failures=failures,
@@ -109,6 +103,10 @@ def canonical(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
 
+def _work(experiment: Experiment) -> dict[str, Any]:
+    return {key: value for key, value in experiment.work.items() if key not in _TRIAL_SIZES}
+
+
 def _text(value: Any) -> str | None:
     return str(value) if value else None
 
@@ -126,9 +124,9 @@ def _variant(run: Run, variant: Variant) -> VariantSnapshot:
     asked = {key: value for key, value in variant.settings.items() if key != "price"}  # It has no bearing on speed.
     settings = asked | {key: value for key, value in loaded.settings.items() if key != "price"}
     options = {
-        "--" + key.replace("_", "-"): value
+        flag_name(key): value
         for key, value in (run.experiment.options | asdict(run.budget)).items()
-        if key not in _WORK and not key.startswith(_NO_BEARING)
+        if key not in _work(run.experiment) and not key.startswith(_NO_BEARING)
     }
     readings = {
         case: found

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tokenpace.errors import InputError, suggestion
+from tokenpace.naming import flag_name
 from tokenpace.plan.objects import with_stand_ins
 from tokenpace.plan.options import PROMPTS, Gate, LoadPlan, Options, Plan, Setting
 from tokenpace.plan.traffic import check_traffic
@@ -17,10 +18,6 @@ P = TypeVar("P", bound=Plan)
 _MAX_PLAN_BYTES = 4 << 20
 _RIVALS = (("concurrency", "rate"), ("requests", "duration"))
 _DATASET_OPTIONS = ("dataset", "dataset_config", "split", "column", "samples", "chat", "template_arg")
-
-
-def flag_name(option: str) -> str:
-    return "--" + option.replace("_", "-")
 
 
 def first_problem(error: ValidationError) -> str:

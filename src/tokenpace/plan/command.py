@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from tokenpace import engines
 from tokenpace.errors import InputError
-from tokenpace.plan.build import flag_name
+from tokenpace.naming import flag_name
 from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.plan.profile import ProfilePlan

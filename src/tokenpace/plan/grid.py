@@ -13,9 +13,9 @@ from tokenpace import engines
 from tokenpace.engines.adapters import with_base_model
 from tokenpace.engines.objects import Object, engine_of, has_model_object
 from tokenpace.errors import InputError, suggestion
-from tokenpace.naming import variant_named
+from tokenpace.naming import flag_name, variant_named
 from tokenpace.plan import values
-from tokenpace.plan.build import by_own_names, first_problem, flag_name, validate
+from tokenpace.plan.build import by_own_names, first_problem, validate
 from tokenpace.plan.options import LoadPlan, Plan
 from tokenpace.records import Case, Settings, Variant
 

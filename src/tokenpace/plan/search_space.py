@@ -72,7 +72,12 @@ def search_space(
     elif engine == "transformers":
         _add_transformers(space, config := _config(baseline), _device(fixed))
         if "engine" not in fixed and not engines.named("mlx").missing():
-            _add_mlx(space, config, case, {"engine": "mlx"})
+            if "setup" in fixed:
+                space.left_out.append(
+                    LeftOut("engine=mlx", "setup= was written for transformers")
+                )
+            else:
+                _add_mlx(space, config, case, {"engine": "mlx"})
     else:
         raise InputError(f"tune knows no candidates for the {engine} engine: give them with --vary or --variant")
     return space

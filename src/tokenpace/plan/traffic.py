@@ -1,6 +1,7 @@
 """Checks that the options which describe a server's traffic go together."""
 
 from tokenpace.errors import InputError
+from tokenpace.naming import flag_name
 from tokenpace.plan.options import LoadPlan
 
 _GIVEN_BY_A_TRACE = (
@@ -26,7 +27,8 @@ def check_traffic(plan: LoadPlan) -> None:
         raise InputError("--turns all plays a data set's conversations: add --dataset, or give a number of turns")
     if isinstance(plan.turns, int) and plan.turns > MAX_TURNS:
         raise InputError(f"that is {plan.turns:,} turns, and the limit is {MAX_TURNS:,}")
-    if plan.think_time and (plan.rate or plan.find == "rate") and not plan.turns:
+    has_rate = plan.rate or plan.find == "rate" or any("rate" in case for case in plan.cases)
+    if plan.think_time and has_rate and not plan.turns:
         raise InputError("with a rate, --think-time is the pause between a conversation's turns: add --turns")
     for name in filter(given.__contains__, ("trace", "turns", "think_time", "find")):
         if plan.interleave == "steps":
@@ -49,6 +51,8 @@ def _check_search(plan: LoadPlan, given: set[str]) -> None:
         raise InputError(f"with --find, {_flag(plan.find)} is where the search starts: give one value")
     if any(key in ("concurrency", "rate", "speed") for case in plan.cases for key in case):
         raise InputError("--find sets the load, so [[cases]] may give only lengths")
+    if (plan.rounds or 1) > 1:
+        raise InputError("--find does not restart its servers: leave out --rounds")
     if plan.has_gate():
         raise InputError("a gate compares variants at the same load, and --find gives each its own")
     if plan.find == "concurrency" and (plan.requests or plan.samples == "batch"):
@@ -56,4 +60,4 @@ def _check_search(plan: LoadPlan, given: set[str]) -> None:
 
 
 def _flag(name: str) -> str:
-    return "[[cases]]" if name == "cases" else "--" + name.replace("_", "-")
+    return "[[cases]]" if name == "cases" else flag_name(name)

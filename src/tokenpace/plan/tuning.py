@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenpace.engines.llama_cpp.levels import Level
 from tokenpace.errors import InputError
-from tokenpace.plan.build import flag_name
+from tokenpace.naming import flag_name
 from tokenpace.plan.options import GATE, METHOD, OUTPUT, Flag, RunPlan
 from tokenpace.plan.values import Memory, PositiveSeconds, Size
 from tokenpace.records import Case

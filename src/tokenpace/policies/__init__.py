@@ -18,7 +18,7 @@ def next_step(run: Run) -> Step | Inspection | None:
 
 def _next_trials(run: Run) -> Step | Inspection | None:
     must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
-    if run.experiment.options.get("find"):
+    if run.experiment.is_search:
         return search.next_step(run, one_at_a_time=must_alternate)
     if run.experiment.command == "profile":
         return profiling.next_step(run, one_at_a_time=must_alternate and len(run.experiment.variants) > 1)

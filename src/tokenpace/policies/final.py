@@ -32,6 +32,11 @@ def as_comparison(run: Run) -> Run:
     return view
 
 
+def as_reported(run: Run) -> Run:
+    """The part of any run that gives figures: all of it, or a tune's final."""
+    return as_comparison(run) if run.experiment.command == "tune" else run
+
+
 def next_step(standings: Standings) -> Step | None:
     view = as_comparison(standings.run)
     names = view.experiment.names

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from math import erf, exp, inf, log, pi, sqrt
+from math import inf, log
+from statistics import NormalDist
 from typing import Literal
 
 from tokenpace.metrics.comparable import phases_differ
@@ -193,8 +194,8 @@ class Standings:
         if not (self.bars[name] == "memory" and isinstance(shape, ModelShape) and peak and self.max_memory):
             return False
         batch = self.screened[name].traces[: self.case.batch_size]
-        tokens = sum(trace.prompt_tokens + trace.generated_tokens for trace in batch)
-        return peak - tokens * shape.kv_bytes * len(shape.windows) <= self.max_memory
+        cache = sum(shape.kv_cache_bytes(trace.prompt_tokens + trace.generated_tokens) for trace in batch)
+        return peak - cache <= self.max_memory
 
     @cached_property
     def _generations(self) -> dict[str, int]:
@@ -215,4 +216,4 @@ def _arithmetic(settings: Settings) -> Settings:
 def _expected_gain(lead: float, error: float) -> float:
     """The mean of a normal lead, with any loss counted as nothing."""
     z = lead / error
-    return lead * (1 + erf(z / sqrt(2))) / 2 + error * exp(-z * z / 2) / sqrt(2 * pi)
+    return lead * NormalDist().cdf(z) + error * NormalDist().pdf(z)

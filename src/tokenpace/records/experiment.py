@@ -9,6 +9,12 @@ from tokenpace.records.work import Case, Variant
 
 CommandName = Literal["run", "tokenize", "load", "profile", "tune"]
 
+# The options that change the work of a case, each with the value at which it asks for nothing.
+WORK_OPTIONS: dict[str, Any] = {
+    **dict.fromkeys(("dataset_digest", "samples", "requests", "duration", "trace_digest", "shared_prefix", "turns")),
+    **{"chat": False, "template_arg": {}, "ignore_eos": False, "arrivals": "poisson", "prefixes": 1, "think_time": 0},
+}
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -23,6 +29,16 @@ class Experiment:
     def names(self) -> list[str]:
         """The variants' names, the baseline's first."""
         return [variant.name for variant in self.variants]
+
+    @property
+    def is_search(self) -> bool:
+        """Whether it searches for a server's capacity. Its cases are then the levels that were tried."""
+        return bool(self.options.get("find"))
+
+    @property
+    def work(self) -> dict[str, Any]:
+        """The options that must agree for the same case of two runs to be the same work."""
+        return {key: self.options.get(key, idle) for key, idle in WORK_OPTIONS.items()}
 
     @cached_property
     def case_numbers(self) -> dict[Case, int]:

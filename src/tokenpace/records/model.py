@@ -1,5 +1,6 @@
 """A model's size and the device that it runs on."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -28,6 +29,10 @@ class ModelShape:
     query_width: int  # of all heads together
     kv_bytes: float  # for one token in one layer
     windows: list[int | None]  # for each layer, how many tokens it attends to at most
+
+    def kv_cache_bytes(self, tokens: int) -> float:
+        """The size of one sequence's cache at this length."""
+        return self.kv_bytes * sum(min(tokens, window or tokens) * n for window, n in Counter(self.windows).items())
 
     def is_cached(self, device: str, environment: dict[str, Any]) -> bool:
         """Whether the model mostly fits in a CPU's cache, so that memory bandwidth does not limit its speed."""

@@ -189,7 +189,7 @@ class Run:
 
     def _add_case(self, case: Case | None) -> None:
         """List a level that a search has tried among the cases, in order of level."""
-        if case and self.experiment.options.get("find") and case not in self.experiment.case_numbers:
+        if case and self.experiment.is_search and case not in self.experiment.case_numbers:
             sizes = [planned.at_level(None) for planned in self.header.experiment.cases]
             cases = sorted([*self.experiment.cases, case], key=lambda one: (sizes.index(one.at_level(None)), one.level))
             self.experiment = replace(self.experiment, cases=cases)

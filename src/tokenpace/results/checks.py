@@ -73,7 +73,7 @@ def check_record(record: Record, run: Run) -> None:
             if isinstance(shape := record.shape, ModelShape):
                 _check_amounts([*astuple(shape)[:-1], *shape.windows, 1 - shape.active_share])
                 _check_divisors([shape.dense_bytes, shape.head_parameters])
-        case Failure(case=Case() as case) | WarmUp(case=case) if run.experiment.options.get("find"):
+        case Failure(case=Case() as case) | WarmUp(case=case) if run.experiment.is_search:
             _check_case(case, run)
         case Score():
             _check_score(record, run)
@@ -91,7 +91,7 @@ def _check_case(case: Case, run: Run) -> None:
     _check_amounts(astuple(case))
     if case in run.experiment.case_numbers:
         return
-    planned = run.header.experiment.cases if run.experiment.options.get("find") else []
+    planned = run.header.experiment.cases if run.experiment.is_search else []
     if not any(case == one.at_level(case.level) for one in planned):
         raise ValueError("the header has no such case")
 

@@ -49,6 +49,7 @@ def _differences(saved: Header, new: Header) -> list[str]:
     before, now = saved.experiment, new.experiment
     # An option that an older file does not know is not compared.
     names = [name for name, value in before.options.items() if now.options.get(name) != value]
+    names = [name for name in names if name != "perfetto"]  # It only says where a file goes.
     names += [name for name in ("command", "variants", "cases") if getattr(before, name) != getattr(now, name)]
     hardware = ("cpu", "cores", "gpus")
     return names + [f"machine ({key})" for key in hardware if saved.environment.get(key) != new.environment.get(key)]

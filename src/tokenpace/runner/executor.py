@@ -1,4 +1,4 @@
-"""The one loop: ask the policy for a step, take it, and save what came of it."""
+"""The loop that asks the policy for a step, takes it, and saves what came of it."""
 
 import time
 from collections.abc import Callable, Iterator

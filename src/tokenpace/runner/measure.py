@@ -146,7 +146,7 @@ def _record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
     if plan.retry_failed:
         rows = [(name, case) for case in run.experiment.cases for name in run.experiment.names]
         failed = [row for row in rows if row_failure(run, *row)]
-        if not (run.experiment.options.get("find") or plan.command == "tune"):
+        if not (run.experiment.is_search or plan.command == "tune"):
             # A speedup needs trials from the same stretch of time, so the case's other variants start afresh too.
             cases = {case for _, case in failed}
             failed = [(name, case) for name, case in rows if case in cases]

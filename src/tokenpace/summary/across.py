@@ -9,9 +9,11 @@ from typing import Any
 from tokenpace.errors import InputError
 from tokenpace.metrics.comparable import comparable
 from tokenpace.metrics.values import log_speeds
+from tokenpace.policies.final import as_reported
 from tokenpace.records import Case, CommandName, Notice, Run, first_few, notice
 from tokenpace.stats.multiplicity import shared_alpha
 from tokenpace.stats.speedups import Speedup, unpaired
+from tokenpace.summary import capacity
 from tokenpace.summary.comparisons import Estimator, VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
@@ -21,12 +23,6 @@ from tokenpace.summary.single import describe, paired_speedups, step_notices, su
 
 # Facts of the environment that change by themselves, or are compared as a variant's settings.
 _INCIDENTAL = ("date", "label", "commit", "load_average", "threads", "libraries", "cpu_cache_bytes")
-# Options that change the work of a case.
-_WORK = (
-    *("dataset_digest", "chat", "template_arg", "ignore_eos", "samples", "requests", "duration", "arrivals"),
-    *("trace_digest", "shared_prefix", "prefixes", "turns", "think_time"),
-)
-_UNSAVED_DEFAULTS = {"prefixes": 1, "think_time": 0}  # Local runs and older files do not have these options.
 _LISTED = 6
 
 
@@ -40,7 +36,8 @@ def overlay(runs: dict[str, Run], options: Mapping[str, Any], baseline: str | No
     is_mixed = {run.experiment.command for run in runs.values()} == {"run", "load"}
     if not is_mixed:
         _require_one_command(runs)
-    analysis = _merged({label: summarize(run) if baseline is None else describe(run) for label, run in runs.items()})
+    parts = {label: summarize(run) if baseline is None else describe(as_reported(run)) for label, run in runs.items()}
+    analysis, runs = _merged(parts), {label: as_reported(run) for label, run in runs.items()}
     if is_mixed:
         analysis.figures["command"] = "load"
         _fill_missing_metrics(analysis.figures["rows"])
@@ -50,7 +47,7 @@ def overlay(runs: dict[str, Run], options: Mapping[str, Any], baseline: str | No
         _add_contest(analysis, variants, options, has_baseline=variants[0].label == chosen)
     (first_label, first), *others = runs.items()
     for label, run in others:
-        before, after = (_machine(one) | ({} if is_mixed else _work(one)) for one in (first, run))
+        before, after = (_machine(one) | ({} if is_mixed else one.experiment.work) for one in (first, run))
         analysis.notices += _changes(first_label, label, before, after)
     return analysis
 
@@ -64,7 +61,7 @@ def _by_work(runs: dict[str, Run]) -> list[list[VariantResults]]:
     """Group the variants of the runs in which the same case means the same work."""
     groups: dict[str, list[VariantResults]] = {}
     for label, run in runs.items():
-        group = groups.setdefault(repr([run.experiment.command, _work(run)]), [])
+        group = groups.setdefault(repr([run.experiment.command, run.experiment.work]), [])
         group += [VariantResults(run, name, label_of(label, name)) for name in run.experiment.names]
     return list(groups.values())
 
@@ -106,6 +103,7 @@ def _estimator(command: CommandName, cases: Sequence[Case], pairs: int, drift: f
 def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Analysis:
     """Judge the second of two runs against the first, with the options of `tokenpace compare`."""
     _require_one_command(runs)
+    runs = {label: as_reported(run) for label, run in runs.items()}
     analysis = _merged({label: describe(run) for label, run in runs.items()})
     old, new = (
         {name: VariantResults(run, name, label_of(label, name)) for name in run.experiment.names}
@@ -115,6 +113,9 @@ def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Analysis:
         new = dict(zip(old, new.values(), strict=True))
     matched = [(results, new[name]) for name, results in old.items() if name in new]
     before, after = (run.experiment for run in runs.values())
+    if before.is_search or after.is_search:
+        _compare_capacities(analysis, matched, options)
+        return analysis
     cases = [case for case in before.cases if case in after.case_numbers]
     estimate = _estimator(before.command, cases, len(matched), options["drift"])
     for baseline, variant in matched:
@@ -124,6 +125,21 @@ def compare(runs: dict[str, Run], options: Mapping[str, Any]) -> Analysis:
     analysis.notices += _unmatched(old, new) + _unmatched(new, old)
     add_gate(analysis.figures, [(results, new.get(name)) for name, results in old.items()], options)
     return analysis
+
+
+def _compare_capacities(
+    analysis: Analysis, matched: list[tuple[VariantResults, VariantResults]], options: Mapping[str, Any]
+) -> None:
+    """Compare the loads that two runs held. A search tries levels of its own, so rows cannot be matched."""
+    if options["fail_if_slower"] is not None or options["fail_if_memory_grows"] is not None:
+        raise InputError("a gate compares runs at the same load, and --find gives each its own")
+    for baseline, variant in matched:
+        labels = (baseline.label, variant.label)
+        levels = [one for one in analysis.figures["service_levels"] if one["variant"] in labels]
+        if len({repr([one["limits"], one["target"]]) for one in levels}) > 1:
+            raise InputError("these runs have different SLOs, so the loads that they hold cannot be compared")
+        capacity.add_ratios(levels, baseline.label)
+        analysis.notices += _changes(baseline.label, variant.label, _setup(baseline), _setup(variant))
 
 
 def _require_one_command(runs: dict[str, Run]) -> None:
@@ -186,16 +202,12 @@ def _machine(run: Run) -> dict[str, Any]:
     return {key: value for key, value in run.environment.items() if key not in _INCIDENTAL}
 
 
-def _work(run: Run) -> dict[str, Any]:
-    return {key: run.experiment.options.get(key, _UNSAVED_DEFAULTS.get(key)) for key in _WORK}
-
-
 def _setup(results: VariantResults) -> dict[str, Any]:
     """All that could explain a difference between one variant's figures in two runs."""
     run, loaded = results.run, results.loaded
     software = loaded.settings | {f"{name} version": version for name, version in loaded.libraries.items()}
     software.pop("price", None)  # It has no bearing on speed.
-    return _machine(run) | software | _work(run)
+    return _machine(run) | software | run.experiment.work
 
 
 def _changes(old: str, new: str, before: dict[str, Any], after: dict[str, Any]) -> list[Notice]:

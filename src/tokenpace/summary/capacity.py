@@ -55,7 +55,7 @@ def add_ratios(levels: list[ServiceLevel], baseline: str) -> None:
 
 def _service_level(run: Run, slo: Slo, variant: str, cases: list[Case]) -> ServiceLevel | None:
     first = cases[0]
-    search = Search(run, variant, first) if run.experiment.options.get("find") else None
+    search = Search(run, variant, first) if run.experiment.is_search else None
     if search:
         probes = search.probes()
         met, missed = bracket(probes)

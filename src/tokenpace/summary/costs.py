@@ -21,11 +21,6 @@ class Cost:
         return self.bytes / limits.bandwidth, self.operations / limits.operations(dtype)
 
 
-def kv_cache_bytes(shape: ModelShape, tokens: int) -> float:
-    """The size of one sequence's cache at this length."""
-    return shape.kv_bytes * sum(min(tokens, window or tokens) * n for window, n in Counter(shape.windows).items())
-
-
 def attended(shape: ModelShape, tokens: int) -> int:
     """How many positions the first `tokens` tokens attend to in all, over all layers."""
     total = 0

@@ -2,7 +2,6 @@
 
 from tokenpace.metrics.formulas import completed
 from tokenpace.records import Loaded, ModelOutline, ModelShape, SequenceMemory, Trial
-from tokenpace.summary.costs import kv_cache_bytes
 from tokenpace.summary.schema import Memory
 
 _UNSPLIT_KINDS = ("host_rss", "reserved_rss", "reserved_gpu")
@@ -20,7 +19,7 @@ def split(loaded: Loaded, trial: Trial | None, peak: float | None) -> Memory:
     if not (trial and peak and weights and isinstance(shape, ModelShape)) or loaded.memory_kind in _UNSPLIT_KINDS:
         return unknown
     lengths = sorted(t.prompt_tokens + t.generated_tokens - 1 + (t.wasted_slots or 0) for t in completed(trial))
-    cache = round(sum(kv_cache_bytes(shape, length) for length in lengths[-(trial.case.batch_size or 1) :]))
+    cache = round(sum(shape.kv_cache_bytes(length) for length in lengths[-(trial.case.batch_size or 1) :]))
     rest = round(peak) - weights - cache
     return Memory(weights_bytes=weights, kv_cache_bytes=cache, other_bytes=rest) if rest >= 0 else unknown
 

@@ -22,7 +22,7 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     aimed = not budget.num_trials and not has_variants  # at a precision for the rows, and not for speedups
     precision = row_precision(run)
     limit = precision if aimed else max(precision, _TOLERATED)
-    if run.experiment.options.get("find"):
+    if run.experiment.is_search:
         return []  # A probe is only as long as its verdict needs.
     measured = [row for row in rows if row["status"] == "ok" and row["trials"] and not row.get("queue_growing")]
     notices = []

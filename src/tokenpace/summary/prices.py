@@ -37,7 +37,7 @@ def cost_ranking(
 
     It goes by the speedups and not by the rows' own costs, which are rougher.
     """
-    prices = {one.label: price_of(one.run.loaded[one.variant].settings) or 0 for one in variants}
+    prices = {one.label: price_of(one.loaded.settings) or 0 for one in variants}
     first = variants[0]
 
     def saving(variant: VariantResults, baseline: VariantResults) -> Speedup | None:

@@ -102,7 +102,7 @@ def _unsettled(run: Run, rows: Sequence[Row]) -> Iterator[Notice]:
     for row in rows if not run.finished else ():
         if row["trials"] and (parts := run.partial_trials(row["variant"], case := Case(**row["case"]))):
             yield notice("partial_trial.unused", case=str(case), requests=len(finished(parts[-1])))
-    if run.experiment.options.get("find"):
+    if run.experiment.is_search:
         rows = [row for row in rows if row["slo"] and row["slo"]["met"]]
     if growing := [row for row in rows if row["queue_growing"]]:
         lowest = min(growing, key=lambda row: Case(**row["case"]).level)

@@ -63,7 +63,7 @@ def _compared(run: Run, baseline: str | None) -> Analysis:
     capacity.add_ratios(analysis.figures["service_levels"], chosen)
     if experiment.command == "profile":
         add_profile(analysis, run, chosen)
-    if experiment.options.get("find"):
+    if experiment.is_search:
         return analysis  # Each variant had probes of its own, so what is compared is the load that each holds.
     first, *others = variants = [VariantResults(run, name, name) for name in names]
     estimate, margin = cache(paired_speedups), experiment.options["margin"]
@@ -87,7 +87,7 @@ def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
     yield from speculation_notices(run)
     if any(limits.disturbed for limits in run.limits.values()):
         yield notice("disturbed_limits")
-    if not run.finished and (run.experiment.options.get("find") or run.experiment.command == "tune"):
+    if not run.finished and (run.experiment.is_search or run.experiment.command == "tune"):
         yield notice("incomplete.search")
     elif not run.finished:
         yield notice("incomplete", begun=rows_begun, planned=len(run.experiment.cases) * len(run.experiment.variants))

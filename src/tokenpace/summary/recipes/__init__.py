@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tokenpace.naming import flag_name
 from tokenpace.quoting import for_shell
 from tokenpace.records import Experiment, Run, Settings
 from tokenpace.redaction import HIDDEN
@@ -111,15 +112,11 @@ def _tokenpace_command(settings: Settings, experiment: Experiment) -> str:
     case = experiment.cases[0]
     words = ["tokenpace", "run"]
     for name in case.size_names():
-        words += [_flag(name), case.size_text(name).replace(",", "")]
+        words += [flag_name(name), case.size_text(name).replace(",", "")]
     for name in _PROMPT_OPTIONS:
         if isinstance(value := experiment.options.get(name), dict):
-            words += [word for key, inner in value.items() for word in (_flag(name), f"{key}={text(key, inner)}")]
+            words += [word for key, inner in value.items() for word in (flag_name(name), f"{key}={text(key, inner)}")]
         elif value:
-            words += [_flag(name)] if value is True else [_flag(name), str(value)]
+            words += [flag_name(name)] if value is True else [flag_name(name), str(value)]
     words += [word for key, value in settings.items() for word in ("--set", f"{key}={text(key, value)}")]
     return " ".join(map(for_shell, words))
-
-
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
