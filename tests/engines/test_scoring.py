@@ -112,6 +112,13 @@ def test_a_twin_gives_zero_and_another_engine_next_to_nothing(on_engine, plain, 
     assert kl(plain, passages) < 1e-3
 
 
+def test_unlikely_pieces_of_characters_have_their_true_perplexity_on_llama_cpp(on_engine, plain):
+    passages = predicted(plain, scoring.Material(["山川草木风雨雷电" * 2, "नमस्ते दुनिया 🌍🌙"]))
+    predictions = [one for passage in passages for one in passage.predictions]
+    assert sum(one.token not in one.kept for one in predictions) > len(predictions) / 2
+    assert quality(on_engine("llama_cpp"), passages).perplexity_ratio["value"] == pytest.approx(1, abs=0.01)
+
+
 def test_a_quantized_cache_shows_on_transformers(tiny, plain):
     passages, cache = predicted(plain), {"nbits": 2, "q_group_size": 16}
     assert kl(Hosted(tiny(), kv_cache="quantized", generate__cache_config=cache), passages) > 0.01

@@ -13,10 +13,10 @@ import numpy as np
 from tokenpace.errors import MeasureError
 from tokenpace.records.quality import PassageScore
 
-# No token past this rank is drawn, so that an engine which lists only its own likeliest tokens can still be compared.
+# No token past this rank is kept, so that an engine which lists only its own likeliest tokens can still be compared.
 DEPTH = 256
-_KEPT = 32
 _DRAWN = 16
+_HEAD = 32  # The kept tokens past this rank are the most like the rest.
 _LEAST_LOG_PROB = -100.0  # A token that a model rules out would otherwise make the mean infinite.
 
 
@@ -39,31 +39,28 @@ class Distribution:
     def best(self) -> int:
         return int(self.log_probs.argmax())
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether its unlikely tokens have their true probabilities too."""
+        return self.floor <= _LEAST_LOG_PROB
+
     def of(self, tokens: list[int]) -> list[float]:
         """These tokens' log-probabilities. A model's vocabulary may be padded less far than another's."""
         size = len(self.log_probs)
         found = (max(float(self.log_probs[token]), self.floor) if token < size else self.floor for token in tokens)
         return [max(self.exact.get(token, one), _LEAST_LOG_PROB) for token, one in zip(tokens, found, strict=True)]
 
-    def of_all_but(self, tokens: list[int]) -> float:
-        """The logarithm of the other tokens' mass. It is summed, since one less these would be mostly rounding."""
+    def without(self, tokens: list[int]) -> Any:
+        """The probabilities, with these tokens' set to 0."""
         probs = np.exp(self.log_probs)
         probs[[token for token in tokens if token < len(probs)]] = 0
-        return float(np.log(max(probs.sum(), np.exp(_LEAST_LOG_PROB))))
+        return probs
 
     def ranked(self) -> list[int]:
         """The likeliest tokens, in order."""
         depth = min(DEPTH, len(self.log_probs))
         tokens = np.argpartition(-self.log_probs, depth - 1)[:depth]
         return [int(token) for token in tokens[np.argsort(-self.log_probs[tokens], kind="stable")]]
-
-    def draw(self, tokens: list[int], count: int, random: Random) -> list[int]:
-        """Draw from these tokens by their probabilities, one from each of `count` equal parts of their mass."""
-        if not tokens:
-            return []
-        mass = np.cumsum(np.exp(self.of(tokens)))
-        places = np.searchsorted(mass, (np.arange(count) + random.random()) / count * mass[-1])
-        return [tokens[place] for place in places]
 
 
 @dataclass(frozen=True)
@@ -73,34 +70,53 @@ class Prediction:
     token: int  # the one that came next
     best: int
     kept: list[int]
-    drawn: list[int]  # from the rest
+    drawn: list[int]  # from the rest, if the engine gives their probabilities
     log_probs: list[float]  # of `token`, `kept` and `drawn`
     rest: float  # the logarithm of the mass of all but `kept`
 
     @classmethod
     def of(cls, distribution: Distribution, token: int | None, random: Random) -> "Prediction":
         """Summarize a distribution. With no `token` given, the model's own is sampled."""
-        ranked = distribution.ranked()
-        token = distribution.draw(ranked, 1, random)[0] if token is None else token
-        kept, drawn = ranked[:_KEPT], distribution.draw(ranked[_KEPT:], _DRAWN, random)
-        log_probs = distribution.of([token, *kept, *drawn])
-        return cls(token, distribution.best, kept, drawn, log_probs, distribution.of_all_but(kept))
+        kept = distribution.ranked()
+        token = kept[_draw(np.exp(distribution.of(kept)), 1, random)[0]] if token is None else token
+        rest = distribution.without(kept)
+        drawn = _draw(rest, _DRAWN, random) if distribution.is_whole and rest.any() else []
+        return cls(token, distribution.best, kept, drawn, distribution.of([token, *kept, *drawn]), _log_mass(rest))
 
     def compared_with(self, other: Distribution) -> PassageScore:
         """The score of this one token."""
         own = np.array(self.log_probs)
         gaps = own - other.of([self.token, *self.kept, *self.drawn])
         kept, drawn = slice(1, 1 + len(self.kept)), slice(1 + len(self.kept), None)
-        of_rest = self.rest - other.of_all_but(self.kept) + _divergence_within(gaps[drawn])
+        if self.drawn and other.is_whole:
+            within_rest = _divergence_of_sample(gaps[drawn])
+        else:  # An engine does not list the rest, so the least likely tokens that it does list stand for them.
+            within_rest = _divergence_within(own[kept][_HEAD:], gaps[kept][_HEAD:])
+        of_rest = self.rest - _log_mass(other.without(self.kept)) + within_rest
         kl = np.exp(own[kept]) @ gaps[kept] + np.exp(self.rest) * of_rest
         return PassageScore(1, max(0.0, float(kl)), int(other.best == self.best), float(gaps[0]))
 
 
-def _divergence_within(gaps: Any) -> float:
-    """The KL among some tokens, from the differences in log-probability of a sample of them.
+def _log_mass(probs: Any) -> float:
+    """The logarithm of their sum. One less the other tokens' mass would be mostly rounding."""
+    return float(np.log(max(probs.sum(), np.exp(_LEAST_LOG_PROB))))
 
-    A difference that they all share is not part of it. The last factor is Bessel's correction, as for a variance.
-    """
-    if len(gaps) < 2:
+
+def _draw(probs: Any, count: int, random: Random) -> list[int]:
+    """Draw places by these probabilities, one from each of `count` equal parts of their mass."""
+    mass = np.cumsum(probs)
+    places = np.searchsorted(mass, (np.arange(count) + 1 - random.random()) / count * mass[-1])
+    return [int(place) for place in places]
+
+
+def _divergence_within(log_probs: Any, gaps: Any) -> float:
+    """The KL among some tokens, from their differences in log-probability. One that they all share is no part of it."""
+    if not gaps.any():
         return 0.0
-    return float(np.log(np.mean(np.exp(gaps.mean() - gaps))) * len(gaps) / (len(gaps) - 1))
+    weights = np.exp(log_probs)
+    return float(np.log(np.average(np.exp(np.average(gaps, weights=weights) - gaps), weights=weights)))
+
+
+def _divergence_of_sample(gaps: Any) -> float:
+    """The KL among the tokens that these were drawn from. The last factor is Bessel's correction, as for a variance."""
+    return _divergence_within(np.zeros(len(gaps)), gaps) * len(gaps) / (len(gaps) - 1)

@@ -4,6 +4,7 @@ The server gives no probabilities for a prompt's tokens. But it keeps each slot'
 longer than the last costs one step of decoding.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from tokenpace.errors import MeasureError
 from tokenpace.records import Case, Job, Request
 
 _LISTED = 2 * DEPTH  # so that the baseline's tokens are still in the list where this model ranks them lower
+_LONGER = 4
 _ONE_TOKEN = {"n_predict": 1, "temperature": 0, "samplers": ["temperature"], "cache_prompt": True}
 _OVERWHELMING = 1e4  # as a bias on a logit
 
@@ -71,15 +73,23 @@ def _distribution(engine: Any, rows: list[list[int]], answers: list[Any], due: l
     logits[list(listed)] = log_probs
     # A token that is not listed is taken to have only just missed the list, which can only understate the KL.
     distribution = Distribution.of_logits(logits, floor=float(log_probs.min()))
-    if due[row] is None or due[row] in listed or (own := _own_log_prob(engine, rows[row], due[row])) is None:
+    if due[row] is None or due[row] in listed:
         return distribution
-    return replace(distribution, exact={due[row]: own})
+    return replace(distribution, exact={due[row]: _own_log_prob(engine, rows[row], due[row])})
 
 
-def _own_log_prob(engine: Any, prompt: list[int], token: int) -> float | None:
-    """Ask for the log-probability of one unlikely token. It is unknown if the token is only part of a character."""
-    try:
+def _own_log_prob(engine: Any, prompt: list[int], token: int) -> float:
+    """Ask for the log-probability of one unlikely token, which the perplexity needs exactly."""
+    with suppress(MeasureError):  # Some builds refuse to return a token that is not UTF-8.
         (answer,) = _next_tokens(engine, [prompt], token, 1)
-    except MeasureError:  # Some builds refuse to return a token that is not UTF-8.
-        return None
-    return answer["logprob"] if answer and answer["id"] == token else None
+        if answer and answer["id"] == token:
+            return float(answer["logprob"])
+    # A token that is only part of a character shows only in the list, so that is lengthened until it does.
+    listed, plain = _LISTED, _plain_token(engine)
+    while listed < engine.alphabet.size:
+        listed *= _LONGER
+        (answer,) = _next_tokens(engine, [prompt], plain, min(listed, engine.alphabet.size))
+        for one in answer["top_logprobs"]:
+            if one["id"] == token:
+                return float(one["logprob"])
+    return -np.inf  # The server leaves out only a token that the model lacks or rules out.
