@@ -1,5 +1,6 @@
 """--quality takes a file or nothing, wherever it stands."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -20,11 +21,16 @@ from tokenpace.cli import commands
         ("--quality absent.jsonl.gz m", "m", "absent.jsonl.gz"),
         ("m --quality NOTES", "m", "NOTES"),
         ("m --quality=odd.name", "m", "odd.name"),
+        ("--quality pipe", None, "pipe"),
+        ("--vary model=a.gguf,b.gguf --quality wiki.test.raw", None, "wiki.test.raw"),
+        ("--quality wiki.test.raw --vary=model=a,b", None, "wiki.test.raw"),
+        ("--vary threads=1,2 --quality gpt2", "gpt2", "built-in"),
     ],
 )
 def test_the_word_after_quality_is_its_file_or_the_model(monkeypatch, words, model, quality):
     Path("NOTES").touch()
     Path("q8.gguf").touch()
+    os.mkfifo("pipe")
     calls = []
     monkeypatch.setattr(
         commands, "_measure", lambda _, __, subject, given, **___: calls.append((subject, given["quality"]))

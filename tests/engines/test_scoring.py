@@ -16,6 +16,7 @@ from tokenpace.engines.passages import Passage
 from tokenpace.errors import MeasureError
 from tokenpace.prompts.quality import PROMPTS
 from tokenpace.records import Conversation
+from tokenpace.runner.scoring import _obstacle
 from tokenpace.stats.quality import estimate
 
 ANSWERS = scoring.Material([Conversation.of(prompt) for prompt in PROMPTS[:6]], PROMPTS[:6])
@@ -209,3 +210,29 @@ def test_a_setup_shows_and_another_vocabulary_is_refused(tiny):
     halved, other = summary.to_dict()["quality"]
     assert halved["kl"]["low"] > 0.1 and halved["top1_agreement"]["value"] == 1
     assert "vocabulary is not the baseline's" in other["message"] and other["kl"]["value"] is None
+
+
+@pytest.mark.parametrize("key", ["generate.assistant_ensemble_weight", "generate.watermarking_config"])
+def test_what_changes_the_answer_after_the_logits_is_not_given_a_kl_of_zero(key):
+    assert key.removeprefix("generate.") in vars(tiny_models.transformers.GenerationConfig())
+    assert "its logits do not show" in _obstacle({"engine": "transformers", key: 0.3})
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("no tokenizer", "baseline, a, cannot be scored: real prompts need a tokenizer"),
+        ("no template", "baseline, a, cannot be scored: .* has no chat template"),
+        ("two vocabularies", "--max-kl cannot score b, as its vocabulary is not the baseline's"),
+    ],
+)
+def test_what_shows_on_loading_is_refused_before_anything_is_timed(tiny, fault, cause):
+    variants = [{"name": name, "model": tiny_models.load(tiny())} for name in "ab"]
+    if fault != "no tokenizer":
+        for variant, family in zip(variants, ["bpe", "unigram" if fault == "two vocabularies" else "bpe"], strict=True):
+            variant["tokenizer"] = tiny_models.tokenizer(family)
+            variant["tokenizer"].chat_template = None
+    Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Hello"}]}')
+    with pytest.raises(tokenpace.InputError, match=cause):
+        tokenpace.run(variant=variants, quality="chats.jsonl", max_kl=1, output="run.jsonl", **SMALL)
+    assert not Path("run.jsonl").exists()

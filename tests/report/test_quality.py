@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import SAVED, json_lines, made_run
+from helpers import SAVED, json_lines, made_run, warning
 
 import tokenpace
 from tokenpace import InputError
@@ -18,16 +18,17 @@ CASE = Case(8, 3, 1)
 RACE = {"f16": (4, 0), "q8": (3, 0.002), "q5": (2, 0.03), "q4": (1, 0.2)}
 
 
-def summary(race=RACE, baseline=None, settings=None, **options):
-    records = [Loaded(settings or {}, variant=name) for name in race]
+def summary(race=RACE, baseline=None, settings=None, shares=(0.9, 1, 1.1), **options):
+    """`settings` are those of the last variant."""
+    records = [Loaded((name == list(race)[-1] and settings) or {}, variant=name) for name in race]
     for name, (seconds, kl) in race.items():
         for index in range(10):
             ticks = [share * seconds * (1 + (index * seconds) % 7 / 1000) for share in (0.5, 0.75, 1)]
             trace = Trace(0, ticks, 8, 3, fingerprint=fingerprint(index, [0, 0, kl]))
             records.append(Trial(name, CASE, [trace], index=index, cost_s=1))
         if options.get("quality"):
-            passages = [PassageScore(50, 50 * kl * share, 45 if kl else 50, 50 * kl) for share in (0.9, 1, 1.1)]
-            records.append(Score(name, passages))
+            passages = [PassageScore(50, 50 * kl * share, 45 if kl else 50, 50 * kl) for share in shares]
+            records.append(Score(name, passages, longest_prefill=40))
     return Summary(summarize(made_run([CASE], [*records, End()], names=list(race), **options), baseline))
 
 
@@ -71,21 +72,81 @@ def test_every_format_has_the_scores():
     assert [row["kl"] for row in found.flat_rows()] == [None, *map(pytest.approx, (0.002, 0.03, 0.2))]
 
 
-def test_continuous_batching_is_said_to_be_scored_otherwise():
-    assert "scored in static batches" in said(summary(quality="built-in", settings={"batching": "continuous"}))
+QUANTIZED = {"engine": "transformers", "kv_cache": "quantized"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "gap"),
+    [
+        ({"batching": "continuous"}, "scored in static batches"),
+        (QUANTIZED, "most of the quantized cache"),
+        ({"prefill_step_size": 512}, "a prefill in steps"),
+        ({"generate.do_sample": True, "generate.temperature": 3}, "how its sampling differs"),
+    ],
+)
+def test_what_a_score_does_not_cover_is_a_warning_and_a_doubt(settings, gap):
+    options = {"race": {"a": (2, 0), "b": (1, 0.001)}, "quality": "built-in", "settings": settings, "max_kl": 0.01}
+    found = summary(**options)
+    assert gap in warning(found, "scored_otherwise") and gap in found.to_dict()["gate"]["doubts"][0]
+    assert "leaves out part of what was timed" in said(found) and "Its KL says" not in said(found)
+    assert found.exit_code == 0 and summary(**options, fail_if_unclear=True).exit_code == 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        QUANTIZED | {"generate.cache_config": {"residual_length": 8}},
+        QUANTIZED | {"generate.cache_config": {"backend": "fp8"}},
+        QUANTIZED | {"engine": "mlx"},
+        {"prefill_step_size": 16},
+        {"generate.temperature": 3},
+    ],
+)
+def test_a_path_that_scoring_takes_too_raises_no_doubt(settings):
+    assert summary(quality="built-in", settings=settings, max_kl=1, fail_if_unclear=True).exit_code == 0
+
+
+def test_a_variant_that_trips_the_gate_as_unclear_is_not_recommended():
+    found = summary(quality="built-in", max_kl=0.035, fail_if_unclear=True)
+    assert [one["within_limit"] for one in found.to_dict()["quality"]] == [True, False, False]
+    assert "first place goes to q8." in said(found) and "may be over 0.035" in found.to_dict()["gate"]["reasons"][0]
+
+
+def test_a_tie_among_those_within_the_limit_is_told():
+    found = summary({"f16": (4, 0), "q8": (2.0001, 0.002), "q6": (2, 0.003), "q4": (1, 0.2)}, quality="x", max_kl=0.01)
+    assert "first place goes to q6 (with q8 close behind)." in said(found)
+
+
+def test_rounding_is_within_a_limit_of_zero():
+    found = summary({"a": (2, 0), "b": (1, 1e-12)}, quality="built-in", max_kl=0, fail_if_unclear=True)
+    assert "b predicts the same as a" in said(found) and found.exit_code == 0
+    assert summary({"a": (2, 0), "b": (1, 1e-5)}, quality="built-in", max_kl=0).exit_code == 3
+
+
+def test_the_word_for_a_change_is_no_surer_than_its_interval():
+    race = {"a": (2, 0), "b": (1, 0.0049)}
+    assert "makes a negligible to small change" in said(summary(race, quality="built-in"))
+    assert "makes a seemingly negligible change" in said(summary(race, quality="built-in", shares=[1]))
+
+
+def test_the_text_that_was_scored_is_named():
+    assert "over 150 tokens of the baseline's answers to the built-in prompts." in said(summary(quality="built-in"))
+    assert "of the baseline's answers to chats.jsonl." in said(summary(quality="chats.jsonl", quality_digest="0"))
+    of_text = summary(quality="notes.txt", quality_digest="0", quality_is_text=True)
+    assert "Scored on notes.txt." in said(of_text, details=True)
 
 
 def test_runs_side_by_side_keep_their_own_scores():
-    both = tokenpace.read(SAVED / "2-quality.jsonl", SAVED / "1-run.jsonl")
-    assert all(one["baseline"].startswith("2-quality: ") for one in both.to_dict()["quality"])
-    assert "Quality: 2-quality: " in said(both)
+    both = tokenpace.read(SAVED / "3-quality.jsonl", SAVED / "1-run.jsonl")
+    assert all(one["baseline"].startswith("3-quality: ") for one in both.to_dict()["quality"])
+    assert "Quality: 3-quality: " in said(both)
 
 
 @pytest.mark.parametrize(
     "damage", [{"tokens": 0}, {"kl": -1}, {"agreed": 10**6}, {"extra_loss": 1e300}, {"kl": "much"}], ids=str
 )
 def test_a_damaged_score_is_an_error_that_names_its_line(damage):
-    lines = json_lines(SAVED / "2-quality.jsonl")
+    lines = json_lines(SAVED / "3-quality.jsonl")
     number = next(number for number, line in enumerate(lines) if line["type"] == "score")
     lines[number]["passages"][0] |= damage
     Path("run.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))

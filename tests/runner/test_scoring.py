@@ -41,6 +41,7 @@ def test_scoring_comes_last_in_workers_that_time_nothing_and_saves_no_text():
     assert twin["top1_agreement"]["value"] == 1 and twin["tokens"] == rough["tokens"] == 4 * 48
     assert 0.03 < rough["kl"]["low"] < rough["kl"]["value"] < rough["kl"]["high"] < 0.06
     assert summary.exit_code == 0 and "gate" not in summary.to_dict()
+    assert "over 192 tokens of memo.txt." in " ".join(summary.render().split())
     jobs = json_lines("log")
     timed, scoring = ({job["pid"] for job in jobs if ("scoring" in job) == wanted} for wanted in (False, True))
     assert len(scoring) == 3 and not timed & scoring and all("scoring" in job for job in jobs[-3:])
@@ -51,13 +52,26 @@ def test_scoring_comes_last_in_workers_that_time_nothing_and_saves_no_text():
 
 def test_max_kl_implies_quality_and_trips_on_a_high_kl_or_no_score():
     faults = [f"name={fault} load.scoring_fault={fault}" for fault in ("segfault", "hang")]
-    variants = ["name=base", *faults, "name=sharded ranks=2", "name=rough load.noise=0.3", "name=twin"]
+    variants = ["name=base", *faults, "name=rough load.noise=0.3", "name=twin"]
     summary = scored(variants, quality=None, max_kl=0.01, timeout=3)
-    assert [row["status"] for row in summary.rows] == ["ok"] * 6
-    assert [one["within_limit"] for one in results(summary).values()] == [False] * 4 + [True]
-    crashed, hung, sharded, rough = summary.to_dict()["gate"]["reasons"]
-    assert "crashed" in crashed and "no answer within 3 s" in hung and "sharded over ranks" in sharded
+    assert [row["status"] for row in summary.rows] == ["ok"] * 5
+    assert [one["within_limit"] for one in results(summary).values()] == [False] * 3 + [True]
+    crashed, hung, rough = summary.to_dict()["gate"]["reasons"]
+    assert "crashed" in crashed and "no answer within 3 s" in hung
     assert rough.startswith("rough against base: a KL of 0.04") and summary.exit_code == 3
+
+
+def test_a_variant_that_is_beyond_scoring_keeps_its_speeds():
+    summary = scored(["name=base", "name=sharded ranks=2"])
+    assert summary.comparisons and summary.exit_code == 1
+    assert results(summary)["sharded"]["message"] == "it is sharded over ranks"
+
+
+def test_the_data_set_is_known_however_its_path_is_spelled():
+    Path("asks.jsonl").write_text("\n".join(json.dumps({"ask": f"Question {number}?"}) for number in range(3)))
+    options = {"dataset": "./asks.jsonl", "column": "ask", "chat": True, "prompt_tokens": None}
+    twin = results(scored(VARIANTS[:2], quality=Path("asks.jsonl").resolve(), **options))["twin"]
+    assert twin["own_answers"] and twin["file"].endswith("asks.jsonl")
 
 
 def test_a_baseline_that_fails_to_be_scored_leaves_the_speeds_and_can_be_tried_again(monkeypatch):
@@ -110,6 +124,7 @@ def test_conversations_past_the_context_are_left_out_openly():
         ({"variant": []}, "--quality needs variants"),
         ({"variant": [], "quality": None, "max_kl": 0}, "--max-kl needs variants"),
         ({"variant": ["name=a ranks=2", "name=b"]}, "cannot score the baseline, a, as it is sharded"),
+        ({"variant": ["name=a", "name=b ranks=2"], "max_kl": 1}, "--max-kl cannot score b, as it is sharded"),
         ({"quality": "absent.txt"}, "--quality: there is no file absent.txt"),
         ({"max_kl": -1}, "--max-kl: input should be greater than or equal to 0"),
     ],

@@ -44,6 +44,11 @@ class Reference:
         tokens = [(passage.context, passage.tokens) for passage in self.passages]
         return blake2b(repr(tokens).encode(), digest_size=8).hexdigest()
 
+    @property
+    def longest_prefill(self) -> int:
+        """A batch is prefilled as far as its first context goes, which is its shortest."""
+        return max(len(self.passages[numbers[0]].context) for numbers in grouped(self.passages))
+
 
 def predict(engine: Engine, progress: Progress, decoder: str, material: Material, seed: int) -> Reference:
     """Make passages of the material, and have the baseline predict them."""

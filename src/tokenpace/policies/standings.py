@@ -8,7 +8,7 @@ from typing import Literal
 from tokenpace.metrics.comparable import phases_differ
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import ModelShape, Run, Settings, Trial
-from tokenpace.stats.quality import Quality, quality
+from tokenpace.stats.quality import Quality, is_over, quality
 from tokenpace.stats.race import race_speeds
 
 # Why a candidate cannot win, however fast it is.
@@ -57,7 +57,7 @@ class Standings:
         if name != self.baseline and self.max_kl is not None:
             if isinstance(self.scores.get(name), str):
                 return "unscored"
-            if (score := self.quality(name)) and (score.kl["value"] or 0) > self.max_kl:
+            if (score := self.quality(name)) and is_over(score.kl["value"] or 0, self.max_kl):
                 return "quality"
         return "incomparable" if name in self.screened and not self._is_comparable(name) else None
 

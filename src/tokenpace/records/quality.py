@@ -22,6 +22,7 @@ class Score:
     text: str | None = None  # a digest of the tokens that were scored
     seconds: float | None = None  # without loading
     error: str | None = None
+    longest_prefill: int = 0  # in tokens
 
 
 @dataclass(frozen=True)

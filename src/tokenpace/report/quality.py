@@ -6,14 +6,13 @@ from dataclasses import replace
 from tokenpace.report.document import Column, Paragraph, Section, Table, column
 from tokenpace.report.numbers import NOTHING, percent
 from tokenpace.stats.intervals import Figure
+from tokenpace.stats.quality import LEAST_KL
 from tokenpace.summary.quality import kl_text, nats, unscored_text
-from tokenpace.summary.schema import Figures, QualityResult, Row
+from tokenpace.summary.schema import Figures, QualityResult, Ranking, Row
 from tokenpace.summary.sentences import cases_text, listed, varying_sizes
 
-# Any less is the rounding of float32.
-_LEAST_KL = 1e-6
-# Rules of thumb, by the most KL that each covers. docs/quality.md says what falls where.
-_READINGS = {_LEAST_KL: "none", 0.005: "negligible", 0.05: "small", 0.5: "large", float("inf"): "severe"}
+# Rules of thumb, by the most KL that each covers.
+_READINGS = {LEAST_KL: "none", 0.005: "negligible", 0.05: "small", 0.5: "large", float("inf"): "severe"}
 
 
 def with_reading(speeds: Section, figures: Figures) -> Section:
@@ -38,8 +37,25 @@ def _is_worth_scoring(figures: Figures) -> bool:
     return figures["command"] == "run" and any(one["identical_share"] < 1 for one in outputs if one)
 
 
+def _word(kl: float) -> str:
+    return next(word for most, word in _READINGS.items() if kl < most)
+
+
 def _size(result: QualityResult) -> str:
-    return next(word for most, word in _READINGS.items() if (result["kl"]["value"] or 0) < most)
+    """The word for a change, or the two that its interval spans."""
+    kl = result["kl"]
+    if (value := kl["value"] or 0) < LEAST_KL:
+        return "none"
+    ends = (max(kl["low"] or value, LEAST_KL), kl["high"] or value)
+    size = " to ".join(dict.fromkeys(map(_word, ends)))
+    return size if kl["high"] else f"seemingly {size}"  # One passage gives no interval.
+
+
+def _text(result: QualityResult) -> str:
+    """What was scored."""
+    if not result["own_answers"]:
+        return str(result["file"])
+    return f"the baseline's answers to {result['file'] or 'the built-in prompts'}"
 
 
 def _reading(results: Sequence[QualityResult], figures: Figures) -> str:
@@ -49,8 +65,9 @@ def _reading(results: Sequence[QualityResult], figures: Figures) -> str:
         return ""
     first, *others = scored
     sentences = [_in_full(first)]
-    sizes = {word: [one["variant"] for one in others if _size(one) == word] for word in _READINGS.values()}
-    if clauses := [f"{word} for {listed(names)}" for word, names in sizes.items() if names]:
+    words = map(_size, sorted(others, key=lambda one: one["kl"]["value"] or 0))
+    sizes = {word: [one["variant"] for one in others if _size(one) == word] for word in words}
+    if clauses := [f"{word} for {listed(names)}" for word, names in sizes.items()]:
         sentences.append(f"The change is {'; '.join(clauses)}.")
     if _has_other_baseline(first, figures):
         sentences.append("Quality is only known against the baseline that it was scored with.")
@@ -65,14 +82,16 @@ def _has_other_baseline(result: QualityResult, figures: Figures) -> bool:
 
 def _in_full(result: QualityResult) -> str:
     variant, baseline, size = result["variant"], result["baseline"], _size(result)
+    extent = f"{result['tokens']:,} tokens of {_text(result)}"
+    caveat = " That leaves out part of what was timed: see the warnings." if result["not_covered"] else ""
     if size == "none":
-        return f"Quality: {variant} predicts the same as {baseline}, over {result['tokens']:,} tokens."
+        return f"Quality: {variant} predicts the same as {baseline}, over {extent}.{caveat}"
     remark = ", as from another model or a broken one" if size == "severe" else ""
     return (
         f"Quality: {variant} makes a {size} change from {baseline}{remark}: "
         f"KL {kl_text(result['kl'], 'nats a token')}, "
         f"the same top token {percent(result['top1_agreement']['value'])} of the time, "
-        f"and {_ratio(result['perplexity_ratio'], 'the perplexity')}."
+        f"and {_ratio(result['perplexity_ratio'], 'the perplexity')}, over {extent}.{caveat}"
     )
 
 
@@ -83,10 +102,19 @@ def _fastest_within_limit(results: Sequence[QualityResult], figures: Figures) ->
     cases: dict[str, list[dict[str, object]]] = {}
     for ranking in figures["rankings"]:
         if ranking["order"][0] in failing and (best := [name for name in ranking["order"] if name in passing]):
-            cases.setdefault(best[0], []).append(ranking["case"])
+            close = [name for name in best[1:] if _may_be_as_fast(ranking, name, best[0])]
+            place = f"{best[0]} (with {listed(close)} close behind)" if close else best[0]
+            cases.setdefault(place, []).append(ranking["case"])
     varying = varying_sizes(row["case"] for row in figures["rows"])
     places = (f"{name} at {cases_text(own, varying)}" if varying else name for name, own in cases.items())
     return [f"Of those within --max-kl, first place goes to {listed(places)}."] if cases else []
+
+
+def _may_be_as_fast(ranking: Ranking, name: str, leader: str) -> bool:
+    """Whether the two's intervals against the fastest of all overlap, or either has none."""
+    speedups = {one["variant"]: one["speedup"] for one in ranking["against_best"]}
+    high, low = name in speedups and speedups[name]["high"], leader in speedups and speedups[leader]["low"]
+    return not (high and low) or high >= low
 
 
 def _ratio(ratio: Figure, words: str = "") -> str:
@@ -104,8 +132,8 @@ def _share(share: Figure) -> str:
 
 
 def _kl_cell(kl: Figure, with_interval: bool) -> str:
-    if 0 < (kl["value"] or 0) < _LEAST_KL:
-        return f"<{nats(_LEAST_KL, 1)}"
+    if 0 < (kl["value"] or 0) < LEAST_KL:
+        return f"<{nats(LEAST_KL, 1)}"
     return kl_text(kl) if with_interval else nats(kl["value"])
 
 
@@ -124,6 +152,7 @@ def details(figures: Figures) -> Section:
     if not (results := [one for one in figures.get("quality", []) if one["tokens"]]):
         return []
     baselines = " or ".join(dict.fromkeys(one["baseline"] for one in results))
+    texts = " or ".join(dict.fromkeys(map(_text, results)))
     table = Table(
         [
             column("variant", results, lambda one: one["variant"], is_text=True),
@@ -137,5 +166,5 @@ def details(figures: Figures) -> Section:
     return [
         Paragraph(f"Quality against {baselines}", "title"),
         table,
-        Paragraph("Intervals are 95%, over passages.", "quiet"),
+        Paragraph(f"Scored on {texts}. Intervals are 95%, over passages.", "quiet"),
     ]

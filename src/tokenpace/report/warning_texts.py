@@ -153,7 +153,7 @@ _COMPARISONS = {
     "outputs_differ.suspect": (_OUTPUTS + "They differ sooner than rounding usually makes them: check their quality."),
     "outputs_differ.rounding": _OUTPUTS + "They differ only now and then, as rounding drift does at a near tie.",
     "outputs_differ.scored": _OUTPUTS + "Its KL says how much that matters.",
-    "scored_otherwise": "Its quality was scored in static batches, so it does not cover the paged cache.",
+    "scored_otherwise": "Its quality score does not cover {gap}.",
     "outputs_differ.ids": (
         _BOTH + "the same text gave different ids. Where their number differs too, MB a second is compared."
     ),

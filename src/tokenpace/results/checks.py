@@ -33,6 +33,7 @@ class _Criteria(BaseModel, strict=True, defer_build=True):
     fail_if_slower: float | None = Field(ge=0)
     fail_if_memory_grows: float | None = Field(ge=0)
     quality: str | None = None
+    quality_digest: str | None = None
     max_kl: float | None = Field(None, ge=0)
 
 

@@ -49,6 +49,7 @@ class Executor:
         self.run = results.run
         self.redactor = redactor
         self.display = display
+        self.check_loaded: Callable[[Executor, Step], None] = lambda *_: None  # It may refuse a run not yet timed.
         self._round: Round | None = None
         self._warm_ups = WarmUps(self.run, workload, plan.warmup, self._warm_up)
         self._refusals: list[InputError] = []
@@ -82,7 +83,10 @@ class Executor:
                 self.pool.worker(name)
                 if self.plan.workers == "auto" and self.pool.overfills_memory():
                     raise _DoNotFitTogether
-        return not any(self.run.failure(name, step.case) for name in names)
+        has_loaded = not any(self.run.failure(name, step.case) for name in names)
+        if has_loaded and isinstance(step, Step) and not (self.trials_saved or self.run.has_trials()):
+            self.check_loaded(self, step)
+        return has_loaded
 
     def warm(self, step: Step) -> bool:
         """Warm all the step's workers up. False if one failed."""

@@ -95,6 +95,7 @@ def _measure(
                 if isinstance(plan, RacePlan):
                     Tuner(executor, plan, variants).run()
                 else:
+                    executor.check_loaded = scoring.check_loaded
                     executor.follow(policies.next_step)
                 pool.close()
                 results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))

@@ -3,7 +3,9 @@
 The baseline's predictions would give the text away, so they are kept only in memory. A resumed run makes them again.
 """
 
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +14,7 @@ from tokenpace.engines.scoring import Material, Reference
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import BUILT_IN, Plan, RunPlan
-from tokenpace.policies.step import Inspection
+from tokenpace.policies.step import Inspection, Step
 from tokenpace.prompts.quality import PROMPTS, TextSample, read_sample
 from tokenpace.records import Conversation, Header, Run, Settings, notice
 from tokenpace.records.quality import PassageScore, Rescore, Score
@@ -25,6 +27,8 @@ DECODERS = {
     "mlx": "tokenpace.engines.mlx.scoring",
     "llama.cpp": "tokenpace.engines.llama_cpp.scoring",
 }
+# These change the answer only after the logits that scoring sees, so their KL would be a false 0.
+_PAST_THE_LOGITS = ("generate.assistant_ensemble_weight", "generate.watermarking_config")
 _references: WeakKeyDictionary[Executor, Reference] = WeakKeyDictionary()
 
 
@@ -42,11 +46,37 @@ def with_quality(header: Header, plan: Plan) -> Header:
             raise InputError(f"{flag} needs variants to compare: add --vary")
         if why := _obstacle(experiment.variants[0].settings):
             raise InputError(f"{flag} cannot score the baseline, {experiment.names[0]}, as {why}")
+        for variant in experiment.variants[1:]:
+            _check_gate(plan, variant.name, _obstacle(variant.settings))
     elif plan.max_kl is not None and (why := _obstacle(experiment.variants[0].settings)):
         raise InputError(f"the baseline cannot be scored, as {why}. To choose by speed alone, pass --max-kl none.")
     sample = _sample(plan)
     options = {"quality": experiment.options["quality"] or BUILT_IN, "quality_digest": sample and sample.digest}
-    return replace(header, experiment=replace(experiment, options=experiment.options | options))
+    kind = {"quality_is_text": bool(sample and isinstance(sample.items[0], str))}
+    return replace(header, experiment=replace(experiment, options=experiment.options | options | kind))
+
+
+def check_loaded(executor: Executor, step: Step) -> None:
+    """Refuse, before the first trial, what shows only once the variants have loaded."""
+    run, baseline = executor.run, executor.run.experiment.names[0]
+    if not run.experiment.options.get("quality") or baseline not in step.variants:
+        return
+    for name in step.variants:
+        _check_gate(executor.plan, name, _other_vocabulary(run, name))
+    try:
+        material = _material(executor.plan, run)
+        with suppress(MeasureError):  # The warm-up meets a worker that has died, and records it.
+            executor.pool.worker(baseline).encode(
+                (material.without_template or material.items)[:1], material.template_args or {}
+            )
+    except (InputError, _NotScored) as error:
+        raise InputError(f"the quality of the baseline, {baseline}, cannot be scored: {error}") from None
+
+
+def _check_gate(plan: Plan, name: str, obstacle: str | None) -> None:
+    """A variant that cannot be scored is sure to trip --max-kl, so there is no use in timing it first."""
+    if obstacle and getattr(plan, "max_kl", None) is not None:
+        raise InputError(f"--max-kl cannot score {name}, as {obstacle}. Leave it out, or pass --quality alone.")
 
 
 def record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
@@ -82,6 +112,8 @@ def _obstacle(settings: Settings) -> str | None:
         return "it is sharded over ranks"
     if settings.get("random_weights"):
         return "its weights are random"
+    if key := next((key for key in _PAST_THE_LOGITS if settings.get(key) is not None), None):
+        return f"{key} changes its answers in a way that its logits do not show"
     return None
 
 
@@ -98,7 +130,14 @@ def _sample(plan: Plan) -> TextSample | None:
     source = getattr(plan, "quality", None)
     if source in (None, BUILT_IN):
         return None
-    return read_sample(source, plan.column, plan.chat) if source == plan.dataset else read_sample(source)
+    return read_sample(source, plan.column, plan.chat) if _is_same_file(source, plan.dataset) else read_sample(source)
+
+
+def _is_same_file(one: str, other: str | None) -> bool:
+    try:
+        return other is not None and Path(one).expanduser().samefile(Path(other).expanduser())
+    except (OSError, ValueError):  # The data set may be on the Hub.
+        return False
 
 
 def _material(plan: Plan, run: Run) -> Material:
@@ -126,7 +165,7 @@ def _predict(executor: Executor) -> Reference:
         executor.results.add(Rescore(stale))
     if name not in run.scores:
         same = [PassageScore(len(one.tokens), 0, len(one.tokens), 0) for one in reference.passages]
-        executor.results.add(Score(name, same, reference.digest, seconds))
+        executor.results.add(Score(name, same, reference.digest, seconds, longest_prefill=reference.longest_prefill))
     return reference
 
 
@@ -140,7 +179,7 @@ def _compare(executor: Executor, name: str) -> None:
         finally:
             executor.pool.stop_all()
     passages, seconds = _in_worker(executor, name, "compare", reference.passages)
-    executor.results.add(Score(name, passages, reference.digest, seconds))
+    executor.results.add(Score(name, passages, reference.digest, seconds, longest_prefill=reference.longest_prefill))
 
 
 def _in_worker(executor: Executor, name: str, function: str, *arguments: Any) -> tuple[Any, float]:

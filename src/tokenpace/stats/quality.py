@@ -11,6 +11,8 @@ from tokenpace.records import Case, Run
 from tokenpace.records.quality import PassageScore
 from tokenpace.stats.intervals import ALPHA, Estimate, Figure, student_reach
 
+LEAST_KL = 1e-6  # Any less is the rounding of float32.
+
 
 @dataclass(frozen=True)
 class Quality:
@@ -30,6 +32,11 @@ def quality(run: Run, variant: str) -> Quality | str | None:
     if variant != reference and isinstance(why := quality(run, reference), str):
         return f"the baseline has no score, as {why}"
     return None
+
+
+def is_over(kl: float, limit: float) -> bool:
+    """Whether a KL exceeds --max-kl. Rounding never does, even where the limit is 0."""
+    return kl > limit and kl >= LEAST_KL
 
 
 def working_case(run: Run, variant: str) -> Case | None:

@@ -7,8 +7,8 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case
 from tokenpace.summary import sentences
 from tokenpace.summary.comparisons import VariantResults
-from tokenpace.summary.quality import kl_text, unscored_text
-from tokenpace.summary.schema import Comparison, Figures, Finding, GateResult, QualityResult
+from tokenpace.summary.quality import doubt_text, excess_text
+from tokenpace.summary.schema import Comparison, Figures, Finding, GateResult
 
 T = TypeVar("T", Comparison, Finding)
 
@@ -39,21 +39,11 @@ def add_gate(
         reasons += [text for own in _by_variant(figures["findings"]) for text in _memory_growth(own, memory, varying)]
     if max_kl is not None:
         for result in figures.get("quality", []):
-            high = result["kl"]["high"]
-            if not result["within_limit"]:
-                reasons.append(_divergence(result, "is over", max_kl))
-            elif high is None or high > max_kl:
-                (reasons if options.get("fail_if_unclear") else doubts).append(
-                    _divergence(result, "may be over", max_kl)
-                )
+            if excess := excess_text(result, max_kl):
+                reasons.append(excess)
+            elif doubt := doubt_text(result, max_kl):
+                (doubts if result["within_limit"] else reasons).append(doubt)
     figures["gate"] = GateResult(passed=not reasons, reasons=reasons, doubts=doubts)
-
-
-def _divergence(result: QualityResult, verb: str, limit: float) -> str:
-    if result["message"]:
-        return unscored_text(result)
-    kl = kl_text(result["kl"], "nats a token", digits=3)
-    return f"{result['variant']} against {result['baseline']}: a KL of {kl} {verb} {limit:g}."
 
 
 def _by_variant(items: Sequence[T]) -> list[list[T]]:

@@ -5,7 +5,8 @@ from typing import Any
 
 from tokenpace.records import Run, notice
 from tokenpace.stats.intervals import Figure
-from tokenpace.stats.quality import Quality, quality
+from tokenpace.stats.quality import Quality, is_over, quality
+from tokenpace.summary.quality_gaps import not_covered
 from tokenpace.summary.schema import Analysis, Figures, QualityResult
 
 _UNKNOWN = Figure(value=None, low=None, high=None)
@@ -19,29 +20,56 @@ def add_quality(analysis: Analysis, run: Run) -> None:
     if not run.experiment.options.get("quality"):
         return
     analysis.figures["quality"] = results = [_result(run, name) for name in run.experiment.names[1:]]
-    scored = {(one["baseline"], one["variant"]) for one in results if one["tokens"]}
+    scored = {(one["baseline"], one["variant"]) for one in results if one["tokens"] and not one["not_covered"]}
     for number, one in enumerate(analysis.notices):
         if one.code == "outputs_differ" and (one.fields.get("baseline"), one.fields.get("variant")) in scored:
             analysis.notices[number] = replace(one, kind="outputs_differ.scored")  # There is no more need to guess.
-    for name, score in run.scores.items():
-        if score.passages and run.loaded[name].settings.get("batching") == "continuous":
-            analysis.notices.append(replace(notice("scored_otherwise"), variant=name))
+    for name in run.experiment.names:
+        analysis.notices += [
+            replace(notice("scored_otherwise", gap=gap), variant=name) for gap in not_covered(run, name)
+        ]
 
 
 def _result(run: Run, variant: str) -> QualityResult:
-    found, limit = quality(run, variant) or "the run stopped first", run.experiment.options.get("max_kl")
+    found, options = quality(run, variant) or "the run stopped first", run.experiment.options
     scored = found if isinstance(found, Quality) else Quality(0, _UNKNOWN, _UNKNOWN, _UNKNOWN)
-    kl = scored.kl["value"]
-    return QualityResult(
+    result = QualityResult(
         baseline=run.experiment.names[0],
         variant=variant,
+        file=options["quality"] if options.get("quality_digest") else None,
+        own_answers=not options.get("quality_is_text"),
         tokens=scored.tokens,
         kl=scored.kl,
         top1_agreement=scored.top1_agreement,
         perplexity_ratio=scored.perplexity_ratio,
-        within_limit=None if limit is None else kl is not None and kl <= limit,
+        within_limit=None,
+        not_covered=list(not_covered(run, variant)),
         message=found if isinstance(found, str) else None,
     )
+    if (limit := options.get("max_kl")) is not None:
+        is_too_unclear = options.get("fail_if_unclear") and doubt_text(result, limit)
+        result["within_limit"] = not (excess_text(result, limit) or is_too_unclear)
+    return result
+
+
+def excess_text(result: QualityResult, limit: float) -> str | None:
+    """Why a variant fails --max-kl outright, if it does."""
+    if (kl := result["kl"]["value"]) is None:
+        return unscored_text(result)
+    return _against_limit(result, f"is over {limit:g}") if is_over(kl, limit) else None
+
+
+def doubt_text(result: QualityResult, limit: float) -> str | None:
+    """Why a variant whose KL is within --max-kl may be over it all the same."""
+    if result["not_covered"]:
+        return _against_limit(result, f"does not cover {'; or '.join(result['not_covered'])}")
+    high = result["kl"]["high"]
+    return _against_limit(result, f"may be over {limit:g}") if high is None or is_over(high, limit) else None
+
+
+def _against_limit(result: QualityResult, verdict: str) -> str:
+    kl = kl_text(result["kl"], "nats a token", digits=3)
+    return f"{result['variant']} against {result['baseline']}: a KL of {kl} {verdict}."
 
 
 def lacks_a_score(figures: Figures) -> bool:

@@ -123,11 +123,14 @@ class Finding(TypedDict):
 class QualityResult(TypedDict):
     baseline: str
     variant: str
+    file: str | None  # of --quality, or None for the built-in prompts
+    own_answers: bool  # whether the baseline's answers were scored, and not the file's own text
     tokens: int
     kl: Figure  # nats a token
     top1_agreement: Figure
     perplexity_ratio: Figure
     within_limit: bool | None  # of --max-kl
+    not_covered: list[str]  # what was timed that the score does not cover
     message: str | None  # why it has no score
 
 
