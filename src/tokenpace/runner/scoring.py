@@ -156,8 +156,8 @@ def _material(plan: Plan, run: Run) -> Material:
 def _predict(executor: Executor) -> Reference:
     """Have the baseline predict the passages. If they are not those that were scored before, all scores start anew."""
     run, name = executor.run, executor.run.experiment.names[0]
-    reference: Reference
-    reference, seconds = _in_worker(executor, name, "predict", _material(executor.plan, run), executor.plan.seed)
+    predicted, seconds = _in_worker(executor, name, "predict", _material(executor.plan, run), executor.plan.seed)
+    reference: Reference = predicted
     _references[executor] = reference
     if reference.too_long:
         executor.results.add(notice("rows_skipped.quality", names=[], count=reference.too_long))
