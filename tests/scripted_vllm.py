@@ -83,9 +83,9 @@ def application(options):
         if draft_tokens and options.per_request_spec_decode_metrics:
             drafts = len(steps) - 1  # The last accepted token counts even where the answer had no room for it.
             counts = {"num_draft_tokens": drafts * draft_tokens, "num_accepted_draft_tokens": drafts}
-            last["metrics"] = {
-                "speculative_decoding": counts | {"num_spec_steps": drafts, "num_spec_tokens": draft_tokens}
-            }
+            if drafts and options.per_request_spec_decode_metrics == "detailed":
+                counts |= {"per_step_drafted": [draft_tokens] * drafts, "per_step_accepted": [1] * drafts}
+            last["metrics"] = {"speculative_decoding": counts}
         await send({"error": {"message": "EngineCore encountered an issue"}} if fault == "error" else last)
         await send("[DONE]")
         return response

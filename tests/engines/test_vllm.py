@@ -18,6 +18,7 @@ import tokenpace
 from tokenpace import InputError
 from tokenpace.engines.vllm import devices
 from tokenpace.engines.vllm.command import Command, Sizes
+from tokenpace.engines.vllm.completion import count_drafts
 from tokenpace.errors import MeasureError
 from tokenpace.metrics.values import of_trial
 from tokenpace.report.warnings import message
@@ -125,6 +126,21 @@ def test_speculation_is_counted_from_the_servers_figures(served, tiny, method):
     assert hosted.loaded.weights_bytes == pytest.approx(models * Path(tiny(), "model.safetensors").stat().st_size, 0.01)
 
 
+@pytest.mark.parametrize(
+    ("chunks", "drafted", "accepted", "expected"),
+    [
+        ([1, 6, 6, 3], [5, 5, 5], [5, 5, 5], (12, 12)),  # a perfect draft, whose last step is cut
+        ([7, 9], [5, 5, 5], [5, 5, 5], (12, 12)),  # the same in a stream that merges steps
+        ([1] * 10 + [2, 2, 1, 1], [3, 3], [1, 1], (6, 2)),  # lookups that found less than they may draft
+        ([1] * 12 + [2, 1, 1], [10, 10], [1, 0], (3 + 1, 1)),  # one that was rejected near the limit
+        ([1] * 16, [10], [10], (0, 0)),  # one for the last token
+        ([1, 3], [5], [5], (5, 2)),  # an answer that ends at an EOS
+    ],
+)
+def test_only_drafts_that_could_save_a_step_are_counted(chunks, drafted, accepted, expected):
+    assert count_drafts({"per_step_drafted": drafted, "per_step_accepted": accepted}, chunks, 16) == expected
+
+
 def test_a_draft_of_the_users_own_is_counted_and_makes_the_weights_unknown(served):
     hosted = served(server_args="""--speculative-config '{"method": "eagle", "num_speculative_tokens": 1}'""")
     hosted.run(limits=10, batch=1)
@@ -156,6 +172,8 @@ def test_other_work_than_was_asked_for_is_a_failure(served, monkeypatch, fault, 
         ({"server_args": "--max-model-len 2k"}, "a plain number"),
         ({"server_args": "--speculative-config.method mtp", "prompt_lookup": 3}, "the setting prompt_lookup sets it"),
         ({"server_args": "--distributed-executor-backend ray"}, "beyond loopback"),
+        ({"server_args": "--distributed_executor=ray"}, "beyond loopback"),
+        ({"server_args": "-dpa 127.0.0.1"}, "beyond loopback"),
         ({"server_args": "--load-format=dummy"}, "use the setting random_weights"),
         ({"device": "mps"}, "vLLM takes device=auto"),
         ({"device": "cuda"}, "built for another kind"),

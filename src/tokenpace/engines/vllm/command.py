@@ -26,9 +26,6 @@ _RESERVED = {
     "--host --port --uds --root-path --api-key --ssl-keyfile --ssl-certfile --headless --grpc": (
         "the server is private, on loopback"
     ),
-    "--distributed-executor-backend -n --nnodes --master-addr -dp --data-parallel-size -dpb --data-parallel-backend": (
-        "that opens sockets beyond loopback. Start such a server yourself, and measure it with `tokenpace load`"
-    ),
     "--config": "give its options as flags, so that they are checked and reported",
     "--enable-prefix-caching": "each trial of a data set would then be served from the last one's cache",
     "--generation-config --override-generation-config": "decoding is greedy, as on every engine",
@@ -41,6 +38,8 @@ _RESERVED = {
     "--enforce-eager --no-enforce-eager": "use the setting compile",
 }
 _RESERVED_FLAGS = {flag: reason for flags, reason in _RESERVED.items() for flag in flags.split()}
+# The flags of Ray, several nodes and data parallelism. vLLM takes abbreviations, so only their beginnings are matched.
+_BEYOND_LOOPBACK = re.compile(r"-n$|-dp|--distributed-e|--nn|--master|--data-p")
 _SPECULATION_FLAGS = {"-sc", "--speculative-config", "--spec-method", "--spec-model", "--spec-tokens"}
 _CACHE_FLAGS = {
     *("--gpu-memory-utilization", "--device-memory-utilization"),
@@ -77,6 +76,11 @@ class Command:
         taken = dict.fromkeys(_SPECULATION_FLAGS, f"the setting {self._drafting.key} sets it") if self._drafting else {}
         self._extra = extra_arguments(settings, _RESERVED_FLAGS | taken)
         flags = set(flags_of(self._extra))
+        if flag := next(filter(_BEYOND_LOOPBACK.match, flags_of(self._extra)), None):
+            raise InputError(
+                f"server_args cannot hold {flag}: that opens sockets beyond loopback. "
+                "Start such a server yourself, and measure it with `tokenpace load`"
+            )
         self.speculates = bool(self._drafting or flags & _SPECULATION_FLAGS)
         self.draft_tokens = (self._drafting.tokens or _DRAFT_TOKENS) if self._drafting else None
         self.has_own_draft = bool(flags & _SPECULATION_FLAGS)  # Its weights and its cache are of unknown size.
@@ -110,7 +114,7 @@ class Command:
             "--generation-config": "vllm",  # The checkpoint's own could switch on sampling or penalties.
             "--load-format": "dummy" if settings.get("random_weights") else None,
             "--speculative-config": self._drafting and json.dumps(self._speculative_config(draft)),
-            "--per-request-spec-decode-metrics": "summary" if self.speculates else None,
+            "--per-request-spec-decode-metrics": "detailed" if self.speculates else None,
         }
         switches = {
             "--no-enable-prefix-caching": True,

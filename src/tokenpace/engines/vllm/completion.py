@@ -1,9 +1,10 @@
 """vLLM's /v1/completions, with its extensions that take and give token ids."""
 
 import json
+from collections import deque
 from collections.abc import Set
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tokenpace.client.capture import Capture
@@ -31,7 +32,7 @@ def to_trace(capture: Capture, request: Request, eos: Set[int], ignore_eos: bool
     arrivals: dict[float, int] = {}
     output: list[int] = []
     event: dict[str, Any] = {}
-    steps: list[int] = []  # how many tokens each gave
+    chunks: list[int] = []  # how many tokens each held
     for time, event in json_events(capture):
         for choice in event.get("choices", ()):
             if choice.get("token_ids") is None:
@@ -39,28 +40,33 @@ def to_trace(capture: Capture, request: Request, eos: Set[int], ignore_eos: bool
             if choice["token_ids"]:
                 arrivals[time] = arrivals.get(time, 0) + len(choice["token_ids"])
                 output += choice["token_ids"]
-                steps.append(len(choice["token_ids"]))
+                chunks.append(len(choice["token_ids"]))
     _check_work(event.get("usage"), request, output, set() if ignore_eos else eos)
     trace = token_trace(capture.sent, list(arrivals), request.ids, output, eos, ignore_eos)
     trace = replace(trace, tick_tokens=list(arrivals.values()) if len(arrivals) < len(output) else None)
     if drafts := (event.get("metrics") or {}).get("speculative_decoding"):
-        accepted = min(drafts["num_accepted_draft_tokens"], len(output) - len(steps))
-        drafted = drafts["num_draft_tokens"] - _drafted_past_the_limit(drafts, steps, request.max_tokens)
-        return with_reported_drafts(trace, max(drafted, accepted), accepted, len(steps))
+        return with_reported_drafts(trace, *count_drafts(drafts, chunks, request.max_tokens), len(chunks))
     return trace
 
 
-def _drafted_past_the_limit(drafts: dict[str, int], steps: list[int], max_tokens: int) -> int:
-    """Count the drafts of the last token that was asked for, or of later ones. The other engines count none of those.
+def count_drafts(drafts: dict[str, Any], chunks: list[int], max_tokens: int) -> tuple[int, int]:
+    """Count the drafted and the accepted tokens that could save a step. vLLM's own totals go past `max_tokens`.
 
-    A draft model drafts at every step. With lookup, only a step that gave several tokens is known to have drafted.
+    vLLM lists only the steps that drafted, so each is placed in the first chunk of the stream that has room for it.
+    That is its true place, except for a wholly rejected draft among steps that had none.
     """
-    always_drafts = drafts["num_spec_steps"] >= len(steps) - 1
-    return sum(
-        max(0, drafts["num_spec_tokens"] - (max_tokens - given - 1))
-        for given, tokens in zip(accumulate(steps), steps[1:], strict=False)
-        if always_drafts or tokens > 1
-    )
+    steps = deque(zip(drafts.get("per_step_drafted") or (), drafts.get("per_step_accepted") or (), strict=True))
+    drafted = accepted = 0
+    answer_tokens = sum(chunks)
+    # The first step never drafts, and a slow stream may have merged later ones into its chunk.
+    for given, end in pairwise([1, *accumulate(chunks)]):
+        # The last step may have had more tokens accepted than the answer had room for.
+        while steps and given < end and (given + steps[0][1] < end or end == answer_tokens):
+            length, right = steps.popleft()
+            drafted += min(length, max_tokens - given - 1)
+            accepted += min(right, end - given - 1)
+            given += right + 1
+    return drafted, accepted
 
 
 def _check_work(usage: dict[str, Any] | None, request: Request, output: list[int], stops: Set[int]) -> None:
