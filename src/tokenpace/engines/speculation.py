@@ -57,15 +57,15 @@ def draft_settings(settings: Settings) -> Settings:
     return shared | {"model": settings["draft_model"]}
 
 
-def check_one_at_a_time(asked: Drafting, settings: Settings, cases: Sequence[Case], library: str) -> None:
-    """Refuse batches and ranks, for a library that speculates on one sequence in one process."""
+def check_one_at_a_time(key: str, settings: Settings, cases: Sequence[Case], library: str) -> None:
+    """Refuse batches and ranks with the setting `key`, for a library that speculates on one sequence at a time."""
     if (batch := max((case.batch_size or 1 for case in cases), default=1)) > 1:
         raise InputError(
-            f"{asked.key} needs a batch size of 1 with {library}, and a case has {batch:,}: use -b 1. "
+            f"{key} needs a batch size of 1 with {library}, and a case has {batch:,}: use -b 1. "
             "llama.cpp and vLLM can speculate in batches."
         )
     if settings.get("ranks", 1) > 1:
-        raise InputError(f"{asked.key} cannot be used with ranks={settings['ranks']}")
+        raise InputError(f"{key} cannot be used with ranks={settings['ranks']}")
 
 
 def warn_of_idle_length(settings: Settings, notices: Notices) -> None:

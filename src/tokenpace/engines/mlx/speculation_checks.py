@@ -12,7 +12,7 @@ def check(settings: Settings, cases: Sequence[Case]) -> None:
         return
     if not asked.model:
         raise InputError("mlx-lm has no prompt lookup: give a draft_model, or use transformers, llama.cpp or vllm")
-    check_one_at_a_time(asked, settings, cases, "mlx-lm")
+    check_one_at_a_time(asked.key, settings, cases, "mlx-lm")
 
     from tokenpace.engines.pairs import check_before_starting
 

@@ -15,7 +15,7 @@ from tokenpace.engines.speculation import draft_settings, drafting, warn_of_idle
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.transformers import devices, loading, quantization
 from tokenpace.engines.transformers.config import import_architecture, load_config
-from tokenpace.engines.transformers.speculation_checks import OWN_METHODS
+from tokenpace.engines.transformers.speculation_checks import own_method
 from tokenpace.engines.transformers.static import StaticBatches, Streamer, position_limit
 from tokenpace.errors import MeasureError
 from tokenpace.records import Case, Job, Loaded, Request, Settings, Trace, fits_context
@@ -35,14 +35,9 @@ class Speculation:
     def __init__(self, settings: Settings, notices: Notices) -> None:
         self._settings = settings
         self._asked = drafting(settings)
-        self._is_on = bool(self._asked) or any(settings.get(f"generate.{name}") for name in OWN_METHODS)
+        self._is_on = bool(self._asked or own_method(settings))
         self._draft: Any = None
         warn_of_idle_length(settings, notices)
-        # With our own settings these were refused. `generate.NAME` is handed over as it is.
-        if self._is_on and "prefill_step_size" in settings:
-            notices.no_effect("prefill_step_size", "needs", needed="decoding that is not speculative")
-        if self._is_on and settings.get("logits") == "all":
-            notices.no_effect("logits", "needs", needed="decoding that is not speculative")
 
     def download(self, progress: Progress) -> None:
         """Check the draft model, and do all that comes before the timed loading of its weights."""
