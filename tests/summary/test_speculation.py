@@ -17,8 +17,9 @@ DRAFTING = Trace(0, [1, 1.4, 1.8, 2.2], 8, 13, tick_tokens=[4, 3, 3, 3], drafted
 DRAFTING = replace(DRAFTING, accepted_in_prefill=3)
 
 
-def run_of(trace=DRAFTING, case=REAL, settings=None, turns=None, **options):
-    records = [Loaded({}, variant="plain"), Loaded(settings or {"draft_model": "small"}, variant="drafting")]
+def run_of(trace=DRAFTING, case=REAL, settings=None, turns=None, shared=None, **options):
+    shared, settings = shared or {}, settings or {"draft_model": "small"}
+    records = [Loaded(shared, variant="plain"), Loaded(shared | settings, variant="drafting")]
     for index in range(24):
         for name, one in (("plain", PLAIN), ("drafting", trace)):
             scale = 1 + (index * len(name) % 7) / 2000
@@ -55,6 +56,12 @@ def test_the_answer_says_what_would_break_even():
 )
 def test_no_break_even_is_promised_that_is_out_of_reach_or_has_other_causes(settings, ending):
     assert answer(figures_of(run_of(settings=settings)))[-1].text.endswith(ending)
+
+
+def test_a_draft_that_can_grow_is_not_held_to_its_first_length():
+    shared = {"generate.num_assistant_tokens_schedule": "heuristic"}
+    run = run_of(settings={"draft_model": "small", "draft_tokens": 2}, shared=shared)
+    assert answer(figures_of(run))[-1].text.endswith("need about 4.0 to break even.")
 
 
 def test_turns_by_the_clock_give_the_ratio_of_speeds_and_not_of_steps():

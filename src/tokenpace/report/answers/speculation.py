@@ -46,7 +46,8 @@ def _break_even(figures: Figures, row: Row) -> list[str]:
         if all(own.get(key) == baseline.get(key) for key in (own.keys() | baseline.keys()) - _DRAFTING):
             needed = (_value(row, "tokens_per_step") or 0) / (one["speedup"]["value"] or 1)
             most_drafted = own.get("draft_tokens") or own.get("prompt_lookup")
-            if isinstance(most_drafted, int) and needed > most_drafted + 1:
+            can_grow = own.get("generate.num_assistant_tokens_schedule", "constant") != "constant"
+            if isinstance(most_drafted, int) and not can_grow and needed > most_drafted + 1:
                 return ["Its steps are so long that it would be slower even if every draft were accepted."]
             return [f"Its steps are longer, so it would need about {needed:.1f} to break even."]
     return []
