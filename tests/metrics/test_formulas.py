@@ -33,6 +33,7 @@ def test_each_definition():
         "total_s": 2,
         "peak_memory_bytes": None,
         "wasted_share": None,
+        **dict.fromkeys(("joules_per_token", "power_w", "tokens_per_step", "acceptance_rate")),
     }
     assert figures(steady(101)) == pytest.approx(expected)
 

@@ -47,7 +47,10 @@ def test_where_pausing_slows_one_variant_whole_trials_decide():
 def test_auto_takes_steps_only_where_pausing_is_known_to_be_fair(pausing, interleave, method):
     settings = {"pausing": pausing, "token_s": 0.02}
     summary = stepped(settings, vary="model=A,B", interleave=interleave, rounds=4, num_trials=4, generation_tokens=5)
-    assert decode(summary)["method"] == method
+    run = read_run(summary.path)
+    assert bool(run.stepped_trials("model=B", run.experiment.cases[0])) == (method == "steps")
+    # By design, the check against whole trials overrules good steps in one run of a hundred.
+    assert decode(summary)["method"] == ("trials" if warning(summary, "steps_disagree") else method)
 
 
 def test_asking_for_steps_of_an_engine_that_cannot_pause_says_so():
