@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from math import erf, exp, inf, log, pi, sqrt
+from math import inf, log
+from statistics import NormalDist
 from typing import Literal
 
 from tokenpace.metrics.comparable import phases_differ
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import ModelShape, Run, Settings, Trial
-from tokenpace.stats.quality import Quality, quality
+from tokenpace.stats.quality import Quality, is_over, quality
 from tokenpace.stats.race import race_speeds
 
 # Why a candidate cannot win, however fast it is.
@@ -57,7 +58,7 @@ class Standings:
         if name != self.baseline and self.max_kl is not None:
             if isinstance(self.scores.get(name), str):
                 return "unscored"
-            if (score := self.quality(name)) and (score.kl["value"] or 0) > self.max_kl:
+            if (score := self.quality(name)) and is_over(score.kl["value"] or 0, self.max_kl):
                 return "quality"
         return "incomparable" if name in self.screened and not self._is_comparable(name) else None
 
@@ -193,8 +194,8 @@ class Standings:
         if not (self.bars[name] == "memory" and isinstance(shape, ModelShape) and peak and self.max_memory):
             return False
         batch = self.screened[name].traces[: self.case.batch_size]
-        tokens = sum(trace.prompt_tokens + trace.generated_tokens for trace in batch)
-        return peak - tokens * shape.kv_bytes * len(shape.windows) <= self.max_memory
+        cache = sum(shape.kv_cache_bytes(trace.prompt_tokens + trace.generated_tokens) for trace in batch)
+        return peak - cache <= self.max_memory
 
     @cached_property
     def _generations(self) -> dict[str, int]:
@@ -215,4 +216,4 @@ def _arithmetic(settings: Settings) -> Settings:
 def _expected_gain(lead: float, error: float) -> float:
     """The mean of a normal lead, with any loss counted as nothing."""
     z = lead / error
-    return lead * (1 + erf(z / sqrt(2))) / 2 + error * exp(-z * z / 2) / sqrt(2 * pi)
+    return lead * NormalDist().cdf(z) + error * NormalDist().pdf(z)

@@ -95,6 +95,7 @@ def _measure(
                 if isinstance(plan, RacePlan):
                     Tuner(executor, plan, variants).run()
                 else:
+                    executor.check_loaded = scoring.check_loaded
                     executor.follow(policies.next_step)
                 pool.close()
                 results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))
@@ -146,7 +147,7 @@ def _record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
     rows = [(name, case) for case in run.experiment.cases for name in run.experiment.names]
     lost = [row for row in rows if run.has_lost_a_client(*row)]
     failed = [row for row in rows if row_failure(run, *row)] if plan.retry_failed else lost
-    is_paired = len(run.experiment.names) > 1 and not (run.experiment.options.get("find") or plan.command == "tune")
+    is_paired = len(run.experiment.names) > 1 and not (run.experiment.is_search or plan.command == "tune")
     if is_paired:
         # A speedup needs trials from the same stretch of time, so the case's other variants start afresh too.
         cases = {case for _, case in failed}
