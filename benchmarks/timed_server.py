@@ -1,6 +1,7 @@
 """An OpenAI-compatible server with known timings, which keeps its own record of them at /record.
 
-It answers after TTFT seconds, then sends a token every TPOT seconds. Its argument is the port.
+It answers after TTFT seconds, then sends a token every TPOT seconds. Its arguments are the port, and the address to
+listen on if that is not loopback.
 """
 
 import asyncio
@@ -79,8 +80,8 @@ class Connection(asyncio.Protocol):
         self.transport.write(finish + event([], usage=usage) + chunk(b"data: [DONE]\n\n") + chunk(b""))
 
 
-async def serve(port: int) -> None:
-    await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", port, backlog=4096)
+async def serve(port: int, host: str = "127.0.0.1") -> None:
+    await asyncio.get_running_loop().create_server(Connection, host, port, backlog=4096)
     slot, end = int(perf_counter() / STEP), perf_counter() + LONGEST_LIFE
     while (now := perf_counter()) < end:
         if slot * STEP <= now:
@@ -91,4 +92,4 @@ async def serve(port: int) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(int(sys.argv[1])))
+    uvloop.run(serve(int(sys.argv[1]), *sys.argv[2:]))

@@ -46,7 +46,7 @@ def ordinary(body, ttft=0.0, template=0):
 class Server:
     """`script(body)` gives a script or a whole response. Requests for one token are the client's probes."""
 
-    def __init__(self, script=ordinary, models=("scripted",), port=0, tls=None, root="/v1"):
+    def __init__(self, script=ordinary, models=("scripted",), port=0, tls=None, root="/v1", host="127.0.0.1"):
         self.script, self.models = script, models
         self.bodies, self.headers, self.peers, self.queries = [], [], set(), []
         self.open = self.most_open = self.closes_after = 0
@@ -57,8 +57,8 @@ class Server:
         app.add_routes([web.get("/{_:metrics|stats}", self.page)])
         self.runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         self.loop.run_until_complete(self.runner.setup())
-        self.loop.run_until_complete(web.TCPSite(self.runner, "127.0.0.1", port, backlog=1024, ssl_context=tls).start())
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.runner.addresses[0][1]}"
+        self.loop.run_until_complete(web.TCPSite(self.runner, host, port, backlog=1024, ssl_context=tls).start())
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.runner.addresses[0][1]}"
         self.thread = Thread(target=self.loop.run_forever)
         self.thread.start()
 

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenpace.client.events import StreamError, events
+from tokenpace.client.repeats import Repeat
 
 _REASONING_PARTS = ("thinking", "reasoning")
+_STAND_IN = "<the text of a chunk>"
+_MOST_VAIN_GUESSES = 4  # in a row, after which a stream's chunks are taken never to repeat
 
 
 @dataclass
@@ -77,32 +80,77 @@ class AnswerReader:
         self._answer = Answer()
         self._usage: Any = None
         self._is_done = self._streamed_reasoning = False
+        self._repeat: Repeat | None = None
+        self._repeats_content = False  # Its text is the content, and not reasoning or a completion's text.
+        self._repeats_count = 0  # its first running count, if it has one
+        self._vain_guesses = 0
 
     def add(self, time: float, name: bytes, data: bytes) -> bool:
         """Take an event, and return whether more may follow."""
-        answer = self._answer
+        answer, repeat = self._answer, self._repeat
         answer.ended_at = time
+        chunk = data.decode("utf-8", "replace")
+        if repeat and not name and (text := repeat.next_text(chunk)):
+            answer.times.append(time)
+            answer.texts.append(text)
+            answer.contents.append(text if self._repeats_content else None)
+            if self._repeats_count:
+                answer.running_counts.append((time, self._repeats_count + repeat.seen))
+            return True
         if data == b"[DONE]":
             self._is_done = True
             return False
         if name not in (b"", b"message", b"error") or not data:  # such as a ping
             return True
+        self._end_repeat()
+        texts = len(answer.texts)
+        self._parse(time, name, chunk)
+        if len(answer.texts) > texts and not answer.finish and self._vain_guesses < _MOST_VAIN_GUESSES:
+            self._begin_repeat(chunk)
+        return True
+
+    def _parse(self, time: float, name: bytes, chunk: str) -> None:
         try:
-            event = json.loads(data.decode(errors="replace"))
+            event = json.loads(chunk)
             if name == b"error" or event.get("error") or event.get("object") == "error":
                 raise StreamError(f"error event: {error_text(event)}")
             for choice in event.get("choices") or ():
-                self._streamed_reasoning |= _add_choice(answer, time, choice)
+                self._streamed_reasoning |= _add_choice(self._answer, time, choice)
             if event.get("usage"):
                 self._usage = event["usage"]
                 if event.get("choices") and (so_far := _output_counts(self._usage)[0]):
-                    answer.running_counts.append((time, so_far))
+                    self._answer.running_counts.append((time, so_far))
         except (ValueError, AttributeError, TypeError, RecursionError):
             cause = "error event" if name == b"error" else "bad stream: an event is not a completion chunk"
-            raise StreamError(f"{cause}: {data[:4096].decode(errors='replace')}") from None
-        return True
+            raise StreamError(f"{cause}: {chunk[:4096]}") from None
+
+    def _begin_repeat(self, chunk: str) -> None:
+        """Expect this chunk to be repeated, if parsing one repeat shows that its gap holds all of its text."""
+        self._vain_guesses += 1
+        if not (repeat := Repeat.of(chunk)):
+            return
+        trial = AnswerReader()
+        try:
+            trial._parse(0, b"", repeat.with_text(_STAND_IN, 1))
+        except StreamError:
+            return
+        found, (count, reasoning) = trial._answer, _output_counts(trial._usage)
+        is_text_alone = found.texts == [_STAND_IN] and found.contents[0] in (_STAND_IN, None) and not found.blanks
+        is_counted = 0 < _output_counts(self._usage)[0] == count - 1 and len(repeat.counts) == 2 and not reasoning
+        if is_text_alone and _STAND_IN not in chunk and (is_counted if trial._usage else not repeat.counts):
+            self._repeat, self._repeats_content = repeat, bool(found.contents[0])
+            self._repeats_count = count - 1 if repeat.counts else 0
+
+    def _end_repeat(self) -> None:
+        """Take the usage of the last chunk that was not parsed."""
+        if (repeat := self._repeat) and repeat.seen:
+            self._vain_guesses = 0
+            if repeat.counts:
+                self._usage = json.loads(repeat.with_text("", repeat.seen))["usage"]
+        self._repeat = None
 
     def answer(self) -> Answer:
+        self._end_repeat()
         answer, usage = self._answer, self._usage
         if answer.finish in ("error", "abort"):
             raise StreamError(f"error event: the finish reason is {answer.finish}")

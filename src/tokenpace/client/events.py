@@ -1,8 +1,10 @@
 """Parses server-sent events from bytes that may have been split anywhere."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 MAX_EVENT_BYTES = 16_000_000
+_LINE_FEED, _RETURN = b"\n\r"
 
 
 class StreamError(Exception):
@@ -31,6 +33,24 @@ def _lines(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes
 
 def events(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes, bytes]]:
     """Yield each event's arrival time, name and data. An event has arrived when its last line of data has."""
+    chunks = iter(chunks)
+    for time, chunk in chunks:
+        # Nearly every read is one whole event of one line, which needs no splitting.
+        is_whole = chunk.startswith(b"data: ") and chunk.endswith(b"\n\n") and len(chunk) <= MAX_EVENT_BYTES
+        if is_whole and _LINE_FEED not in (data := chunk[6:-2]) and _RETURN not in data:
+            yield time, b"", data.strip()
+        else:
+            yield from _events_by_line(_through_an_events_end(chain([(time, chunk)], chunks)))
+
+
+def _through_an_events_end(chunks: Iterator[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:
+    for time, chunk in chunks:
+        yield time, chunk
+        if chunk.endswith(b"\n\n"):
+            return
+
+
+def _events_by_line(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes, bytes]]:
     arrived, name, data, size = 0.0, b"", [], 0
     for time, line in _lines(chunks):
         if line:

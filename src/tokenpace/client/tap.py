@@ -10,6 +10,8 @@ import aiohttp
 from tokenpace.client.capture import Capture
 
 _CHUNK_SIZE = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
+# How a read opens if it is one whole chunk, by the read's length.
+_OPENINGS = {len(opening := b"%x\r\n" % size) + size + 2: opening for size in range(1, 4096)}
 
 
 async def record(response: aiohttp.ClientResponse, capture: Capture) -> None:
@@ -42,9 +44,9 @@ class _Tap(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         now = perf_counter()
-        size, _, rest = data.partition(b"\r\n")
-        if self._may_skip and rest.endswith(b"\n\r\n") and size.lower() == b"%x" % (len(rest) - 2):
-            if not self._add(now, rest[:-2]):
+        opening = _OPENINGS.get(len(data))
+        if opening and self._may_skip and data.startswith(opening) and data.endswith(b"\n\r\n"):
+            if not self._add(now, data[len(opening) : -2]):
                 self._end()
             return
         # A client that is behind reads several chunks at once. aiohttp's cost for each would keep it behind.

@@ -4,6 +4,7 @@ A tick is a moment at which output arrived. Most servers report only the total n
 share of each tick is estimated. Only the first tick's share bears on any figure.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 from statistics import median
@@ -47,6 +48,8 @@ def _estimated(answer: Answer, total: int, sent: float, count: TokenCounter | No
     times = answer.times or answer.blanks
     if not times:
         return {answer.finished_at or answer.ended_at: total}
+    if total == len(times):
+        return dict(Counter(times))  # Each chunk was a token, and those that were read together are one tick.
     earlier = min(answer.hidden_tokens, max(0, total - len(times)))  # tokens made before any text was sent
     if answer.times and total - earlier - len(times) >= max(2, len(answer.blanks)):
         # Only a surplus of tokens shows that the empty chunks were tokens, and not filler.

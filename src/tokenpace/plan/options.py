@@ -280,6 +280,8 @@ class LoadPlan(GeneratingPlan):
     seed: Annotated[int, Flag(METHOD, "N", "Fixes the prompts, which are otherwise new in each run.")] = 0
     timeout: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "A request that takes longer has failed.")] = 600
     clients: Annotated[Size, Flag(METHOD, "N", "Send the load from so many processes; each needs a core.")] = 1
+    ray: Annotated[str | None, Field(min_length=1), Flag(
+        METHOD, "ADDRESS", "Spread the clients over a running Ray cluster: HOST:PORT, or auto.")] = None
     slo: Annotated[SloLimits, Flag(
         GATE, "ttft=500ms,...", "Limits on ttft, tpot or latency: of each request, or as ttft.p90=1s.")] = {}
     slo_target: Annotated[Fraction, Field(gt=0, le=1), Flag(

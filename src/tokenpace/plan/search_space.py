@@ -73,9 +73,7 @@ def search_space(
         _add_transformers(space, config := _config(baseline), _device(fixed))
         if "engine" not in fixed and not engines.named("mlx").missing():
             if "setup" in fixed:
-                space.left_out.append(
-                    LeftOut("engine=mlx", "setup= was written for transformers")
-                )
+                space.left_out.append(LeftOut("engine=mlx", "setup= was written for transformers"))
             else:
                 _add_mlx(space, config, case, {"engine": "mlx"})
     else:

@@ -10,6 +10,7 @@ _GIVEN_BY_A_TRACE = (
     *("dataset", "shared_prefix", "turns", "think_time"),
 )
 MAX_TURNS = 1000
+MAX_CLIENTS = 512
 _CLIENTS_ON_ANY_MACHINE = 16
 
 
@@ -43,10 +44,12 @@ def check_traffic(plan: LoadPlan) -> None:
 
 
 def _check_clients(plan: LoadPlan) -> None:
-    if plan.clients > 1 and plan.interleave == "steps":
-        raise InputError("several clients cannot pause for another variant's turn: leave out --interleave steps")
-    if plan.clients > max(_CLIENTS_ON_ANY_MACHINE, cores := len(usable_cores())):
-        raise InputError(f"{plan.clients:,} clients need a core each, and this machine has {cores}")
+    if (plan.clients > 1 or plan.ray) and plan.interleave == "steps":
+        raise InputError("--clients and --ray cannot pause for another variant's turn: leave out --interleave steps")
+    if not plan.ray and plan.clients > max(_CLIENTS_ON_ANY_MACHINE, cores := len(usable_cores())):
+        raise InputError(f"{plan.clients:,} clients need a core each, and this machine has {cores}: see --ray")
+    if plan.clients > MAX_CLIENTS:
+        raise InputError(f"that is {plan.clients:,} clients, and the limit is {MAX_CLIENTS:,}")
 
 
 def _check_search(plan: LoadPlan, given: set[str]) -> None:

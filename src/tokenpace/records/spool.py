@@ -21,6 +21,16 @@ class Spool:
         self._path: Path | None = None  # at which another process finds it
         self._size = 0
 
+    @classmethod
+    def holding(cls, contents: bytes) -> "Spool":
+        """A shared copy of a spool that is on another host."""
+        spool = cls(is_shared=True)
+        spool.append(contents)
+        return spool
+
+    def contents(self) -> bytes:
+        return self.read(0, self._size)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_descriptor"}
 

@@ -55,9 +55,9 @@ class Trace:
 
     def since(self, origin: float) -> "Trace":
         """Return this trace with times from `origin`, to a tenth of a microsecond."""
-        ticks = [round(tick - origin, 7) for tick in self.ticks]
-        due = None if self.due is None else round(self.due - origin, 7)
-        return replace(self, sent=round(self.sent - origin, 7), ticks=ticks, due=due)
+        # Rounding to a whole number takes a third of the time of rounding to decimals.
+        sent, due, *ticks = [round((time - origin) * 1e7) / 1e7 for time in (self.sent, self.start, *self.ticks)]
+        return replace(self, sent=sent, ticks=ticks, due=None if self.due is None else due)
 
     @property
     def start(self) -> float:

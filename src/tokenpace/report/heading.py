@@ -61,6 +61,8 @@ def heading(figures: Figures) -> Section:
     versions = [f"{key.removesuffix(' version')} {shared.pop(key)}" for key in list(shared) if key.endswith(" version")]
     settings = {key: value for key, value in shared.items() if not _is_usual(key, value)}
     lines = [" ".join(pairs(settings)), "; ".join(filter(None, [hardware_text(machine), ", ".join(versions)]))]
+    if cluster := _cluster_text(figures):
+        lines.append(f"The load came from {cluster}")
     if len(variants) == 1 and variants[0]["weights_bytes"]:
         loading = "" if variants[0]["load_s"] is None else f", loaded in {number(variants[0]['load_s'])} s"
         lines.append(f"{size(variants[0]['weights_bytes'])} of weights{loading}")
@@ -79,10 +81,19 @@ def short_heading(figures: Figures) -> Section:
     devices = {str(one["settings"].get("device")) for one in figures["variants"]}
     hardware = hardware_text(machine) if machine["gpus"] and devices != {"cpu"} else cpu
     where = f", from a client on {hardware}" if COMMANDS[figures["command"]].measures_a_server else f" on {hardware}"
+    if cluster := _cluster_text(figures):
+        where = f", from {cluster}"
     if any(warning["code"] == "environment_differs" for warning in figures["warnings"]):
         where = ""  # The hardware is that of the first file alone.
     what = f"{title} ({how})" if how else title
     return [Paragraph("; ".join(filter(None, [what + where, _fixed_sizes(figures)])), "quiet")]
+
+
+def _cluster_text(figures: Figures) -> str:
+    """Say that a load test's clients were on a cluster, whose hardware is not this machine's, if they were."""
+    errors = [row["clock_error_ms"] for row in figures["rows"] if "clock_error_ms" in row]
+    worst = max(filter(None, errors), default=None)
+    return "clients on a Ray cluster" * bool(errors) + (f" (clocks aligned to ±{number(worst)} ms)" if worst else "")
 
 
 def _fixed_sizes(figures: Figures) -> str:

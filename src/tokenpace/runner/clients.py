@@ -1,9 +1,16 @@
-"""Where a load test's clients run, if its worker does not send the requests itself."""
+"""Where a load test's clients run, if its worker does not send the requests itself: here, or on a Ray cluster."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from ipaddress import ip_address
+from urllib.parse import urlsplit
 
+from tokenpace.cluster.handle import Cluster
+from tokenpace.errors import InputError
 from tokenpace.plan.options import LoadPlan, Plan
-from tokenpace.records import Settings
+from tokenpace.records import Settings, Variant
+from tokenpace.runner.display import Display
 from tokenpace.worker.clients import CLIENT_ENGINE
 from tokenpace.worker.handle import Rank
 from tokenpace.worker.process import Log, Process
@@ -12,15 +19,45 @@ from tokenpace.worker.spawning import spawn_anew
 
 
 class Clients:
-    def __init__(self, plan: Plan, log: Log) -> None:
-        self._count = plan.clients if isinstance(plan, LoadPlan) else 1
-        self._log = log
+    def __init__(self, plan: Plan, variants: Sequence[Variant], log: Log) -> None:
+        self._count, self._address = (plan.clients, plan.ray) if isinstance(plan, LoadPlan) else (1, None)
+        self._variants, self._log = variants, log
+        self._cluster: Cluster | None = None
+
+    def join_cluster(self, display: Display) -> None:
+        """Join any cluster and check its nodes, so that what is wrong with it is found before a server is touched."""
+        if not self._address:
+            return
+        display.stage("Joining the Ray cluster")
+        self._cluster = Cluster(self._address, self._count, len(self._variants), self._log)
+        if self._cluster.connect() and any(_is_on_loopback(variant.settings) for variant in self._variants):
+            raise InputError(
+                "the cluster's other hosts cannot reach a server on loopback, as a launched one is: "
+                "give a URL that every node can reach"
+            )
+        self._cluster.nodes()
 
     def start(self, variant: str, settings: Settings) -> dict[Rank, str | None]:
         """Start a variant's clients, if it has any, and ask each to load. Each comes with its host, or None here."""
+        names = [f"client {number + 1} of {self._count}" for number in range(self._count)]
         clients: dict[Rank, str | None] = {}
-        for number in range(self._count if self._count > 1 else 0):
-            clients[Process(partial(spawn_anew, settings), self._log, f"client {number + 1} of {self._count}")] = None
+        if self._cluster:
+            for place, node in enumerate(self._cluster.nodes()):
+                clients[self._cluster.start(place, settings, f"{names[place]} on {node.address}")] = node.id
+        elif self._count > 1:
+            clients = {Process(partial(spawn_anew, settings), self._log, name): None for name in names}
         for client in clients:
             client.ask(Load(variant, engine=CLIENT_ENGINE))
         return clients
+
+    def close(self) -> None:
+        if self._cluster:
+            self._cluster.close()
+
+
+def _is_on_loopback(settings: Settings) -> bool:
+    url = settings.get("url", "")
+    with suppress(ValueError):  # It is a name, or a bad URL, of which the engine will say more.
+        host = urlsplit(url if "://" in url else f"//{url}").hostname or ""
+        return "launch" in settings or host == "localhost" or ip_address(host).is_loopback or host in ("0.0.0.0", "::")
+    return False

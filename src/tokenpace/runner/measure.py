@@ -90,6 +90,7 @@ def _measure(
             if not run.finished:
                 for notice in [*_source_notices(source), *_disturbances(plan, run, display)]:
                     results.add(notice)
+                pool.clients.join_cluster(display)
                 if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
                     pool.preload()
                 if isinstance(plan, RacePlan):

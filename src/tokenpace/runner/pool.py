@@ -44,7 +44,7 @@ class WorkerPool:
         self._workers: dict[str, Worker] = {}
         self.time_limit = TimeLimit()
         self._fork_servers = ForkServers(self._log)
-        self.clients = Clients(plan, self._log)
+        self.clients = Clients(plan, variants, self._log)
         self._forked_from: dict[str, int | None] = {}
         self._free_memory = environment.available_memory()
 
@@ -160,3 +160,4 @@ class WorkerPool:
     def close(self) -> None:
         self.stop_all()
         self._fork_servers.close()
+        self.clients.close()

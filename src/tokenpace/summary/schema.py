@@ -60,6 +60,7 @@ class Row(TypedDict):
     turns: NotRequired[list[TurnFigures]]
     server: NotRequired[ServerState | None]
     slo: NotRequired[SloResult | None]
+    clock_error_ms: NotRequired[float | None]  # with --ray alone
 
 
 class VariantInfo(TypedDict):

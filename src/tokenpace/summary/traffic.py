@@ -41,6 +41,9 @@ def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None
     row["shared_share"] = _shared_share(groups)
     row["turns"] = _by_turn(trials)
     row["server"] = server
+    if run.experiment.options.get("ray"):
+        errors = [1000 * trial.readings["clock_error_s"] for trial in trials if "clock_error_s" in trial.readings]
+        row["clock_error_ms"] = max(errors, default=None)
     row["slo"] = _slo_result(found) if (found := judge(run, row["variant"], case)) else None
 
 

@@ -242,6 +242,9 @@ def serve(descriptor: int) -> None:
             call = channel.recv()
             if isinstance(call, EndEarly | Release):  # Its job ended while it was on its way.
                 continue
+            if isinstance(call, Invoke):
+                descriptors = [recv_handle(channel) for _ in range(call.descriptors)]
+                call = replace(call, arguments=(*call.arguments, *descriptors))
             try:
                 channel.send(_fork(channel) if isinstance(call, Fork) else host.answer(call))
             except Exception as error:

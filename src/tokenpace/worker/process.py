@@ -114,6 +114,10 @@ class Process:
             for descriptor in descriptors:
                 send_handle(self._channel, descriptor, self.pid)
 
+    def kill(self) -> None:
+        """End the worker and all that it started, from any thread. Its next reply says that it died."""
+        self._signal_group(signal.SIGKILL)
+
     def stop(self) -> None:
         """End the worker and all that it started, and wait until its memory is free."""
         if self._channel.closed:

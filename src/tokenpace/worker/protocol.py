@@ -43,6 +43,7 @@ class Invoke:
     module: str
     function: str
     arguments: tuple[Any, ...] = ()
+    descriptors: int = 0  # So many follow this message, and are its last arguments.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,118 @@
+"""The parent's handle on a Ray cluster, and on each worker there."""
+
+import pickle
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from io import BytesIO
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from tokenpace.errors import InputError
+from tokenpace.records import Settings
+from tokenpace.records.spool import Spool
+from tokenpace.worker.process import Log, Process
+from tokenpace.worker.protocol import Call, Failed, Invoke, Reply, Value
+from tokenpace.worker.spawning import process_settings, spawn_anew
+
+_RELAY = "tokenpace.cluster.relay"
+_CONNECT_SECONDS = 20
+_LONGEST_CALL_SECONDS = 180  # The relay has shorter limits of its own.
+_STOP_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    address: str
+
+
+class Cluster:
+    """So many places on a cluster's nodes. Every variant's workers use the same ones, so that none is favoured."""
+
+    def __init__(self, address: str, places: int, variants: int, log: Log) -> None:
+        if not find_spec("ray"):
+            raise InputError("--ray needs Ray: pip install 'tokenpace[ray]'")
+        if address == "local":  # Ray would start a cluster of its own.
+            raise InputError("--ray takes the address of a cluster that is running, or auto")
+        self._address, self._places, self._variants, self._log = address, places, variants, log
+        self._relay: Process | None = None
+
+    def connect(self) -> bool:
+        """Join the cluster, and return whether it has a node on another host."""
+        self.close()
+        self._relay = Process(partial(spawn_anew, {"env.RAY_USAGE_STATS_ENABLED": "0"}), self._log, "Ray's driver")
+        return bool(self._call(Invoke(_RELAY, "connect", (self._address,)), _CONNECT_SECONDS))
+
+    def nodes(self) -> list[Node]:
+        """The node of each place. If one was lost, all are placed afresh on the nodes that are left."""
+        if not self._relay or wait([self._relay.fileno()], 0):  # It says nothing unasked, unless it has died.
+            self.connect()
+        return [Node(*one) for one in self._call(Invoke(_RELAY, "place", (self._places, self._variants)))]
+
+    def start(self, place: int, settings: Settings, who: str) -> "ClusterRank":
+        """Start a worker at one of the places that `nodes` gave."""
+        own, relays = Pipe()
+        with relays:
+            call = Invoke(_RELAY, "attach", (place, process_settings(settings), who), descriptors=1)
+            self._call(call, _LONGEST_CALL_SECONDS, relays.fileno())
+        return ClusterRank(own, who)
+
+    def _call(self, call: Invoke, seconds: float = _LONGEST_CALL_SECONDS, *descriptors: int) -> Any:
+        assert self._relay
+        self._relay.ask(call)
+        self._relay.send_descriptors(*descriptors)
+        reply = self._relay.receive() if wait([self._relay.fileno()], seconds) else None
+        if isinstance(reply, Value):
+            return reply.value
+        self.close()
+        if not isinstance(reply, Failed):
+            raise InputError(f"no answer from the Ray cluster at {self._address} within {seconds} s. Is it running?")
+        raise InputError(f"the Ray cluster at {self._address}: {reply.message}" if reply.status else reply.message)
+
+    def close(self) -> None:
+        if self._relay:
+            self._relay.stop()
+        self._relay = None
+
+
+class ClusterRank:
+    """A worker on a node. It is asked as one on this machine is."""
+
+    def __init__(self, channel: Connection, who: str) -> None:
+        self._channel, self._who = channel, who
+        self._is_gone = False
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def ask(self, call: Call) -> None:
+        _ForAnotherHost(pickled := BytesIO()).dump(call)
+        with suppress(OSError):  # Waiting for the answer will tell why it is gone.
+            self._channel.send_bytes(pickled.getbuffer())
+
+    def receive(self) -> Reply:
+        try:
+            reply: Reply = self._channel.recv()
+        except (EOFError, OSError):
+            reply = Failed("error", f"the connection to {self._who} is lost", is_death=True, is_lost=True)
+        self._is_gone |= isinstance(reply, Failed) and reply.is_death
+        return reply
+
+    def stop(self) -> None:
+        """End the worker, and wait a little for word that it has, so that it sends nothing into the next trial."""
+        deadline = time.monotonic() + _STOP_SECONDS
+        with suppress(OSError), self._channel:
+            self._channel.send_bytes(b"")
+            while not self._is_gone and self._channel.poll(max(0, deadline - time.monotonic())):
+                self.receive()
+
+
+class _ForAnotherHost(pickle.Pickler):
+    """Pickles a temporary file, such as a trace's, with its contents."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (Spool.holding, (value.contents(),)) if isinstance(value, Spool) else NotImplemented

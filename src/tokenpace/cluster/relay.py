@@ -1,0 +1,145 @@
+"""The functions of the relay process, which is Ray's driver. When it ends, Ray ends its actors.
+
+It is a process of its own because connecting cannot be given a time limit, or be interrupted, and because a caller
+of the Python API may have its own session of Ray.
+"""
+
+import logging
+import pickle
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from math import ceil
+from multiprocessing.connection import Connection
+from threading import Thread
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from tokenpace.cluster import keeper
+from tokenpace.errors import InputError, one_line
+from tokenpace.records import Settings
+from tokenpace.worker.protocol import Failed
+
+_FREE_CPU_SECONDS = 10
+_PLACING_SECONDS = 60
+_VERDICT_SECONDS = 60  # for Ray to decide whether a silent node is dead
+
+
+@dataclass(frozen=True)
+class _Placed:
+    actor: Any
+    node: str
+    address: str
+
+
+_placed: list[_Placed] = []
+_worker_keys = count()
+
+
+def connect(address: str) -> bool:
+    """Join the cluster, and return whether it has a node on another host than this."""
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # Ray raises many kinds.
+        raise InputError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from None
+    ray.cloudpickle.register_pickle_by_value(keeper)
+    addresses = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    return bool(addresses - {ray.util.get_node_ip_address()})
+
+
+def place(keepers: int, workers_each: int) -> list[tuple[str, str]]:
+    """Spread so many keepers over the nodes, unless all are still there. Return each one's node and its address."""
+    if not (_placed and _are_alive(_placed)):
+        for one in _placed:
+            ray.kill(one.actor)
+        _placed.clear()
+        # Each worker has a thread that waits for its replies and one that hands it calls.
+        options = {"num_cpus": _cpus_each(keepers), "max_concurrency": 2 * workers_each + 2}
+        kind = ray.remote(scheduling_strategy="SPREAD", **options)(keeper.Keeper)
+        _placed.extend(_checked([kind.remote() for _ in range(keepers)]))
+    return [(one.node, one.address) for one in _placed]
+
+
+def _are_alive(placed: list[_Placed]) -> bool:
+    """Wait for Ray's verdict on every keeper. Until it has one, it would count a dead node's CPUs as free."""
+    deadline = time.monotonic() + _VERDICT_SECONDS
+
+    def is_alive(actor: Any) -> bool:
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                return bool(ray.get(actor.describe.remote(), timeout=left))
+            except ActorUnavailableError:
+                time.sleep(0.5)
+            except RayError:
+                break
+        return False
+
+    return sum(is_alive(one.actor) for one in placed) == len(placed)
+
+
+def _cpus_each(keepers: int) -> float:
+    """One CPU, or if too few are free, the share of one with which all fit."""
+    deadline = time.monotonic() + _FREE_CPU_SECONDS
+    while not (free := int(ray.available_resources().get("CPU", 0))):
+        if time.monotonic() > deadline:
+            raise InputError("the Ray cluster has no free CPU")
+        time.sleep(0.2)
+    return 1 / ceil(keepers / free)
+
+
+def _checked(actors: list[Any]) -> list[_Placed]:
+    """Wait for the actors to start, and refuse a node whose tokenpace is not this one."""
+    own, deadline = keeper.installed(), time.monotonic() + _PLACING_SECONDS
+    pending, placed = {actor.describe.remote(): actor for actor in actors}, []
+    while pending:
+        if not (ready := ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))[0]):
+            raise InputError(f"Ray started only {len(placed)} of {len(actors)} actors within {_PLACING_SECONDS} s")
+        try:
+            node, address, theirs = ray.get(ready[0])
+        except RayError as error:
+            raise InputError(f"Ray could not start an actor: {one_line(error)}") from None
+        if not (own and theirs and own[1] == theirs[1] and (own[0] == theirs[0] or None in (own[0], theirs[0]))):
+            raise InputError(f"the node {address} has {_named(theirs)}, and this has {_named(own)}: install the same")
+        placed.append(_Placed(pending.pop(ready[0]), node, address))
+    return placed
+
+
+def _named(found: tuple[str | None, str] | None) -> str:
+    return f"tokenpace {found[0] or 'of no known version'} (source {found[1]})" if found else "no tokenpace"
+
+
+def attach(number: int, settings: Settings, who: str, descriptor: int) -> None:
+    """Start a worker at a keeper, and relay between it and a channel to the parent. An empty call ends it."""
+    actor, key, channel = _placed[number].actor, next(_worker_keys), Connection(descriptor)
+    started = actor.start.remote(key, settings, who)
+
+    def pass_calls_on() -> None:
+        with suppress(EOFError, OSError, RayError):
+            ray.get(started)
+            while call := channel.recv_bytes():
+                ray.get(actor.ask.remote(key, call))  # Waiting for each keeps them in order.
+        actor.end.remote(key)
+
+    def pass_replies_back() -> None:
+        is_there = True
+        while is_there:
+            try:
+                ray.get(started)
+                replies, is_there = ray.get(actor.replies.remote(key))
+            except RayError as error:
+                replies, is_there = [pickle.dumps(_failure(who, error))], False
+            with suppress(OSError):  # The parent has hung up, and the worker is about to end.
+                for reply in replies:
+                    channel.send_bytes(reply)
+
+    for relay in (pass_calls_on, pass_replies_back):
+        Thread(target=relay, daemon=True).start()
+
+
+def _failure(who: str, error: Exception) -> Failed:
+    if isinstance(cause := getattr(error, "cause", None), InputError):
+        return Failed(None, f"{who}: {cause}", is_death=True)
+    return Failed("error", f"Ray lost {who}, or its node ({type(error).__name__})", is_death=True, is_lost=True)
