@@ -67,7 +67,7 @@ def ttft() -> None:
             truth, found = json.load(urlopen(f"{url}/record")), row["metrics"]["ttft_ms"]
         print(
             f"TTFT {found['value']:.1f} ms (server {truth['ttft_ms']:.1f}), p99 {found['p99']:.1f},",
-            f"{row['metrics']['steady_tps']['value']:,.0f} tok/s{', client_saturated' * ('client_saturated' in row['warnings'])}:",
+            f"{row['metrics']['steady_tps']['value']:,.0f} tok/s, with the warnings {row['warnings']}:",
             verdict(abs(found["value"] - truth["ttft_ms"]) <= 2),
             flush=True,
         )
@@ -81,7 +81,8 @@ def agree() -> None:
     ways["two Ray nodes"] = ["--clients", 2, "--ray", ADDRESS]
     psutil.Process().cpu_affinity([1])  # Ray's processes inherit it.
     with two_nodes() as cluster:
-        on_core(0, cluster.command(HEAD, sys.executable, HERE / "timed_server.py", 8000, HEAD))  # It ends with its host.
+        # The server ends with its host.
+        on_core(0, cluster.command(HEAD, sys.executable, HERE / "timed_server.py", 8000, HEAD))
         first = None
         for number, (name, flags) in enumerate(ways.items()):
             output = cluster.folder / f"{number}.jsonl"

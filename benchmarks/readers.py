@@ -78,7 +78,7 @@ def bare(url: str, streams: int, requests: int) -> dict:
 
 
 def ours(url: str, streams: int, requests: int) -> dict:
-    """Host the client as a worker does, but with all of its parsing left until after the trial, to tell the two apart."""
+    """Host the client as a worker does, but leave all parsing until after the trial, to tell the two apart."""
     ttfts, tokens, moments = [], [0], []
 
     def send(reply: object) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -42,6 +43,9 @@ class TwoNodes:
         shutil.copytree(Path(tokenpace.__file__).parent, self.source)
         # Without this file, Ray asks the clouds' metadata addresses where it is.
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        # Every process of a cluster must have its token.
+        (folder / ".ray").mkdir()
+        (folder / ".ray/auth_token").write_text(secrets.token_hex())
 
     def command(self, host, *words, **variables):
         """A command that runs on one of the two hosts. Every process that uses Ray must be started so."""
@@ -66,7 +70,8 @@ class TwoNodes:
         found = []
         for pid in set(map(int, ip("netns", "pids", self.namespaces[host]).split())) - {os.getpid()}:
             with suppress(psutil.Error):
-                (process := psutil.Process(pid)).words = " ".join(process.cmdline())
+                process = psutil.Process(pid)
+                process.words = " ".join(process.cmdline())
                 found.append(process)
         return found
 

@@ -88,7 +88,7 @@ def test_what_is_wrong_with_a_cluster_is_said_before_the_server_is_touched(clust
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match=r"tokenpace\[ray\]"):
+    with pytest.raises(InputError, match="needs the `ray` extra"):
         tokenpace.load(HEAD, ray="auto")
 
 

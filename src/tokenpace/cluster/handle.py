@@ -35,7 +35,7 @@ class Cluster:
 
     def __init__(self, address: str, places: int, variants: int, log: Log) -> None:
         if not find_spec("ray"):
-            raise InputError("--ray needs Ray: pip install 'tokenpace[ray]'")
+            raise InputError("--ray needs the `ray` extra: run `pip install '.[ray]'` in tokenpace's folder")
         if address == "local":  # Ray would start a cluster of its own.
             raise InputError("--ray takes the address of a cluster that is running, or auto")
         self._address, self._places, self._variants, self._log = address, places, variants, log

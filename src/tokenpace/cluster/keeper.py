@@ -60,7 +60,8 @@ class Keeper:
 
     def replies(self, key: int) -> tuple[list[bytes], bool]:
         """Wait for a worker's next replies, and return them with whether it is still there."""
-        worker, replies = self._workers[key], []
+        worker = self._workers[key]
+        replies: list[bytes] = []
         while not replies or (len(replies) < _MOST_REPLIES_AT_ONCE and wait([worker], 0)):
             replies.append(pickle.dumps(reply := worker.receive()))
             if getattr(reply, "is_death", False):

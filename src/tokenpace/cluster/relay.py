@@ -93,7 +93,8 @@ def _cpus_each(keepers: int) -> float:
 def _checked(actors: list[Any]) -> list[_Placed]:
     """Wait for the actors to start, and refuse a node whose tokenpace is not this one."""
     own, deadline = keeper.installed(), time.monotonic() + _PLACING_SECONDS
-    pending, placed = {actor.describe.remote(): actor for actor in actors}, []
+    pending = {actor.describe.remote(): actor for actor in actors}
+    placed: list[_Placed] = []
     while pending:
         if not (ready := ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))[0]):
             raise InputError(f"Ray started only {len(placed)} of {len(actors)} actors within {_PLACING_SECONDS} s")
