@@ -56,7 +56,12 @@ def test_two_nodes_replay_a_trace_on_one_clock_and_keep_the_key(cluster, server)
     rows = ({"timestamp": 50 * n, "input_length": 20 + n, "output_length": 2} for n in range(12))
     Path("trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
     arrived, key = {}, f"sk-{os.urandom(8).hex()}"
-    server.script = lambda body: arrived.setdefault(words(body), time.perf_counter()) and ordinary(body, ttft=0.02)
+
+    def script(body):
+        arrived[words(body)] = time.perf_counter()  # It replaces the time of an earlier probe of the same length.
+        return ordinary(body, ttft=0.02)
+
+    server.script = script
     options = ["--trace", "trace.jsonl", "--clients", 3, "-v"]
     said = finish(start(cluster, server.url, *options, address="auto", OPENAI_API_KEY=key), 0)
 
