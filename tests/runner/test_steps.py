@@ -45,7 +45,7 @@ def test_where_pausing_slows_one_variant_whole_trials_decide():
     [("fair", "auto", "steps"), ("fair", "trials", "trials"), ("possible", "auto", "trials")],
 )
 def test_auto_takes_steps_only_where_pausing_is_known_to_be_fair(pausing, interleave, method):
-    settings = {"pausing": pausing, "token_s": 0.02}
+    settings = {"pausing": pausing, "token_s": 0.02, "weights": 1e9}  # Weights that fit a CPU's cache get long turns.
     summary = stepped(settings, vary="model=A,B", interleave=interleave, rounds=4, num_trials=4, generation_tokens=5)
     run = read_run(summary.path)
     assert bool(run.stepped_trials("model=B", run.experiment.cases[0])) == (method == "steps")

@@ -21,7 +21,9 @@ SMALL = {"prompt_tokens": 8, "generation_tokens": 4, "num_trials": 2, "no_limits
 
 
 @pytest.fixture
-def model(tiny):
+def model(tiny, monkeypatch):
+    # Another test may have compiled something in this process, after which no model pauses between its layers.
+    monkeypatch.setattr("tokenpace.engines.transformers.static.compile_seconds", lambda: 0.0)
     return AutoModelForCausalLM.from_pretrained(tiny())
 
 
