@@ -27,4 +27,7 @@ def what_would_settle(unclear: Sequence[Comparison]) -> str:
         each = " a case" if any(one["case"] != unclear[0]["case"] for one in unclear) else ""
         what = "it" if len(within_reach) == len(unclear) else "some of it"
         return f"About {duration(seconds)} more{each} may settle {what}: --resume with a higher --max-time or -n."
-    return "Settling it with more trials is out of reach: try more --rounds, a quieter machine or a wider --margin."
+    return (
+        "Settling it with more trials is out of reach: try a quieter machine, a wider --margin or, "
+        "for models given by name, more --rounds."
+    )
