@@ -19,3 +19,8 @@ def variant_named(given: str, names: Sequence[str]) -> str:
     if len(found) > 1:
         raise InputError(f"{given!r} could be any of these variants: {', '.join(found)}")
     return found[0]
+
+
+def device_name(node: str, gpu_ids: Sequence[str]) -> str:
+    """Name a device of a cluster, as in "10.0.0.2 GPU 3"."""
+    return f"{node} GPU {','.join(gpu_ids)}" if gpu_ids else node

@@ -11,6 +11,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from tokenpace.cluster.devices import Device, Need
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 from tokenpace.records.spool import Spool
@@ -31,14 +32,14 @@ class Node:
 
 
 class Cluster:
-    """So many places on a cluster's nodes. Every variant's workers use the same ones, so that none is favoured."""
+    """Places on a cluster's nodes, at which workers can be started."""
 
-    def __init__(self, address: str, places: int, variants: int, log: Log) -> None:
+    def __init__(self, address: str, log: Log) -> None:
         if not find_spec("ray"):
             raise InputError("--ray needs the `ray` extra: run `pip install '.[ray]'` in tokenpace's folder")
         if address == "local":  # Ray would start a cluster of its own.
             raise InputError("--ray takes the address of a cluster that is running, or auto")
-        self._address, self._places, self._variants, self._log = address, places, variants, log
+        self._address, self._log = address, log
         self._relay: Process | None = None
 
     def connect(self) -> bool:
@@ -47,14 +48,25 @@ class Cluster:
         self._relay = Process(partial(spawn_anew, {"env.RAY_USAGE_STATS_ENABLED": "0"}), self._log, "Ray's driver")
         return bool(self._call(Invoke(_RELAY, "connect", (self._address,)), _CONNECT_SECONDS))
 
-    def nodes(self) -> list[Node]:
-        """The node of each place. If one was lost, all are placed afresh on the nodes that are left."""
+    def nodes(self, places: int, variants: int) -> list[Node]:
+        """Spread so many places for clients, and return each one's node. If one was lost, all are placed afresh.
+
+        Every variant's clients use the same places, so that none is favoured.
+        """
         if not self._relay or wait([self._relay.fileno()], 0):  # It says nothing unasked, unless it has died.
             self.connect()
-        return [Node(*one) for one in self._call(Invoke(_RELAY, "place", (self._places, self._variants)))]
+        return [Node(*one) for one in self._call(Invoke(_RELAY, "place", (places, variants)))]
+
+    def reserve(self, need: Need) -> tuple[list[Device], list[str]]:
+        """Take a place on each device that is free. Return those, and the addresses of nodes where one was not."""
+        reserved: tuple[list[Device], list[str]] = self._call(Invoke(_RELAY, "reserve", (need,)))
+        return reserved
+
+    def release(self, places: list[int]) -> None:
+        self._call(Invoke(_RELAY, "release", (places,)))
 
     def start(self, place: int, settings: Settings, who: str) -> "ClusterRank":
-        """Start a worker at one of the places that `nodes` gave."""
+        """Start a worker at one of the places that `nodes` or `reserve` gave."""
         own, relays = Pipe()
         with relays:
             call = Invoke(_RELAY, "attach", (place, process_settings(settings), who), descriptors=1)

@@ -42,6 +42,16 @@ class Keeper:
 
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), installed()
 
+    def identify(self, place: int, folder: str) -> Any:
+        """Describe this actor's device. It goes to the driver's working folder, if this node has one of that name."""
+        import ray
+
+        from tokenpace.cluster.devices import identify
+
+        with suppress(OSError):
+            os.chdir(folder)
+        return identify(place, ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids())))
+
     def start(self, key: int, settings: dict[str, Any], who: str) -> None:
         from tokenpace.worker.process import Process
         from tokenpace.worker.spawning import spawn_anew

@@ -10,21 +10,25 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
-from math import ceil
+from math import ceil, floor
 from multiprocessing.connection import Connection
+from pathlib import Path
 from threading import Thread
 from typing import Any
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tokenpace.cluster import keeper
+from tokenpace.cluster.devices import Device, Need
 from tokenpace.errors import InputError, one_line
 from tokenpace.records import Settings
 from tokenpace.worker.protocol import Failed
 
 _FREE_CPU_SECONDS = 10
 _PLACING_SECONDS = 60
+_RESERVING_SECONDS = 15
 _VERDICT_SECONDS = 60  # for Ray to decide whether a silent node is dead
 
 
@@ -61,6 +65,40 @@ def place(keepers: int, workers_each: int) -> list[tuple[str, str]]:
         kind = ray.remote(scheduling_strategy="SPREAD", **options)(keeper.Keeper)
         _placed.extend(_checked([kind.remote() for _ in range(keepers)]))
     return [(one.node, one.address) for one in _placed]
+
+
+def reserve(need: Need) -> tuple[list[Device], list[str]]:
+    """Put a keeper on each device, with all of Ray's resources for it, so that Ray puts nothing else there.
+
+    Return the devices, and the addresses of the nodes where another job has one.
+    """
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    with_gpus = [node for node in nodes if node["Resources"].get("GPU") and need != "cpus"]
+    asked = {}
+    for node in sorted(with_gpus or nodes, key=lambda node: node["NodeManagerAddress"]):
+        gpus = int(node["Resources"]["GPU"]) if with_gpus else 0
+        shares = gpus if gpus and need == "one_gpu" else 1
+        # Rounding down keeps the shares from adding up to more than there is. Ray takes no fraction above 1.
+        cpus = node["Resources"]["CPU"] // shares or floor(100 * node["Resources"]["CPU"] / shares) / 100
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        kind = ray.remote(scheduling_strategy=there, num_cpus=cpus, num_gpus=gpus // shares, max_concurrency=4)
+        for actor in (kind(keeper.Keeper).remote() for _ in range(shares)):
+            asked[actor.describe.remote()] = (actor, node["NodeManagerAddress"])
+    _, late = ray.wait(list(asked), num_returns=len(asked), timeout=_RESERVING_SECONDS) if asked else ([], [])
+    for reference in late:
+        ray.kill(asked[reference][0])
+    if len(late) == len(asked):
+        what = "GPU" if with_gpus and need == "one_gpu" else "whole node"
+        raise InputError(f"the Ray cluster had no {what} free within {_RESERVING_SECONDS} s: a case needs its own")
+    _placed[:] = _checked([actor for reference, (actor, _) in asked.items() if reference not in late])
+    found = ray.get([one.actor.identify.remote(place, str(Path.cwd())) for place, one in enumerate(_placed)])
+    busy = list(dict.fromkeys(asked[reference][1] for reference in late))
+    return sorted(found, key=str), busy
+
+
+def release(places: list[int]) -> None:
+    for place in places:
+        ray.kill(_placed[place].actor)
 
 
 def _are_alive(placed: list[_Placed]) -> bool:

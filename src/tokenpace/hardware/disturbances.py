@@ -9,6 +9,7 @@ from tokenpace import environment
 from tokenpace.meters.cpu import usable_cores
 from tokenpace.records import Loaded, Notice, notice
 
+CODES = ("busy_machine", "shared_gpu", "cpu_quota", "on_battery")  # of what `found` gives
 _LOOKS = (0.1, 0.4)  # seconds: a glance, and a longer look only if that saw something
 
 

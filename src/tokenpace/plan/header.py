@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import fields
+from typing import Any
 
 from tokenpace import environment
 from tokenpace.errors import InputError
@@ -17,8 +18,14 @@ _NOT_SAVED = {"label", "output", "resume", "retry_failed", "no_limits", "timeout
 
 
 def header_of(
-    plan: Plan, variants: list[Variant], cases: list[Case], source: Dataset | TrafficTrace | None, redactor: Redactor
+    plan: Plan,
+    variants: list[Variant],
+    cases: list[Case],
+    source: Dataset | TrafficTrace | None,
+    redactor: Redactor,
+    machine: dict[str, Any] | None = None,
 ) -> Header:
+    """Make a run's header. `machine` describes the hardware, which by default is this machine's."""
     name, count = Counter(variant.name for variant in variants).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} variants are named {name!r}: tell them apart with --variant 'name=...'")
@@ -35,4 +42,4 @@ def header_of(
     redacted = [Variant(variant.name, redactor.value(variant.settings)) for variant in variants]
     origin = {"label": plan.label and redactor.text(plan.label), "commit": environment.git_commit()}
     experiment = Experiment(plan.command, redactor.value(options), redacted, cases)
-    return Header(experiment, budget, environment.describe() | origin)
+    return Header(experiment, budget, (machine or environment.describe()) | origin)

@@ -221,6 +221,8 @@ class RunPlan(LocalPlan, GeneratingPlan):
     pipeline: Annotated[Any, Setting(SETTINGS, SWITCH, "Shard it by layers instead.")] = None
 
     no_limits: Annotated[bool, Flag(METHOD, SWITCH, "Do not measure the device's limits; give no roofline.")] = False
+    ray: Annotated[str | None, Field(min_length=1), Flag(
+        METHOD, "ADDRESS", "Measure on the nodes or GPUs of a running Ray cluster: HOST:PORT, or auto.")] = None
     quality: Annotated[str | None, BeforeValidator(_quality_text), Flag(
         METHOD, "[FILE]", "Score each variant against the baseline: on this text, or on its own answers.")] = None
     max_kl: Annotated[float | None, Field(ge=0), Flag(

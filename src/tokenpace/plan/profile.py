@@ -50,6 +50,10 @@ class ProfilePlan(RunPlan):
         OUTPUT, "FILE.json", "Save torch.profiler's trace, to open in Perfetto. Each row gets a file.")] = None
     # fmt: on
 
+    @classmethod
+    def flags(cls) -> dict[str, Flag]:
+        return {name: flag for name, flag in super().flags().items() if name != "ray"}
+
     def check_variant(self, variant: Variant) -> None:
         if reason := _obstacle(variant.settings):
             raise InputError(f"cannot profile {reason}. `tokenpace run` can still time it.")

@@ -7,16 +7,19 @@ from tokenpace.policies import alternating, profiling, scoring, search, together
 from tokenpace.policies.step import Inspection, Step
 from tokenpace.records import Run
 
-__all__ = ["Inspection", "Step", "next_step"]
+__all__ = ["Inspection", "Step", "next_score", "next_step", "next_trials"]
 
 
 def next_step(run: Run) -> Step | Inspection | None:
     """Ask the policy that suits this run. Quality is scored once all has been timed."""
-    to_score = run.experiment.names if run.experiment.options.get("quality") else []
-    return _next_trials(run) or scoring.next_step(run, to_score)
+    return next_trials(run) or next_score(run)
 
 
-def _next_trials(run: Run) -> Step | Inspection | None:
+def next_score(run: Run) -> Inspection | None:
+    return scoring.next_step(run, run.experiment.names if run.experiment.options.get("quality") else [])
+
+
+def next_trials(run: Run) -> Step | Inspection | None:
     must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
     if run.experiment.is_search:
         return search.next_step(run, one_at_a_time=must_alternate)

@@ -18,6 +18,7 @@ from tokenpace.records.model import (
     WorkerStart,
 )
 from tokenpace.records.notice import Notice, first_few, notice
+from tokenpace.records.placed import Placed
 from tokenpace.records.run import FORMAT, Compilation, End, Failure, Header, Record, Retry, Run, Status, WarmUp
 from tokenpace.records.trace import MARK_WIDTH, Trace, fingerprint
 from tokenpace.records.trial import Readings, Series, Trial, Turn, merge_trials
@@ -57,6 +58,7 @@ __all__ = [
     "ModelShape",
     "Notice",
     "Pausing",
+    "Placed",
     "Prompt",
     "Readings",
     "Record",

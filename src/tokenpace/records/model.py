@@ -145,3 +145,10 @@ class Loaded:
     pausing: Pausing | None = None
     start: WorkerStart = WorkerStart()
     energy: EnergySource | str | None = None  # or why there is none
+
+    def changes_from(self, earlier: "Loaded") -> str:
+        """List the settings and libraries that are not as they were. It is empty if all are."""
+        before, now = earlier.settings | earlier.libraries, self.settings | self.libraries
+        return "; ".join(
+            f"{key} was {value}, now {now.get(key)}" for key, value in before.items() if value != now.get(key)
+        )

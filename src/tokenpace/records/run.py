@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tokenpace.records.experiment import Budget, Experiment
 from tokenpace.records.model import DeviceLimits, Loaded, WorkerStart
 from tokenpace.records.notice import Notice
+from tokenpace.records.placed import Placed
 from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.quality import Rescore, Score
 from tokenpace.records.spool import Spool
@@ -57,7 +58,7 @@ class Failure:
     case: Case | None
     status: Status
     message: str
-    lost_client: bool | None = None  # A load test's client died, which says nothing of the server.
+    lost_client: bool | None = None  # A load test's client or a cluster's node died, which says nothing of the row.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class End:
 
 
 _Measured = Loaded | Trial | Compilation | WarmUp | PartTimes | OperatorTimes | Score | Failure | Notice
-_Course = Retry | Rescore | Budget | Spent | Final | End  # how the run itself went on
+_Course = Retry | Rescore | Budget | Spent | Final | Placed | End  # how the run itself went on
 Record = _Measured | _Course
 
 
@@ -96,6 +97,7 @@ class Run:
         self.notices: list[Notice] = []
         self.scores: dict[str, Score] = {}
         self.limits: dict[str, DeviceLimits] = {}
+        self.placed: dict[Case, Placed] = {}
         self.operator_times: dict[tuple[str, Case], OperatorTimes] = {}
         self.finished = False
         # A tune's trials choose its winner until a final begins. They would flatter it, so no row is made of them.
@@ -162,6 +164,9 @@ class Run:
                 self._failures.pop((record.variant, record.case), None)
                 if not record.keeps_trials:
                     self._trials.pop((record.variant, record.case), None)
+                    row = (record.variant, record.case)
+                    self.compilations = [one for one in self.compilations if (one.variant, one.case) != row]
+                self.placed.pop(record.case, None)
                 self._stepped_trials.pop((record.variant, record.case), None)
                 self._partial_trials.pop((record.variant, record.case), None)
                 self._part_times.pop((record.variant, record.case), None)
@@ -177,6 +182,9 @@ class Run:
                 self.scores[record.variant] = record
             case Rescore():
                 self.scores.pop(record.variant, None)
+            case Placed():
+                self.placed[record.case] = record
+                self.limits = (record.limits or {}) | self.limits
             case End():
                 self.limits = self.limits | (record.limits or {})
 
@@ -238,6 +246,10 @@ class Run:
     def requests_sent(self, variant: str) -> int:
         """How many prompts a variant has been sent. A conversation counts once."""
         return self._requests_sent[variant]
+
+    def limits_in(self, case: Case) -> dict[str, DeviceLimits]:
+        """By variant, the limits of the device that a case was measured on."""
+        return (self.placed[case].limits or {}) if case in self.placed else self.limits
 
     def failure(self, variant: str, case: Case | None) -> Failure | None:
         return self._failures.get((variant, case)) or self._failures.get((variant, None))

@@ -28,6 +28,7 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
             **{k: v for k, v in row.get("limit", {}).items() if k not in ("text", "advice")},
         }
         flat |= {f"energy_{name}": text for name, text in row.get("energy", {}).items()}
+        flat |= {name: _scalar(fact) for name, fact in row.get("hardware", {}).items()}
         flat |= _of_traffic(row) if "partial" in row else {}
         flat |= flat_columns(figures, row)
         flat |= judged.get((row["variant"], str(row["case"])), {}) | flat_quality(figures, row["variant"])

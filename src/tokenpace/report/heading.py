@@ -63,6 +63,8 @@ def heading(figures: Figures) -> Section:
     lines = [" ".join(pairs(settings)), "; ".join(filter(None, [hardware_text(machine), ", ".join(versions)]))]
     if cluster := _cluster_text(figures):
         lines.append(f"The load came from {cluster}")
+    if spread := _spread_text(figures):
+        lines.append(f"Measured on {spread}")
     if len(variants) == 1 and variants[0]["weights_bytes"]:
         loading = "" if variants[0]["load_s"] is None else f", loaded in {number(variants[0]['load_s'])} s"
         lines.append(f"{size(variants[0]['weights_bytes'])} of weights{loading}")
@@ -83,6 +85,8 @@ def short_heading(figures: Figures) -> Section:
     where = f", from a client on {hardware}" if COMMANDS[figures["command"]].measures_a_server else f" on {hardware}"
     if cluster := _cluster_text(figures):
         where = f", from {cluster}"
+    if spread := _spread_text(figures):
+        where += f", on {spread}"
     if any(warning["code"] == "environment_differs" for warning in figures["warnings"]):
         where = ""  # The hardware is that of the first file alone.
     what = f"{title} ({how})" if how else title
@@ -94,6 +98,14 @@ def _cluster_text(figures: Figures) -> str:
     errors = [row["clock_error_ms"] for row in figures["rows"] if "clock_error_ms" in row]
     worst = max(filter(None, errors), default=None)
     return "clients on a Ray cluster" * bool(errors) + (f" (clocks aligned to ±{number(worst)} ms)" if worst else "")
+
+
+def _spread_text(figures: Figures) -> str:
+    """Say which devices of a cluster measured the rows, if any did."""
+    devices = list(dict.fromkeys(tables.device_of(row) for row in figures["rows"] if "hardware" in row))
+    if len(devices) > 1:
+        return f"{len(devices)} devices of a Ray cluster"
+    return "".join(f"{device} of a Ray cluster" for device in devices)
 
 
 def _fixed_sizes(figures: Figures) -> str:

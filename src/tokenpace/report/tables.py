@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenpace.metrics.table import METRICS, Metric
+from tokenpace.naming import device_name
 from tokenpace.records import Case, CommandName
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, duration, number, percent, ratio, size, with_interval
@@ -112,7 +113,14 @@ def caveats(rows: Sequence[Row]) -> list[Column]:
     """The columns without which rows would look more alike than they are."""
     kinds = column("memory\nkind", rows, lambda row: row["memory_kind"] or NOTHING)
     verdicts = column("SLO", rows, _verdict, is_text=True)
-    return [column("failed", rows, _failed), verdicts, *([kinds] if len(set(kinds.cells) - {NOTHING}) > 1 else [])]
+    devices = column("device", rows, device_of, is_text=True)
+    differing = [one for one in (kinds, devices) if len(set(one.cells) - {NOTHING}) > 1]
+    return [column("failed", rows, _failed), verdicts, *differing]
+
+
+def device_of(row: Row) -> str:
+    """The device of a cluster that a row was measured on."""
+    return device_name(row["hardware"]["node"], row["hardware"]["gpu_ids"]) if "hardware" in row else NOTHING
 
 
 def percentiles_table(rows: Sequence[Row]) -> Table:

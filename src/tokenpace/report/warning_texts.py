@@ -131,6 +131,13 @@ _MACHINE = {
     ),
 }
 
+_CLUSTER = {
+    "unused_device.unlike": "Not used: {names}. A run keeps to one kind of hardware, and the cluster has most of this.",
+    "unused_device.shared": "Not used: {names}. Another node on the same host has the same cores or GPU.",
+    "unused_device.busy": "Not used: {names}. Ray had given all or part of each to another job.",
+    "unused_device.failed": "{device} was given up: {error}.",
+}
+
 _COMPARISONS = {
     "alternating": (
         "The variants do not fit in memory together, so each was loaded alone, in alternating rounds. "
@@ -175,7 +182,7 @@ _RUN = {
     "torn_line": "The last line of {path} was cut short, and is left out.",
 }
 
-TEXTS = _SETTINGS | _PROMPTS | _SERVERS | _MACHINE | _COMPARISONS | _RUN
+TEXTS = _SETTINGS | _PROMPTS | _SERVERS | _MACHINE | _CLUSTER | _COMPARISONS | _RUN
 TEXTS |= TRAFFIC_TEXTS | PROFILE_TEXTS | SPECULATION_TEXTS
 
 NOISE_CAUSES = {

@@ -28,7 +28,8 @@ def message(notice: Notice) -> str:
         return str(notice.fields["text"])
     try:
         phrases = _PHRASES[notice.code](notice.fields) if notice.code in _PHRASES else {}
-        return _Prose().vformat(TEXTS[notice.kind], (), notice.fields | phrases)
+        text = _Prose().vformat(TEXTS[notice.kind], (), notice.fields | phrases)
+        return f"On {notice.fields['node']}: {text}" if "node" in notice.fields else text
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return f"{notice.kind} {notice.fields}"  # It is from a later release, or from a damaged file.
 
@@ -80,6 +81,7 @@ _PHRASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     **TRAFFIC_PHRASES,
     "rows_skipped": _names,
     "unused_columns": _names,
+    "unused_device": lambda fields: _names(fields) if "names" in fields else {},
     "unmatched_rows": lambda fields: _names(fields, "; "),
     "single_trial": _rows_have,
     "noisy": _noise,

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Record, Run, Trial, WarmUp
+from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Placed, Record, Run, Trial, WarmUp
 from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.quality import Score
 from tokenpace.records.tuning import Final, Spent
@@ -84,7 +84,7 @@ def check_record(record: Record, run: Run) -> None:
             check_tuning_record(record, run)
         case Spent() | Final():
             check_tuning_record(record, run)
-        case End():
+        case End() | Placed():
             for limits in (record.limits or {}).values():
                 _check_divisors([limits.bandwidth, limits.matmul.get("float32", 0), *limits.matmul.values()])
 

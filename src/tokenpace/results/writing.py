@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from time import strftime
 from typing import Any, BinaryIO
 
 from tokenpace.errors import InputError
-from tokenpace.records import Header, Notice, Record, Run
+from tokenpace.records import Header, Notice, Record, Run, Trial
 from tokenpace.results.reading import read_header, read_records
 
 DEFAULT_FOLDER = Path("tokenpace-results")
@@ -50,6 +51,8 @@ def _differences(saved: Header, new: Header) -> list[str]:
     # An option that an older file does not know is not compared.
     names = [name for name, value in before.options.items() if now.options.get(name) != value]
     names = [name for name in names if name != "perfetto"]  # It only says where a file goes.
+    if before.options.get("ray") and now.options.get("ray"):  # A cluster that was started again has a new address.
+        names = [name for name in names if name != "ray"]
     names += [name for name in ("command", "variants", "cases") if getattr(before, name) != getattr(now, name)]
     hardware = ("cpu", "cores", "gpus")
     return names + [f"machine ({key})" for key in hardware if saved.environment.get(key) != new.environment.get(key)]
@@ -71,12 +74,30 @@ class SaveError(InputError):
     """The results file can take no more, as on a full disk."""
 
 
-class ResultsFile:
+class Results(ABC):
+    """A run, and the place where each record that is added to it is kept."""
+
+    def __init__(self, path: Path, run: Run) -> None:
+        self.path = path
+        self.run = run
+        self.has_new_trials = False
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Notice) and record in self.run.notices:
+            return
+        self._keep(record)
+        self.run.add(record)
+        self.has_new_trials |= isinstance(record, Trial)
+
+    @abstractmethod
+    def _keep(self, record: Record) -> None: ...
+
+
+class ResultsFile(Results):
     """An open results file, and the run that it holds."""
 
     def __init__(self, path: Path, file: BinaryIO, run: Run) -> None:
-        self.path = path
-        self.run = run
+        super().__init__(path, run)
         self._file = file
         self._size_at_opening = file.tell()
 
@@ -127,11 +148,8 @@ class ResultsFile:
             results._write([b"\n"])
         return results
 
-    def add(self, record: Record) -> None:
-        if isinstance(record, Notice) and record in self.run.notices:
-            return
+    def _keep(self, record: Record) -> None:
         self._write(_encode(record))
-        self.run.add(record)
 
     def _write(self, pieces: Iterable[bytes]) -> None:
         start = self._file.tell()

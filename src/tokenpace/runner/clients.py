@@ -29,20 +29,20 @@ class Clients:
         if not self._address:
             return
         display.stage("Joining the Ray cluster")
-        self._cluster = Cluster(self._address, self._count, len(self._variants), self._log)
+        self._cluster = Cluster(self._address, self._log)
         if self._cluster.connect() and any(_is_on_loopback(variant.settings) for variant in self._variants):
             raise InputError(
                 "the cluster's other hosts cannot reach a server on loopback, as a launched one is: "
                 "give a URL that every node can reach"
             )
-        self._cluster.nodes()
+        self._cluster.nodes(self._count, len(self._variants))
 
     def start(self, variant: str, settings: Settings) -> dict[Rank, str | None]:
         """Start a variant's clients, if it has any, and ask each to load. Each comes with its host, or None here."""
         names = [f"client {number + 1} of {self._count}" for number in range(self._count)]
         clients: dict[Rank, str | None] = {}
         if self._cluster:
-            for place, node in enumerate(self._cluster.nodes()):
+            for place, node in enumerate(self._cluster.nodes(self._count, len(self._variants))):
                 clients[self._cluster.start(place, settings, f"{names[place]} on {node.address}")] = node.id
         elif self._count > 1:
             clients = {Process(partial(spawn_anew, settings), self._log, name): None for name in names}

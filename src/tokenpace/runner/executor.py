@@ -13,7 +13,7 @@ from tokenpace.plan.options import Plan
 from tokenpace.policies.step import Inspection, Round, Step
 from tokenpace.records import Case, Compilation, Failure, Job, Run, Trial, WarmUp, notice
 from tokenpace.redaction import Redactor
-from tokenpace.results.writing import ResultsFile
+from tokenpace.results.writing import Results
 from tokenpace.runner.display import Display
 from tokenpace.runner.long_trial import LongTrial
 from tokenpace.runner.pool import WorkerPool
@@ -38,11 +38,10 @@ class Executor:
         plan: Plan,
         pool: WorkerPool,
         workload: Workload,
-        results: ResultsFile,
+        results: Results,
         redactor: Redactor,
         display: Display,
     ) -> None:
-        self.trials_saved = 0
         self.plan = plan
         self.pool = pool
         self.workload = workload
@@ -85,7 +84,7 @@ class Executor:
                 if self.plan.workers == "auto" and self.pool.overfills_memory():
                     raise _DoNotFitTogether
         has_loaded = not any(self.run.failure(name, step.case) for name in names)
-        if has_loaded and isinstance(step, Step) and not (self.trials_saved or self.run.has_trials()):
+        if has_loaded and isinstance(step, Step) and not (self.results.has_new_trials or self.run.has_trials()):
             self.check_loaded(self, step)
         return has_loaded
 
@@ -170,7 +169,6 @@ class Executor:
         for trial in trials:
             placed = replace(trial, round=step.round.label, index=index, alone=bool(step.round.alone))
             self.results.add(replace(placed, prefill_only=step.prefill_only or None))
-            self.trials_saved += 1
 
     def _announce(self, step: Step) -> None:
         if step.title:

@@ -6,11 +6,11 @@ from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware.limits import limits_of
 from tokenpace.records import DeviceLimits, Loaded, ModelShape, Variant, notice
 from tokenpace.records.model import fits_in_cache
-from tokenpace.results.writing import ResultsFile
+from tokenpace.results.writing import Results
 from tokenpace.runner.display import Display
 
 
-def find_limits(results: ResultsFile, variants: list[Variant], display: Display) -> dict[str, DeviceLimits]:
+def find_limits(results: Results, variants: list[Variant], display: Display) -> dict[str, DeviceLimits]:
     """Find the limits for each variant whose speed they can explain."""
 
     @cache

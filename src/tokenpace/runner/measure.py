@@ -1,23 +1,20 @@
 """Sets a run up from its options, and sees it through to its last record."""
 
-from contextlib import closing
-from dataclasses import dataclass
-from importlib import import_module
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenpace import engines, policies
-from tokenpace.commands import COMMANDS
 from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
-from tokenpace.hardware import disturbances
 from tokenpace.metrics.failures import row_failure
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
-from tokenpace.plan.candidates import with_candidates
 from tokenpace.plan.header import header_of
-from tokenpace.plan.options import LoadPlan, Plan
-from tokenpace.plan.tuning import RacePlan, TunePlan
+from tokenpace.plan.options import LoadPlan, Plan, RunPlan
+from tokenpace.plan.profile import ProfilePlan
+from tokenpace.plan.tuning import TunePlan
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.prompts.trace_files import read_trace
 from tokenpace.records import Case, End, Header, Notice, Retry, Run, Variant
@@ -25,11 +22,9 @@ from tokenpace.redaction import Redactor
 from tokenpace.results.writing import ResultsFile, SaveError, latest_like
 from tokenpace.runner import scoring
 from tokenpace.runner.display import Display
-from tokenpace.runner.executor import Executor
 from tokenpace.runner.head_start import start_client_early
-from tokenpace.runner.limits import find_limits
-from tokenpace.runner.pool import WorkerPool
-from tokenpace.runner.tuning import Tuner
+from tokenpace.runner.here import Here, Site, Work
+from tokenpace.runner.spread import Spread
 from tokenpace.worker import launchers
 from tokenpace.worker.follower import Follower
 from tokenpace.worker.in_caller import borrowing
@@ -55,62 +50,57 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Meas
     # The ranks meet first, so that none is left waiting when the plan turns out to be wrong.
     with closing(Placement(launcher)) as placement:
         plan = build(kind, options)
-        if isinstance(plan, TunePlan):
-            plan, variants = with_candidates(plan, display.stage)
-        else:
-            variants = grid.variants(plan, launcher.defaults if launcher else {})
-        redactor = Redactor([variant.settings for variant in variants], plan.secrets())
-        variants = [Variant(redactor.text(variant.name), variant.settings) for variant in variants]
-        try:
-            return _measure(plan, variants, placement, redactor, display)
-        except InputError as error:
-            raise InputError(redactor.text(str(error))) from None
+        with _site(plan, placement, display) as site:
+            plan, variants = site.spell_out(plan)
+            redactor = Redactor([variant.settings for variant in variants], plan.secrets())
+            variants = [Variant(redactor.text(variant.name), variant.settings) for variant in variants]
+            try:
+                return _measure(Work(plan, variants, None, redactor), site, placement, display)
+            except InputError as error:
+                raise InputError(redactor.text(str(error))) from None
 
 
-def _measure(
-    plan: Plan, variants: list[Variant], placement: Placement, redactor: Redactor, display: Display
-) -> Measurement:
+@contextmanager
+def _site(plan: Plan, placement: Placement, display: Display) -> Iterator[Site]:
+    if not (isinstance(plan, RunPlan) and plan.ray):
+        yield Here(placement, display)
+        return
+    if isinstance(plan, ProfilePlan):
+        raise InputError("--ray is an option of run, tune and load, and not of profile")
+    if placement.launcher:
+        raise InputError("--ray starts its own workers: run it without a launcher, and give --ranks")
+    with closing(Spread(plan, display)) as spread:
+        spread.join()
+        yield spread
+
+
+def _measure(work: Work, site: Site, placement: Placement, display: Display) -> Measurement:
+    plan, variants, redactor = work.plan, work.variants, work.redactor
     cases = grid.cases(plan)
-    for variant in variants:
-        plan.check_variant(variant)
-        engines.check(plan.command, variant.settings, cases)
-        if has_model_object(variant.settings) and (plan.resume or plan.retry_failed):
-            raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
+    site.check(plan, variants, cases)
+    if (plan.resume or plan.retry_failed) and any(has_model_object(variant.settings) for variant in variants):
+        raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
     start_client_early(plan, variants[0], placement, lambda line: display.log(redactor.text(line)))
     source = _read_source(plan, cases, display)
-    header = scoring.with_quality(header_of(plan, variants, cases, source, redactor), plan)
+    header = scoring.with_quality(header_of(plan, variants, cases, source, redactor, site.describe()), plan)
     with borrowing(variants), closing(_open(plan, header)) as results:
         run = results.run
-        pool = WorkerPool(plan, variants, placement, results, redactor, display)
-        workload = import_module(COMMANDS[plan.command].workload).create(plan, run, source, results.add)
-        executor = Executor(plan, pool, workload, results, redactor, display)
         try:
             _record_changes(plan, header, results)
             scoring.record_changes(plan, header, results)
             if not run.finished:
-                for notice in [*_source_notices(source), *_disturbances(plan, run, display)]:
+                for notice in _source_notices(source):
                     results.add(notice)
-                pool.clients.join_cluster(display)
-                if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
-                    pool.preload()
-                if isinstance(plan, RacePlan):
-                    Tuner(executor, plan, variants).run()
-                else:
-                    executor.check_loaded = scoring.check_loaded
-                    executor.follow(policies.next_step)
-                pool.close()
-                results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))
+                site.measure(replace(work, source=source), results)
         except KeyboardInterrupt:
             return Measurement(run, results.path, interrupted=True)
         except SaveError as error:
             run.add(Notice("unsaved", {"error": str(error)}))
         except InputError as error:
-            if not executor.trials_saved:
+            if not results.has_new_trials:
                 results.undo()  # so that the corrected command finds the same -o as this one did
                 raise
             run.add(Notice("incomplete.restart", {"error": redactor.text(str(error))}))
-        finally:
-            pool.close()
     return Measurement(run, results.path)
 
 
@@ -155,15 +145,3 @@ def _record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
         failed = [(name, case) for name, case in rows if case in cases]
     for name, case in failed:
         results.add(Retry(name, case, keeps_trials=None if is_paired or plan.retry_failed else True))
-
-
-def _disturbances(plan: Plan, run: Run, display: Display) -> list[Notice]:
-    """Show what would disturb this run, and return what its file does not yet say."""
-    if COMMANDS[plan.command].measures_a_server:  # the server may rightly be what keeps this machine busy
-        return []
-    variants = run.experiment.variants
-    may_use_gpus = "device" in plan.flags() and any(one.settings.get("device") != "cpu" for one in variants)
-    found = disturbances.found(may_use_gpus)
-    for notice in found:
-        display.warn(notice)
-    return [notice for notice in found if not run.has_notice(notice.code)]

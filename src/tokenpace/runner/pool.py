@@ -11,7 +11,7 @@ from tokenpace.hardware import disturbances
 from tokenpace.plan.options import Plan
 from tokenpace.records import Loaded, Notice, Variant
 from tokenpace.redaction import Redactor
-from tokenpace.results.writing import ResultsFile
+from tokenpace.results.writing import Results
 from tokenpace.runner.clients import Clients
 from tokenpace.runner.display import Display
 from tokenpace.worker.clients import ClientGroup
@@ -31,7 +31,7 @@ class WorkerPool:
         plan: Plan,
         variants: list[Variant],
         placement: Placement,
-        results: ResultsFile,
+        results: Results,
         redactor: Redactor,
         display: Display,
     ) -> None:
@@ -125,10 +125,8 @@ class WorkerPool:
 
     def _record(self, loaded: Loaded) -> None:
         """Save how a variant loaded, unless that differs from how its earlier trials were made."""
-        first = self._results.run.loaded.get(loaded.variant, loaded)
-        before, now = first.settings | first.libraries, loaded.settings | loaded.libraries
-        if changes := [f"{key} was {before[key]}, now {now.get(key)}" for key in before if before[key] != now.get(key)]:
-            raise InputError(f"cannot add to {self._results.path}, whose trials would not match: {'; '.join(changes)}")
+        if changes := loaded.changes_from(self._results.run.loaded.get(loaded.variant, loaded)):
+            raise InputError(f"cannot add to {self._results.path}, whose trials would not match: {changes}")
         self._results.add(loaded)
         for notice in disturbances.of_variant(loaded):
             self._results.add(replace(notice, variant=loaded.variant))

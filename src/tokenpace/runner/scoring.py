@@ -18,7 +18,7 @@ from tokenpace.policies.step import Inspection, Step
 from tokenpace.prompts.quality import PROMPTS, TextSample, read_sample
 from tokenpace.records import Conversation, Header, Run, Settings, notice
 from tokenpace.records.quality import PassageScore, Rescore, Score
-from tokenpace.results.writing import ResultsFile
+from tokenpace.results.writing import Results
 from tokenpace.runner.executor import Executor
 
 # For each engine that can be scored, the module that feeds passages through its decoding.
@@ -79,7 +79,7 @@ def _check_gate(plan: Plan, name: str, obstacle: str | None) -> None:
         raise InputError(f"--max-kl cannot score {name}, as {obstacle}. Leave it out, or pass --quality alone.")
 
 
-def record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
+def record_changes(plan: Plan, header: Header, results: Results) -> None:
     """Save which scores a resumed run is to try again."""
     run = results.run
     if header.experiment.options.get("quality") and not run.experiment.options.get("quality"):

@@ -27,7 +27,6 @@ def inspect(executor: Executor, screening: Screening) -> None:
             _warm_up(executor, screening, worker, job)
             trial = _trial(executor, screening, worker, job)
             executor.results.add(replace(trial, round=screening.round.label, alone=True))
-            executor.trials_saved += 1
 
 
 def _warm_up(executor: Executor, screening: Screening, worker: Worker, job: Job) -> None:

@@ -52,7 +52,7 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
     loaded, trials = run.loaded.get(variant), [trial for trial in run.trials(variant, case) if completed(trial)]
     if not (loaded and trials):
         return "nothing was measured"
-    shape, limits = loaded.shape, run.limits.get(variant)
+    shape, limits = loaded.shape, run.limits_in(case).get(variant)
     if not isinstance(shape, ModelShape):
         return shape or "the model's shape was not recorded"
     if setting := speculative_setting(loaded.settings):

@@ -12,7 +12,7 @@ from tokenpace.metrics.values import pooled, values
 from tokenpace.records import Case, Loaded, Run, Trial, Variant
 from tokenpace.stats.intervals import figure
 from tokenpace.summary import energy, footprint, prices, roofline, traffic
-from tokenpace.summary.schema import MetricValue, Row, VariantInfo
+from tokenpace.summary.schema import Hardware, MetricValue, Row, VariantInfo
 
 
 def variant_info(run: Run, variant: Variant) -> VariantInfo:
@@ -69,6 +69,10 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
         compile_s=sum(compilations) / len({trial.round for trial in trials} or {0}) if compilations else None,
         metrics=metrics,
     )
+    if placed := run.placed.get(case):
+        found["hardware"] = Hardware(
+            node=placed.node, cpu=run.environment["cpu"], gpu=placed.gpu, gpu_ids=placed.gpu_ids
+        )
     if "slo_share" in metrics:
         traffic.add_traffic(found, run, case, trials)
     if "bandwidth_use" in metrics:

@@ -37,6 +37,13 @@ class Energy(TypedDict):
     reason: str | None  # why the row has no energy figures
 
 
+class Hardware(TypedDict):
+    node: str
+    cpu: str
+    gpu: str | None
+    gpu_ids: list[str]
+
+
 class Row(TypedDict):
     variant: str
     settings: Settings
@@ -61,6 +68,7 @@ class Row(TypedDict):
     server: NotRequired[ServerState | None]
     slo: NotRequired[SloResult | None]
     clock_error_ms: NotRequired[float | None]  # with --ray alone
+    hardware: NotRequired[Hardware]  # of `run` and `tune` with --ray alone
 
 
 class VariantInfo(TypedDict):

@@ -85,7 +85,7 @@ def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
     if any(loaded.start.in_caller for loaded in run.loaded.values()):
         yield notice("in_caller")
     yield from speculation_notices(run)
-    if any(limits.disturbed for limits in run.limits.values()):
+    if any(limits.disturbed for case in run.experiment.cases for limits in run.limits_in(case).values()):
         yield notice("disturbed_limits")
     if not run.finished and (run.experiment.is_search or run.experiment.command == "tune"):
         yield notice("incomplete.search")

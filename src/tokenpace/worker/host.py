@@ -43,6 +43,7 @@ from tokenpace.worker.protocol import (
     Ready,
     Release,
     Reply,
+    Report,
     Result,
     Resume,
     Traces,
@@ -81,7 +82,8 @@ class Host:
             case GetAlphabet():
                 return Value(self.engine.alphabet)
             case Invoke():
-                return Value(getattr(import_module(call.module), call.function)(*call.arguments))
+                report = [self._report] if call.reports else []
+                return Value(getattr(import_module(call.module), call.function)(*report, *call.arguments))
             case Inspect():
                 function = getattr(import_module(call.module), call.function)
                 return Value(function(self.engine, self._progress, *call.arguments))
@@ -89,6 +91,9 @@ class Host:
 
     def _progress(self, text: str) -> None:
         self._send(Progress(text))
+
+    def _report(self, news: object) -> None:
+        self._send(Report(news))
 
     def _hand_over(self) -> None:
         """Tell the parent that this turn is over, and wait for the next."""

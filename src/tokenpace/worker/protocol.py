@@ -44,6 +44,7 @@ class Invoke:
     function: str
     arguments: tuple[Any, ...] = ()
     descriptors: int = 0  # So many follow this message, and are its last arguments.
+    reports: bool = False  # Its first argument is a function that sends a `Report`.
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,13 @@ class Traces:
 
 
 @dataclass(frozen=True)
+class Report:
+    """What a function that was invoked has to tell before it returns."""
+
+    news: Any
+
+
+@dataclass(frozen=True)
 class Value:
     """What a call returned."""
 
@@ -134,4 +142,6 @@ class Failed:
 # A `Job` is answered with its `Trial`.
 Call = Load | Encode | GetAlphabet | Job | Resume | EndEarly | Release | Invoke | Inspect | Fork
 Result = Loaded | Trial | Paused | Value
-Reply = Progress | Traces | Notice | Ready | Result | Failed  # any number of the first four, then one of the others
+Reply = (
+    Progress | Traces | Notice | Ready | Report | Result | Failed
+)  # any number of the first five, then one of the others

@@ -1,0 +1,128 @@
+"""Hands tasks to a cluster's devices, one at a time each, and takes in what they send back."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from multiprocessing.connection import wait
+from typing import Any
+
+from tokenpace.cluster.devices import Device
+from tokenpace.cluster.handle import Cluster, ClusterRank
+from tokenpace.errors import InputError
+from tokenpace.hardware.disturbances import CODES
+from tokenpace.records import Loaded, Notice, Record, notice
+from tokenpace.redaction import Redactor
+from tokenpace.results.writing import Results
+from tokenpace.runner import on_node
+from tokenpace.runner.display import Display
+from tokenpace.runner.tasks import Task
+from tokenpace.worker.protocol import Failed, Invoke, Report
+
+
+def start_on(cluster: Cluster, device: Device, function: str, *arguments: Any) -> ClusterRank:
+    """Call a function of `on_node` in a new process on a device."""
+    runner = cluster.start(device.place, {}, f"the runner on {device}")
+    runner.ask(Invoke(on_node.__name__, function, arguments, reports=True))
+    return runner
+
+
+class Dealer:
+    """A device that dies or refuses its task is not used again. The others go on."""
+
+    def __init__(
+        self, cluster: Cluster, devices: Sequence[Device], results: Results, redactor: Redactor, display: Display
+    ) -> None:
+        self._cluster = cluster
+        self._devices = devices
+        self._results = results
+        self._redactor = redactor
+        self._display = display
+        self._free = deque(devices)
+        self._waiting: deque[Task] = deque()
+        self._under_way: dict[ClusterRank, tuple[Device, Task]] = {}
+        self._loaded = dict(results.run.loaded)  # with those of cases that are not saved yet
+        self._disturbances: set[tuple[str, str]] = set()
+        self._refusals: list[str] = []
+        self._can_end = True
+
+    def do(self, tasks: Sequence[Task]) -> bool:
+        """Do these tasks, and return whether the run can go on. Raises `InputError` if every device refuses."""
+        self._waiting, self._tasks = deque(tasks), len(tasks)
+        try:
+            while self._deal():
+                ready: list[Any] = wait(list(self._under_way))  # type: ignore[arg-type]  # It needs only a fileno.
+                for runner in ready:
+                    self._listen(runner)
+        finally:
+            for runner in self._under_way:
+                runner.stop()
+        if len(self._refusals) == len(self._devices):
+            raise InputError(self._refusals[0])
+        return self._can_end and not self._waiting
+
+    def _deal(self) -> bool:
+        """Give each free device a task, and return whether any is under way."""
+        while self._free and self._waiting:
+            device, task = self._free.popleft(), self._waiting.popleft()
+            runner = start_on(self._cluster, device, "measure", task.work, task.begin(device), self._results.path)
+            self._under_way[runner] = (device, task)
+        if self._tasks > 1 and self._under_way:
+            done = self._tasks - len(self._waiting) - len(self._under_way)
+            self._display.stage(f"{done} of {self._tasks} cases done, and {len(self._under_way)} under way")
+        return bool(self._under_way)
+
+    def _listen(self, runner: ClusterRank) -> None:
+        (device, task), reply = self._under_way[runner], runner.receive()
+        if isinstance(reply, Report) and isinstance(reply.news, on_node.Shown):
+            self._show(reply.news, device)
+        elif isinstance(reply, Report) and (objection := self._objection(reply.news, device)):
+            self._end(runner, Failed(None, objection))
+        elif isinstance(reply, Report):
+            self._take(reply.news, device, task)
+        else:
+            self._end(runner, reply if isinstance(reply, Failed) else None)
+
+    def _show(self, shown: on_node.Shown, device: Device) -> None:
+        line = f"{device}: {self._redactor.text(shown.text)}"
+        if shown.method == "log":
+            self._display.log(line)
+        else:
+            (self._display.detail if self._tasks > 1 else self._display.stage)(line)
+
+    def _objection(self, record: Record, device: Device) -> str | None:
+        """Why a device must not go on, if how a variant loaded there shows a reason."""
+        if not isinstance(record, Loaded):
+            return None
+        has_neighbours = sum(one.node == device.node for one in self._devices) > 1
+        if device.gpu_ids and has_neighbours and "cpu" in (record.hardware, record.settings.get("device")):
+            return (
+                f"{record.variant} loaded on the CPU, which the cases on the node's other GPUs would share. "
+                "Install an engine that can use the GPU, or pass --device cpu"
+            )
+        changes = record.changes_from(self._loaded.setdefault(record.variant, record))
+        return f"{record.variant} loaded otherwise than elsewhere in this run: {changes}" if changes else None
+
+    def _take(self, record: Record, device: Device, task: Task) -> None:
+        if not (isinstance(record, Notice) and record.code in CODES):
+            task.take(record)
+        elif (device.node, record.code) not in self._disturbances:  # Each case looks again, and each node is told once.
+            self._disturbances.add((device.node, record.code))
+            self._warn(replace(record, fields=record.fields | {"node": device.node}))
+
+    def _end(self, runner: ClusterRank, failure: Failed | None) -> None:
+        device, task = self._under_way.pop(runner)
+        runner.stop()
+        if not failure:
+            self._free.append(device)
+            return
+        why = self._redactor.text(failure.message).rstrip(".")
+        if failure.status:
+            self._can_end &= task.lose(why)
+        else:
+            self._refusals.append(f"on {device}: {why}")
+            self._waiting.appendleft(task)
+        self._warn(notice("unused_device.failed", device=str(device), error=why))
+
+    def _warn(self, warning: Notice) -> None:
+        self._display.warn(warning)
+        self._results.add(warning)

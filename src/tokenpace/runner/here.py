@@ -1,0 +1,105 @@
+"""Measuring on this machine: the workers, the workload and the executor, from a run's first step to its last."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Protocol
+
+from tokenpace import engines, environment, policies
+from tokenpace.commands import COMMANDS
+from tokenpace.hardware import disturbances
+from tokenpace.plan import grid
+from tokenpace.plan.candidates import with_candidates
+from tokenpace.plan.options import Plan
+from tokenpace.plan.tuning import RacePlan, TunePlan
+from tokenpace.records import Case, End, Notice, Run, Variant
+from tokenpace.redaction import Redactor
+from tokenpace.results.writing import Results
+from tokenpace.runner import scoring
+from tokenpace.runner.display import Display
+from tokenpace.runner.executor import Executor
+from tokenpace.runner.limits import find_limits
+from tokenpace.runner.pool import WorkerPool
+from tokenpace.runner.tuning import Tuner
+from tokenpace.worker.placement import Placement
+from tokenpace.workloads import Source
+
+Policy = Callable[[Run], policies.Step | policies.Inspection | None]
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that measuring needs and the results file does not hold, such as prompts and secrets."""
+
+    plan: Plan
+    variants: list[Variant]
+    source: Source | None
+    redactor: Redactor
+    policy: Policy = policies.next_step
+
+
+class Site(Protocol):
+    """Where the models are loaded: this machine, or the devices of a cluster."""
+
+    def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
+        """Work out the variants, which depend on the files and engines that are there."""
+
+    def check(self, plan: Plan, variants: list[Variant], cases: list[Case]) -> None:
+        """Raise `InputError` if an engine can tell, without loading anything, that it cannot do its work."""
+
+    def describe(self) -> dict[str, Any]:
+        """The facts about its hardware that a results file keeps."""
+
+    def measure(self, work: Work, results: Results) -> None:
+        """Add what the run still lacks, and then its `End`."""
+
+
+class Here:
+    def __init__(self, placement: Placement, display: Display) -> None:
+        self._placement = placement
+        self._display = display
+
+    def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
+        if isinstance(plan, TunePlan):
+            return with_candidates(plan, self._display.stage)
+        launcher = self._placement.launcher
+        return plan, grid.variants(plan, launcher.defaults if launcher else {})
+
+    def check(self, plan: Plan, variants: list[Variant], cases: list[Case]) -> None:
+        for variant in variants:
+            plan.check_variant(variant)
+            engines.check(plan.command, variant.settings, cases)
+
+    def describe(self) -> dict[str, Any]:
+        return environment.describe()
+
+    def measure(self, work: Work, results: Results) -> None:
+        plan, variants, display = work.plan, work.variants, self._display
+        for notice in self._disturbances(plan, results.run):
+            results.add(notice)
+        pool = WorkerPool(plan, variants, self._placement, results, work.redactor, display)
+        workload = import_module(COMMANDS[plan.command].workload).create(plan, results.run, work.source, results.add)
+        executor = Executor(plan, pool, workload, results, work.redactor, display)
+        try:
+            pool.clients.join_cluster(display)
+            if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
+                pool.preload()
+            if isinstance(plan, RacePlan):
+                Tuner(executor, plan, variants).run()
+            else:
+                executor.check_loaded = scoring.check_loaded
+                executor.follow(work.policy)
+        finally:
+            pool.close()
+        results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))
+
+    def _disturbances(self, plan: Plan, run: Run) -> list[Notice]:
+        """Show what would disturb this run, and return what its file does not yet say."""
+        if COMMANDS[plan.command].measures_a_server:  # the server may rightly be what keeps this machine busy
+            return []
+        variants = run.experiment.variants
+        may_use_gpus = "device" in plan.flags() and any(one.settings.get("device") != "cpu" for one in variants)
+        found = disturbances.found(may_use_gpus)
+        for notice in found:
+            self._display.warn(notice)
+        return [notice for notice in found if not run.has_notice(notice.code)]

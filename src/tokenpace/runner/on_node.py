@@ -1,0 +1,61 @@
+"""A cluster's node measures as any machine does, but sends its records to the driver in place of saving them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Lock
+from typing import Any, Literal
+
+from tokenpace.records import Record, Run
+from tokenpace.results.writing import Results
+from tokenpace.runner.display import Display
+from tokenpace.runner.here import Here, Work
+from tokenpace.worker.placement import Placement
+
+Send = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A line for the driver's display, and the method of `Display` that takes it."""
+
+    method: Literal["stage", "log"]
+    text: str
+
+
+def ask(send: Send, method: str, *arguments: Any) -> Any:
+    """Answer one of the questions that a `Site` is asked before anything is measured."""
+    return getattr(Here(Placement(None), _SentDisplay(send)), method)(*arguments)
+
+
+def measure(send: Send, work: Work, run: Run, path: Path) -> None:
+    """Measure what this run lacks. `path` is that of the driver's file, for messages."""
+    lock = Lock()
+
+    def send_whole(news: Any) -> None:
+        with lock:  # The workers' output comes from other threads.
+            send(news)
+
+    Here(Placement(None), _SentDisplay(send_whole)).measure(work, _SentResults(path, run, send_whole))
+
+
+class _SentResults(Results):
+    def __init__(self, path: Path, run: Run, send: Send) -> None:
+        super().__init__(path, run)
+        self._send = send
+
+    def _keep(self, record: Record) -> None:
+        self._send(record)
+
+
+class _SentDisplay(Display):
+    """It leaves out the details within a stage, since sending those would wake Ray during trials."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+
+    def stage(self, text: str) -> None:
+        self._send(Shown("stage", text))
+
+    def log(self, text: str) -> None:
+        self._send(Shown("log", text))

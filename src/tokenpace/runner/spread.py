@@ -1,0 +1,103 @@
+"""`run --ray` and `tune --ray`: each device of a cluster takes the next task when it is free."""
+
+from itertools import islice, product
+from typing import Any
+
+from tokenpace.cluster import devices
+from tokenpace.cluster.devices import Device, Need
+from tokenpace.cluster.handle import Cluster
+from tokenpace.engines.objects import Object
+from tokenpace.errors import InputError
+from tokenpace.plan import grid
+from tokenpace.plan.options import Plan, RunPlan
+from tokenpace.records import Case, End, Notice, Settings, Variant, first_few
+from tokenpace.redaction import Redactor
+from tokenpace.results.writing import Results
+from tokenpace.runner import tasks
+from tokenpace.runner.dealer import Dealer, start_on
+from tokenpace.runner.display import Display
+from tokenpace.runner.here import Work
+from tokenpace.worker.protocol import Failed, Report, Value
+
+# Each of these lets a variant use GPUs other than the one that Ray would give it.
+_PICK_GPUS = ("load.device_map", "server_args", "env.CUDA_VISIBLE_DEVICES", "env.HIP_VISIBLE_DEVICES")
+
+
+class Spread:
+    """The `Site` that a cluster is."""
+
+    def __init__(self, plan: RunPlan, display: Display) -> None:
+        given = _typed_settings(plan)
+        if any(isinstance(settings.get("model"), Object) for settings in given):
+            raise InputError("a model object is measured in this process, and not on a cluster: give --ray its name")
+        assert plan.ray
+        self._display = display
+        self._redactor = Redactor(given)
+        self._cluster = Cluster(plan.ray, lambda line: display.log(self._redactor.text(line)))
+        self._need = _need(given)
+        self._most = len(grid.cases(plan))
+        self._devices: list[Device] = []
+        self._notices: list[Notice] = []
+
+    def join(self) -> None:
+        """Reserve the devices that the run will use. They are held until it ends."""
+        self._display.stage("Joining the Ray cluster")
+        self._cluster.connect()
+        reserved, busy = self._cluster.reserve(self._need)
+        alike, self._notices = devices.chosen(reserved)
+        self._devices = alike[: self._most]
+        self._cluster.release([one.place for one in reserved if one not in self._devices])
+        if busy and len(alike) < self._most:
+            self._notices.append(Notice("unused_device.busy", first_few(busy)))
+        for one in self._notices:
+            self._display.warn(one)
+
+    def close(self) -> None:
+        self._cluster.close()
+
+    def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
+        found: tuple[Plan, list[Variant]] = self._ask("spell_out", plan)
+        return found
+
+    def check(self, plan: Plan, variants: list[Variant], cases: list[Case]) -> None:
+        self._ask("check", plan, variants, cases)
+
+    def describe(self) -> dict[str, Any]:
+        return self._devices[0].machine
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """Put a question to the first device."""
+        runner = start_on(self._cluster, self._devices[0], "ask", method, *arguments)
+        try:
+            while isinstance(reply := runner.receive(), Report):
+                getattr(self._display, reply.news.method)(self._redactor.text(reply.news.text))
+        finally:
+            runner.stop()
+        if isinstance(reply, Failed):
+            raise InputError(self._redactor.text(f"on {self._devices[0]}: {reply.message}"))
+        assert isinstance(reply, Value)
+        return reply.value
+
+    def measure(self, work: Work, results: Results) -> None:
+        for one in self._notices:
+            results.add(one)
+        dealer = Dealer(self._cluster, self._devices, results, work.redactor, self._display)
+        if all(dealer.do(stage) for stage in tasks.stages(work, results)):
+            results.add(End())
+
+
+def _typed_settings(plan: Plan) -> list[Settings]:
+    """The variants' settings as they were given. Only a node can check them, and fill in the rest."""
+    picks = islice(product(*plan.vary.values()), grid.MAX_VARIANTS)  # The node refuses more.
+    varied = [dict(zip(plan.vary, values, strict=True)) for values in picks]
+    return [plan.set | listed | own for listed in plan.variant or [{}] for own in varied]
+
+
+def _need(given: list[Settings]) -> Need:
+    """What each case must have to itself."""
+    named = {str(settings.get("device", "auto")) for settings in given}
+    is_sharded = any(str(settings.get("ranks", 1)) != "1" for settings in given)
+    if named == {"cpu"}:
+        return "cpus"
+    picks_gpus = is_sharded or any(key in settings for settings in given for key in _PICK_GPUS)
+    return "one_gpu" if named <= {"auto", "cuda"} and not picks_gpus else "all_gpus"

@@ -1,0 +1,223 @@
+"""`run --ray` and `tune --ray` on a real cluster. Its tests share one, and the last of them kills a node."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+import ray_cluster
+from helpers import COMMAND, json_lines, require, scripted, value, wait_until, warning
+from ray_cluster import ADDRESS, HEAD, NODE
+
+import tokenpace
+from tokenpace import InputError
+from tokenpace.environment import nvidia_smi
+from tokenpace.results.reading import read_run
+
+SCRIPTED = ["--engine", "scripted", "-p", 8, "-g", 5]
+ON_CPUS = [*SCRIPTED, "--device", "cpu"]
+HOLD_THE_NODE = f"""
+import pathlib, time, ray
+ray.init("{ADDRESS}")
+mark = pathlib.Path("held").absolute()
+hold = ray.remote(num_cpus=1, resources={{"node:{NODE}": 0.01}})(lambda: (mark.touch(), time.sleep(120)))
+ray.get(hold.remote())
+"""
+
+
+@pytest.fixture(scope="module")
+def running_cluster():
+    require(ray_cluster.is_possible(), "ray, `ip`, and the right to make namespaces")
+    require(len(os.sched_getaffinity(0)) > 1, "two cores")
+    with ray_cluster.two_nodes(as_devices=True) as made:
+        yield made
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    yield running_cluster
+    wait_until(lambda: not running_cluster.ours(), 30)
+
+
+def start(cluster, *options, command="run"):
+    words = cluster.command(HEAD, *COMMAND, command, "--ray", ADDRESS, "-o", "run.jsonl", *options)
+    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process, code):
+    said = " ".join(process.communicate(timeout=240)[0].split())
+    assert process.returncode == code, said
+    return said
+
+
+def jobs():
+    return json_lines("log") if Path("log").exists() else []
+
+
+def assert_one_case_at_a_time(device_of):
+    """Each case's jobs were on one device, and no device went back to a case that it had left."""
+    for device in {device_of(job) for job in jobs()}:
+        cases = [batch for batch, _ in groupby(job["batch"] for job in jobs() if device_of(job) == device)]
+        assert len(cases) == len(set(cases))
+    devices = {(job["batch"], device_of(job)) for job in jobs()}
+    assert len(devices) == len(dict(devices))
+    return dict(devices)
+
+
+def test_cases_are_spread_and_give_the_figures_of_one_machine(cluster):
+    secret = f"hf_{os.urandom(8).hex()}"
+    options = ["-b", "1,2,3,4", "-n", 6, "--vary", "token_s=0.01,0.02", "--set", "log=log", "--set", "jitter=0"]
+    said = finish(start(cluster, *ON_CPUS, *options, "--set", f"load.token={secret}", "-v"), 0)
+
+    spread, cores = tokenpace.read("run.jsonl"), sorted(os.sched_getaffinity(0))
+    nodes = assert_one_case_at_a_time(lambda job: {cores[0]: HEAD, cores[1]: NODE}[job["cores"][0]])
+    assert set(nodes.values()) == {HEAD, NODE} and "on 2 devices of a Ray cluster" in said
+    assert [row["hardware"]["node"] for row in spread.rows] == [nodes[row["case"]["batch_size"]] for row in spread.rows]
+    assert [row["node"] for row in spread.flat_rows()] == [row["hardware"]["node"] for row in spread.rows]
+    assert NODE in spread.render() and NODE in spread.render("html") and spread.environment["cores"] == 1
+
+    sent = {json.dumps(job["prompts"]) for job in jobs()}
+    local = scripted(
+        {"jitter": 0, "log": "here"}, batch_size=[1, 2, 3, 4], num_trials=6, vary={"token_s": [0.01, 0.02]}
+    )
+    assert sent == {json.dumps(job["prompts"]) for job in json_lines("here")}
+    assert spread.comparisons == local.comparisons
+    assert [value(row, "decode_tps") for row in spread.rows] == [value(row, "decode_tps") for row in local.rows]
+
+    logs = [path.read_bytes() for path in (cluster.folder / "ray").glob("session_2*/**/*") if path.is_file()]
+    assert logs and "chatter from a library ***" in said
+    assert not any(secret.encode() in text for text in [*logs, said.encode(), Path("run.jsonl").read_bytes()])
+
+
+def test_each_gpu_takes_cases_of_its_own(cluster):
+    finish(start(cluster, *SCRIPTED, "-b", "1,2,3", "-n", 2, "--set", "log=log"), 0)
+    gpus = assert_one_case_at_a_time(lambda job: job["gpus"])
+    found = {row["case"]["batch_size"]: row["hardware"] for row in tokenpace.read("run.jsonl").rows}
+    assert set(gpus.values()) == {"0", "1"} and {one["node"] for one in found.values()} == {HEAD}
+    assert {batch: one["gpu_ids"] for batch, one in found.items()} == {batch: [gpu] for batch, gpu in gpus.items()}
+
+
+def test_a_sharded_variant_has_its_node_with_all_its_gpus(cluster):
+    finish(start(cluster, *SCRIPTED, "-b", "1,2", "-n", 1, "--vary", "ranks=1,2"), 0)
+    assert [sorted(row["hardware"]["gpu_ids"]) for row in tokenpace.read("run.jsonl").rows] == [["0", "1"]] * 4
+
+
+def test_a_real_model_is_timed_and_scored_but_not_on_a_cpu_that_gpus_share(cluster, tiny):
+    Path("prompts.txt").write_text("one two three\nfour five\n")
+    options = [tiny(), "--dataset", "prompts.txt", "-g", 4, "-b", "1,2", "-n", 2, "--vary", "attention=sdpa,eager"]
+    if not nvidia_smi("gpu", "name"):  # Ray's GPUs are then made up, and the model falls back to the CPU.
+        assert "loaded on the CPU" in finish(start(cluster, *options), 2) and not Path("run.jsonl").exists()
+    finish(start(cluster, *options, "--device", "cpu", "--quality"), 0)
+    summary = tokenpace.read("run.jsonl").to_dict()
+    assert {(row["status"], row["trials"], row["counts"]["requests"]) for row in summary["rows"]} == {("ok", 2, 2)}
+    assert [one["kl"]["value"] for one in summary["quality"]] == [pytest.approx(0, abs=1e-5)]
+    assert [line["type"] for line in json_lines("run.jsonl")].count("score") == 2
+
+
+def test_a_node_with_other_libraries_is_given_up_and_its_case_goes_to_another(cluster):
+    plugin = cluster.source.parent / "scripted_engine.py"
+    original = plugin.read_text()
+    plugin.write_text(original.replace('"SCRIPTED_VERSION", "1"', '"SCRIPTED_VERSION", "22"'))
+    try:
+        finish(start(cluster, *ON_CPUS, "-b", "1,2", "-n", 2), 0)
+    finally:
+        plugin.write_text(original)
+    summary = tokenpace.read("run.jsonl")
+    assert [row["trials"] for row in summary.rows] == [2, 2] and len(
+        {str(row["hardware"]) for row in summary.rows}
+    ) == 1
+    assert "loaded otherwise than elsewhere in this run: scripted was" in warning(summary, "unused_device")
+
+
+def test_a_model_that_loads_nowhere_is_bad_input(cluster):
+    assert "no model absent" in finish(start(cluster, "absent", *ON_CPUS, "-b", "1,2"), 2)
+    assert not Path("run.jsonl").exists()
+
+
+def test_a_node_that_another_job_holds_is_left_alone(cluster):
+    with subprocess.Popen(cluster.command(HEAD, sys.executable, "-c", HOLD_THE_NODE)) as other:
+        try:
+            wait_until(Path("held").exists)
+            finish(start(cluster, *ON_CPUS, "-b", "1,2", "-n", 1), 0)
+        finally:
+            other.terminate()
+    summary = tokenpace.read("run.jsonl")
+    assert {row["hardware"]["node"] for row in summary.rows} == {HEAD}
+    assert f"Not used: {NODE}. Ray had given" in warning(summary, "unused_device")
+
+
+def test_ctrl_c_keeps_whole_cases_and_resuming_measures_the_rest(cluster):
+    options = [*ON_CPUS, "-b", "1,2,3", "--warmup", 0, "--set", "log=log", "--set", "sleep=0.7"]
+    parent = start(cluster, *options, "-n", 3)
+    wait_until(lambda: any(job["batch"] == 3 for job in jobs()))
+    parent.send_signal(signal.SIGINT)
+    finish(parent, 130)
+    kept = {row["case"]["batch_size"]: row["trials"] for row in tokenpace.read("run.jsonl").rows}
+    assert kept and 3 not in kept and set(kept.values()) == {3}
+    wait_until(lambda: not cluster.ours(), 30)
+
+    Path("log").unlink()
+    finish(start(cluster, *options, "-n", 3, "--resume"), 0)
+    assert {job["batch"] for job in jobs()} == {1, 2, 3} - set(kept)
+    finish(start(cluster, *options, "-n", 4, "--resume"), 0)
+    assert [row["trials"] for row in tokenpace.read("run.jsonl").rows] == [4] * 3
+
+
+def test_nothing_outlives_a_killed_driver(cluster):
+    with start(cluster, *ON_CPUS, "-b", "1,2", "--set", "log=log", "--set", "sleep=100") as parent:
+        wait_until(lambda: len(jobs()) == 2)
+        assert cluster.ours(NODE)
+        parent.send_signal(signal.SIGKILL)
+    wait_until(lambda: not cluster.ours(), 30)
+
+
+def test_a_tune_stays_on_one_device(cluster):
+    options = ["--vary", "token_s=0.5,0.1,0.3", "--max-kl", "none", "-n", 6, "--set", "log=log"]
+    said = finish(start(cluster, *ON_CPUS, *options, command="tune"), 0)
+    summary = tokenpace.read("run.jsonl").to_dict()
+    assert summary["tuning"]["best"] == "token_s=0.1" and len({str(job["cores"]) for job in jobs()}) == 1
+    assert [row["hardware"]["node"] for row in summary["rows"]] == [HEAD] * 2 and f"{HEAD} of a Ray cluster" in said
+
+    # As if it had been begun on the other node: the final's trials from there must not join those from here.
+    Path("run.jsonl").write_text(Path("run.jsonl").read_text().replace(f'"node":"{HEAD}"', f'"node":"{NODE}"'))
+    before = max(line["started"] for line in json_lines("run.jsonl") if line["type"] == "trial")
+    finish(start(cluster, *ON_CPUS, *options, "-n", 8, "--resume", command="tune"), 0)
+    run = read_run(Path("run.jsonl"))
+    trials = run.all_trials(run.final.variants, run.experiment.cases[0])
+    assert len(trials) == 16 and min(trial.started for trial in trials) > before
+
+
+def test_what_cannot_be_spread_is_refused_before_a_cluster_is_joined():
+    with pytest.raises(InputError, match="not of profile"):
+        tokenpace.profile(ray="auto")
+    with pytest.raises(InputError, match="a model object is measured in this process"):
+        tokenpace.run(variant=[{"model": "named"}, {"model": object()}], ray="local")
+
+
+def test_a_node_that_dies_costs_its_case_alone(cluster):
+    options = [
+        *ON_CPUS,
+        "-b",
+        "1,2,3",
+        "-n",
+        4,
+        "--vary",
+        "token_s=0.01,0.02",
+        "--set",
+        "log=log",
+        "--set",
+        "sleep=0.3",
+    ]
+    parent = start(cluster, *options)
+    wait_until(lambda: sum(job["batch"] == 2 for job in jobs()) >= 5)
+    cluster.kill(NODE)
+    finish(parent, 1)
+    rows = tokenpace.read("run.jsonl").rows
+    assert [(row["status"], row["trials"]) for row in rows[::2]] == [("ok", 4), ("error", 0), ("ok", 4)]
+    assert NODE in rows[2]["message"] and value(rows[2], "output_tps") is None
+    finish(start(cluster, *options, "--resume"), 0)
+    assert {(row["trials"], row["hardware"]["node"]) for row in tokenpace.read("run.jsonl").rows} == {(4, HEAD)}
