@@ -22,6 +22,7 @@ import tokenpace
 HEAD, NODE = "10.213.0.1", "10.213.0.2"
 ADDRESS = f"{HEAD}:6379"
 SHIFT_SECONDS = 100_000
+PLUGIN = Path(__file__).with_name("plugin")
 _LONGEST_LIFE = 900
 _CLONE_NEWNET = 0x40000000
 
@@ -36,11 +37,13 @@ def ip(*words):
 
 
 class TwoNodes:
-    def __init__(self, folder):
+    def __init__(self, folder, as_devices):
         self.folder = folder
+        self._as_devices = as_devices
         self.namespaces = {host: f"tokenpace-{uuid4().hex[:8]}" for host in (HEAD, NODE)}
         self.source = folder / "source/tokenpace"  # the second node's own copy
         shutil.copytree(Path(tokenpace.__file__).parent, self.source)
+        shutil.copytree(PLUGIN, self.source.parent, dirs_exist_ok=True)
         # Without this file, Ray asks the clouds' metadata addresses where it is.
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         # Every process of a cluster must have its token.
@@ -49,7 +52,8 @@ class TwoNodes:
 
     def command(self, host, *words, **variables):
         """A command that runs on one of the two hosts. Every process that uses Ray must be started so."""
-        variables = {"PATH": os.environ["PATH"], "PYTHONPATH": Path(tokenpace.__file__).parents[1]} | variables
+        paths = f"{Path(tokenpace.__file__).parents[1]}:{PLUGIN}"
+        variables = {"PATH": os.environ["PATH"], "PYTHONPATH": paths} | variables
         variables |= {"HOME": self.folder, "RAY_TMPDIR": self.folder, "RAY_USAGE_STATS_ENABLED": 0}
         pairs = (f"{name}={value}" for name, value in variables.items())
         return ["ip", "netns", "exec", self.namespaces[host], "env", "-i", *pairs, *map(str, words)]
@@ -74,6 +78,11 @@ class TwoNodes:
                 process.words = " ".join(process.cmdline())
                 found.append(process)
         return found
+
+    def ours(self, *hosts):
+        """The workers and actors on these hosts, or on both."""
+        everything = [one for host in hosts or (HEAD, NODE) for one in self.processes(host)]
+        return [one for one in everything if "boot.py" in one.words or one.words.startswith("ray::Keeper")]
 
     def kill(self, host):
         while processes := self.processes(host):
@@ -102,6 +111,9 @@ class TwoNodes:
     def _start_node(self, host, wrapper, flags, variables):
         ray = [Path(sys.executable).with_name("ray"), "start", "--block", f"--node-ip-address={host}", *flags]
         ray += ["--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats"]
+        if self._as_devices:
+            wrapper = [*wrapper, "taskset", "--cpu-list", sorted(os.sched_getaffinity(0))[host == NODE]]
+            ray += ["--num-gpus=2"] * (host == HEAD)
         command = self.command(host, *wrapper, "timeout", _LONGEST_LIFE, *ray, PYTHONUNBUFFERED=1, **variables)
         with (log := self.folder / f"{host}.log").open("w") as output:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
@@ -111,9 +123,10 @@ class TwoNodes:
 
 
 @contextmanager
-def two_nodes():
+def two_nodes(as_devices=False):
+    """With `as_devices`, each node has a core of its own, and Ray is told that the head has two GPUs."""
     # Ray's sockets are in this folder, and their paths must be short.
     with TemporaryDirectory(dir="/tmp") as folder, ExitStack() as stack:
-        cluster = TwoNodes(Path(folder))
+        cluster = TwoNodes(Path(folder), as_devices)
         cluster._start(stack)
         yield cluster

@@ -32,12 +32,7 @@ def server(cluster):
     made = cluster.call(HEAD, partial(Server, host=HEAD))
     yield made
     made.stop()
-    wait_until(lambda: not ours(cluster, HEAD) + ours(cluster, NODE), 30)
-
-
-def ours(cluster, host):
-    """The workers and actors on a host."""
-    return [one for one in cluster.processes(host) if "boot.py" in one.words or one.words.startswith("ray::Keeper")]
+    wait_until(lambda: not cluster.ours(), 30)
 
 
 def start(cluster, url, *options, address=ADDRESS, **variables):
@@ -101,9 +96,9 @@ def test_nothing_outlives_a_killed_parent(cluster, server):
     server.script = lambda body: ordinary(body, ttft=60 * (body["max_tokens"] > 1))
     with start(cluster, server.url, "-c", 2, "-g", 2) as parent:
         wait_until(lambda: len(server.measured) == 2)
-        assert ours(cluster, NODE)
+        assert cluster.ours(NODE)
         parent.send_signal(signal.SIGKILL)
-    wait_until(lambda: not (server.open or ours(cluster, HEAD) or ours(cluster, NODE)), 30)
+    wait_until(lambda: not (server.open or cluster.ours()), 30)
 
 
 def test_a_node_that_dies_costs_its_trial_alone(cluster, server):

@@ -80,6 +80,8 @@ class Scripted:
         if "log" in self.settings:
             entry = {"pid": os.getpid(), "model": self.settings["model"], "copy": os.environ.get("COPY")}
             entry |= {"batch": job.case.batch_size, "prompts": [request.prompt for request in job.requests]}
+            if "RAY_TMPDIR" in os.environ:
+                entry |= {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "cores": sorted(os.sched_getaffinity(0))}
             with Path(self.settings["log"]).open("a") as log:
                 print(json.dumps(entry), file=log)
         if job.case.batch_size == 13 and getattr(self.settings.get("place"), "rank", 0) == self.settings.get(

@@ -149,6 +149,5 @@ class Loaded:
     def changes_from(self, earlier: "Loaded") -> str:
         """List the settings and libraries that are not as they were. It is empty if all are."""
         before, now = earlier.settings | earlier.libraries, self.settings | self.libraries
-        return "; ".join(
-            f"{key} was {value}, now {now.get(key)}" for key, value in before.items() if value != now.get(key)
-        )
+        changed = (key for key in before if before[key] != now.get(key))
+        return "; ".join(f"{key} was {before[key]}, now {now.get(key)}" for key in changed)

@@ -39,6 +39,7 @@ class Dealer:
         self._display = display
         self._free = deque(devices)
         self._waiting: deque[Task] = deque()
+        self._tasks = 0
         self._under_way: dict[ClusterRank, tuple[Device, Task]] = {}
         self._loaded = dict(results.run.loaded)  # with those of cases that are not saved yet
         self._disturbances: set[tuple[str, str]] = set()

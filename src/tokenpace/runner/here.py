@@ -33,9 +33,12 @@ class Work:
 
     plan: Plan
     variants: list[Variant]
-    source: Source | None
-    redactor: Redactor
+    source: Source | None = None
     policy: Policy = policies.next_step
+
+    def redactor(self) -> Redactor:
+        """Each machine makes its own, since one also holds the keys in that machine's environment."""
+        return Redactor([variant.settings for variant in self.variants], self.plan.secrets())
 
 
 class Site(Protocol):
@@ -74,12 +77,12 @@ class Here:
         return environment.describe()
 
     def measure(self, work: Work, results: Results) -> None:
-        plan, variants, display = work.plan, work.variants, self._display
+        plan, variants, redactor, display = work.plan, work.variants, work.redactor(), self._display
         for notice in self._disturbances(plan, results.run):
             results.add(notice)
-        pool = WorkerPool(plan, variants, self._placement, results, work.redactor, display)
+        pool = WorkerPool(plan, variants, self._placement, results, redactor, display)
         workload = import_module(COMMANDS[plan.command].workload).create(plan, results.run, work.source, results.add)
-        executor = Executor(plan, pool, workload, results, work.redactor, display)
+        executor = Executor(plan, pool, workload, results, redactor, display)
         try:
             pool.clients.join_cluster(display)
             if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):

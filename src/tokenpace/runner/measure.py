@@ -52,10 +52,10 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Meas
         plan = build(kind, options)
         with _site(plan, placement, display) as site:
             plan, variants = site.spell_out(plan)
-            redactor = Redactor([variant.settings for variant in variants], plan.secrets())
+            redactor = Work(plan, variants).redactor()
             variants = [Variant(redactor.text(variant.name), variant.settings) for variant in variants]
             try:
-                return _measure(Work(plan, variants, None, redactor), site, placement, display)
+                return _measure(Work(plan, variants), site, placement, display)
             except InputError as error:
                 raise InputError(redactor.text(str(error))) from None
 
@@ -75,7 +75,7 @@ def _site(plan: Plan, placement: Placement, display: Display) -> Iterator[Site]:
 
 
 def _measure(work: Work, site: Site, placement: Placement, display: Display) -> Measurement:
-    plan, variants, redactor = work.plan, work.variants, work.redactor
+    plan, variants, redactor = work.plan, work.variants, work.redactor()
     cases = grid.cases(plan)
     site.check(plan, variants, cases)
     if (plan.resume or plan.retry_failed) and any(has_model_object(variant.settings) for variant in variants):

@@ -81,7 +81,7 @@ class Spread:
     def measure(self, work: Work, results: Results) -> None:
         for one in self._notices:
             results.add(one)
-        dealer = Dealer(self._cluster, self._devices, results, work.redactor, self._display)
+        dealer = Dealer(self._cluster, self._devices, results, work.redactor(), self._display)
         if all(dealer.do(stage) for stage in tasks.stages(work, results)):
             results.add(End())
 

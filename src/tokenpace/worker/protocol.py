@@ -142,6 +142,5 @@ class Failed:
 # A `Job` is answered with its `Trial`.
 Call = Load | Encode | GetAlphabet | Job | Resume | EndEarly | Release | Invoke | Inspect | Fork
 Result = Loaded | Trial | Paused | Value
-Reply = (
-    Progress | Traces | Notice | Ready | Report | Result | Failed
-)  # any number of the first five, then one of the others
+# A call gets any number of the first five, and then one of the others.
+Reply = Progress | Traces | Notice | Ready | Report | Result | Failed
