@@ -1,22 +1,25 @@
-"""`run --ray` and `tune --ray` on a real cluster. Its tests share one, and the last of them kills a node."""
+"""`run --ray` and `tune --ray` on a real cluster. Its tests share one, and one near the end kills a node."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 
 import pytest
 import ray_cluster
-from helpers import COMMAND, json_lines, require, scripted, value, wait_until, warning
+from helpers import COMMAND, json_lines, made_header, require, scripted, value, wait_until, warning
 from ray_cluster import ADDRESS, HEAD, NODE
 
 import tokenpace
 from tokenpace import InputError
 from tokenpace.environment import nvidia_smi
+from tokenpace.records import Case
 from tokenpace.results.reading import read_run
+from tokenpace.results.writing import ResultsFile
 
 SCRIPTED = ["--engine", "scripted", "-p", 8, "-g", 5]
 ON_CPUS = [*SCRIPTED, "--device", "cpu"]
@@ -52,6 +55,19 @@ def finish(process, code):
     said = " ".join(process.communicate(timeout=240)[0].split())
     assert process.returncode == code, said
     return said
+
+
+@contextmanager
+def on_the_second_node(cluster, old, new):
+    """Change that node's copy of the scripted engine for a while."""
+    plugin = cluster.source.parent / "scripted_engine.py"
+    original = plugin.read_text()
+    assert old in original
+    plugin.write_text(original.replace(old, new))
+    try:
+        yield
+    finally:
+        plugin.write_text(original)
 
 
 def jobs():
@@ -120,18 +136,21 @@ def test_a_real_model_is_timed_and_scored_but_not_on_a_cpu_that_gpus_share(clust
 
 
 def test_a_node_with_other_libraries_is_given_up_and_its_case_goes_to_another(cluster):
-    plugin = cluster.source.parent / "scripted_engine.py"
-    original = plugin.read_text()
-    plugin.write_text(original.replace('"SCRIPTED_VERSION", "1"', '"SCRIPTED_VERSION", "22"'))
-    try:
+    with on_the_second_node(cluster, '"SCRIPTED_VERSION", "1"', '"SCRIPTED_VERSION", "22"'):
         finish(start(cluster, *ON_CPUS, "-b", "1,2", "-n", 2), 0)
-    finally:
-        plugin.write_text(original)
     summary = tokenpace.read("run.jsonl")
     assert [row["trials"] for row in summary.rows] == [2, 2] and len(
         {str(row["hardware"]) for row in summary.rows}
     ) == 1
     assert "loaded otherwise than elsewhere in this run: scripted was" in warning(summary, "unused_device")
+
+
+def test_a_node_on_which_nothing_loads_spoils_no_case(cluster):
+    with on_the_second_node(cluster, "return Scripted(settings)", "raise RuntimeError('CUDA error: no device')"):
+        finish(start(cluster, *ON_CPUS, "-b", "1,2,3", "-n", 2), 0)
+    summary = tokenpace.read("run.jsonl")
+    assert [(row["trials"], row["hardware"]["node"]) for row in summary.rows] == [(2, HEAD)] * 3
+    assert f"{NODE} was given up" in (said := warning(summary, "unused_device")) and "no device" in said
 
 
 def test_a_model_that_loads_nowhere_is_bad_input(cluster):
@@ -183,8 +202,8 @@ def test_a_tune_stays_on_one_device(cluster):
     assert summary["tuning"]["best"] == "token_s=0.1" and len({str(job["cores"]) for job in jobs()}) == 1
     assert [row["hardware"]["node"] for row in summary["rows"]] == [HEAD] * 2 and f"{HEAD} of a Ray cluster" in said
 
-    # As if it had been begun on the other node: the final's trials from there must not join those from here.
-    Path("run.jsonl").write_text(Path("run.jsonl").read_text().replace(f'"node":"{HEAD}"', f'"node":"{NODE}"'))
+    # As if it had been begun on a node that is gone: the final's trials from there must not join those from here.
+    Path("run.jsonl").write_text(Path("run.jsonl").read_text().replace(f'"node":"{HEAD}"', '"node":"gone"'))
     before = max(line["started"] for line in json_lines("run.jsonl") if line["type"] == "trial")
     finish(start(cluster, *ON_CPUS, *options, "-n", 8, "--resume", command="tune"), 0)
     run = read_run(Path("run.jsonl"))
@@ -197,6 +216,13 @@ def test_what_cannot_be_spread_is_refused_before_a_cluster_is_joined():
         tokenpace.profile(ray="auto")
     with pytest.raises(InputError, match="a model object is measured in this process"):
         tokenpace.run(variant=[{"model": "named"}, {"model": object()}], ray="local")
+
+
+def test_a_run_from_one_machine_is_not_resumed_on_a_cluster():
+    header = made_header([Case(8, 5, batch_size=1)])
+    ResultsFile.create(Path("run.jsonl"), header).close()
+    with pytest.raises(InputError, match=r"different plan \(ray\)"):
+        ResultsFile.resume(Path("run.jsonl"), made_header(header.experiment.cases, ray="auto"))
 
 
 def test_a_node_that_dies_costs_its_case_alone(cluster):
@@ -222,3 +248,21 @@ def test_a_node_that_dies_costs_its_case_alone(cluster):
     assert NODE in rows[2]["message"] and value(rows[2], "output_tps") is None
     finish(start(cluster, *options, "--resume"), 0)
     assert {(row["trials"], row["hardware"]["node"]) for row in tokenpace.read("run.jsonl").rows} == {(4, HEAD)}
+
+
+def test_a_long_call_to_a_device_that_died_while_idle_does_not_hang(cluster):
+    script = f"""
+import time
+from tokenpace.cluster.handle import Cluster
+from tokenpace.worker.protocol import Invoke
+cluster = Cluster("{ADDRESS}", print)
+cluster.connect()
+(device, *_), _ = cluster.reserve("cpus")
+cluster.release([device.place])
+time.sleep(1)
+runner = cluster.start(device.place, {{}}, "the runner")
+runner.ask(Invoke("builtins", "len", (bytes(8 << 20),)))
+print(runner.receive().message)
+"""
+    done = subprocess.run(cluster.command(HEAD, sys.executable, "-c", script), capture_output=True, timeout=90)
+    assert b"Ray lost the runner" in done.stdout, done.stderr

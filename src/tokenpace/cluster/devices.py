@@ -27,6 +27,7 @@ class Device:
     gpu: str | None  # their name
     machine: dict[str, Any]  # as `environment.describe` gives it
     parts: frozenset[str]  # the physical GPUs or cores, by names that are the same from every container on the host
+    shares_cpus: bool = False  # with the node's other GPUs
 
     def __str__(self) -> str:
         return device_name(self.node, self.gpu_ids)

@@ -7,8 +7,9 @@ of the Python API may have its own session of Ray.
 import logging
 import pickle
 import time
+from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from math import ceil, floor
 from multiprocessing.connection import Connection
@@ -92,6 +93,8 @@ def reserve(need: Need) -> tuple[list[Device], list[str]]:
         raise InputError(f"the Ray cluster had no {what} free within {_RESERVING_SECONDS} s: a case needs its own")
     _placed[:] = _checked([actor for reference, (actor, _) in asked.items() if reference not in late])
     found = ray.get([one.actor.identify.remote(place, str(Path.cwd())) for place, one in enumerate(_placed)])
+    keepers = Counter(address for _, address in asked.values())
+    found = [replace(one, shares_cpus=bool(one.gpu_ids) and keepers[one.node] > 1) for one in found]
     busy = list(dict.fromkeys(asked[reference][1] for reference in late))
     return sorted(found, key=str), busy
 
@@ -156,10 +159,12 @@ def attach(number: int, settings: Settings, who: str, descriptor: int) -> None:
     started = actor.start.remote(key, settings, who)
 
     def pass_calls_on() -> None:
-        with suppress(EOFError, OSError, RayError):
-            ray.get(started)
+        with suppress(EOFError, OSError):
             while call := channel.recv_bytes():
-                ray.get(actor.ask.remote(key, call))  # Waiting for each keeps them in order.
+                # Calls are still read once the actor is dead, or the parent would block in sending a long one.
+                with suppress(RayError):
+                    ray.get(started)
+                    ray.get(actor.ask.remote(key, call))  # Waiting for each keeps them in order.
         actor.end.remote(key)
 
     def pass_replies_back() -> None:

@@ -124,7 +124,7 @@ def _variant(run: Run, variant: Variant) -> VariantSnapshot:
     asked = {key: value for key, value in variant.settings.items() if key != "price"}  # It has no bearing on speed.
     settings = asked | {key: value for key, value in loaded.settings.items() if key != "price"}
     options = {
-        flag_name(key): value
+        flag_name(key): value and "a cluster" if key == "ray" else value  # Its address has no bearing.
         for key, value in (run.experiment.options | asdict(run.budget)).items()
         if key not in _work(run.experiment) and not key.startswith(_NO_BEARING)
     }

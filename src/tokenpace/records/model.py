@@ -146,6 +146,10 @@ class Loaded:
     start: WorkerStart = WorkerStart()
     energy: EnergySource | str | None = None  # or why there is none
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return "cpu" in (self.hardware, self.settings.get("device"))
+
     def changes_from(self, earlier: "Loaded") -> str:
         """List the settings and libraries that are not as they were. It is empty if all are."""
         before, now = earlier.settings | earlier.libraries, self.settings | self.libraries

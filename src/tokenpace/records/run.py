@@ -98,6 +98,7 @@ class Run:
         self.scores: dict[str, Score] = {}
         self.limits: dict[str, DeviceLimits] = {}
         self.placed: dict[Case, Placed] = {}
+        self.retried_cases: set[Case] = set()
         self.operator_times: dict[tuple[str, Case], OperatorTimes] = {}
         self.finished = False
         # A tune's trials choose its winner until a final begins. They would flatter it, so no row is made of them.
@@ -164,9 +165,11 @@ class Run:
                 self._failures.pop((record.variant, record.case), None)
                 if not record.keeps_trials:
                     self._trials.pop((record.variant, record.case), None)
+                if self.experiment.options.get("ray"):  # Another device compiles all over again.
                     row = (record.variant, record.case)
                     self.compilations = [one for one in self.compilations if (one.variant, one.case) != row]
                 self.placed.pop(record.case, None)
+                self.retried_cases.add(record.case)
                 self._stepped_trials.pop((record.variant, record.case), None)
                 self._partial_trials.pop((record.variant, record.case), None)
                 self._part_times.pop((record.variant, record.case), None)

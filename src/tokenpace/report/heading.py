@@ -22,6 +22,15 @@ def hardware_text(machine: dict[str, Any]) -> str:
     return "; ".join([*(f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus)), cpu])
 
 
+def _machine(figures: Figures) -> dict[str, Any]:
+    """The machine. Of a cluster's node, it has only the GPUs that a case had."""
+    machine, placed = figures["environment"], [row["hardware"] for row in figures["rows"] if "hardware" in row]
+    if not placed:
+        return machine
+    most = max(placed, key=lambda one: len(one["gpu_ids"]))
+    return machine | {"gpus": [{"name": most["gpu"] or "GPU"}] * len(most["gpu_ids"])}
+
+
 def _is_usual(key: str, value: Any) -> bool:
     return value is False or _USUAL.get(key) == value
 
@@ -54,7 +63,7 @@ def _title_parts(figures: Figures) -> list[str]:
 
 
 def heading(figures: Figures) -> Section:
-    machine, variants = figures["environment"], figures["variants"]
+    machine, variants = _machine(figures), figures["variants"]
     shared = _shared(variants)
     shared.pop("model", None)
     title = " and ".join(_title_parts(figures))
@@ -76,7 +85,7 @@ def heading(figures: Figures) -> Section:
 
 def short_heading(figures: Figures) -> Section:
     """The model, the hardware and the work, on one line."""
-    machine, shared = figures["environment"], _shared(figures["variants"])
+    machine, shared = _machine(figures), _shared(figures["variants"])
     title = " and ".join(name.rstrip("/").rpartition("/")[2] for name in _title_parts(figures))
     how = ", ".join(str(shared[key]) for key in ("engine", "dtype") if key in shared)
     cpu = f"{machine['cpu']} ({machine['cores']} core{'s' * (machine['cores'] != 1)})"

@@ -51,8 +51,9 @@ def _differences(saved: Header, new: Header) -> list[str]:
     # An option that an older file does not know is not compared.
     names = [name for name, value in before.options.items() if now.options.get(name) != value]
     names = [name for name in names if name != "perfetto"]  # It only says where a file goes.
-    if before.options.get("ray") and now.options.get("ray"):  # A cluster that was started again has a new address.
-        names = [name for name in names if name != "ray"]
+    # A cluster that was started again has a new address, so all that counts is whether there is one.
+    names = [name for name in names if name != "ray"]
+    names += ["ray"] * (bool(before.options.get("ray")) != bool(now.options.get("ray")))
     names += [name for name in ("command", "variants", "cases") if getattr(before, name) != getattr(now, name)]
     hardware = ("cpu", "cores", "gpus")
     return names + [f"machine ({key})" for key in hardware if saved.environment.get(key) != new.environment.get(key)]

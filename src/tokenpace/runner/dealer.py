@@ -10,7 +10,7 @@ from tokenpace.cluster.devices import Device
 from tokenpace.cluster.handle import Cluster, ClusterRank
 from tokenpace.errors import InputError
 from tokenpace.hardware.disturbances import CODES
-from tokenpace.records import Loaded, Notice, Record, notice
+from tokenpace.records import Failure, Loaded, Notice, Record, notice
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner import on_node
@@ -47,7 +47,10 @@ class Dealer:
         self._can_end = True
 
     def do(self, tasks: Sequence[Task]) -> bool:
-        """Do these tasks, and return whether the run can go on. Raises `InputError` if every device refuses."""
+        """Do these tasks, and return whether the run can go on.
+
+        Raises `InputError` if every device refuses before anything is measured.
+        """
         self._waiting, self._tasks = deque(tasks), len(tasks)
         try:
             while self._deal():
@@ -57,7 +60,7 @@ class Dealer:
         finally:
             for runner in self._under_way:
                 runner.stop()
-        if len(self._refusals) == len(self._devices):
+        if len(self._refusals) == len(self._devices) and not self._results.has_new_trials:
             raise InputError(self._refusals[0])
         return self._can_end and not self._waiting
 
@@ -76,7 +79,7 @@ class Dealer:
         (device, task), reply = self._under_way[runner], runner.receive()
         if isinstance(reply, Report) and isinstance(reply.news, on_node.Shown):
             self._show(reply.news, device)
-        elif isinstance(reply, Report) and (objection := self._objection(reply.news, device)):
+        elif isinstance(reply, Report) and (objection := self._objection(reply.news, device, task)):
             self._end(runner, Failed(None, objection))
         elif isinstance(reply, Report):
             self._take(reply.news, device, task)
@@ -90,12 +93,13 @@ class Dealer:
         else:
             (self._display.detail if self._tasks > 1 else self._display.stage)(line)
 
-    def _objection(self, record: Record, device: Device) -> str | None:
-        """Why a device must not go on, if how a variant loaded there shows a reason."""
+    def _objection(self, record: Record, device: Device, task: Task) -> str | None:
+        """Why a device must not go on, if this record of its shows a reason."""
+        if isinstance(record, Failure) and not record.case and record.variant in self._loaded:
+            return f"{record.variant} did not load, though it has elsewhere in this run: {record.message}"
         if not isinstance(record, Loaded):
-            return None
-        has_neighbours = sum(one.node == device.node for one in self._devices) > 1
-        if device.gpu_ids and has_neighbours and "cpu" in (record.hardware, record.settings.get("device")):
+            return task.objection(record)
+        if device.shares_cpus and record.is_on_cpu:
             return (
                 f"{record.variant} loaded on the CPU, which the cases on the node's other GPUs would share. "
                 "Install an engine that can use the GPU, or pass --device cpu"
@@ -121,7 +125,7 @@ class Dealer:
             self._can_end &= task.lose(why)
         else:
             self._refusals.append(f"on {device}: {why}")
-            self._waiting.appendleft(task)
+            self._waiting.append(task)
         self._warn(notice("unused_device.failed", device=str(device), error=why))
 
     def _warn(self, warning: Notice) -> None:

@@ -1,12 +1,15 @@
 """A cluster's node measures as any machine does, but sends its records to the driver in place of saving them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
 from typing import Any, Literal
 
+from tokenpace.errors import InputError
 from tokenpace.records import Record, Run
+from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner.display import Display
 from tokenpace.runner.here import Here, Work
@@ -25,7 +28,8 @@ class Shown:
 
 def ask(send: Send, method: str, *arguments: Any) -> Any:
     """Answer one of the questions that a `Site` is asked before anything is measured."""
-    return getattr(Here(Placement(None), _SentDisplay(send)), method)(*arguments)
+    with _without_secrets(Redactor({})):
+        return getattr(Here(Placement(None), _SentDisplay(send)), method)(*arguments)
 
 
 def measure(send: Send, work: Work, run: Run, path: Path) -> None:
@@ -36,7 +40,17 @@ def measure(send: Send, work: Work, run: Run, path: Path) -> None:
         with lock:  # The workers' output comes from other threads.
             send(news)
 
-    Here(Placement(None), _SentDisplay(send_whole)).measure(work, _SentResults(path, run, send_whole))
+    with _without_secrets(work.redactor()):
+        Here(Placement(None), _SentDisplay(send_whole)).measure(work, _SentResults(path, run, send_whole))
+
+
+@contextmanager
+def _without_secrets(redactor: Redactor) -> Iterator[None]:
+    """Take this node's own keys out of an error, since the driver does not know them."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(redactor.text(str(error))) from None
 
 
 class _SentResults(Results):

@@ -10,7 +10,7 @@ from tokenpace.engines.objects import Object
 from tokenpace.errors import InputError
 from tokenpace.plan import grid
 from tokenpace.plan.options import Plan, RunPlan
-from tokenpace.records import Case, End, Notice, Settings, Variant, first_few
+from tokenpace.records import Case, End, Notice, Placed, Settings, Variant, first_few
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner import tasks
@@ -40,14 +40,13 @@ class Spread:
         self._notices: list[Notice] = []
 
     def join(self) -> None:
-        """Reserve the devices that the run will use. They are held until it ends."""
+        """Reserve the devices that the run may use."""
         self._display.stage("Joining the Ray cluster")
         self._cluster.connect()
         reserved, busy = self._cluster.reserve(self._need)
-        alike, self._notices = devices.chosen(reserved)
-        self._devices = alike[: self._most]
+        self._devices, self._notices = devices.chosen(reserved)
         self._cluster.release([one.place for one in reserved if one not in self._devices])
-        if busy and len(alike) < self._most:
+        if busy and len(self._devices) < self._most:
             self._notices.append(Notice("unused_device.busy", first_few(busy)))
         for one in self._notices:
             self._display.warn(one)
@@ -79,11 +78,21 @@ class Spread:
         return reply.value
 
     def measure(self, work: Work, results: Results) -> None:
+        used = self._narrowed(list(results.run.placed.values()))
         for one in self._notices:
             results.add(one)
-        dealer = Dealer(self._cluster, self._devices, results, work.redactor(), self._display)
+        dealer = Dealer(self._cluster, used, results, work.redactor(), self._display)
         if all(dealer.do(stage) for stage in tasks.stages(work, results)):
             results.add(End())
+
+    def _narrowed(self, earlier: list[Placed]) -> list[Device]:
+        """Keep a device for each case, and give the rest back. A resumed run prefers those that it had."""
+        if other := {one.gpu for one in earlier} - {self._devices[0].gpu}:
+            raise InputError(f"cannot resume a run on {other.pop() or 'CPUs'} with {self._devices[0].gpu or 'CPUs'}")
+        had = [(one.node, one.gpu_ids) for one in earlier]
+        in_order = sorted(self._devices, key=lambda one: (one.node, one.gpu_ids) not in had)
+        self._cluster.release([one.place for one in in_order[self._most :]])
+        return in_order[: self._most]
 
 
 def _typed_settings(plan: Plan) -> list[Settings]:

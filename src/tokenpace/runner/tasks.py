@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tokenpace import policies
 from tokenpace.cluster.devices import Device
-from tokenpace.records import Case, End, Experiment, Failure, Placed, Record, Retry, Run
+from tokenpace.records import Case, End, Experiment, Failure, Loaded, Placed, Record, Retry, Run
 from tokenpace.results.writing import Results
 from tokenpace.runner.here import Work
 from tokenpace.worker.interrupts import uninterrupted
@@ -24,6 +24,10 @@ class Task:
         """Return the run that the device is to go on with."""
         return self.results.run
 
+    def objection(self, record: Record) -> str | None:
+        """Why the task must go to another device, if this record shows a reason."""
+        return None
+
     def take(self, record: Record) -> None:
         if not isinstance(record, End):
             self.results.add(record)
@@ -39,6 +43,10 @@ class Scoring(Task):
     def __init__(self, work: Work, results: Results) -> None:
         plan = work.plan.model_copy(update={"no_limits": True})
         super().__init__(replace(work, plan=plan, policy=policies.next_score), results)
+
+    def objection(self, record: Record) -> str | None:
+        """A failure here would stand against a row that was measured well elsewhere."""
+        return f"{record.variant} failed: {record.message}" if isinstance(record, Failure) else None
 
 
 class Tune(Task):
@@ -70,6 +78,12 @@ class OneCase(Task):
         share = _Share(whole.command, whole.options, whole.variants, [self._case], whole)
         return Run(replace(run.header, experiment=share, budget=run.budget))
 
+    def objection(self, record: Record) -> str | None:
+        """A device on which nothing loads fails quickly, and so would take most of the cases."""
+        if isinstance(record, End) and not any(isinstance(one, Loaded) for one in self._records):
+            return next((one.message for one in self._records if isinstance(one, Failure)), None)
+        return None
+
     def take(self, record: Record) -> None:
         if isinstance(record, End):
             self._save(replace(_placed(self._case, self._device, self.results.run), limits=record.limits))
@@ -79,6 +93,8 @@ class OneCase(Task):
             self._records.append(record)
 
     def lose(self, why: str) -> bool:
+        if self._case in self.results.run.placed:  # What an earlier budget gave still stands.
+            return False
         message, names = f"{why.rstrip('.')}. {_LOST_CASE}", self.results.run.experiment.names
         self._records = [Failure(name, self._case, "error", message, lost_client=True) for name in names]
         self._save(_placed(self._case, self._device, self.results.run))
@@ -113,5 +129,7 @@ def stages(work: Work, results: Results) -> list[list[Task]]:
     if run.experiment.command == "tune":
         return [[Tune(work, results)]]
     done = {case for case, placed in run.placed.items() if placed.budget == run.budget}
-    cases: list[Task] = [OneCase(work, results, case) for case in run.experiment.cases if case not in done]
+    # A case that was lost may itself be what killed its node, so the others go first.
+    in_order = sorted(run.experiment.cases, key=lambda case: case in run.retried_cases)
+    cases: list[Task] = [OneCase(work, results, case) for case in in_order if case not in done]
     return [cases, [Scoring(work, results)] if run.experiment.options.get("quality") else []]

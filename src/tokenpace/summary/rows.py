@@ -70,9 +70,8 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
         metrics=metrics,
     )
     if placed := run.placed.get(case):
-        found["hardware"] = Hardware(
-            node=placed.node, cpu=run.environment["cpu"], gpu=placed.gpu, gpu_ids=placed.gpu_ids
-        )
+        gpu, gpu_ids = (None, []) if loaded.is_on_cpu else (placed.gpu, placed.gpu_ids)
+        found["hardware"] = Hardware(node=placed.node, cpu=run.environment["cpu"], gpu=gpu, gpu_ids=gpu_ids)
     if "slo_share" in metrics:
         traffic.add_traffic(found, run, case, trials)
     if "bandwidth_use" in metrics:
