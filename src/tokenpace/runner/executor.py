@@ -177,7 +177,8 @@ class Executor:
         experiment, round = self.run.experiment, step.round
         of_rounds = f"Round {round.number + 1} of up to {round.total}. " if round.total > 1 else ""
         number = experiment.case_numbers[step.case] + 1
-        self.display.stage(f"{of_rounds}Case {number} of {len(experiment.cases)}: {step.case}")
+        which = f"Case {number} of {len(experiment.cases)}:" if len(experiment.cases) > 1 else "Measuring"
+        self.display.stage(f"{of_rounds}{which} {step.case}")
 
     @contextmanager
     def recovery(self, name: str, case: Case) -> Iterator[None]:

@@ -100,6 +100,8 @@ def memory_text(ratios: Sequence[float]) -> str:
     """Peak memory against the baseline's, over one case or several."""
     if all(abs(one - 1) < 0.01 for one in ratios):
         return "the same memory"
+    if abs(min(ratios) - 1) < 0.01:
+        return f"up to {times(max(ratios))} the memory"
     return " to ".join(dict.fromkeys(map(times, (min(ratios), max(ratios))))) + " the memory"
 
 

@@ -1,0 +1,51 @@
+"""Reads the streams that await their first token ahead of the rest."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from selectors import EVENT_READ, DefaultSelector
+from weakref import WeakKeyDictionary
+
+_PERIOD = 0.0005  # seconds between looks
+
+
+class FirstReads:
+    """With a thousand streams, one turn of the event loop takes about 10 ms, and a token may wait that long to be read.
+
+    The delay is spread over a whole answer in TPOT, but would go into TTFT in full. So the few streams that are still
+    waiting are looked at in the midst of a turn too. The event loop then finds nothing left to read on them.
+    """
+
+    def __init__(self) -> None:
+        self.next_look = 0.0  # on the clock of `perf_counter`
+        self._selector = DefaultSelector()
+
+    def watch(self, descriptor: int, receive: Callable[[bytes], None]) -> None:
+        """Watch a plain socket. It must be forgotten before it is closed."""
+        self._selector.register(descriptor, EVENT_READ, receive)
+
+    def forget(self, descriptor: int) -> None:
+        self._selector.unregister(descriptor)
+
+    def look(self, now: float) -> None:
+        """Read whatever has come. The end of a connection is left for the event loop to find."""
+        self.next_look = float("inf")  # A stream that is given its bytes must not start another look.
+        try:
+            for key, _ in self._selector.select(0):
+                data = b""
+                with suppress(OSError):
+                    data = os.read(key.fd, 1 << 16)
+                if data:
+                    key.data(data)
+        finally:
+            self.next_look = now + _PERIOD
+
+
+_by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, FirstReads] = WeakKeyDictionary()
+
+
+def of_this_loop() -> FirstReads:
+    if (loop := asyncio.get_running_loop()) not in _by_loop:
+        _by_loop[loop] = FirstReads()
+    return _by_loop[loop]
