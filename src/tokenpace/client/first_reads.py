@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from selectors import EVENT_READ, DefaultSelector
+from time import perf_counter
 from weakref import WeakKeyDictionary
 
 _PERIOD = 0.0005  # seconds between looks
@@ -49,3 +50,9 @@ def of_this_loop() -> FirstReads:
     if (loop := asyncio.get_running_loop()) not in _by_loop:
         _by_loop[loop] = FirstReads()
     return _by_loop[loop]
+
+
+def look_if_due() -> None:
+    """Call this between pieces of work that take a while and read nothing, such as starting requests."""
+    if (now := perf_counter()) > (own := of_this_loop()).next_look:
+        own.look(now)

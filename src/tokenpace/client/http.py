@@ -15,7 +15,7 @@ import aiohttp
 import uvloop
 from yarl import URL
 
-from tokenpace.client import tap
+from tokenpace.client import first_reads, tap
 from tokenpace.client.answers import error_text
 from tokenpace.client.capture import Capture
 from tokenpace.client.events import StreamError
@@ -93,6 +93,7 @@ class Client:
 
         `hold` is awaited once the connection is open, before the request's clock starts.
         """
+        first_reads.look_if_due()
         try:
             async with asyncio.timeout(self.timeout + _CONNECT_SECONDS) as deadline:
                 context = {"capture": capture, "hold": hold, "deadline": deadline, "timeout": self.timeout}
@@ -161,6 +162,7 @@ async def _before_writing(_: aiohttp.ClientSession, trace: SimpleNamespace, __: 
             await context["hold"]()
         if not deadline.expired():
             deadline.reschedule(loop.time() + context["timeout"])
+        first_reads.look_if_due()
         context["capture"].sent = perf_counter()
 
 
