@@ -354,6 +354,7 @@ def test_a_buffered_stream_is_warned_of_and_misses_a_tpot_limit(serve):
     server = serve(lambda body: [0.1, b"".join(step for step in ordinary(body) if isinstance(step, bytes))])
     summary = load(server, generation_tokens=32, slo="tpot=10s")
     assert "4 of 4 answers" in warning(summary, "buffered_stream")
+    assert "4 missed it only for want of a TPOT" in " ".join(summary.render().split())
     assert [value(summary.rows[0], name) for name in ("slo_share", "tpot_ms", "prefill_tps")] == [0, None, None]
     assert tokenpace.read(summary.path).to_dict() == summary.to_dict()
     assert value(load(server, generation_tokens=32, slo="ttft=60s,latency=60s").rows[0], "slo_share") == 1

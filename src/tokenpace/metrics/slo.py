@@ -89,6 +89,7 @@ class Judgement:
     is_sure: bool  # It had enough requests for this not to be luck.
     requests: int
     within: dict[str, float]  # the share of requests that were within each limit
+    held_back: int = 0  # If it broke a limit on TPOT, how many answers had none, being buffered or hidden.
 
     @property
     def is_met(self) -> bool:
@@ -115,7 +116,8 @@ def judge(run: Run, variant: str, case: Case) -> Judgement | None:
         is_sure = luck[worst] < _DOUBT or requests >= slo.requests_needed()
         if worst == EVERY_LIMIT:
             worst = max((name for name in slo.limits if "." not in name), key=misses.__getitem__)
-        return Judgement(worst, is_sure, requests, within)
+        held_back = sum(int(np.count_nonzero(Requests.of(slo.judged(trial)).is_held_back)) for trial in trials)
+        return Judgement(worst, is_sure, requests, within, held_back if worst.startswith("tpot") else 0)
     problem = _load_problem(trials)
     if problem and not (problem == NOT_STEADY and run.header.format == 1):  # Its trials were never sized for that.
         return Judgement(problem, False, requests, within)

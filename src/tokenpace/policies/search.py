@@ -138,5 +138,5 @@ def next_step(run: Run, one_at_a_time: bool = False) -> Step | None:
 def _title(search: Search, level: float) -> str:
     probes, name = search.probes(), f"{search.variant}: " if len(search.run.experiment.names) > 1 else ""
     action = "Confirming" if level in probes else f"Probe {len(probes) + 1}:"
-    spent = f"{search.seconds / 60:.0f} of {search.max_seconds / 60:.3g} min used"
+    spent = f"{search.seconds:,.0f} of {search.max_seconds:,g} s used"
     return f"{name}{action} {search.first.level_kind} {level:,.10g} (at most {search.max_level:,.10g}; {spent})"

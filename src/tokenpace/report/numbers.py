@@ -5,7 +5,10 @@ from math import ceil, floor, log10
 from tokenpace.stats.intervals import Figure, relative_width
 from tokenpace.summary.sentences import ratio
 
-__all__ = ["NOTHING", "dollars", "duration", "number", "percent", "ratio", "rough", "size", "with_interval"]
+__all__ = [
+    *("NOTHING", "dollars", "duration", "number", "percent"),
+    *("ratio", "rough", "size", "time_taken", "with_interval"),
+]
 
 NOTHING = "-"
 _MOST_LOPSIDED = 0.025  # the difference between an interval's arms, as a share of the value
@@ -55,5 +58,10 @@ def percent(share: float | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    """A rough length of time, rounded up."""
+    """An estimate of time, rounded up."""
     return f"{ceil(seconds / 60)} min" if seconds > 50 else f"{10 * max(1, ceil(seconds / 10))} s"
+
+
+def time_taken(seconds: float) -> str:
+    """A length of time that was measured or set."""
+    return f"{seconds / 60:.3g} min" if seconds >= 120 else f"{seconds:.3g} s"

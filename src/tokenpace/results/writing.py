@@ -13,7 +13,7 @@ from time import strftime
 from typing import Any, BinaryIO
 
 from tokenpace.errors import InputError
-from tokenpace.records import Header, Notice, Record, Run, Trial
+from tokenpace.records import Experiment, Header, Notice, Record, Run, Trial
 from tokenpace.results.reading import read_header, read_records
 
 DEFAULT_FOLDER = Path("tokenpace-results")
@@ -54,9 +54,18 @@ def _differences(saved: Header, new: Header) -> list[str]:
     # A cluster that was started again has a new address, so all that counts is whether there is one.
     names = [name for name in names if name != "ray"]
     names += ["ray"] * (bool(before.options.get("ray")) != bool(now.options.get("ray")))
-    names += [name for name in ("command", "variants", "cases") if getattr(before, name) != getattr(now, name)]
+    names += [name for name in ("command", "cases") if getattr(before, name) != getattr(now, name)]
+    names += _changed_settings(before, now)
     hardware = ("cpu", "cores", "gpus")
     return names + [f"machine ({key})" for key in hardware if saved.environment.get(key) != new.environment.get(key)]
+
+
+def _changed_settings(before: Experiment, now: Experiment) -> list[str]:
+    """The keys of the settings that differ, or just "variants" if those are not the same ones."""
+    if before.names != now.names:
+        return ["variants"]
+    pairs = [(old.settings, new.settings) for old, new in zip(before.variants, now.variants, strict=True)]
+    return sorted({key for old, new in pairs for key in old | new if old.get(key, ...) != new.get(key, ...)})
 
 
 def latest_like(header: Header) -> Path:

@@ -92,6 +92,8 @@ def _measure(work: Work, site: Site, placement: Placement, display: Display) -> 
                 for notice in _source_notices(source):
                     results.add(notice)
                 site.measure(replace(work, source=source), results)
+            elif any(row_failure(run, name, case) for name in run.experiment.names for case in run.experiment.cases):
+                display.stage("Nothing is left to measure. --retry-failed measures the rows that failed again.")
         except KeyboardInterrupt:
             return Measurement(run, results.path, interrupted=True)
         except SaveError as error:

@@ -54,6 +54,7 @@ def _slo_result(found: Judgement) -> SloResult:
         limited_by=found.limited_by,
         requests=found.requests,
         within=found.within,
+        without_tpot=found.held_back,
     )
 
 

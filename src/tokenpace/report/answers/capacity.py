@@ -6,7 +6,7 @@ from typing import Any
 from tokenpace.metrics.slo import ERRORS, NOT_STEADY, QUEUE_GROWING
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.numbers import duration, number, percent
+from tokenpace.report.numbers import number, percent, time_taken
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import cases_text, listed, varying_sizes
 from tokenpace.summary.traffic_schema import ServiceLevel
@@ -94,7 +94,15 @@ def _above(level: ServiceLevel, rows: dict[float, Row]) -> str:
     if not (missed := level["lowest_failing"]):
         return "" if level["search"] else "That is the highest level tried, so the server may hold more."
     row = rows[missed]
-    return " ".join(filter(None, [f"At {_amount(level['kind'], missed, row)}, {_miss(row)}.", server_cause(row)]))
+    cause = _unstreamed(row) or server_cause(row)
+    return " ".join(filter(None, [f"At {_amount(level['kind'], missed, row)}, {_miss(row)}.", cause]))
+
+
+def _unstreamed(row: Row) -> str:
+    """Say so where answers missed a limit on TPOT for having none, which tells nothing of the server's speed."""
+    if not (count := row["slo"] and row["slo"]["without_tpot"]):
+        return ""
+    return f"{count:,} missed it only for want of a TPOT, as their tokens were not streamed: see the warnings."
 
 
 def _miss(row: Row) -> str:
@@ -147,15 +155,15 @@ def _search_end(level: ServiceLevel) -> str:
     if search["stopped_by"] == "max_level":
         return f"The search stopped at its ceiling of {search['max_level']:,.10g}: raise --max-level, and add --resume."
     if search["stopped_by"] == "max_search_time":
-        spent = duration(search["max_seconds"])
+        spent = time_taken(search["max_seconds"])
         return f"The search used up its {spent} before it was done: raise --max-search-time, and add --resume."
     if search["stopped_by"] == "outage":
-        return "The search stopped, as every request of a probe failed: check the server, and add --retry-failed."
+        return "The search stopped, as every request of its last trial failed: check the server, and add --retry-failed."
     if search["stopped_by"] == "lost_client":
         return "The search stopped, as a client died: add --resume."
     if not search["finished"]:
         return "The search was stopped before it was done."
-    return f"The search took {search['probes']} probe{'s' * (search['probes'] != 1)} and {duration(search['seconds'])}."
+    return f"The search took {search['probes']} probe{'s' * (search['probes'] != 1)} and {time_taken(search['seconds'])}."
 
 
 def _doubt(level: ServiceLevel) -> str:

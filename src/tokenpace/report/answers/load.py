@@ -26,7 +26,7 @@ def answer(figures: Figures) -> Section:
         return [Paragraph(headline + _hits(most))]
     notes = [f"The lowest is {_told(least, everything)}." * (len(rows) > 1), _hits(most).strip()]
     if most.get("queue_growing"):
-        notes += ["The server did not keep up there.", server_cause(most)]
+        notes += [f"The server did not keep up{where(most, everything)}.", server_cause(most)]
     return [Paragraph(headline, "title"), *([Paragraph(" ".join(filter(None, notes)))] if any(notes) else [])]
 
 
