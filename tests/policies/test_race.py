@@ -7,7 +7,7 @@ import pytest
 from helpers import figures_of
 from simulated_tune import MIB, Machine, Made, Simulation, begun, simulate
 
-from tokenpace.records.tuning import Final
+from tokenpace.records.tuning import Final, Spent
 
 RUNS = 20
 
@@ -96,6 +96,18 @@ def test_more_budget_reopens_the_race_and_less_loses_nothing():
     after = figures_of(simulation.follow())
     assert after["tuning"]["best"] == "last" and {row["variant"] for row in after["rows"]} == {"base", "last"}
     assert after["tuning"]["speedup"]["low"] < 2 < after["tuning"]["speedup"]["high"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_leader_is_not_written_off_because_the_machine_was_slower_before_a_resume(seed):
+    truths = {"base": Made(), "best": Made(1.8), "late": Made(1.5)}
+    simulation = Simulation(begun(truths, max_kl=None), truths, Machine(seed, wander=0.03))
+    run = simulation.follow(most_moves=2)
+    assert {trial.variant for trial in run.race_trials} == {"base", "best"}
+    run.add(Spent("setup", [], 1))
+    simulation.truths = {name: replace(one, speed=3 * one.speed) for name, one in truths.items()}
+    simulation.follow()
+    assert tuning_of(simulation)["best"] == "best"
 
 
 def test_a_tune_that_is_stopped_anywhere_has_a_report_and_claims_no_speedup_from_the_race():

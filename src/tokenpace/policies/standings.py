@@ -38,7 +38,7 @@ class Standings:
         self.max_kl: float | None = options["max_kl"]
         self.max_memory: int | None = options["max_memory"]
         self.builds_on: dict[str, list[str]] = options["builds_on"]
-        self.speeds = race_speeds(run.race_trials, self.goal)
+        self.speeds = race_speeds(run.race_trials, self.goal, run.race_resumed_at)
         # Each candidate's first trial, which is its screening.
         self.screened: dict[str, Trial] = {trial.variant: trial for trial in reversed(run.race_trials)}
         self.scores = {name: quality(run, name) for name in run.experiment.names} if options.get("quality") else {}

@@ -104,6 +104,7 @@ class Run:
         # A tune's trials choose its winner until a final begins. They would flatter it, so no row is made of them.
         self.is_racing = header.experiment.command == "tune"
         self.race_trials: list[Trial] = []
+        self.race_resumed_at: list[int] = []  # how many trials it had each time
         self.final: Final | None = None
         self.superseded_trials: list[Trial] = []  # those of its earlier finals
         self.spent: list[Spent] = []
@@ -135,6 +136,8 @@ class Run:
                 self._set_final(record)
             case Spent():
                 self.spent.append(record)
+                if record.task == "setup" and self.race_trials:
+                    self.race_resumed_at.append(len(self.race_trials))
             case Trial(partial=True):
                 self._add_case(record.case)
                 self._requests_sent[record.variant] += _first_turns(record)
