@@ -44,7 +44,7 @@ def test_the_answer_leads_and_only_the_fresh_speedup_has_an_interval():
         (FIELD, {"budget": 18}, "only the baseline was tried", 1),
         (FIELD, {"budget": 18}, "Scoring took 10 s: a short --quality FILE", 1),
         ({"base": Made(), "a": Made(2, hangs_in="screening")}, {}, "Nothing was shown to beat the baseline", 0),
-        ({"base": Made(hangs_in="scoring"), "a": Made(2)}, {}, "Pass --retry-failed, or --max-kl none.", 1),
+        ({"base": Made(hangs_in="scoring"), "a": Made(2)}, {}, "Pass --retry-failed, or retune with --max-kl none.", 1),
         ({"base": Made(hangs_in="final"), "a": Made(2)}, {}, "against the baseline, which failed: it hung", 1),
     ],
 )

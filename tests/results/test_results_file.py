@@ -85,6 +85,12 @@ def test_a_disk_with_no_room_for_the_header_is_left_as_it_was():
     assert done.returncode == 2 and "cannot write run.jsonl" in done.stderr and not Path("run.jsonl").exists()
 
 
+def test_resume_names_a_setting_that_changed():
+    scripted(output="run.jsonl", price=2)
+    with pytest.raises(InputError, match=r"different plan \(price\)"):
+        scripted(output="run.jsonl", resume=True, price=3)
+
+
 def test_resume_adds_nothing_to_a_finished_run_and_finds_it_unnamed():
     first = scripted({"log": "log"})
     scripted(seed=5)

@@ -8,6 +8,7 @@ from profiles import CASE, STEP, WEIGHTS, profile_run
 
 from tokenpace.records import Case, Failure, Retry
 from tokenpace.records.profile import OperatorTime, Weights
+from tokenpace.report.answer import answer
 from tokenpace.summary.single import summarize
 
 EAGER = STEP | {"attention": 0.04, "other": 0.005}
@@ -137,6 +138,7 @@ def test_parts_that_do_not_add_up_are_warned_of():
             job.passes[number] = replace(one, seconds=one.seconds + 0.1, parts=stalled)
     (warning,) = figures_of(run)["warnings"]
     assert warning["code"] == "parts_mismatch" and "add up to 50% of an unprofiled step" in warning["message"]
+    assert "The shares are rough" in " ".join(one.text for one in answer(figures_of(run)))
 
 
 def test_time_in_no_part_is_warned_of():

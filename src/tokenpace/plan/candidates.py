@@ -65,7 +65,7 @@ def _found(plan: TunePlan, progress: engines.Progress) -> tuple[list[Variant], S
         try:
             variants[name] = _variant(plan, {"name": name, "engine": baseline.settings["engine"]} | settings, {})
         except InputError as error:
-            space.left_out.append(LeftOut(name, str(error)))
+            space.left_out.append(LeftOut(name, str(error).partition(" Choose from: ")[0]))
     for variant in variants.values():
         if any(level.path == variant.settings["model"] for level in space.levels):
             variant.settings.pop("revision", None)  # That was of the source, on the Hub.

@@ -73,5 +73,6 @@ def _step(standings: Standings, costs: Costs, members: list[str], label: int, in
     order = balanced(members, f"{standings.run.experiment.options['seed']}/{label}", index)
     round = Round(number, 1, label, alone=members[0] if len(members) == 1 else None)
     step = Step(order, standings.case, round, index, turns=_turns(standings, members))
-    title = f"Heat {number}, with {len(standings.rivals()) + 1} still in the race: {', '.join(members)}"
+    racing = max(len(members), len(standings.rivals()) + 1)
+    title = f"Heat {number}, with {racing} still in the race: {', '.join(members)}"
     return replace(step, brief_warm_up=all(map(costs.warms_up_briefly, members)), title=title)

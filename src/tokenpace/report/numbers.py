@@ -6,8 +6,16 @@ from tokenpace.stats.intervals import Figure, relative_width
 from tokenpace.summary.sentences import ratio
 
 __all__ = [
-    *("NOTHING", "dollars", "duration", "number", "percent"),
-    *("ratio", "rough", "size", "time_taken", "with_interval"),
+    "NOTHING",
+    "dollars",
+    "duration",
+    "number",
+    "percent",
+    "ratio",
+    "rough",
+    "size",
+    "time_taken",
+    "with_interval",
 ]
 
 NOTHING = "-"

@@ -12,7 +12,7 @@ from tokenpace.report.numbers import NOTHING, rough, size, with_interval
 from tokenpace.summary.quality import kl_text, nats
 from tokenpace.summary.schema import Figures
 from tokenpace.summary.sentences import is_vague, listed, ratio
-from tokenpace.summary.tuning_schema import Candidate, Tuning
+from tokenpace.summary.tuning_schema import STOPPED_FIRST, Candidate, Tuning
 
 _LONGEST_REASON = 110  # characters in the table; --details has the whole
 _MIGHT_HAVE_WON = {"close", "failed", "timeout", "unscored", "unfinished", "incomparable"}
@@ -47,6 +47,8 @@ def _named(tuning: Tuning, name: str) -> Candidate:
 
 
 def _answer(figures: Figures, tuning: Tuning) -> Section:
+    if not tuning["best"] and any(warning["code"] == "incomplete" for warning in figures["warnings"]):
+        return [Paragraph("No answer yet: the race was stopped, and any leader's figure is likely too good.", "bad")]
     if not (best := tuning["best"]):
         return [Paragraph(_why_no_answer(tuning), "bad"), *_what_was_passed_over(tuning)]
     sentences = [_figures_of(figures, tuning, _named(tuning, best))]
@@ -77,7 +79,7 @@ def _baseline_stands(tuning: Tuning) -> tuple[str, list[str]]:
         return title, []
     speedup = _named(tuning, finalist)["speedup"]
     if not speedup or is_vague(speedup):
-        return title, [f"{finalist} may, but had too few fresh trials to tell: {_MORE_TIME}."]
+        return title, [f"{finalist} may be faster, but had too few fresh trials to tell: {_MORE_TIME}."]
     advice = [f"To settle that, {_MORE_TIME} and --max-time."] if tuning["verdict"] == "unclear" else []
     return title, [f"The closest was {finalist}, at {ratio(speedup, 'its speed')}.", *advice]
 
@@ -101,7 +103,7 @@ def _why_no_answer(tuning: Tuning) -> str:
     if baseline["outcome"] in ("failed", "timeout"):
         return f"No answer: speed and quality are measured against the baseline, which failed: {baseline['reason']}"
     if baseline["outcome"] == "unscored":
-        return f"No answer: the baseline has {baseline['reason']}. Pass --retry-failed, or --max-kl none."
+        return f"No answer: the baseline has {baseline['reason']}. Pass --retry-failed, or retune with --max-kl none."
     if baseline["outcome"] == "untried":
         return f"No answer: the baseline was not measured in time. Give it more: {_MORE_TIME}."
     if all(one["outcome"] == "untried" for one in tuning["candidates"] if one is not baseline):
@@ -129,7 +131,7 @@ def _what_was_passed_over(tuning: Tuning) -> Section:
     costs = {
         "quality": f"its KL is {nats(fastest['kl'] and fastest['kl']['value'])}",
         "memory": f"it takes {size(fastest['peak_memory_bytes'])}",
-        "unscored": "it has no quality score. --max-kl none would let it win",
+        "unscored": "it has no quality score. A new tune with --max-kl none would let it win",
     }
     looks = "looked faster" if tuning["best"] else "looked the fastest"
     return [Paragraph(f"{fastest['name']} {looks}, but {costs[fastest['outcome']]}.")]
@@ -172,7 +174,7 @@ def _legend(tuning: Tuning) -> list[str]:
     return [
         *([f"Limits: {listed(limits)}."] if limits else []),
         *(["The speedup with a 95% interval is from fresh trials, made after the race."] if fresh else []),
-        "Those with ~ are from the race, and are rough.",
+        "Those with ~ are from the race, and are rough. Memory is the highest of any trial.",
         f"It took {tuning['spent_s']:,.0f} s of {tuning['budget_s']:,.0f}.",
     ]
 
@@ -180,7 +182,9 @@ def _legend(tuning: Tuning) -> list[str]:
 def _untried(untried: Sequence[Candidate]) -> list[str]:
     counts = Counter(bool(one["held_back_by"]) for one in untried)
     built = [f"{counts[True]:,} that build on a loser"] if counts[True] else []
-    late = [f"{counts[False]:,} for lack of time ({_MORE_TIME})"] if counts[False] else []
+    was_stopped = any(one["reason"] == STOPPED_FIRST for one in untried)
+    why = f"as {STOPPED_FIRST}" if was_stopped else f"for lack of time ({_MORE_TIME})"
+    late = [f"{counts[False]:,} {why}"] if counts[False] else []
     return [f"Not tried: {' and '.join(late + built)}."] if untried else []
 
 

@@ -170,6 +170,7 @@ _COMPARISONS = {
 
 _RUN = {
     "single_trial.asked": "{rows_have} one trial, and so no interval. Raise -n.",
+    "single_trial.stopped": "{rows_have} one trial so far, and so no interval.",
     "single_trial.no_time": (
         "{rows_have} one trial, and so no interval. There was time for only one: raise --max-time, or set -n."
     ),

@@ -28,6 +28,7 @@ def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     notices = []
     if single := [row for row in measured if row["trials"] == 1 and not _has_an_interval(row)]:
         kind = "single_trial.asked" if budget.num_trials else "single_trial.no_time"
+        kind = kind if run.finished else "single_trial.stopped"
         notices.append(notice(kind, count=len(single), rows=len(rows)))
 
     widest = [max((relative_width(row["metrics"][name]) or 0, name) for name in _leading(run, row)) for row in measured]

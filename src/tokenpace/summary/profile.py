@@ -17,7 +17,7 @@ from tokenpace.summary.profile_schema import Difference, OperatorFigures, PartFi
 from tokenpace.summary.schema import Analysis
 
 _MOST_OPERATORS = 10
-_MOST_MISMATCH = 0.15
+MOST_MISMATCH = 0.15
 _MOST_UNPLACED = 0.5
 _LEAST_PAIRS = 6  # to blame the hooks, since a few passes can agree by luck
 
@@ -91,7 +91,7 @@ class _Profile:
         if self.phase == "prefill" and any(job.took_turns for job in self.run.part_times(self.variant, self.case)):
             return False
         is_sure = len(self.neighbours) >= _LEAST_PAIRS and (self.ratio["low"] or 0) > 1
-        return is_sure and (self.ratio["value"] or 0) > 1 + _MOST_MISMATCH
+        return is_sure and (self.ratio["value"] or 0) > 1 + MOST_MISMATCH
 
     @property
     def mismatch(self) -> float:
@@ -211,7 +211,7 @@ def _notices(profiles: Sequence[_Profile], has_variants: bool) -> Iterator[Notic
     # Only a step has unprofiled neighbours near enough in time for this to be the profile's fault.
     apart = [one for one in profiles if one.phase == "decode" and not one.was_slowed]
     worst = max(apart, key=lambda one: abs(one.mismatch), default=None)
-    if worst and abs(worst.mismatch) > _MOST_MISMATCH:
+    if worst and abs(worst.mismatch) > MOST_MISMATCH:
         yield notice("parts_mismatch", share=1 + worst.mismatch, **where(worst))
     worst = max(profiles, key=lambda one: one.seconds["other"] / one.total, default=None)
     if worst and (share := worst.seconds["other"] / worst.total) > _MOST_UNPLACED:

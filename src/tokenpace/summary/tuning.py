@@ -13,7 +13,7 @@ from tokenpace.summary import recipes, rows
 from tokenpace.summary.names import named
 from tokenpace.summary.quality import add_quality
 from tokenpace.summary.schema import Analysis, Comparison, Figures
-from tokenpace.summary.tuning_schema import Candidate, Outcome, Tuning
+from tokenpace.summary.tuning_schema import STOPPED_FIRST, Candidate, Outcome, Tuning
 
 _ORDER: dict[Outcome, int] = {"best": 0, "close": 1, "slower": 1, "unfinished": 1, "untried": 3}
 
@@ -123,7 +123,7 @@ class _Result:
             if parent := self._held_back_by(name):
                 return "untried", f"it builds on {parent}, which lost"
             is_out_of_time = self._run.finished and not standings.has_no_reference
-            return "untried", "the budget ran out" if is_out_of_time else "the search stopped first"
+            return "untried", "the budget ran out" if is_out_of_time else STOPPED_FIRST
         if not self._best:
             return ("unscored", "no time to score it") if self._is_decided else ("unfinished", "the race did not end")
         if name == self._finalist:

@@ -7,6 +7,7 @@ from tokenpace.records import Settings
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.speedups import Verdict
 
+STOPPED_FIRST = "the search stopped first"  # the reason for a candidate that was untried, with time left
 Outcome = Literal["best", "slower", "close", "untried", "unfinished"] | Bar
 
 

@@ -158,12 +158,16 @@ def _search_end(level: ServiceLevel) -> str:
         spent = time_taken(search["max_seconds"])
         return f"The search used up its {spent} before it was done: raise --max-search-time, and add --resume."
     if search["stopped_by"] == "outage":
-        return "The search stopped, as every request of its last trial failed: check the server, and add --retry-failed."
+        return (
+            "The search stopped, as every request of its last trial failed: check the server, and add --retry-failed."
+        )
     if search["stopped_by"] == "lost_client":
         return "The search stopped, as a client died: add --resume."
     if not search["finished"]:
         return "The search was stopped before it was done."
-    return f"The search took {search['probes']} probe{'s' * (search['probes'] != 1)} and {time_taken(search['seconds'])}."
+    return (
+        f"The search took {search['probes']} probe{'s' * (search['probes'] != 1)} and {time_taken(search['seconds'])}."
+    )
 
 
 def _doubt(level: ServiceLevel) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tokenpace.records.profile import Phase
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.profile_view import PASS_NAMES, Breakdown, Group, groups, milliseconds, share_text, with_range
+from tokenpace.summary.profile import MOST_MISMATCH
 from tokenpace.summary.profile_schema import Difference
 from tokenpace.summary.schema import Figures
 from tokenpace.summary.sentences import listed
@@ -36,10 +37,13 @@ def _split(group: Group, one: Breakdown, has_variants: bool) -> str:
     """As in "Decoding takes 98 ms a step: 52% mlp, 30% attention and 9% head"."""
     parts = sorted(one.parts.values(), key=lambda part: -part["share"])[:_MOST_NAMED]
     shares = listed(f"{part['share']:.0%} {part['part']}" for part in parts if part["share"] >= _LEAST_NAMED_SHARE)
-    time = milliseconds(one.whole["unprofiled_ms"]["value"] or one.whole["parts_ms"])
+    profiled = one.whole["parts_ms"]
+    usual = one.whole["unprofiled_ms"]["value"] or profiled
+    is_apart = abs(profiled / usual - 1) > MOST_MISMATCH
+    caveat = f" The shares are rough, as they are of profiled passes that took {milliseconds(profiled)} ms." * is_apart
     subject = "Decoding" if group.phase == "decode" else "Prefill"
     owner = f" with {one.name}" if has_variants else ""
-    return f"{subject}{owner} takes {time} ms{' a step' * (group.phase == 'decode')}: {shares}."
+    return f"{subject}{owner} takes {milliseconds(usual)} ms{' a step' * (group.phase == 'decode')}: {shares}.{caveat}"
 
 
 def _work(group: Group, has_variants: bool) -> Iterator[str]:
