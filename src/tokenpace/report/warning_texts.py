@@ -111,6 +111,10 @@ _SERVERS = {
         "stamped tokens {mean_ms:.1f} ms late on average and {p99_ms:.0f} ms at p99, and used {client_cores:.0%} of a "
         "core. Spread the load over more processes with --clients, and give each a core of its own."
     ),
+    "client_saturated.crowded": (
+        "In {late} of {trials} trials, as at {case}, the clients filled a machine's cores. If the server is on that "
+        "machine they slowed it, and it is faster than shown. Give each client a core that the server does not use."
+    ),
 }
 
 _MACHINE = {

@@ -87,7 +87,7 @@ _PHRASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "noisy": _noise,
     "busy_machine": _busy,
     "cpu_quota": lambda fields: {"whole": max(1, int(fields["quota"]))},
-    "client_saturated": _lag,
+    "client_saturated": lambda fields: _lag(fields) if "client_lag_mean_s" in fields else {},
     "requests_failed": lambda fields: {"causes": listed(fields["causes"])},
     "environment_differs": _changes,
 }

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tokenpace.summary.schema import Row
 
 _MOST_BUSY = 0.9
 _MOST_WAIT_SECONDS = 0.5
+_LEAST_WALL_SECONDS = 1  # The kernel counts CPU time in steps of 10 ms.
 _TEMPLATE_TOKENS = 64  # A template's opening is in the cache, beyond any sharing that was asked for.
 _UNASKED_HITS = 0.02
 
@@ -34,6 +36,13 @@ def _is_saturated(trial: Trial) -> bool:
         "client_lag_p99_s": max(0.005, 0.1 * ttft),
     }
     return any(trial.readings.get(name, 0) > limit for name, limit in limits.items())
+
+
+def _is_crowded(trial: Trial) -> bool:
+    """Return whether several clients filled a machine's cores. Each may keep up, while they starve a server there."""
+    own, busy, wall = (trial.readings.get(key, 0) for key in ("worker_cpu_s", "machine_cpu_s", "wall_s"))
+    is_full = wall > _LEAST_WALL_SECONDS and busy > _MOST_BUSY * wall * trial.readings.get("cores", inf)
+    return bool(trial.part_readings) and is_full and own > busy / 2
 
 
 def serving_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
@@ -67,6 +76,8 @@ def _saturation(trials: Sequence[Trial]) -> Iterator[Notice]:
     if late := list(filter(_is_saturated, trials)):
         worst = max(late, key=lambda trial: trial.readings.get("client_lag_p99_s", 0))
         yield notice("client_saturated", late=len(late), trials=len(trials), case=str(worst.case), **worst.readings)
+    elif crowded := list(filter(_is_crowded, trials)):
+        yield notice("client_saturated.crowded", late=len(crowded), trials=len(trials), case=str(crowded[0].case))
 
 
 def _late_starts(trials: Sequence[Trial]) -> Iterator[Notice]:
