@@ -1,5 +1,6 @@
 """Which of a cluster's devices one run uses, and what a case on one of them knows of the rest."""
 
+import pytest
 from helpers import made_run
 
 from tokenpace.cluster.devices import Device, chosen
@@ -9,6 +10,7 @@ from tokenpace.results.writing import ResultsFile
 from tokenpace.runner.here import Work
 from tokenpace.runner.tasks import OneCase
 from tokenpace.stats.multiplicity import paired_alpha
+from tokenpace.worker.protocol import Failed
 
 MACHINE = {"cpu": "made up", "cores": 2, "gpus": [], "driver": None, "memory_bytes": 8 << 30}
 CASES = [Case(8, 5, batch_size=size) for size in (1, 2, 3)]
@@ -50,3 +52,14 @@ def test_a_case_is_held_against_the_limits_of_its_own_device():
         limits = bandwidth and {"a": DeviceLimits("cpu", bandwidth, {"float32": 1e9})}
         run.add(Placed(case, "node", [], None, run.budget, limits))
     assert [run.limits_in(case)["a"].bandwidth for case in CASES[:2]] == [1e9, 2e9] and not run.limits_in(CASES[2])
+
+
+@pytest.mark.parametrize(("names", "status"), [(["a"], "out_of_memory"), (["a", "b"], "error")])
+def test_a_case_that_filled_its_node_blames_no_innocent_variant_and_is_not_resumed(names, status):
+    results = ResultsFile.create(None, made_run(CASES, names=names).header)
+    task = OneCase(Work(None, []), results, CASES[0])
+    task.begin(device("a"))
+    assert task.lose(Failed("out_of_memory", "memory there ran out"))
+    results.close()
+    assert {results.run.failure(name, CASES[0]).status for name in names} == {status}
+    assert not any(results.run.has_lost_a_client(name, CASES[0]) for name in names)

@@ -250,7 +250,7 @@ def test_a_node_that_dies_costs_its_case_alone(cluster):
     assert {(row["trials"], row["hardware"]["node"]) for row in tokenpace.read("run.jsonl").rows} == {(4, HEAD)}
 
 
-def test_a_long_call_to_a_device_that_died_while_idle_does_not_hang(cluster):
+def test_a_long_call_to_a_device_that_died_while_idle_does_not_hang_and_it_can_be_renewed(cluster):
     script = f"""
 import time
 from tokenpace.cluster.handle import Cluster
@@ -263,6 +263,10 @@ time.sleep(1)
 runner = cluster.start(device.place, {{}}, "the runner")
 runner.ask(Invoke("builtins", "len", (bytes(8 << 20),)))
 print(runner.receive().message)
+assert cluster.renew(device)
+runner = cluster.start(device.place, {{}}, "the runner")
+runner.ask(Invoke("builtins", "len", ("four",)))
+print("then", runner.receive().value)
 """
     done = subprocess.run(cluster.command(HEAD, sys.executable, "-c", script), capture_output=True, timeout=90)
-    assert b"Ray lost the runner" in done.stdout, done.stderr
+    assert b"Ray lost the runner" in done.stdout and b"then 4" in done.stdout, done.stderr

@@ -62,6 +62,10 @@ class Cluster:
         reserved: tuple[list[Device], list[str]] = self._call(Invoke(_RELAY, "reserve", (need,)))
         return reserved
 
+    def renew(self, device: Device) -> bool:
+        """Reserve a device again after Ray ended its keeper, and return whether that worked."""
+        return bool(self._call(Invoke(_RELAY, "renew", (device.place,))) == device.gpu_ids)
+
     def release(self, places: list[int]) -> None:
         self._call(Invoke(_RELAY, "release", (places,)))
 

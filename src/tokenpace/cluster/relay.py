@@ -18,7 +18,7 @@ from threading import Thread
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tokenpace.cluster import keeper
@@ -41,6 +41,7 @@ class _Placed:
 
 
 _placed: list[_Placed] = []
+_keeper_kinds: dict[str, Any] = {}  # by node, with the resources of one of its devices
 _worker_keys = count()
 
 
@@ -83,7 +84,8 @@ def reserve(need: Need) -> tuple[list[Device], list[str]]:
         cpus = node["Resources"]["CPU"] // shares or floor(100 * node["Resources"]["CPU"] / shares) / 100
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         kind = ray.remote(scheduling_strategy=there, num_cpus=cpus, num_gpus=gpus // shares, max_concurrency=4)
-        for actor in (kind(keeper.Keeper).remote() for _ in range(shares)):
+        _keeper_kinds[node["NodeID"]] = kind(keeper.Keeper)
+        for actor in (_keeper_kinds[node["NodeID"]].remote() for _ in range(shares)):
             asked[actor.describe.remote()] = (actor, node["NodeManagerAddress"])
     _, late = ray.wait(list(asked), num_returns=len(asked), timeout=_RESERVING_SECONDS) if asked else ([], [])
     for reference in late:
@@ -97,6 +99,18 @@ def reserve(need: Need) -> tuple[list[Device], list[str]]:
     found = [replace(one, shares_cpus=bool(one.gpu_ids) and keepers[one.node] > 1) for one in found]
     busy = list(dict.fromkeys(asked[reference][1] for reference in late))
     return sorted(found, key=str), busy
+
+
+def renew(place: int) -> list[str] | None:
+    """Put a new keeper where Ray ended one. Return the GPUs that it was given, or None if it did not start."""
+    old = _placed[place]
+    _placed[place] = new = replace(old, actor=_keeper_kinds[old.node].remote())
+    try:
+        device: Device = ray.get(new.actor.identify.remote(place, str(Path.cwd())), timeout=_PLACING_SECONDS)
+    except RayError:
+        ray.kill(new.actor)
+        return None
+    return device.gpu_ids
 
 
 def release(places: list[int]) -> None:
@@ -186,4 +200,6 @@ def attach(number: int, settings: Settings, who: str, descriptor: int) -> None:
 def _failure(who: str, error: Exception) -> Failed:
     if isinstance(cause := getattr(error, "cause", None), InputError):
         return Failed(None, f"{who}: {cause}", is_death=True)
+    if isinstance(error, OutOfMemoryError):
+        return Failed("out_of_memory", f"Ray ended {who}, as memory there ran out", is_death=True, is_lost=True)
     return Failed("error", f"Ray lost {who}, or its node ({type(error).__name__})", is_death=True, is_lost=True)

@@ -27,7 +27,7 @@ def start_on(cluster: Cluster, device: Device, function: str, *arguments: Any) -
 
 
 class Dealer:
-    """A device that dies or refuses its task is not used again. The others go on."""
+    """A device whose node dies, or that refuses its task, is not used again. The others go on."""
 
     def __init__(
         self, cluster: Cluster, devices: Sequence[Device], results: Results, redactor: Redactor, display: Display
@@ -122,7 +122,11 @@ class Dealer:
             return
         why = self._redactor.text(failure.message).rstrip(".")
         if failure.status:
-            self._can_end &= task.lose(why)
+            self._can_end &= task.lose(replace(failure, message=why))
+            if failure.status == "out_of_memory" and self._cluster.renew(device):  # Its node lives on.
+                self._free.append(device)
+                self._display.stage(why)
+                return
         else:
             self._refusals.append(f"on {device}: {why}")
             self._waiting.append(task)

@@ -9,8 +9,10 @@ from tokenpace.records import Case, End, Experiment, Failure, Loaded, Placed, Re
 from tokenpace.results.writing import Results
 from tokenpace.runner.here import Work
 from tokenpace.worker.interrupts import uninterrupted
+from tokenpace.worker.protocol import Failed
 
 _LOST_CASE = "Its case is lost: add --resume to measure it again."
+_ANY_VARIANT = "Any variant may be the cause: measure this case with each alone."
 
 
 class Task:
@@ -32,8 +34,8 @@ class Task:
         if not isinstance(record, End):
             self.results.add(record)
 
-    def lose(self, why: str) -> bool:
-        """Note that its device died, and return whether the run can still come to its end."""
+    def lose(self, death: Failed) -> bool:
+        """Note that its process died, and return whether the run can still come to its end."""
         return False
 
 
@@ -92,11 +94,17 @@ class OneCase(Task):
         else:
             self._records.append(record)
 
-    def lose(self, why: str) -> bool:
+    def lose(self, death: Failed) -> bool:
         if self._case in self.results.run.placed:  # What an earlier budget gave still stands.
             return False
-        message, names = f"{why.rstrip('.')}. {_LOST_CASE}", self.results.run.experiment.names
-        self._records = [Failure(name, self._case, "error", message, lost_client=True) for name in names]
+        names = self.results.run.experiment.names
+        if death.status != "out_of_memory":
+            failure = Failure("", self._case, "error", f"{death.message}. {_LOST_CASE}", lost_client=True)
+        elif len(names) > 1:
+            failure = Failure("", self._case, "error", f"{death.message}. {_ANY_VARIANT}")
+        else:
+            failure = Failure("", self._case, "out_of_memory", death.message)
+        self._records = [replace(failure, variant=name) for name in names]
         self._save(_placed(self._case, self._device, self.results.run))
         return True
 
