@@ -51,8 +51,10 @@ class _Tap(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         now = perf_counter()
-        if self._early_reads_left:
-            self._count_early_read()
+        if self._early_reads_left > 1:
+            self._early_reads_left -= 1
+        elif self._early_reads_left:
+            self._stop_early_reads()
         elif now > self._first_reads.next_look:
             self._first_reads.look(now)
         opening = _OPENINGS.get(len(data))
@@ -70,14 +72,10 @@ class _Tap(asyncio.Protocol):
         if not wants_more:
             self._end()
 
-    def _count_early_read(self) -> None:
-        self._early_reads_left -= 1
-        if not self._early_reads_left:
-            self._first_reads.forget(self._descriptor)
-
     def _stop_early_reads(self) -> None:
-        while self._early_reads_left:
-            self._count_early_read()
+        if self._early_reads_left:
+            self._early_reads_left = 0
+            self._first_reads.forget(self._descriptor)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._stop_early_reads()

@@ -116,8 +116,9 @@ def judge(run: Run, variant: str, case: Case) -> Judgement | None:
         is_sure = luck[worst] < _DOUBT or requests >= slo.requests_needed()
         if worst == EVERY_LIMIT:
             worst = max((name for name in slo.limits if "." not in name), key=misses.__getitem__)
-        held_back = sum(int(np.count_nonzero(Requests.of(slo.judged(trial)).is_held_back)) for trial in trials)
-        return Judgement(worst, is_sure, requests, within, held_back if worst.startswith("tpot") else 0)
+        judged = (Requests.of(slo.judged(trial)) for trial in trials if worst.startswith("tpot"))
+        held_back = sum(int(np.count_nonzero(one.is_held_back)) for one in judged)
+        return Judgement(worst, is_sure, requests, within, held_back)
     problem = _load_problem(trials)
     if problem and not (problem == NOT_STEADY and run.header.format == 1):  # Its trials were never sized for that.
         return Judgement(problem, False, requests, within)

@@ -74,7 +74,7 @@ def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
     total = (len(plan.variant) or 1) * prod(map(len, vary.values()))
     if total > MAX_VARIANTS:
         raise InputError(f"that is {total:,} variants, and the limit is {MAX_VARIANTS}")
-    found, has_objects = [], _has_model_objects(plan)
+    found, has_objects = [], has_model_objects(plan)
     for listed, picks in product(plan.variant or [{}], product(*vary.values())):
         for key in listed.keys() & vary.keys():
             raise InputError(f"{key} is both in a --variant and varied")
@@ -90,7 +90,7 @@ def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
     return found
 
 
-def _has_model_objects(plan: Plan) -> bool:
+def has_model_objects(plan: Plan) -> bool:
     """Whether any variant is one. A shared tokenizer object is then theirs, and the other variants use their own."""
     models = [*plan.vary.get("model", []), *(one.get("model") for one in (plan.set, *plan.variant))]
     return any(isinstance(model, Object) for model in models)

@@ -112,9 +112,9 @@ def _cluster_text(figures: Figures) -> str:
 def _spread_text(figures: Figures) -> str:
     """Say which devices of a cluster measured the rows, if any did."""
     devices = list(dict.fromkeys(tables.device_of(row) for row in figures["rows"] if "hardware" in row))
-    if len(devices) > 1:
-        return f"{len(devices)} devices of a Ray cluster"
-    return "".join(f"{device} of a Ray cluster" for device in devices)
+    if not devices:
+        return ""
+    return f"{len(devices)} devices of a Ray cluster" if len(devices) > 1 else f"{devices[0]} of a Ray cluster"
 
 
 def _fixed_sizes(figures: Figures) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 from tokenpace.cluster import devices
 from tokenpace.cluster.devices import Device, Need
 from tokenpace.cluster.handle import Cluster
-from tokenpace.engines.objects import Object
 from tokenpace.errors import InputError
 from tokenpace.plan import grid
 from tokenpace.plan.options import Plan, RunPlan
@@ -27,10 +26,10 @@ class Spread:
     """The `Site` that a cluster is."""
 
     def __init__(self, plan: RunPlan, display: Display) -> None:
-        given = _typed_settings(plan)
-        if any(isinstance(settings.get("model"), Object) for settings in given):
+        if grid.has_model_objects(plan):
             raise InputError("a model object is measured in this process, and not on a cluster: give --ray its name")
         assert plan.ray
+        given = _typed_settings(plan)
         self._display = display
         self._redactor = Redactor(given)
         self._cluster = Cluster(plan.ray, lambda line: display.log(self._redactor.text(line)))

@@ -14,7 +14,7 @@ from tokenpace.summary.schema import Row
 _TOLERATED = 0.05  # where no precision was aimed at
 _BUSY_CORES = 0.15
 _STOLEN_CORES = 0.05
-_LEAST_WALL_SECONDS = 1  # the kernel counts CPU time in steps of 10 ms
+LEAST_WALL_SECONDS = 1  # the kernel counts CPU time in steps of 10 ms
 
 
 def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
@@ -77,7 +77,7 @@ def _cause(trials: Sequence[Trial], speeds: Sequence[float], is_server: bool) ->
 
     wall = total("wall_s") or 1
     own, stolen = total("worker_cpu_s") / wall, total("stolen_cpu_s") / wall
-    others = total("machine_cpu_s") / wall - own if wall > _LEAST_WALL_SECONDS else 0
+    others = total("machine_cpu_s") / wall - own if wall > LEAST_WALL_SECONDS else 0
     if is_server and len(trials) < 6:
         return "few_requests", sum(len(trial.traces) for trial in trials)
     if len(speeds) < 6:

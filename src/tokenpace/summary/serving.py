@@ -16,11 +16,11 @@ from tokenpace.metrics.requests import Requests, median_count
 from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Notice, Run, Trial, first_few, notice
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT
+from tokenpace.summary.noise import LEAST_WALL_SECONDS
 from tokenpace.summary.schema import Row
 
 _MOST_BUSY = 0.9
 _MOST_WAIT_SECONDS = 0.5
-_LEAST_WALL_SECONDS = 1  # The kernel counts CPU time in steps of 10 ms.
 _TEMPLATE_TOKENS = 64  # A template's opening is in the cache, beyond any sharing that was asked for.
 _UNASKED_HITS = 0.02
 
@@ -41,7 +41,7 @@ def _is_saturated(trial: Trial) -> bool:
 def _is_crowded(trial: Trial) -> bool:
     """Return whether several clients filled a machine's cores. Each may keep up, while they starve a server there."""
     own, busy, wall = (trial.readings.get(key, 0) for key in ("worker_cpu_s", "machine_cpu_s", "wall_s"))
-    is_full = wall > _LEAST_WALL_SECONDS and busy > _MOST_BUSY * wall * trial.readings.get("cores", inf)
+    is_full = wall > LEAST_WALL_SECONDS and busy > _MOST_BUSY * wall * trial.readings.get("cores", inf)
     return bool(trial.part_readings) and is_full and own > busy / 2
 
 
