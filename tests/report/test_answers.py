@@ -94,13 +94,21 @@ def test_a_crossover_is_the_headline():
         ({"more_seconds": 100}, "About 2 min more"),
         ({"more_seconds": 1e5}, "out of reach"),
         ({}, "out of reach"),
+        ({"trials": 2}, "too few trials"),
+        ({"trials": 2, "more_seconds": 1e5}, "out of reach"),
         ({"method": "files"}, "one run"),
         ({"speedup": {"value": 3.86, "low": None, "high": None}}, "too few trials"),
     ],
 )
 def test_what_would_settle_a_tie(changes, words):
     unclear = {"method": "trials", "case": {}, "more_seconds": None, "speedup": {"value": 1, "low": 0.9, "high": 1.1}}
-    assert words in what_would_settle([unclear | changes])
+    assert words in what_would_settle([unclear | {"trials": 40} | changes])
+
+
+def test_a_short_run_does_not_say_that_a_verdict_is_out_of_reach():
+    text = printed(race({"a": [1], "b": [1.01]}, trials=3, jitter=0.002), details=True)
+    assert "unclear: too few trials" in text
+    assert "out of reach" not in text
 
 
 def test_no_ratio_is_printed_from_one_trial():

@@ -8,11 +8,11 @@ from tokenpace.policies import stepping
 from tokenpace.policies.budget import MOST_TRIALS, remaining, round_count, round_is_done, seconds_spent
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
+from tokenpace.stats.speedups import LEAST_TRIALS_FOR_ROUNDS
 from tokenpace.stats.stopping import is_settled
 
 COMPARING_ROUNDS = 6
 MOST_COMPARING_ROUNDS = 20
-_LEAST_TRIALS_A_ROUND = 3  # with fewer, restarts would be most of the run
 _LEAST_ROUND_SECONDS = 3
 _RESTARTS_A_ROUND = 3  # a round's trials take at least so many times as long as its restart
 
@@ -42,7 +42,7 @@ def rounds(run: Run) -> list[Round]:
     Identical processes differ in speed for as long as they live, and only restarting them reveals that.
     """
     compares = COMMANDS[run.experiment.command].restarts_workers and len(run.experiment.variants) > 1
-    is_long = (run.budget.num_trials or MOST_TRIALS) >= COMPARING_ROUNDS * _LEAST_TRIALS_A_ROUND
+    is_long = (run.budget.num_trials or MOST_TRIALS) >= LEAST_TRIALS_FOR_ROUNDS
     total = round_count(run, _affordable_rounds(run) if compares and is_long else 1)
     return [Round(number, total, number) for number in range(total)]
 

@@ -8,7 +8,7 @@ from tokenpace.naming import device_name
 from tokenpace.records import Case, CommandName
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, duration, number, percent, ratio, size, with_interval
-from tokenpace.report.settling import seconds_to_settle
+from tokenpace.report.settling import is_too_short, seconds_to_settle
 from tokenpace.summary.schema import Comparison, Figures, Row, VariantInfo
 from tokenpace.summary.sentences import is_vague
 
@@ -212,6 +212,8 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
             return one["verdict"]
         if one["method"] == "files":
             return "unclear: put both in one run"
+        if is_too_short(one):
+            return "unclear: too few trials"
         seconds = seconds_to_settle([one])
         return f"unclear: about {duration(seconds)} more" if seconds else "unclear: out of reach"
 

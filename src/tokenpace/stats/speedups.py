@@ -17,6 +17,7 @@ Method = Literal["steps", "trials", "files"]
 # It is the most that has been seen (docs/performance.md), and stands in where a run has too few rounds to tell.
 PROCESS_DEVIATION = 0.017
 ROUNDS_THAT_TELL = 4
+LEAST_TRIALS_FOR_ROUNDS = 18  # With fewer, restarts would be most of the run, so by default it has one round.
 _MOST_ADVISED = 10_000
 
 

@@ -91,6 +91,7 @@ def comparison(
         speedup=speedup.overall.figure(),
         verdict=verdict,
         method=speedup.method,
+        trials=speedup.trials,
         more_trials=more_trials,
         more_seconds=more_trials and spent * more_trials / speedup.trials,
     )

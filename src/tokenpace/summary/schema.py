@@ -89,6 +89,7 @@ class Comparison(TypedDict):
     speedup: Figure
     verdict: Verdict
     method: Method
+    trials: int  # of each side
     more_trials: int | None
     more_seconds: float | None  # of --max-time, for those trials
 
