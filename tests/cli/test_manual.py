@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 
 import pytest
+from helpers import ROOT
 from typer.main import get_command
 
-from helpers import ROOT
 from tokenpace.cli import commands
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
