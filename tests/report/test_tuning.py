@@ -11,6 +11,7 @@ from simulated_tune import MIB, Machine, Made, Simulation, begun, simulate
 
 import tokenpace
 from tokenpace.api import Summary
+from tokenpace.records.tuning import Final
 from tokenpace.summary.single import summarize
 
 FIELD = {"base": Made(), "quick": Made(2, mib=300), "near": Made(1.7), "broken": Made(3, kl=0.4, mib=200)}
@@ -90,3 +91,29 @@ def test_a_saved_tune_can_be_compared_and_has_one_baseline():
         assert measured == finalists and summary.exit_code == 0 and summary.render(details=True)
     with pytest.raises(tokenpace.InputError, match="one baseline alone"):
         tokenpace.read(file, baseline=tuning["finalist"])
+
+
+def screened_alone(truths, **options):
+    """A tune on a calm machine whose race ended once each candidate had had one trial, alone."""
+    simulation = Simulation(begun(truths, max_kl=None, **options), truths, Machine(0, wander=0, process=0))
+    simulation.follow(len(truths)).add(Final(["base", "twin"], 30))
+    return summary_of(simulation.follow())
+
+
+def test_a_candidate_far_behind_after_one_trial_is_not_called_close():
+    summary = screened_alone({"base": Made(), "twin": Made(), "near": Made(0.97), "far": Made(0.6), "last": Made(0.45)})
+    found = {one["name"]: (one["outcome"], one["reason"]) for one in summary.to_dict()["tuning"]["candidates"]}
+    assert found["near"] == ("close", "too close to call")
+    assert found["far"] == ("close", "looked slower, in too few trials to be sure")
+    assert found["last"] == ("slower", "slower")
+
+
+@pytest.mark.parametrize(("speed", "cell", "is_named"), [(1.02, "~1x", False), (1.3, "~1.3x", True)])
+def test_a_barred_candidate_looked_faster_only_if_its_row_shows_that(speed, cell, is_named):
+    text = screened_alone({"base": Made(), "twin": Made(), "big": Made(speed, mib=900)}, max_memory=600 * MIB).render()
+    assert re.search(f"big +{cell} ", text) and ("big looked faster" in text) == is_named
+
+
+def test_with_no_answer_a_candidate_behind_the_baseline_did_not_look_the_fastest():
+    assert "looked the fastest" not in text_of({"base": Made(), "slow": Made(0.6)}, max_memory=100 * MIB)
+    assert "quick looked the fastest" in text_of({"base": Made(), "quick": Made(2)}, max_memory=100 * MIB)

@@ -15,6 +15,7 @@ __all__ = [
     "rough",
     "size",
     "time_taken",
+    "two_digits",
     "with_interval",
 ]
 
@@ -31,9 +32,13 @@ def number(value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
 def rough(value: float | None) -> str:
     """A figure that is known only roughly, to two digits."""
-    return NOTHING if value is None else f"~{float(f'{value:.2g}'):,.10g}"
+    return NOTHING if value is None else f"~{two_digits(value):,.10g}"
 
 
 def with_interval(figure: Figure, unit: str = "") -> str:

@@ -8,7 +8,7 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.report import tables
 from tokenpace.report.document import Paragraph, Section, Table, column
 from tokenpace.report.heading import heading, short_heading
-from tokenpace.report.numbers import NOTHING, rough, size, with_interval
+from tokenpace.report.numbers import NOTHING, rough, size, two_digits, with_interval
 from tokenpace.summary.quality import kl_text, nats
 from tokenpace.summary.schema import Figures
 from tokenpace.summary.sentences import is_vague, listed, ratio
@@ -16,6 +16,8 @@ from tokenpace.summary.tuning_schema import STOPPED_FIRST, Candidate, Tuning
 
 _LONGEST_REASON = 110  # characters in the table; --details has the whole
 _MIGHT_HAVE_WON = {"close", "failed", "timeout", "unscored", "unfinished", "incomparable"}
+_LIMITS = {"quality", "memory", "unscored"}  # the outcomes of a candidate that a limit ruled out
+_CLEARLY_AHEAD = 1.05
 _COSTLY_SCORING = 0.25  # of the budget
 _MORE_TIME = "--resume with a higher --budget"
 
@@ -118,15 +120,16 @@ def _ran_out(tuning: Tuning) -> bool:
 
 
 def _what_was_passed_over(tuning: Tuning) -> Section:
-    """Name the fastest candidate that a limit ruled out, if it was faster than the best."""
+    """Name the fastest candidate that a limit ruled out, if its row shows it clearly ahead."""
 
     def speed(one: Candidate) -> float:
         return (one["speedup"] and one["speedup"]["value"]) or 0
 
-    floor = speed(_named(tuning, tuning["best"])) if tuning["best"] else 0
-    barred = (one for one in tuning["candidates"] if one["outcome"] in ("quality", "memory", "unscored"))
-    fastest = max((one for one in barred if one["name"] != tuning["baseline"]), key=speed, default=None)
-    if not fastest or speed(fastest) <= floor:
+    candidates = tuning["candidates"]
+    barred = [one for one in candidates if one["outcome"] in _LIMITS and one["name"] != tuning["baseline"]]
+    rivals = [_named(tuning, tuning["best"])] if tuning["best"] else [one for one in candidates if one not in barred]
+    fastest, to_beat = max(barred, key=speed, default=None), max(map(speed, rivals))
+    if not (fastest and to_beat) or two_digits(speed(fastest)) <= _CLEARLY_AHEAD * to_beat:
         return []
     costs = {
         "quality": f"its KL is {nats(fastest['kl'] and fastest['kl']['value'])}",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from math import exp
+from math import exp, log
 
 from tokenpace.errors import InputError
 from tokenpace.policies import final
@@ -16,6 +16,7 @@ from tokenpace.summary.schema import Analysis, Comparison, Figures
 from tokenpace.summary.tuning_schema import STOPPED_FIRST, Candidate, Outcome, Tuning
 
 _ORDER: dict[Outcome, int] = {"best": 0, "close": 1, "slower": 1, "unfinished": 1, "untried": 3}
+_CLOSE = log(1.1)  # A candidate whose figure is further than this from the best's is not called close.
 
 
 def summarize(run: Run, baseline: str | None, compare: Callable[[Run, str | None], Analysis]) -> Analysis:
@@ -137,7 +138,16 @@ class _Result:
             return "unscored", "no time to score it"
         if not standings.may_beat(leader, name):
             return "unfinished", "no time for a final"
-        return "close", "too close to call"
+        return "close", self._why_undecided(name, self._best)
+
+    def _why_undecided(self, name: str, best: str) -> str:
+        """Say why a candidate was not told from the best. With few trials, even a wide gap can be noise."""
+        gap, _ = self._standings.speeds.lead(name, best)
+        if best == self._baseline and (speedup := self._speedup(name)) and speedup["value"]:
+            gap = log(speedup["value"])  # The reason has to agree with the figure beside it.
+        if abs(gap) <= _CLOSE:
+            return "too close to call"
+        return f"looked {'slower' if gap < 0 else 'faster'}, in too few trials to be sure"
 
     def _held_back_by(self, name: str) -> str | None:
         """The candidate that lost, among those that this one builds on, however indirectly."""
