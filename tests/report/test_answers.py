@@ -154,6 +154,15 @@ def test_rough_rows_of_a_stepped_run_do_not_contradict_its_speedup():
     )
 
 
+@pytest.mark.parametrize(("steps", "cell", "amount"), [(8, "~32", "about $32"), (0, "31.7", "$31.7")])
+def test_a_cost_is_told_with_the_digits_of_its_table(steps, cell, amount):
+    run = race({"a": [1], "b": [2]}, jitter=1e-5, steps=steps)
+    for loaded in run.loaded.values():
+        loaded.settings["price"] = 0.3428
+    (costs,) = (one for one in ranked_table(figures_of(run)).columns if one.title.startswith("cost"))
+    assert costs.cells[0] == cell and f"a million generated tokens cost {amount}, at $0.34 an hour." in said(run)
+
+
 @pytest.mark.parametrize("steps", [0, 8])
 def test_another_baseline_gives_what_a_run_with_that_baseline_would(steps):
     run = race({"a": [1], "b": [2], "c": [3]}, steps=steps)

@@ -117,3 +117,11 @@ def test_a_barred_candidate_looked_faster_only_if_its_row_shows_that(speed, cell
 def test_with_no_answer_a_candidate_behind_the_baseline_did_not_look_the_fastest():
     assert "looked the fastest" not in text_of({"base": Made(), "slow": Made(0.6)}, max_memory=100 * MIB)
     assert "quick looked the fastest" in text_of({"base": Made(), "quick": Made(2)}, max_memory=100 * MIB)
+
+
+def test_a_price_gives_the_cost_of_the_best():
+    run = simulate({"base": Made(), "quick": Made(2)}, wander=0).run
+    assert "$" not in summary_of(run).render()
+    for loaded in run.loaded.values():
+        loaded.settings["price"] = 0.96  # The best makes 16 tokens in 0.6 s, so a million take 10.4 hours.
+    assert "A million generated tokens cost about $10, at $0.96 an hour." in " ".join(summary_of(run).render().split())

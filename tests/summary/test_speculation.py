@@ -65,8 +65,9 @@ def test_a_draft_that_can_grow_is_not_held_to_its_first_length():
 
 
 def test_turns_by_the_clock_give_the_ratio_of_speeds_and_not_of_steps():
-    comparisons = figures_of(run_of(turns={"plain": 22, "drafting": 22}))["comparisons"]
-    (decode,) = [one for one in comparisons if one["metric"] == "decode_tps"]
+    figures = figures_of(run_of(turns={"plain": 22, "drafting": 22}))
+    assert any("3.00" in column.cells for column in ranked_table(figures).columns)  # A count of tokens is not rough.
+    (decode,) = [one for one in figures["comparisons"] if one["metric"] == "decode_tps"]
     assert decode["method"] == "steps" and decode["speedup"]["value"] == pytest.approx(0.75, rel=0.01)
 
 

@@ -13,6 +13,7 @@ from tokenpace.summary.schema import Comparison, Figures, Ranking, Row
 from tokenpace.summary.sentences import distinct, listed
 
 TIE_MARK = "="
+_UNTIMED_UNITS = ("bytes", "share", "tok/step")  # Timing noise does not touch these, so they are never rough.
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ def legend(figures: Figures) -> str:
     return " ".join(parts)
 
 
+def is_rough(row: Row, figures: Figures) -> bool:
+    """Whether the table marks this row's timings as rough."""
+    return any(line.is_rough for line in _lines(figures) if line.row is row)
+
+
 def _lines(figures: Figures) -> list[_Line]:
     """The rows by case: each ranking's in its order, and then those that have no place."""
     rows = {(row["variant"], str(row["case"])): row for row in figures["rows"]}
@@ -126,7 +132,7 @@ def _metrics(figures: Figures, lines: Sequence[_Line]) -> list[Metric]:
 def _metric_column(metric: Metric, lines: Sequence[_Line], figures: Figures) -> Column:
     is_judged = tables.has_interval(metric, figures["command"])
     plain = tables.metric_column(metric, [line.row for line in lines], has_intervals=is_judged)
-    if metric.unit in ("bytes", "share"):
+    if metric.unit in _UNTIMED_UNITS:
         return plain
     values = (line.row["metrics"][metric.name]["value"] for line in lines)
     cells = [

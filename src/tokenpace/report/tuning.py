@@ -6,9 +6,12 @@ from dataclasses import replace
 
 from tokenpace.metrics.table import METRICS
 from tokenpace.report import tables
+from tokenpace.report.answers import cost
+from tokenpace.report.answers.speed import value
 from tokenpace.report.document import Paragraph, Section, Table, column
 from tokenpace.report.heading import heading, short_heading
 from tokenpace.report.numbers import NOTHING, rough, size, two_digits, with_interval
+from tokenpace.summary import prices
 from tokenpace.summary.quality import kl_text, nats
 from tokenpace.summary.schema import Figures
 from tokenpace.summary.sentences import is_vague, listed, ratio
@@ -87,7 +90,7 @@ def _baseline_stands(tuning: Tuning) -> tuple[str, list[str]]:
 
 
 def _figures_of(figures: Figures, tuning: Tuning, best: Candidate) -> str:
-    """The best candidate's own speed, memory and quality."""
+    """The best candidate's own speed, memory, quality and cost."""
     rows = (row for row in figures["rows"] if row["variant"] == best["name"] and row["trials"])
     metric, row = METRICS[tuning["goal"]], next(rows, None)
     facts = [f"{metric.label} {with_interval(row['metrics'][metric.name], metric.unit)}"] if row else []
@@ -96,8 +99,13 @@ def _figures_of(figures: Figures, tuning: Tuning, best: Candidate) -> str:
         facts.append(f"{'at least ' if gpu else ''}{size(best['peak_memory_bytes'])} of memory")
     if best["kl"] and best["name"] != tuning["baseline"]:
         facts.append(f"a KL from the baseline of {kl_text(best['kl'])}")
-    unchecked = " Its quality was not checked." * (not best["kl"] and best["name"] != tuning["baseline"])
-    return (f"It has {listed(facts)}." if facts else "") + unchecked
+    sentences = [f"It has {listed(facts)}."] if facts else []
+    if not best["kl"] and best["name"] != tuning["baseline"]:
+        sentences.append("Its quality was not checked.")
+    if row and value(row, prices.METRIC):
+        # A final spends its time on the speedup, and leaves the row only a few whole trials.
+        sentences.append(f"A million generated tokens cost {cost.of_row(row, is_rough=True)}.")
+    return " ".join(sentences)
 
 
 def _why_no_answer(tuning: Tuning) -> str:
