@@ -8,6 +8,7 @@ import pytest
 from helpers import figures_of, made_run, value
 from simulated_server import Batching, Slots, at_rate, simulate, with_users
 
+from tokenpace.metrics.slo import Slo
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.records import Trace, Trial
 
@@ -117,3 +118,21 @@ def test_intervals_from_two_trials_requests_are_narrow_and_hold_the_truth(reques
     found = [summarised(*pair)[0]["metrics"]["ttft_ms"] for pair in trials]
     assert sum(one["low"] <= 100 <= one["high"] for one in found) >= 90
     assert sorted(one["high"] / one["low"] for one in found)[50] < 1.25  # Two trials alone give about 2.
+
+
+def one_by_one(ttfts, failed=0, users=1):
+    traces = [Trace(n * 9, [n * 9 + ttft], 8, 1) for n, ttft in enumerate(ttfts)]
+    return Trial("a", with_users(users), traces + [Trace(900, [], 0, 0, "failed", error="HTTP 500: x")] * failed)
+
+
+@pytest.mark.parametrize(("failed", "percentile", "is_met"), [(0, 1600, True), (1, 1700, False), (6, None, False)])
+def test_a_judged_percentile_is_over_its_limit_exactly_when_the_limit_breaks(failed, percentile, is_met):
+    trial = one_by_one([n / 10 for n in range(1, 21)], failed)
+    slo = summarised(trial, slo={"ttft.p80": 1.65}, max_error_rate=0.5)[0]["slo"]
+    assert (slo["percentiles_ms"], slo["met"]) == ({"ttft.p80": pytest.approx(percentile)}, is_met)
+
+
+def test_a_judged_percentile_leaves_out_the_opening_burst_of_a_search():
+    trial = one_by_one([5] * 4 + [0.1] * 16, users=4)
+    assert Slo({"ttft.p90": 1}, 0.99, skips_opening=True).percentile_ms("ttft.p90", [trial]) == pytest.approx(100)
+    assert Slo({"ttft.p90": 1}, 0.99).percentile_ms("ttft.p90", [trial]) == pytest.approx(5000)

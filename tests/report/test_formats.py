@@ -9,7 +9,8 @@ from helpers import SAVED, cli, scripted
 from markdown_it import MarkdownIt
 
 import tokenpace
-from tokenpace.report.layout import service_levels
+from tokenpace.report.answer import ranked_table
+from tokenpace.report.answers.capacity import service_levels
 from tokenpace.report.numbers import number, ratio, size, with_interval
 from tokenpace.summary.sentences import crossovers
 
@@ -77,6 +78,14 @@ def test_a_service_level_says_when_it_rests_on_too_few_requests():
     assert enough[0].text == "It holds 1 user within the SLO."
     assert "At 4 users, the limit on TTFT broke: 0% of 32 requests were within it" in enough[1].text
     assert "16 requests, and this SLO needs 299" in thin[1].text and "not yet shown" not in enough[1].text
+
+
+def test_a_search_shows_the_percentile_that_its_slo_judges():
+    figures = tokenpace.read(SAVED / "2-search.jsonl").to_dict()
+    columns = {one.title: one.cells for one in ranked_table(figures).columns}
+    met, missed = columns["judged\nTTFT p80\nms"]
+    assert columns["SLO"] == ["met", "no: ttft.p80"] and int(met) < 1000 < int(missed.replace(",", ""))
+    assert f"(p80 {missed} ms)" in service_levels(figures)[1].text
 
 
 def test_names_stay_text_in_every_format():

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, log
+from math import ceil, floor, isfinite, log
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import bdtrc
 
 from tokenpace.metrics.failures import failed_requests, row_failure
-from tokenpace.metrics.formulas import finished
+from tokenpace.metrics.formulas import Floats, finished
 from tokenpace.metrics.requests import Requests
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.metrics.table import METRICS
@@ -66,9 +65,21 @@ class Slo:
 
     def misses(self, traces: Sequence[Trace]) -> Counter[str]:
         """Count the requests that missed each limit. A failed request misses them all."""
-        missed = {name: ~_are_within(Requests.of(traces), name, limit) for name, limit in self.limits.items()}
+        missed = {name: _seconds(Requests.of(traces), name) > limit for name, limit in self.limits.items()}
         missed[EVERY_LIMIT] = np.any([flags for name, flags in missed.items() if "." not in name], axis=0)
         return Counter({name: int(np.count_nonzero(flags)) for name, flags in missed.items()})
+
+    def percentile_ms(self, name: str, trials: Sequence[Trial]) -> float | None:
+        """The latency that a limit such as "ttft.p90" is held against, or None if the request at that rank has none.
+
+        It is that of one request, with no interpolation, so it is over the limit exactly when the limit is broken.
+        """
+        seconds = np.concatenate([[], *(_seconds(Requests.of(self.judged(trial)), name) for trial in trials)])
+        if not len(seconds):
+            return None
+        place = max(0, len(seconds) - 1 - floor(self.allowed()[name] * len(seconds) + _ROUNDING))
+        found = float(np.partition(seconds, place)[place])
+        return 1000 * found if isfinite(found) else None
 
     def is_hopeless(self, misses: Counter[str], seen: int, planned: int, case: Case) -> bool:
         """Whether a trial that is under way has missed so often that the rest of it need not be sent."""
@@ -147,9 +158,15 @@ def _load_problem(trials: Sequence[Trial]) -> str | None:
     return QUEUE_GROWING if is_overloaded(trials) else None if steady_state(trials) else NOT_STEADY
 
 
-def _are_within(requests: Requests, name: str, limit: float) -> NDArray[np.bool_]:
-    """Whether each request met a limit. One that its delivery made unmeasurable is missed."""
+def _seconds(requests: Requests, name: str) -> Floats:
+    """Each request's latency, as the limit of this name judges it.
+
+    It is infinite for one that failed, or that its delivery made unmeasurable. It is minus infinity for one that has
+    no such latency, as an answer of one token has no TPOT.
+    """
     formula = METRICS[f"{name.partition('.')[0]}_ms"].per_request
     assert formula
     seconds = formula(requests)
-    return (requests.tick_count > 0) & np.where(np.isnan(seconds), ~requests.is_held_back, seconds <= limit)
+    is_unknown = np.isnan(seconds)
+    is_missed = (requests.tick_count == 0) | (is_unknown & requests.is_held_back)
+    return np.where(is_missed, np.inf, np.where(is_unknown, -np.inf, seconds))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from tokenpace.commands import COMMANDS
 from tokenpace.report import problems, profile_tables, quality, ranked, tables, traffic_tables, tuning
 from tokenpace.report.answer import answer, ranked_table
-from tokenpace.report.answers import capacity
 from tokenpace.report.answers.tradeoffs import memory_and_outputs
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.heading import heading, short_heading, variants_table
@@ -84,14 +83,6 @@ def measurements(figures: Figures) -> list[Section]:
 def _missing_energy(rows: Sequence[Row]) -> Section:
     reasons = dict.fromkeys(row["energy"]["reason"] for row in rows if "energy" in row and row["trials"])
     return [Paragraph(f"No energy is given: {reason}.", "quiet") for reason in reasons if reason]
-
-
-def service_levels(figures: Figures) -> Section:
-    return capacity.service_levels(with_short_names(figures))
-
-
-def warnings(figures: Figures) -> Section:
-    return _warnings(with_short_names(figures), about_limits=False)
 
 
 def _warnings(figures: Figures, about_limits: bool, details: bool = True) -> Section:

@@ -115,7 +115,22 @@ def caveats(rows: Sequence[Row]) -> list[Column]:
     verdicts = column("SLO", rows, _verdict, is_text=True)
     devices = column("device", rows, device_of, is_text=True)
     differing = [one for one in (kinds, devices) if len(set(one.cells) - {NOTHING}) > 1]
-    return [column("failed", rows, _failed), verdicts, *differing]
+    return [column("failed", rows, _failed), *_judged_percentiles(rows), verdicts, *differing]
+
+
+def _judged_percentiles(rows: Sequence[Row]) -> list[Column]:
+    """A column for each percentile that the SLO limits, which shows why a level met it or not."""
+    found = [slo["percentiles_ms"] if (slo := row.get("slo")) else {} for row in rows]
+    return [
+        Column(f"judged\n{limit_name(name)}\nms", [number(one.get(name)) for one in found])
+        for name in dict.fromkeys(name for one in found for name in one)
+    ]
+
+
+def limit_name(name: str) -> str:
+    """A limit's key as people read it, such as "TTFT p90"."""
+    metric, _, percentile = name.partition(".")
+    return f"{METRICS[f'{metric}_ms'].label} {percentile}".strip()
 
 
 def device_of(row: Row) -> str:

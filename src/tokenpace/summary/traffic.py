@@ -29,11 +29,11 @@ def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None
     """Fill in a row's steady figures, its cache hits, and how it did against the SLO."""
     groups = list(map(completed, trials))
     metrics = cast(dict[str, Any], row["metrics"])
-    server = _server_state(trials)
+    server, slo = _server_state(trials), Slo.of(run.experiment)
     hits = formulas.cache_hit_share(groups)
     metrics["cache_hit_share"] = _bare(server["prefix_hit_share"] if hits is None and server else hits)
     metrics |= _steady_figures(trials, run.experiment.options.get("think_time", 0))
-    metrics |= _goodput(trials, Slo.of(run.experiment))
+    metrics |= _goodput(trials, slo)
     if run.header.format > 1 and 0 < len(trials) < _ENOUGH_TRIALS:  # Older files keep the intervals that they had.
         _narrow_intervals(row["metrics"], trials)
     row["partial"] = any(trial.partial for trial in trials)
@@ -44,16 +44,17 @@ def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None
     if run.experiment.options.get("ray"):
         errors = [1000 * trial.readings["clock_error_s"] for trial in trials if "clock_error_s" in trial.readings]
         row["clock_error_ms"] = max(errors, default=None)
-    row["slo"] = _slo_result(found) if (found := judge(run, row["variant"], case)) else None
+    row["slo"] = _slo_result(slo, found, trials) if slo and (found := judge(run, row["variant"], case)) else None
 
 
-def _slo_result(found: Judgement) -> SloResult:
+def _slo_result(slo: Slo, found: Judgement, trials: Sequence[Trial]) -> SloResult:
     return SloResult(
         met=found.is_met,
         confirmed=found.is_sure,
         limited_by=found.limited_by,
         requests=found.requests,
         within=found.within,
+        percentiles_ms={name: slo.percentile_ms(name, trials) for name in slo.limits if "." in name},
         without_tpot=found.held_back,
     )
 

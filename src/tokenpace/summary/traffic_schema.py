@@ -11,6 +11,7 @@ class SloResult(TypedDict):
     limited_by: str | None  # a key of the limits, or "errors", "queue_growing" or "not_steady"
     requests: int
     within: dict[str, float]  # the share of requests within each limit
+    percentiles_ms: dict[str, float | None]  # for each limit on a percentile, what the judged requests came to
     without_tpot: int  # If it broke a limit on TPOT, how many answers missed it for not being streamed.
 
 

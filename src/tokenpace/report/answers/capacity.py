@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenpace.metrics.slo import ERRORS, NOT_STEADY, QUEUE_GROWING
-from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, percent, time_taken
+from tokenpace.report.tables import limit_name
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import cases_text, listed, varying_sizes
 from tokenpace.summary.traffic_schema import ServiceLevel
@@ -75,12 +75,6 @@ def _ratio(level: ServiceLevel, figures: Figures, where: str) -> str:
     return f"Neither {level['variant']} nor {level['baseline']} reached its limit, so they are not told apart."
 
 
-def limit_name(name: str) -> str:
-    """A limit's key as people read it, such as "TTFT p90"."""
-    metric, _, percentile = name.partition(".")
-    return f"{METRICS[f'{metric}_ms'].label} {percentile}".strip()
-
-
 def _slo(level: ServiceLevel) -> str:
     spelled = {name: f"{limit_name(name)} within {seconds * 1000:,g} ms" for name, seconds in level["limits"].items()}
     parts = [text for name, text in spelled.items() if "." in name]
@@ -117,8 +111,11 @@ def _miss(row: Row) -> str:
         return "the trial was too short to tell whether the server keeps up"
     metric, _, rank = name.partition(".")
     figure: dict[str, Any] = dict(row["metrics"][f"{metric}_ms"])
-    rank = rank if figure.get(rank) else next((one for one in ("p99", "p90", "p50") if figure.get(one)), "")
-    notes = [f"{rank} {number(figure[rank])} ms"] if rank else []
+    if rank:
+        figure[rank] = slo["percentiles_ms"][name]
+    else:
+        rank = next((one for one in ("p99", "p90", "p50") if figure.get(one)), "")
+    notes = [f"{rank} {number(figure[rank])} ms"] if figure.get(rank) else []
     notes += [f"{failed:,} failed"] if failed else []
     share = f"{percent(slo['within'][name])} of {slo['requests']:,} requests were within it"
     growing = ", and the queue kept growing" if row["queue_growing"] else ""
