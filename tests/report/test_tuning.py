@@ -104,7 +104,7 @@ def test_a_candidate_far_behind_after_one_trial_is_not_called_close():
     summary = screened_alone({"base": Made(), "twin": Made(), "near": Made(0.97), "far": Made(0.6), "last": Made(0.45)})
     found = {one["name"]: (one["outcome"], one["reason"]) for one in summary.to_dict()["tuning"]["candidates"]}
     assert found["near"] == ("close", "too close to call")
-    assert found["far"] == ("close", "looked slower, in too few trials to be sure")
+    assert found["far"] == ("close", "looked slower; too few trials")
     assert found["last"] == ("slower", "slower")
 
 

@@ -5,7 +5,7 @@ import re
 
 from helpers import ROOT
 
-from tokenpace.report.warning_texts import TEXTS
+from tokenpace.report.warnings.texts import TEXTS
 
 
 def spellings(node):

@@ -1,10 +1,11 @@
 """What a report opens with: the answer in a sentence or two, and one ranked table."""
 
 from tokenpace.commands import COMMANDS
-from tokenpace.report import quality, ranked, tables
+from tokenpace.report import quality, tables
 from tokenpace.report.answers import capacity, change, cost, load, profile, speculation, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
-from tokenpace.report.naming import with_short_names
+from tokenpace.report.short_names import with_short_names
+from tokenpace.report.tables import ranked
 from tokenpace.summary.capacity import unmeasured_rows
 from tokenpace.summary.schema import Figures
 

@@ -5,7 +5,7 @@ import json
 from io import StringIO
 from typing import Any
 
-from tokenpace.report.profile_tables import flat_columns
+from tokenpace.report.tables.profile import flat_columns
 from tokenpace.summary.quality import flat_quality
 from tokenpace.summary.schema import Figures, Row
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from tokenpace.commands import COMMANDS
-from tokenpace.report import problems, profile_tables, quality, ranked, tables, traffic_tables, tuning
+from tokenpace.report import problems, quality, tables, tuning
 from tokenpace.report.answer import answer, ranked_table
 from tokenpace.report.answers.tradeoffs import memory_and_outputs
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.heading import heading, short_heading, variants_table
-from tokenpace.report.naming import with_short_names
 from tokenpace.report.numbers import number
+from tokenpace.report.short_names import with_short_names
+from tokenpace.report.tables import profile, ranked, traffic
 from tokenpace.summary.roofline import BOUNDS
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import case_text, crossovers
@@ -45,8 +46,8 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
         heading(figures) if details else short_heading(figures),
         answer(figures),
         gate(figures) if gate_first else [],
-        *(profile_tables.opening(figures) or [_one_table(figures) if figures["rankings"] or not details else []]),
-        [] if details else traffic_tables.by_turn(figures, details=False),
+        *(profile.opening(figures) or [_one_table(figures) if figures["rankings"] or not details else []]),
+        [] if details else traffic.by_turn(figures, details=False),
         *([*measurements(figures), speedups(figures), quality.details(figures), verdicts(figures)] if details else []),
         row_notes(figures) if details else problems.failures(figures),
         _warnings(figures, about_limits=False, details=details),
@@ -69,11 +70,11 @@ def measurements(figures: Figures) -> list[Section]:
     work, limits = tables.work_table(rows), tables.limits_table(rows)
     return [
         [variants_table(figures["variants"])] if len(figures["variants"]) > 1 else [],
-        *profile_tables.details(figures),
+        *profile.details(figures),
         [tables.main_table(figures, details=True), _legend(rows)] if rows else [],
         [tables.percentiles_table(answered)] if answered and COMMANDS[figures["command"]].measures_a_server else [],
-        traffic_tables.by_turn(figures),
-        traffic_tables.server_table(figures),
+        traffic.by_turn(figures),
+        traffic.server_table(figures),
         [work] if work else [],
         [*([limits, *_limit_sentences(figures)] if limits else []), *_warnings(figures, about_limits=True)],
         _missing_energy(rows),

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from tokenpace.records.profile import KINDS, Kind, Part, Phase
 from tokenpace.report.numbers import number
 from tokenpace.stats.intervals import Figure
-from tokenpace.summary.profile_schema import Difference, PartFigures, PhaseFigures
 from tokenpace.summary.schema import Figures
+from tokenpace.summary.schema.profile import Difference, PartFigures, PhaseFigures
 from tokenpace.summary.sentences import cases_text, varying_sizes
 
 PHASE_NAMES: dict[Phase, str] = {"decode": "Decoding", "prefill": "Prefill"}  # in the order of a report

@@ -14,8 +14,8 @@ from tokenpace.report.numbers import NOTHING, rough, size, two_digits, with_inte
 from tokenpace.summary import prices
 from tokenpace.summary.quality import kl_text, nats
 from tokenpace.summary.schema import Figures
+from tokenpace.summary.schema.tuning import STOPPED_FIRST, Candidate, Tuning
 from tokenpace.summary.sentences import is_vague, listed, ratio
-from tokenpace.summary.tuning_schema import STOPPED_FIRST, Candidate, Tuning
 
 _LONGEST_REASON = 110  # characters in the table; --details has the whole
 _MIGHT_HAVE_WON = {"close", "failed", "timeout", "unscored", "unfinished", "incomparable"}

@@ -8,7 +8,7 @@ from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Figure
 from tokenpace.summary import prices
 from tokenpace.summary.schema import Figures, Row
-from tokenpace.summary.traffic_schema import SearchResult, ServiceLevel
+from tokenpace.summary.schema.traffic import SearchResult, ServiceLevel
 
 
 def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:

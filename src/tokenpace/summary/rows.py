@@ -11,8 +11,9 @@ from tokenpace.metrics.table import METRICS, Metric, reported
 from tokenpace.metrics.values import pooled, values
 from tokenpace.records import Case, Loaded, Run, Trial, Variant
 from tokenpace.stats.intervals import figure
-from tokenpace.summary import energy, footprint, prices, roofline, traffic
+from tokenpace.summary import energy, footprint, prices, roofline
 from tokenpace.summary.schema import Hardware, MetricValue, Row, VariantInfo
+from tokenpace.summary.traffic.rows import add_traffic
 
 
 def variant_info(run: Run, variant: Variant) -> VariantInfo:
@@ -73,7 +74,7 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
         gpu, gpu_ids = (None, []) if loaded.is_on_cpu else (placed.gpu, placed.gpu_ids)
         found["hardware"] = Hardware(node=placed.node, cpu=run.environment["cpu"], gpu=gpu, gpu_ids=gpu_ids)
     if "slo_share" in metrics:
-        traffic.add_traffic(found, run, case, trials)
+        add_traffic(found, run, case, trials)
     if "bandwidth_use" in metrics:
         roof = roofline.roofline(run, name, case)
         metrics |= roofline.uses(roof)

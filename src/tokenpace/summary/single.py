@@ -9,7 +9,7 @@ from itertools import product
 from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.stats.speedups import Speedup
 from tokenpace.stats.within_run import speedups, steps_disagree
-from tokenpace.summary import capacity, rows, serving, tuning
+from tokenpace.summary import capacity, rows, tuning
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
@@ -19,6 +19,7 @@ from tokenpace.summary.quality import add_quality
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
 from tokenpace.summary.speculation import speculation_notices
+from tokenpace.summary.traffic.notices import traffic_notices
 
 FORMAT = 1  # of the summary's JSON, which is not that of the results file
 
@@ -42,7 +43,7 @@ def describe(run: Run) -> Analysis:
         warnings=[],
         service_levels=capacity.service_levels(run, found),
     )
-    notices = [*run.notices, *_run_notices(run, len(found)), *serving.serving_notices(run, found)]
+    notices = [*run.notices, *_run_notices(run, len(found)), *traffic_notices(run, found)]
     return Analysis(figures, _once_each(notices, len(variants)) + noise_notices(run, found))
 
 

@@ -13,7 +13,7 @@ from tokenpace.summary import recipes, rows
 from tokenpace.summary.names import named
 from tokenpace.summary.quality import add_quality
 from tokenpace.summary.schema import Analysis, Comparison, Figures
-from tokenpace.summary.tuning_schema import STOPPED_FIRST, Candidate, Outcome, Tuning
+from tokenpace.summary.schema.tuning import STOPPED_FIRST, Candidate, Outcome, Tuning
 
 _ORDER: dict[Outcome, int] = {"best": 0, "close": 1, "slower": 1, "unfinished": 1, "untried": 3}
 _CLOSE = log(1.1)  # A candidate whose figure is further than this from the best's is not called close.
@@ -147,7 +147,7 @@ class _Result:
             gap = log(speedup["value"])  # The reason has to agree with the figure beside it.
         if abs(gap) <= _CLOSE:
             return "too close to call"
-        return f"looked {'slower' if gap < 0 else 'faster'}, in too few trials to be sure"
+        return f"looked {'slower' if gap < 0 else 'faster'}; too few trials"
 
     def _held_back_by(self, name: str) -> str | None:
         """The candidate that lost, among those that this one builds on, however indirectly."""

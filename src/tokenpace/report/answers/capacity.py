@@ -8,8 +8,8 @@ from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, percent, time_taken
 from tokenpace.report.tables import limit_name
 from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.schema.traffic import ServiceLevel
 from tokenpace.summary.sentences import cases_text, listed, varying_sizes
-from tokenpace.summary.traffic_schema import ServiceLevel
 
 _NOUNS = {"concurrency": "users", "rate": "rate", "speed": "speed"}
 _FULL_CACHE = 0.95

@@ -5,10 +5,10 @@ Each amount has the digits of its cell in the table, and no more.
 
 from collections.abc import Sequence
 
-from tokenpace.report import ranked
 from tokenpace.report.answers.speed import having, measured_rows, value, where
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import dollars, number, rough
+from tokenpace.report.tables import ranked
 from tokenpace.summary.capacity import is_at_highest
 from tokenpace.summary.prices import METRIC, price_of
 from tokenpace.summary.schema import Figures, Ranking, Row

@@ -6,8 +6,8 @@ from tokenpace.records.profile import Phase
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.profile_view import PASS_NAMES, Breakdown, Group, groups, milliseconds, share_text, with_range
 from tokenpace.summary.profile import MOST_MISMATCH
-from tokenpace.summary.profile_schema import Difference
 from tokenpace.summary.schema import Figures
+from tokenpace.summary.schema.profile import Difference
 from tokenpace.summary.sentences import listed
 
 _MOST_NAMED = 4

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.answers.tradeoffs import at, clear_phases, memory_and_outputs, speedup_of
 from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.ranked import contests, shown_speedups
 from tokenpace.report.settling import what_would_settle
+from tokenpace.report.tables.ranked import contests, shown_speedups
 from tokenpace.summary.schema import Comparison, Figures, Ranking
 from tokenpace.summary.sentences import cases_text, crossovers, is_vague, listed, ratio, varying_sizes
 

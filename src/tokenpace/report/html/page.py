@@ -13,7 +13,7 @@ from tokenpace.report.html.charts.trials import details
 from tokenpace.report.html.charts.tuning import trade_offs
 from tokenpace.report.html.definitions import definitions
 from tokenpace.report.html.frame import drawn, render_page, templates
-from tokenpace.report.naming import with_short_names
+from tokenpace.report.short_names import with_short_names
 from tokenpace.summary.names import short_names
 from tokenpace.summary.schema import Figures
 

@@ -8,7 +8,7 @@ from tokenpace.report.html.shapes import Bars, Chart, Mark, Point, Series
 from tokenpace.report.numbers import size
 from tokenpace.report.tuning import speedup_text
 from tokenpace.summary.quality import kl_text, nats
-from tokenpace.summary.tuning_schema import Candidate, Tuning
+from tokenpace.summary.schema.tuning import Candidate, Tuning
 
 _GROUPS: dict[str, Literal["dots", "hollow dots"]] = {
     "best": "dots",

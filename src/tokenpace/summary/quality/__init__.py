@@ -6,7 +6,7 @@ from typing import Any
 from tokenpace.records import Run, notice
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.quality import Quality, is_over, quality
-from tokenpace.summary.quality_gaps import not_covered
+from tokenpace.summary.quality.gaps import not_covered
 from tokenpace.summary.schema import Analysis, Figures, QualityResult
 
 _UNKNOWN = Figure(value=None, low=None, high=None)

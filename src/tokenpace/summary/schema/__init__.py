@@ -6,9 +6,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 from tokenpace.records import CommandName, Notice, Settings, Status
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.speedups import Method, Verdict
-from tokenpace.summary.profile_schema import Difference, PartFigures, PhaseFigures
-from tokenpace.summary.traffic_schema import ServerState, ServiceLevel, SloResult, TurnFigures
-from tokenpace.summary.tuning_schema import Tuning
+from tokenpace.summary.schema.profile import Difference, PartFigures, PhaseFigures
+from tokenpace.summary.schema.traffic import ServerState, ServiceLevel, SloResult, TurnFigures
+from tokenpace.summary.schema.tuning import Tuning
 
 
 class MetricValue(Figure, total=False):
@@ -176,7 +176,7 @@ class Figures(TypedDict):
 
 @dataclass
 class Analysis:
-    """A summary whose warnings are still data. `report/warnings.py` words them, and so fills `figures["warnings"]`."""
+    """A summary whose warnings are still data. `report/warnings/` words them, and so fills `figures["warnings"]`."""
 
     figures: Figures
     notices: list[Notice]

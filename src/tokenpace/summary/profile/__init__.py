@@ -12,9 +12,10 @@ from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.records.profile import KINDS, PARTS, PHASES, OperatorTime, Part, Pass, Phase
 from tokenpace.stats.differences import difference, paired_passes
 from tokenpace.stats.intervals import ALPHA, Figure, figure
-from tokenpace.summary import kinds, repeats
-from tokenpace.summary.profile_schema import Difference, OperatorFigures, PartFigures, PhaseFigures
+from tokenpace.summary import repeats
+from tokenpace.summary.profile import kinds
 from tokenpace.summary.schema import Analysis
+from tokenpace.summary.schema.profile import Difference, OperatorFigures, PartFigures, PhaseFigures
 
 _MOST_OPERATORS = 10
 MOST_MISMATCH = 0.15

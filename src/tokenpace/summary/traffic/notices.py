@@ -45,7 +45,7 @@ def _is_crowded(trial: Trial) -> bool:
     return bool(trial.part_readings) and is_full and own > busy / 2
 
 
-def serving_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
+def traffic_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     """Return a load test's warnings, one of each code for each variant."""
     if not COMMANDS[run.experiment.command].measures_a_server:
         return []

@@ -1,8 +1,8 @@
 """The text of every kind of warning, with its fields in braces. docs/formats.md lists the codes."""
 
-from tokenpace.report.profile_warnings import PROFILE_TEXTS
-from tokenpace.report.speculation_warnings import SPECULATION_TEXTS
-from tokenpace.report.traffic_warnings import TRAFFIC_TEXTS
+from tokenpace.report.warnings.profile import PROFILE_TEXTS
+from tokenpace.report.warnings.speculation import SPECULATION_TEXTS
+from tokenpace.report.warnings.traffic import TRAFFIC_TEXTS
 
 _UNCHANGED = "{setting}={value} changed nothing: "
 _BOTH = "{variant} against {baseline}: "

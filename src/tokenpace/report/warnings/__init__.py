@@ -7,8 +7,8 @@ from typing import Any
 from tokenpace.metrics.failures import listed
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Notice
-from tokenpace.report.traffic_warnings import TRAFFIC_PHRASES
-from tokenpace.report.warning_texts import NOISE_CAUSES, TEXTS
+from tokenpace.report.warnings.texts import NOISE_CAUSES, TEXTS
+from tokenpace.report.warnings.traffic import TRAFFIC_PHRASES
 from tokenpace.summary.schema import Analysis, Figures, Warning
 
 

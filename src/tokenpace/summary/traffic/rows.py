@@ -18,7 +18,7 @@ from tokenpace.records import Case, Run, Trial
 from tokenpace.stats.intervals import Figure, figure
 from tokenpace.stats.sections import around
 from tokenpace.summary.schema import MetricValue, Row
-from tokenpace.summary.traffic_schema import ServerState, SloResult, TurnFigures
+from tokenpace.summary.schema.traffic import ServerState, SloResult, TurnFigures
 
 _ENOUGH_TRIALS = 6  # for an interval from the trials alone
 _SECTIONS = 8
