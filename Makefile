@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check lint
+.PHONY: demo test check lint flags
 
 demo: .venv/installed-for-use
 	$(BIN)/tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 -p 64 -g 16 --vary attention=sdpa,eager
@@ -22,6 +22,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+flags: .venv/installed
+	$(BIN)/python docs/write_flags.py > docs/flags.md
 
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
