@@ -9,11 +9,13 @@ from xml.etree import ElementTree
 
 import pytest
 from helpers import SAVED, cli, scripted, value
+from profiles import STEP, profile_run
 from scripted_server import Server, ordinary
 
 import tokenpace
 from tokenpace.report.html.frame import drawn, render_page
 from tokenpace.report.html.shapes import Bar, Bars, Chart, Mark, Point, Series
+from tokenpace.summary.single import summarize
 
 NASTY = '_</text></svg></pre><script>document.title="owned"</script><img src=x> $\\frac$ & {{7*7}} 模型\x1b\''
 DESKTOP = {"width": 1280, "height": 800}
@@ -53,8 +55,12 @@ def load_test(folder):
         server.stop()
 
 
+def labels(elements):
+    return elements.evaluate_all("(all) => all.map((one) => one.getAttribute('aria-label'))")
+
+
 def titles(page, section="main"):
-    return [figure.get_attribute("aria-label") for figure in page.locator(f"{section} figure").all()]
+    return labels(page.locator(f"{section} figure"))
 
 
 def chart(page, title):
@@ -66,7 +72,7 @@ def texts(figure):
 
 
 def tips(figure):
-    return [spot.get_attribute("aria-label") for spot in figure.locator(".spot").all()]
+    return labels(figure.locator(".spot"))
 
 
 def overlapping_texts(page):
@@ -259,10 +265,20 @@ def test_crowded_ticks_are_thinned_and_marks_have_tips(opened):
 
 @pytest.mark.parametrize("saved", sorted(SAVED.glob("*.jsonl")), ids=lambda path: path.stem)
 def test_every_kind_of_file(opened, saved):
-    page = opened(html(tokenpace.read(saved)))
+    page = opened(html(summary := tokenpace.read(saved)))
     assert titles(page, "#charts") and page.inner_text("#repeat pre").startswith("tokenpace ")
-    assert ("ITL percentiles" in titles(page)) == (tokenpace.read(saved).to_dict()["command"] == "load")
+    assert ("ITL percentiles" in titles(page)) == (summary.to_dict()["command"] == "load")
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_a_profile_opens_with_stacked_charts_and_keeps_names_as_text(opened):
+    run = profile_run({"a": STEP, "<b>$x$": STEP | {"mlp": 0.07}})
+    page = opened(html(tokenpace.Summary(summarize(run), runs={"": run})))
+    assert page.locator("#answer .title").first.inner_text().startswith("<b>$x$ loses 20.0 ms a step")
+    charts = page.locator("#charts figure")
+    assert charts.count() == 4 and "Decoding by part" in charts.first.text_content()
+    assert "<b>$x$\nmlp: 70 ms, 58%" in tips(charts.first)
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_files_overlay_and_compare(opened):

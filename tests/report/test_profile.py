@@ -63,13 +63,3 @@ def test_markdown_and_csv_have_the_parts():
         r"\| mlp \| 50.0 \(50%\) \| 70.0 \(58%\) \| \\?\+20.0 \(.*\) \| slower \|", found.render("markdown")
     )
     assert [row["decode_mlp_ms"] for row in found.flat_rows()] == pytest.approx([50, 70])
-
-
-def test_the_page_opens_with_stacked_charts_and_keeps_names_as_text(opened):
-    page = opened(summary({"a": STEP, "<b>$x$": STEP | {"mlp": 0.07}}).render("html"))
-    assert page.locator("#answer .title").first.inner_text().startswith("<b>$x$ loses 20.0 ms a step")
-    charts = page.locator("#charts figure")
-    assert charts.count() == 4 and "Decoding by part" in charts.first.text_content()
-    tips = [spot.get_attribute("aria-label") for spot in charts.first.locator(".spot").all()]
-    assert "<b>$x$\nmlp: 70 ms, 58%" in tips
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

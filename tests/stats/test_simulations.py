@@ -13,6 +13,9 @@ from tokenpace.records import Case, End, Loaded, Trace, Trial
 from tokenpace.stats.intervals import figure
 from tokenpace.stats.speedups import PROCESS_DEVIATION, paired
 from tokenpace.summary import across
+from tokenpace.summary.comparisons import VariantResults, add_comparisons
+from tokenpace.summary.schema import Analysis
+from tokenpace.summary.single import paired_speedups
 
 COMPARE = {"margin": 0.02, "drift": 0.02, "fail_if_slower": None, "fail_if_memory_grows": None}
 RUNS = 200
@@ -57,6 +60,22 @@ def simulate(seed, noise, slowdown=0.0, process=PROCESS_DEVIATION, rounds=1, cas
     return run
 
 
+def comparisons_of(run):
+    """A summary's comparisons alone, since its rows would take as long again as the simulation."""
+    analysis = Analysis({"comparisons": [], "findings": []}, [])
+    baseline, variant = (VariantResults(run, name, name) for name in run.experiment.names)
+    add_comparisons(
+        analysis, baseline, variant, run.experiment.cases, paired_speedups, run.experiment.options["margin"]
+    )
+    return analysis.figures["comparisons"]
+
+
+@pytest.mark.parametrize("options", [{"cases": 2}, {"slowdown": 0.05, "rounds": COMPARING_ROUNDS}], ids=str)
+def test_the_comparisons_that_are_simulated_are_those_of_the_whole_summary(options):
+    run = simulate(0, "bursts", **options)
+    assert comparisons_of(run) == figures_of(run)["comparisons"] != []
+
+
 def misses(comparisons, truth):
     return any(not one["speedup"]["low"] <= truth <= one["speedup"]["high"] for one in comparisons)
 
@@ -67,20 +86,20 @@ def accuses(comparisons):
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_identical_variants_get_a_verdict_in_at_most_one_run_of_twenty(noise):
-    alarms = sum(accuses(figures_of(simulate(seed, noise, cases=2))["comparisons"]) for seed in range(RUNS))
+    alarms = sum(accuses(comparisons_of(simulate(seed, noise, cases=2))) for seed in range(RUNS))
     assert alarms <= 0.05 * RUNS
 
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_all_of_a_runs_intervals_cover_the_truth_together(noise):
-    missed = sum(misses(figures_of(simulate(seed, noise, 0.25))["comparisons"], 0.8) for seed in range(RUNS))
+    missed = sum(misses(comparisons_of(simulate(seed, noise, 0.25)), 0.8) for seed in range(RUNS))
     assert missed <= 0.05 * RUNS
 
 
 def test_rounds_allow_for_far_more_process_variation_than_is_assumed():
     def alarms(rounds):
         runs = (simulate(seed, "calm", process=0.06, rounds=rounds, most=18) for seed in range(RUNS))
-        return sum(accuses(figures_of(run)["comparisons"]) for run in runs)
+        return sum(accuses(comparisons_of(run)) for run in runs)
 
     assert alarms(COMPARING_ROUNDS) <= 0.05 * RUNS < alarms(1)
 
@@ -88,7 +107,7 @@ def test_rounds_allow_for_far_more_process_variation_than_is_assumed():
 @pytest.mark.parametrize("noise", ["calm", "drift", "heavy tails"])
 def test_a_slowdown_of_five_percent_is_found(noise):
     runs = (simulate(seed, noise, 0.05, process=0.01, rounds=COMPARING_ROUNDS, most=120) for seed in range(50))
-    verdicts = [figures_of(run)["comparisons"][1]["verdict"] for run in runs]
+    verdicts = [comparisons_of(run)[1]["verdict"] for run in runs]
     assert verdicts.count("slower") >= 45
 
 

@@ -1,5 +1,6 @@
 """The mean and percentiles of a metric's samples, of which a long load test has hundreds of millions."""
 
+import statistics
 from array import array
 from math import ceil, floor
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_EXACT = 4_000_000
+_FEW = 200  # Up to here, plain Python finds a median sooner than NumPy does.
 # A bin holds the numbers whose float32 forms differ only in so many low bits. That leaves 13 bits of the fraction,
 # so each is within 0.01% of its bin's middle.
 _DROPPED_BITS = 10
@@ -40,12 +42,14 @@ class Samples:
         return float(np.frombuffer(self._kept).mean()) if self._bins is None else self._binned_total / self._count
 
     def median(self) -> float:
+        if 0 < len(self._kept) <= _FEW:
+            return statistics.median(self._kept)
         if self._bins is None:
             return float(np.median(np.frombuffer(self._kept), overwrite_input=True))
         return self.percentile(50)
 
     def percentile(self, rank: float) -> float:
-        """It lies between the two nearest samples, as NumPy's does."""
+        """The percentile, interpolated between the two nearest samples as NumPy's is."""
         if self._bins is None:
             return float(np.percentile(np.frombuffer(self._kept), rank, overwrite_input=True))
         place = (self._count - 1) * rank / 100

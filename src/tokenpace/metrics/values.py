@@ -45,6 +45,6 @@ def values(name: str, trials: Iterable[Trial]) -> list[float]:
 
 
 def log_speeds(name: str, trials: Iterable[Trial]) -> LogSpeeds:
+    """A metric's value in each trial that has a positive one, as `LogSpeeds`."""
     sign = -1 if METRICS[name].lower_is_better else 1
-    found = ((trial, of_trial(name, trial)) for trial in trials)
-    return {(trial.round, trial.index): sign * log(value) for trial, value in found if value and value > 0}
+    return {(one.round, one.index): sign * log(value) for one in trials if (value := of_trial(name, one)) and value > 0}

@@ -1,7 +1,13 @@
-"""Medians with intervals that stand heavy tails. docs/comparing.md gives the reasoning."""
+"""Medians with intervals that stand heavy tails. docs/comparing.md gives the reasoning.
 
+A policy asks for these after every trial, on a few values, for which plain Python is many times quicker than NumPy.
+"""
+
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 from math import exp, hypot, sqrt
 from typing import TypedDict
 
@@ -61,29 +67,40 @@ def student(values: Sequence[float], alpha: float) -> tuple[float, float]:
     return float(np.mean(values) - half), float(np.mean(values) + half)
 
 
+@lru_cache(maxsize=4096)
+def _ranks(count: int, alpha: float) -> tuple[int, float]:
+    """The rank from each end at which the sign test's interval stops, and its weight on the next rank in.
+
+    The weight is Hettmansperger and Sheather's. The rank is 0 where so few values cannot reach this confidence.
+    """
+    miss = 2 * bdtr(np.arange(count // 2 + 1), count, 0.5)  # of the interval from the (i+1)th least to greatest
+    rank = int(np.sum(miss <= alpha))
+    if not rank:
+        return 0, 0.0
+    share = (alpha - miss[rank - 1]) / (miss[rank] - miss[rank - 1])
+    return rank, float((count - rank) * share / (rank + (count - 2 * rank) * share))
+
+
 def _order_statistics(values: Sequence[float], alpha: float) -> tuple[float, float] | None:
-    """The sign test's interval, interpolated between ranks as Hettmansperger and Sheather do."""
-    n = len(values)
-    miss = 2 * bdtr(np.arange(n // 2 + 1), n, 0.5)  # of the interval from the (i+1)th least to greatest
-    k = int(np.sum(miss <= alpha))
-    if not k:
+    """The sign test's interval, interpolated between ranks."""
+    rank, weight = _ranks(len(values), alpha)
+    if not rank:
         return None
-    share = (alpha - miss[k - 1]) / (miss[k] - miss[k - 1])
-    weight = (n - k) * share / (k + (n - 2 * k) * share)
-    ordered = np.sort(values)
-    low = ordered[k - 1] + weight * (ordered[k] - ordered[k - 1])
-    return float(low), float(ordered[-k] + weight * (ordered[-k - 1] - ordered[-k]))
+    ordered = sorted(values)
+    low = ordered[rank - 1] + weight * (ordered[rank] - ordered[rank - 1])
+    return float(low), float(ordered[-rank] + weight * (ordered[-rank - 1] - ordered[-rank]))
 
 
 def _persistence(values: Sequence[float], centre: float) -> float:
     """How much a trial tends to fall on the same side of the median as the one before."""
-    sides = np.sign(np.asarray(values) - centre)
-    return float(np.clip(np.mean(sides[1:] * sides[:-1]), 0, _MOST_PERSISTENCE))
+    sides = [1 if value > centre else -1 if value < centre else 0 for value in values]
+    agreement = sum(before * after for before, after in pairwise(sides)) / (len(sides) - 1)
+    return min(max(agreement, 0.0), _MOST_PERSISTENCE)
 
 
 def median(values: Sequence[float], alpha: float = ALPHA) -> Estimate:
     """The median of values in time order."""
-    centre = float(np.median(values))
+    centre = float(statistics.median(values))
     if len(values) < 2:
         return Estimate(centre, None)
     bounds = _order_statistics(values, alpha)
@@ -99,7 +116,7 @@ def figure(values: Sequence[float]) -> Figure:
     """A row's median and 95% interval."""
     if not values:
         return Figure(value=None, low=None, high=None)
-    value = float(np.median(values))
+    value = float(statistics.median(values))
     if min(values) <= 0 or min(values) == max(values):
         return Figure(value=value, low=None, high=None)
     bounds = median(np.log(values).tolist()).figure()

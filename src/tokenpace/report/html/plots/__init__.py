@@ -44,7 +44,7 @@ def svg(chart: Chart | Bars) -> str:
         drawing = bars.draw(chart) if isinstance(chart, Bars) else lines.draw(chart)
         figure = drawing.axes.figure
         figure.suptitle(wrapped(chart.title, 46), x=0.02, ha="left", fontsize=10.5, fontweight="bold")
-        figure.draw_without_rendering()
+        figure.get_layout_engine().execute(figure)
         figure.set_layout_engine("none")
         _thin_x_ticks(figure.axes[-1], keep=1 if isinstance(chart, Bars) and chart.are_speedups else None)
         _hide_overlaps(drawing.labels)
