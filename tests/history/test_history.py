@@ -14,8 +14,8 @@ from tokenpace.history.analysis import read_history
 from tokenpace.history.snapshot import snapshot
 from tokenpace.records import Case, End, Failure
 from tokenpace.report.history.formats import render
-from tokenpace.report.numbers import ratio
 from tokenpace.results.reading import read_run
+from tokenpace.summary.sentences import ratio
 
 LONG = Case(1024, 8, 1)
 

@@ -11,8 +11,9 @@ from markdown_it import MarkdownIt
 import tokenpace
 from tokenpace.report.answer import ranked_table
 from tokenpace.report.answers.capacity import service_levels
-from tokenpace.report.numbers import number, ratio, size, with_interval
-from tokenpace.summary.sentences import crossovers
+from tokenpace.report.html.origin import chart_notes
+from tokenpace.report.numbers import number, size, time_taken, with_interval
+from tokenpace.summary.sentences import crossovers, ratio
 
 
 def test_the_table_shows_only_what_varies():
@@ -37,6 +38,8 @@ def test_a_wide_table_fits_100_columns_with_its_numbers_whole():
         (number(99.97), "100"),
         (number(12345.6), "12,346"),
         (number(0.04567), "0.0457"),
+        (time_taken(150), "2.5 min"),
+        (time_taken(86_400), "1,440 min"),
         (size(538_060_032), "513 MiB"),
         (size(3 << 30), "3.00 GiB"),
         (with_interval({"value": 100, "low": 99, "high": 103}), "100 ±3.0%"),
@@ -78,6 +81,19 @@ def test_a_service_level_says_when_it_rests_on_too_few_requests():
     assert enough[0].text == "It holds 1 user within the SLO."
     assert "At 4 users, the limit on TTFT broke: 0% of 32 requests were within it" in enough[1].text
     assert "16 requests, and this SLO needs 299" in thin[1].text and "not yet shown" not in enough[1].text
+
+
+def test_an_slos_target_is_not_rounded():
+    figures = tokenpace.read(SAVED / "1-load.jsonl").to_dict()
+    figures["service_levels"][0]["target"] = 0.9999
+    assert "for 99.99% of requests" in service_levels(figures)[1].text
+
+
+def test_a_chart_does_not_give_the_end_that_two_ranges_share_as_a_size():
+    figures = tokenpace.read(SAVED / "1-load.jsonl").to_dict()
+    for row, least in zip(figures["rows"], (8, 32), strict=True):
+        row["case"]["min_prompt_tokens"] = least
+    assert "Sizes: generation 4" in chart_notes(figures, {})
 
 
 def test_a_search_shows_the_percentile_that_its_slo_judges():

@@ -97,6 +97,7 @@ def _followed(variant: str, track: Track) -> Iterator[_Followed]:
 
 
 def _add_trends(history: History, followed: list[_Followed]) -> None:
+    """Add every series to the history, and the changes and odd runs of those that are long enough to judge."""
     judged = []
     for one in followed:
         info = TrendInfo(

@@ -11,7 +11,7 @@ from typing import Any
 from tokenpace.errors import InputError
 from tokenpace.metrics.comparable import mixes_phases
 from tokenpace.metrics.failures import row_failure
-from tokenpace.metrics.table import METRICS, Metric, judged, reported
+from tokenpace.metrics.table import Metric, judged, reported
 from tokenpace.metrics.values import values
 from tokenpace.naming import flag_name
 from tokenpace.policies import final
@@ -95,7 +95,7 @@ def snapshot(run: Run, path: Path) -> Snapshot:
 
 def followed(command: CommandName, case: Case) -> list[Metric]:
     """The metrics that a history follows: those that get verdicts, and memory."""
-    return judged(command, case.generation_tokens) + [METRICS[MEMORY]] * (METRICS[MEMORY] in reported(command))
+    return judged(command, case.generation_tokens) + [metric for metric in reported(command) if metric.name == MEMORY]
 
 
 def canonical(value: Any) -> str:
@@ -124,7 +124,7 @@ def _variant(run: Run, variant: Variant) -> VariantSnapshot:
     asked = {key: value for key, value in variant.settings.items() if key != "price"}  # It has no bearing on speed.
     settings = asked | {key: value for key, value in loaded.settings.items() if key != "price"}
     options = {
-        flag_name(key): value and "a cluster" if key == "ray" else value  # Its address has no bearing.
+        flag_name(key): "a cluster" if key == "ray" and value else value  # Its address has no bearing.
         for key, value in (run.experiment.options | asdict(run.budget)).items()
         if key not in _work(run.experiment) and not key.startswith(_NO_BEARING)
     }

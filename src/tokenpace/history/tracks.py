@@ -53,6 +53,7 @@ def _alternates(column: list[str]) -> bool:
 
 
 def spelled(value: Any) -> str:
+    """A setting's value as people read it."""
     return "unset" if value is None else value if isinstance(value, str) else canonical(value)
 
 
@@ -67,7 +68,6 @@ def environment_changes(all_tracks: dict[str, Track]) -> list[EnvironmentChange]
                 is_new_option = name.startswith("--") and not (name in old.facts and name in new.facts)
                 if before != after and not is_new_option:
                     change = EnvironmentChange(run=run, name=name, before=before, after=after, variants=[])
-                    found.setdefault((run, name, canonical(before), canonical(after)), change)["variants"].append(
-                        variant
-                    )
+                    key = (run, name, canonical(before), canonical(after))
+                    found.setdefault(key, change)["variants"].append(variant)
     return sorted(found.values(), key=lambda change: change["run"])

@@ -20,11 +20,12 @@ def failed_requests(trials: Iterable[Trial]) -> dict[str, int]:
     for trial in trials:
         if "failures" not in trial.cache:
             trial.cache["failures"] = Counter(error.partition(":")[0] for error in errors(trial))
-        causes.update(trial.cache["failures"])
+        if own := trial.cache["failures"]:
+            causes.update(own)
     return dict(causes.most_common())
 
 
-def listed(causes: dict[str, int]) -> str:
+def causes_text(causes: dict[str, int]) -> str:
     return ", ".join(f"{cause}: {count:,}" for cause, count in causes.items())
 
 
@@ -38,5 +39,5 @@ def row_failure(run: Run, variant: str, case: Case) -> Failure | None:
     if not failed or (failed < sent and failed <= run.experiment.options.get("max_error_rate", 0) * sent):
         return None
     first = next(error for trial in trials for error in errors(trial))
-    message = f"{failed:,} of {sent:,} requests failed ({listed(causes)}). The first was {first}"
+    message = f"{failed:,} of {sent:,} requests failed ({causes_text(causes)}). The first was {first}"
     return Failure(variant, case, "error", message)

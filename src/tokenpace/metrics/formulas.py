@@ -22,7 +22,9 @@ def _sent(trial: Trial) -> Requests:
 def completed(trial: Trial) -> Requests:
     """Return the requests that did not fail. A failed request is outside every figure."""
     sent = _sent(trial)
-    return sent.where(sent.is_completed)
+    if "all completed" not in trial.cache:  # The subset is not kept, as a long trial's would take megabytes.
+        trial.cache["all completed"] = sent.is_completed.all()
+    return sent if trial.cache["all completed"] else sent.where(sent.is_completed)
 
 
 def finished(trial: Trial) -> Requests:
@@ -122,6 +124,16 @@ def acceptance_rate(trial: Trial) -> float | None:
     if not drafted or any(t.accepted_tokens is None for t in traces):
         return None
     return sum(t.accepted_tokens or 0 for t in traces) / drafted
+
+
+def joules_per_token(trial: Trial) -> float | None:
+    """Return the device's energy for each generated token, if a counter gave it."""
+    return _rate(trial.readings.get("energy_j", 0), completed(trial).generated_tokens.sum())
+
+
+def power_w(trial: Trial) -> float | None:
+    """Return the device's mean power, if a counter gave it."""
+    return _rate(trial.readings.get("energy_j", 0), trial.readings.get("energy_s"))
 
 
 def cache_hit_share(groups: Sequence[Requests]) -> float | None:

@@ -19,7 +19,7 @@ from tokenpace.records import Case, Experiment, Run, Trace, Trial
 ERRORS, QUEUE_GROWING, NOT_STEADY = "errors", "queue_growing", "not_steady"
 EVERY_LIMIT = "every limit"  # the key under which requests that missed any limit on each request are counted
 
-_DOUBT = 0.05
+_DOUBT = 0.05  # the greatest chance that a sure judgement is luck
 _LEAST_HOPELESS_MISSES = 8
 _LOOK_AHEAD = 4  # times the requests so far
 _ROUNDING = 1e-9

@@ -14,9 +14,9 @@ from tokenpace.records import Trial
 _MOST_STRETCHES = 10
 _LEAST_OPEN_LOOP = 1.4  # times as long as a request
 _LEAST_WINDOW = 0.5  # of a request's time
-_NEARLY_AS_LONG = 0.75
-_GROWING_VOTE = 0.5
-_NO_RISE = 0.001
+_NEARLY_AS_LONG = 0.75  # of the longest trial's requests
+_GROWING_VOTE = 0.5  # the share of a row's trials whose queue must grow
+_NO_RISE = 0.001  # seconds of delay, for each second of the trial
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenpace.metrics import energy, formulas
+from tokenpace.metrics import formulas
 from tokenpace.metrics.requests import Requests
 from tokenpace.records import CommandName, Trial
 
@@ -110,11 +110,11 @@ _TABLE = (
     ),
     Metric(
         "joules_per_token", "energy", "J/tok", "the whole device's energy during a trial, over its generated tokens",
-        _RUN, per_trial=energy.joules_per_token, lower_is_better=True, column_in=_RUN,
+        _RUN, per_trial=formulas.joules_per_token, lower_is_better=True, column_in=_RUN,
     ),
     Metric(
         "power_w", "power", "W", "the whole device's energy during a trial, over the time that took",
-        _RUN, per_trial=energy.power_w, lower_is_better=True,
+        _RUN, per_trial=formulas.power_w, lower_is_better=True,
     ),
     Metric(
         "wasted_share", "wasted slots", "share",

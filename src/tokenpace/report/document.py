@@ -37,5 +37,7 @@ def column(title: str, items: Sequence[T], cell: Callable[[T], Any], is_text: bo
 
 
 def printable(text: str) -> str:
-    """Names and messages come from files and servers, and must not steer a terminal or break a line."""
+    """Escape what is not printable, so that text from a file or a server cannot steer a terminal or break a line."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

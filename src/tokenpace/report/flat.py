@@ -5,8 +5,6 @@ import json
 from io import StringIO
 from typing import Any
 
-from tokenpace.report.tables.profile import flat_columns
-from tokenpace.summary.quality import flat_quality
 from tokenpace.summary.schema import Figures, Row
 
 
@@ -23,15 +21,13 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
         for name, metric in row["metrics"].items():
             flat |= _spread(name, metric)
         flat |= {"memory_kind": row["memory_kind"], "compile_s": row["compile_s"], "message": row["message"]}
-        flat |= {
-            **row.get("memory", {}),
-            **{k: v for k, v in row.get("limit", {}).items() if k not in ("text", "advice")},
-        }
+        flat |= row.get("memory", {})
+        flat |= {name: fact for name, fact in row.get("limit", {}).items() if name not in ("text", "advice")}
         flat |= {f"energy_{name}": text for name, text in row.get("energy", {}).items()}
         flat |= {name: _scalar(fact) for name, fact in row.get("hardware", {}).items()}
         flat |= _of_traffic(row) if "partial" in row else {}
-        flat |= flat_columns(figures, row)
-        flat |= judged.get((row["variant"], str(row["case"])), {}) | flat_quality(figures, row["variant"])
+        flat |= _of_profile(figures, row)
+        flat |= judged.get((row["variant"], str(row["case"])), {}) | _of_quality(figures, row["variant"])
         rows.append(flat | {key: _scalar(value) for key, value in row["settings"].items() if key not in flat})
     blank = dict.fromkeys(key for row in rows for key in row)
     return [blank | row for row in rows]
@@ -48,7 +44,23 @@ def _of_traffic(row: Row) -> dict[str, Any]:
     return flat | {f"server_{name}": reading for name, reading in (row["server"] or {}).items()}
 
 
+def _of_profile(figures: Figures, row: Row) -> dict[str, float]:
+    """A row's milliseconds in each part, as columns such as `decode_mlp_ms`."""
+    own = (one for one in figures.get("profile", []) if (one["variant"], one["case"]) == (row["variant"], row["case"]))
+    return {f"{one['phase']}_{one['part']}_ms": one["ms"] for one in own}
+
+
+def _of_quality(figures: Figures, variant: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for one in (one for one in figures.get("quality", []) if one["variant"] == variant):
+        flat["quality_baseline"] = one["baseline"]
+        for name in ("kl", "top1_agreement", "perplexity_ratio"):
+            flat |= _spread(name, one[name])
+    return flat
+
+
 def _spread(name: str, figure: Any) -> dict[str, Any]:
+    """A figure as columns, such as `kl`, `kl_low` and `kl_high`."""
     return {name if key == "value" else f"{name}_{key}": number for key, number in figure.items()}
 
 
@@ -57,7 +69,7 @@ def _scalar(value: Any) -> Any:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quote text that starts like a formula, which a spreadsheet would run."""
     is_formula = isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")))
     return f"'{value}" if is_formula else value
 

@@ -17,7 +17,7 @@ FORMATS: dict[str, Callable[[Figures, bool], str]] = {
 
 
 def render(figures: Figures, format: str, details: bool = False) -> str:
-    """HTML is not among these, as its charts need the trials too."""
+    """Draw a report in one of `FORMATS`. HTML is not among them, as its charts need the trials too."""
     if format not in FORMATS:
         raise InputError(f"unknown format {format!r}. {suggestion(format, [*FORMATS, 'html'])}")
     return FORMATS[format](figures, details)

@@ -6,10 +6,11 @@ from typing import Any
 
 from tokenpace.commands import COMMANDS
 from tokenpace.report import tables
-from tokenpace.report.document import Paragraph, Section, Table
-from tokenpace.report.numbers import number, size
+from tokenpace.report.document import Paragraph, Section, Table, column
+from tokenpace.report.numbers import NOTHING, number, size
+from tokenpace.summary.names import base_name
 from tokenpace.summary.schema import Figures, VariantInfo
-from tokenpace.summary.sentences import case_text, varying_sizes
+from tokenpace.summary.sentences import counted, fixed_sizes_text
 
 # Settings at these values are not worth a reader's time.
 _USUAL = {"quantization": "none", "kv_cache": "dynamic", "batching": "static", "logits": "last"}
@@ -18,7 +19,7 @@ _HASH_SHOWN = len("sha256:") + 12
 
 def hardware_text(machine: dict[str, Any]) -> str:
     gpus = [gpu["name"] for gpu in machine["gpus"]]
-    cpu = f"{machine['cpu']}, {machine['cores']} core{'s' * (machine['cores'] != 1)}, {size(machine['memory_bytes'])}"
+    cpu = f"{machine['cpu']}, {counted(machine['cores'], 'core')}, {size(machine['memory_bytes'])}"
     return "; ".join([*(f"{gpus.count(name)} x {name}" for name in dict.fromkeys(gpus)), cpu])
 
 
@@ -63,6 +64,7 @@ def _title_parts(figures: Figures) -> list[str]:
 
 
 def heading(figures: Figures) -> Section:
+    """The model as a title, and under it the settings, the hardware and the work that all rows share."""
     machine, variants = _machine(figures), figures["variants"]
     shared = _shared(variants)
     shared.pop("model", None)
@@ -86,9 +88,9 @@ def heading(figures: Figures) -> Section:
 def short_heading(figures: Figures) -> Section:
     """The model, the hardware and the work, on one line."""
     machine, shared = _machine(figures), _shared(figures["variants"])
-    title = " and ".join(name.rstrip("/").rpartition("/")[2] for name in _title_parts(figures))
+    title = " and ".join(map(base_name, _title_parts(figures)))
     how = ", ".join(str(shared[key]) for key in ("engine", "dtype") if key in shared)
-    cpu = f"{machine['cpu']} ({machine['cores']} core{'s' * (machine['cores'] != 1)})"
+    cpu = f"{machine['cpu']} ({counted(machine['cores'], 'core')})"
     devices = {str(one["settings"].get("device")) for one in figures["variants"]}
     hardware = hardware_text(machine) if machine["gpus"] and devices != {"cpu"} else cpu
     where = f", from a client on {hardware}" if COMMANDS[figures["command"]].measures_a_server else f" on {hardware}"
@@ -105,8 +107,10 @@ def short_heading(figures: Figures) -> Section:
 def _cluster_text(figures: Figures) -> str:
     """Say that a load test's clients were on a cluster, whose hardware is not this machine's, if they were."""
     errors = [row["clock_error_ms"] for row in figures["rows"] if "clock_error_ms" in row]
+    if not errors:
+        return ""
     worst = max(filter(None, errors), default=None)
-    return "clients on a Ray cluster" * bool(errors) + (f" (clocks aligned to ±{number(worst)} ms)" if worst else "")
+    return "clients on a Ray cluster" + (f" (clocks aligned to ±{number(worst)} ms)" if worst else "")
 
 
 def _spread_text(figures: Figures) -> str:
@@ -118,15 +122,15 @@ def _spread_text(figures: Figures) -> str:
 
 
 def _fixed_sizes(figures: Figures) -> str:
-    cases = [row["case"] for row in figures["rows"]] or [{}]
-    return case_text({key: value for key, value in cases[0].items() if key not in varying_sizes(cases)})
+    return fixed_sizes_text(row["case"] for row in figures["rows"])
 
 
 def variants_table(variants: Sequence[VariantInfo]) -> Table:
+    """Each variant's weights and loading time, and what sets it apart beyond its name."""
     shared = _shared(variants)
 
     def is_news(variant: VariantInfo, key: str, value: Any) -> bool:
-        """A usual value is, only beside a variant of the same engine that has another."""
+        """Whether a setting is worth showing. A usual value is, if a variant of the same engine has another."""
         peers = (
             one["settings"] for one in variants if one["settings"].get("engine") == variant["settings"].get("engine")
         )
@@ -137,4 +141,10 @@ def variants_table(variants: Sequence[VariantInfo]) -> Table:
         news = {key: value for key, value in _facts(variant).items() if is_news(variant, key, value)}
         return " ".join(pairs(news)).replace(" version=", "==")
 
-    return tables.variants_table(variants, unnamed)
+    columns = [
+        column("variant", variants, lambda variant: variant["name"], is_text=True),
+        column("also differs in", variants, lambda variant: unnamed(variant) or NOTHING, is_text=True),
+        column("weights", variants, lambda variant: size(variant["weights_bytes"])),
+        column("load s", variants, lambda variant: number(variant["load_s"])),
+    ]
+    return Table(tables.filled(columns))

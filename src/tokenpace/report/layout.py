@@ -13,7 +13,7 @@ from tokenpace.report.short_names import with_short_names
 from tokenpace.report.tables import profile, ranked, traffic
 from tokenpace.summary.roofline import BOUNDS
 from tokenpace.summary.schema import Figures, Row
-from tokenpace.summary.sentences import case_text, crossovers
+from tokenpace.summary.sentences import case_text, crossovers, lower_first
 
 _ABOUT_LIMITS = ("disturbed_limits", "no_limits")
 _METHODS = {
@@ -64,7 +64,7 @@ def _one_table(figures: Figures) -> Section:
 
 
 def measurements(figures: Figures) -> list[Section]:
-    figures = with_short_names(figures)
+    """The tables of each row's own figures, which `--details` adds."""
     rows = figures["rows"]
     answered = [row for row in rows if row["counts"]["generated_tokens"]]
     work, limits = tables.work_table(rows), tables.limits_table(rows)
@@ -87,19 +87,19 @@ def _missing_energy(rows: Sequence[Row]) -> Section:
 
 
 def _warnings(figures: Figures, about_limits: bool, details: bool = True) -> Section:
-    """A comparison shows the device's limits only among its details, so warnings about them go there too."""
+    """The warnings about the device's limits, or the rest. A comparison keeps the former for its details."""
     codes = _ABOUT_LIMITS if figures["rankings"] else ()
     chosen = [warning for warning in figures["warnings"] if (warning["code"] in codes) == about_limits]
     return problems.warnings({**figures, "warnings": chosen}, details)
 
 
 def _limit_sentences(figures: Figures) -> Section:
-    """One row gets its own sentence. Several get each piece of advice, and each reason for a gap, once."""
+    """Say what limits the rows. One gets its own sentence, and several get each advice or reason for a gap once."""
     limits = [row["limit"] for row in figures["rows"] if row["trials"]]
     if len(limits) == 1 and limits[0]["advice"]:
         return [Paragraph(f"{limits[0]['text']} {limits[0]['advice']}")]
     advice = [
-        f"{BOUNDS[limit['bound']].capitalize()}: {_lowered(limit['advice'])}"
+        f"{BOUNDS[limit['bound']].capitalize()}: {lower_first(limit['advice'])}"
         for limit in limits
         if limit["bound"] and limit["advice"]
     ]
@@ -107,30 +107,31 @@ def _limit_sentences(figures: Figures) -> Section:
     return [*map(Paragraph, dict.fromkeys(advice)), *(Paragraph(text, "quiet") for text in dict.fromkeys(gaps))]
 
 
-def _lowered(sentence: str) -> str:
-    return sentence[0].lower() + sentence[1:]
-
-
 def _legend(rows: Sequence[Row]) -> Paragraph:
     kinds = [_MEMORY_KINDS.get(kind, kind) for kind in dict.fromkeys(row["memory_kind"] for row in rows) if kind]
     memory = f" Memory is {', or '.join(kinds)}." if kinds and "prefill_tps" in rows[0]["metrics"] else ""
-    steady = " Steady figures leave out each trial's ramp-up and drain." * any(tables.is_steady(row) for row in rows)
-    return Paragraph(f"Medians over trials, with 95% intervals.{memory}{steady}", "quiet")
+    text = f"Medians over trials, with 95% intervals.{memory}"
+    if any(map(tables.is_steady, rows)):
+        text += " Steady figures leave out each trial's ramp-up and drain."
+    if any(any(slo["percentiles_ms"].values()) for row in rows if (slo := row.get("slo"))):
+        text += " A judged percentile is over the requests that the SLO counts, with failed ones as the slowest."
+    return Paragraph(text, "quiet")
 
 
 def row_notes(figures: Figures) -> Section:
     """The failures, and the time that went on compiling."""
-    figures = with_short_names(figures)
     section = problems.failures(figures)
     for row in figures["rows"]:
         if row["compile_s"]:
-            where = ", ".join([*[row["variant"]] * (len(figures["variants"]) > 1), case_text(row["case"])])
+            variant = f"{row['variant']}, " if len(figures["variants"]) > 1 else ""
+            where = variant + case_text(row["case"])
             section.append(Paragraph(f"Compiling took {number(row['compile_s'])} s, off the clock, at {where}."))
     return section
 
 
 def speedups(figures: Figures) -> Section:
-    if not (comparisons := with_short_names(figures)["comparisons"]):
+    """Every metric's speedup and verdict, and how they were measured."""
+    if not (comparisons := figures["comparisons"]):
         return []
     baselines = " or ".join(dict.fromkeys(one["baseline"] for one in comparisons))
     title = Paragraph(f"Against {baselines} (above 1 is faster)", "title")
@@ -140,13 +141,13 @@ def speedups(figures: Figures) -> Section:
 
 def verdicts(figures: Figures) -> Section:
     """Each variant's memory and outputs against its baseline's, and every crossover in any metric."""
-    figures = with_short_names(figures)
     pairs = dict.fromkeys((one["variant"], one["baseline"]) for one in figures["findings"])
     costs = [f"{pair[0]} {text}." for pair in pairs if (text := memory_and_outputs(figures, *pair))]
     return list(map(Paragraph, costs + crossovers(figures["comparisons"])))
 
 
 def gate(figures: Figures) -> Section:
+    """Whether the gate passed, with its reasons or its doubts."""
     if not (gate := with_short_names(figures).get("gate")):
         return []
     if not gate["passed"]:

@@ -3,21 +3,6 @@
 from math import ceil, floor, log10
 
 from tokenpace.stats.intervals import Figure, relative_width
-from tokenpace.summary.sentences import ratio
-
-__all__ = [
-    "NOTHING",
-    "dollars",
-    "duration",
-    "number",
-    "percent",
-    "ratio",
-    "rough",
-    "size",
-    "time_taken",
-    "two_digits",
-    "with_interval",
-]
 
 NOTHING = "-"
 _MOST_LOPSIDED = 0.025  # the difference between an interval's arms, as a share of the value
@@ -25,6 +10,7 @@ _WIDEST = 50  # Ends that are further apart than this many times tell a reader n
 
 
 def number(value: float | None) -> str:
+    """A figure to three digits, or to its units if it has more."""
     if value is None:
         return NOTHING
     rounded = float(f"{value:.3g}")
@@ -77,4 +63,5 @@ def duration(seconds: float) -> str:
 
 def time_taken(seconds: float) -> str:
     """A length of time that was measured or set."""
-    return f"{seconds / 60:.3g} min" if seconds >= 120 else f"{seconds:.3g} s"
+    amount, unit = (seconds / 60, "min") if seconds >= 120 else (seconds, "s")
+    return f"{float(f'{amount:.3g}'):,g} {unit}"

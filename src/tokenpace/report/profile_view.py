@@ -11,6 +11,7 @@ from tokenpace.summary.sentences import cases_text, varying_sizes
 
 PHASE_NAMES: dict[Phase, str] = {"decode": "Decoding", "prefill": "Prefill"}  # in the order of a report
 PASS_NAMES: dict[Phase, str] = {"decode": "a step", "prefill": "a prefill"}
+UNITS: dict[Phase, str] = {"decode": "ms a step", "prefill": "ms"}
 _KIND_NAMES: dict[Kind, str] = {
     "matmul": "matrix products",
     "attention": "attention kernels",

@@ -37,7 +37,7 @@ def layout(figures: Figures, details: bool) -> list[Section]:
 
 
 def _heading(figures: Figures, details: bool) -> Section:
-    """The files that tune makes are all of the baseline's model, so that one alone names the report."""
+    """Head the report with the baseline's model alone, since the files that tune makes are all of that one."""
     variants = figures["variants"]
     model = {key: value for key, value in variants[0]["settings"].items() if key == "model"}
     renamed = figures.copy()

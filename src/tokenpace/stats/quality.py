@@ -64,7 +64,7 @@ def _mean_a_token(sums: Sequence[float], counts: Sequence[int]) -> tuple[float, 
 
 
 def _divergence(sums: Sequence[float], counts: Sequence[int]) -> Figure:
-    """KL is never negative and has a long tail, so its interval is taken on the log scale."""
+    """The mean KL. It is never negative and has a long tail, so its interval is taken on the log scale."""
     mean, reach = _mean_a_token(sums, counts)
     if reach is None:
         return Figure(value=mean, low=None, high=None)

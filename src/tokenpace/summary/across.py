@@ -53,7 +53,7 @@ def overlay(runs: dict[str, Run], options: Mapping[str, Any], baseline: str | No
 
 
 def _baseline_label(given: str, runs: dict[str, Run], figures: Figures) -> str:
-    """A run's label stands for its own baseline."""
+    """Find the variant that a user means as the baseline. A run's label stands for that run's own."""
     return label_of(given, runs[given].experiment.names[0]) if given in runs else named(given, figures["variants"])
 
 
@@ -156,6 +156,9 @@ def _fill_missing_metrics(rows: list[Row]) -> None:
 
 
 def label_of(file: str, variant: str) -> str:
+    """A variant's name among several runs. A run on its own has no label, and its variants keep their names."""
+    if not file:
+        return variant
     return file if variant == "default" else f"{file}: {variant}"
 
 

@@ -13,10 +13,13 @@ _PLAIN_VALUES = ("dtype", "quantization", "model", "tokenizer")  # Beside an eng
 
 def short_names(variants: Sequence[VariantInfo]) -> dict[str, str]:
     """Map each variant's name to the one that reports show. No two are the same."""
-    for shortens_paths in (True, False):
-        names = {one["name"]: _short_name(one, variants, shortens_paths) for one in variants}
-        if len(set(names.values())) == len(names):
-            return names
+    if len(variants) > 1:
+        everyone = [_parts(one)[1] for one in variants]
+        has_engines = len({str(one["settings"]["engine"]) for one in variants if "engine" in one["settings"]}) > 1
+        for shortens_paths in (True, False):
+            names = {one["name"]: _short_name(one, everyone, has_engines, shortens_paths) for one in variants}
+            if len(set(names.values())) == len(names):
+                return names
     return {one["name"]: one["name"] for one in variants}
 
 
@@ -27,29 +30,31 @@ def named(given: str, variants: Sequence[VariantInfo]) -> str:
     return shown[0] if shown and given not in names else variant_named(given, list(names))
 
 
+def base_name(path: str) -> str:
+    """A model's or a file's name, without its owner or its folder."""
+    return path.rstrip("/").rpartition("/")[2]
+
+
 def _parts(variant: VariantInfo) -> tuple[str, dict[str, str]]:
     """Split a name into its own words, such as a file's label, and the settings that follow them."""
     own, *settings = _BEFORE_A_SETTING.split(f" {variant['name']}")
     return own.strip(), dict(one.split("=", 1) for one in settings)
 
 
-def _short_name(variant: VariantInfo, variants: Sequence[VariantInfo], shortens_paths: bool) -> str:
-    def differs(key: str) -> bool:
-        return len({str(one["settings"][key]) for one in variants if key in one["settings"]}) > 1
-
+def _short_name(variant: VariantInfo, everyone: list[dict[str, str]], has_engines: bool, shortens_paths: bool) -> str:
+    """Name a variant by what sets it apart. `everyone` holds the settings that each variant's name gives."""
     (own, given), settings = _parts(variant), variant["settings"]
-    everyone = [_parts(one)[1] for one in variants]
     is_own_name = own not in ("", "default") and not own.endswith(":")
-    if len(variants) == 1 or (is_own_name and not differs("engine")):
+    if is_own_name and not has_engines:
         return variant["name"]
-    engine = str(settings.get("engine", "")) if differs("engine") else ""
+    engine = str(settings.get("engine", "")) if has_engines else ""
     if is_own_name:
         return variant["name"] if engine in variant["name"] else f"{variant['name']} ({engine})"
     if own == "default":  # It is named by its own values for what the others set.
         given = {key: str(settings[key]) for other in everyone for key in other if key in settings}
     shown = {key: value for key, value in given.items() if any(other.get(key) != value for other in everyone)}
     if shortens_paths:
-        shown |= {key: shown[key].rstrip("/").rpartition("/")[2] for key in _PATHS if key in shown}
+        shown |= {key: base_name(shown[key]) for key in _PATHS if key in shown}
     if engine:
         shown.pop("engine", None)
         if "dtype" in settings and not shown.keys() & {"dtype", "quantization"} and not _is_a_file(settings):

@@ -1,6 +1,6 @@
 """Warnings about figures that are less sure than they should be, with the likely cause."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import median
 
 from tokenpace.commands import COMMANDS
@@ -18,43 +18,39 @@ LEAST_WALL_SECONDS = 1  # the kernel counts CPU time in steps of 10 ms
 
 
 def noise_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
-    budget, has_variants = run.budget, len(run.experiment.variants) > 1
-    aimed = not budget.num_trials and not has_variants  # at a precision for the rows, and not for speedups
-    precision = row_precision(run)
-    limit = precision if aimed else max(precision, _TOLERATED)
+    """Warn of rows that have no interval, and of those whose intervals are wide."""
     if run.experiment.is_search:
         return []  # A probe is only as long as its verdict needs.
     measured = [row for row in rows if row["status"] == "ok" and row["trials"] and not row.get("queue_growing")]
-    notices = []
-    if single := [row for row in measured if row["trials"] == 1 and not _has_an_interval(row)]:
-        kind = "single_trial.asked" if budget.num_trials else "single_trial.no_time"
-        kind = kind if run.finished else "single_trial.stopped"
-        notices.append(notice(kind, count=len(single), rows=len(rows)))
+    return [*_single_trials(run, measured, len(rows)), *_wide_intervals(run, measured, len(rows))]
 
-    widest = [max((relative_width(row["metrics"][name]) or 0, name) for name in _leading(run, row)) for row in measured]
-    noisy = [(width, name, row) for (width, name), row in zip(widest, measured, strict=True) if width > limit]
-    # A stepped case spends its time on the speedups, so its rows are rough by design.
-    if noisy := [entry for entry in noisy if not run.stepped_trials(entry[2]["variant"], Case(**entry[2]["case"]))]:
-        width, metric, row = max(noisy, key=lambda entry: entry[0])
+
+def _single_trials(run: Run, measured: Sequence[Row], total: int) -> Iterator[Notice]:
+    if single := [row for row in measured if row["trials"] == 1 and not _has_an_interval(row)]:
+        why = "stopped" if not run.finished else "asked" if run.budget.num_trials else "no_time"
+        yield notice(f"single_trial.{why}", count=len(single), rows=total)
+
+
+def _wide_intervals(run: Run, measured: Sequence[Row], total: int) -> Iterator[Notice]:
+    """Count the rows that are less precise than they should be, and explain the widest."""
+    has_variants = len(run.experiment.variants) > 1
+    aimed = not run.budget.num_trials and not has_variants  # at a precision for the rows, and not for speedups
+    limit = row_precision(run) if aimed else max(row_precision(run), _TOLERATED)
+    noisy = []
+    for row in measured:
+        width, metric = max((relative_width(row["metrics"][name]) or 0, name) for name in _leading(run, row))
         case = Case(**row["case"])
-        trials = run.trials(row["variant"], case)
-        cause, amount = _cause(
-            trials,
-            values(METRICS[metric].steady_form_of or metric, trials),
-            COMMANDS[run.experiment.command].measures_a_server,
-        )
-        worst = {
-            "width": width,
-            "metric": metric,
-            "variant": row["variant"] if has_variants else None,
-            "case": str(case),
-        }
-        notices.append(
-            notice(
-                "noisy", count=len(noisy), rows=len(rows), limit=limit, aimed=aimed, cause=cause, amount=amount, **worst
-            )
-        )
-    return notices
+        # A stepped case spends its time on the speedups, so its rows are rough by design.
+        if width > limit and not run.stepped_trials(row["variant"], case):
+            noisy.append((width, metric, row["variant"], case))
+    if not noisy:
+        return
+    width, metric, variant, case = max(noisy, key=lambda entry: entry[0])
+    trials = run.trials(variant, case)
+    speeds = values(METRICS[metric].steady_form_of or metric, trials)
+    cause, amount = _cause(trials, speeds, COMMANDS[run.experiment.command].measures_a_server)
+    worst = {"width": width, "metric": metric, "variant": variant if has_variants else None, "case": str(case)}
+    yield notice("noisy", count=len(noisy), rows=total, limit=limit, aimed=aimed, cause=cause, amount=amount, **worst)
 
 
 def _leading(run: Run, row: Row) -> list[str]:

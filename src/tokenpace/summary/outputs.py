@@ -62,10 +62,12 @@ def _tokens(marks: str) -> int:
 
 
 def _agreed(pair: tuple[str, str]) -> int:
+    """How many tokens two outputs share before they part."""
     return _tokens(commonprefix(pair))  # noqa: RUF071
 
 
 def agreement(pairs: Fingerprints) -> Outputs | None:
+    """How far the outputs agree, or None if the prompts differed or nothing was generated."""
     if not same_prompts(pairs) or not (pairs := {pair for pair in pairs if _tokens(max(pair, key=len))}):
         return None
     partings = [_agreed(pair) + 1 for pair in pairs if pair[0] != pair[1]]

@@ -49,9 +49,8 @@ def cost_ranking(
 
     if len(variants) < 2 or not all(prices.values()):
         return None
-    savings = {one.label: found.overall.centre for one in variants[1:] if (found := saving(one, first))} | {
-        first.label: 0.0
-    }
+    savings = {one.label: found.overall.centre for one in variants[1:] if (found := saving(one, first))}
+    savings[first.label] = 0.0
     if len(savings) < len(variants):
         return None
     cheapest, *rest = sorted(variants, key=lambda one: -savings[one.label])

@@ -28,6 +28,19 @@ def listed(words: Iterable[str]) -> str:
     return separator.join(items[:-1]) + last + items[-1] if len(items) > 1 else "".join(items)
 
 
+def counted(count: float, noun: str) -> str:
+    """A number with its noun, as in "1 user" or "2.5 requests"."""
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+
+
+def upper_first(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def lower_first(text: str) -> str:
+    return text[:1].lower() + text[1:]
+
+
 def case_text(sizes: dict[str, Any]) -> str:
     return str(Case(**{"prompt_tokens": None} | sizes))
 
@@ -38,6 +51,13 @@ def varying_sizes(cases: Iterable[dict[str, Any]]) -> set[str]:
     keys = {key for case in cases for key in case}
     varying = {key.removeprefix("min_") for key in keys if any(case.get(key) != cases[0].get(key) for case in cases)}
     return {key for key in keys if key.removeprefix("min_") in varying}  # The two ends of a range go together.
+
+
+def fixed_sizes_text(cases: Iterable[dict[str, Any]]) -> str:
+    """Name the sizes that all these cases share."""
+    cases = list(cases) or [{}]
+    varying = varying_sizes(cases)
+    return case_text({key: value for key, value in cases[0].items() if key not in varying})
 
 
 def cases_text(cases: Iterable[dict[str, Any]], varying: set[str]) -> str:

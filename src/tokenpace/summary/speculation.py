@@ -56,5 +56,5 @@ def _unreal_acceptance(run: Run, settings: Settings, traces: Iterable[Trace]) ->
 
 
 def _may_have_passed_eos(trace: Trace) -> bool:
-    """llama-server ignores EOS by never choosing it, so where its answer would have ended is unknown."""
+    """Whether an answer may have run past its end. With llama-server, which never chooses EOS, that is unknown."""
     return trace.ignored_eos_at is not None or trace.known_tokens is not None

@@ -34,6 +34,8 @@ def summarize(run: Run, baseline: str | None, compare: Callable[[Run, str | None
 
 
 class _Result:
+    """Reads a tune's answer from the race's standings and the final's figures."""
+
     def __init__(self, standings: Standings, figures: Figures) -> None:
         self._standings, self._run, self._baseline = standings, standings.run, standings.baseline
         finalists = self._run.final.variants if self._run.final else []
@@ -45,7 +47,7 @@ class _Result:
         self._best = self._choose() if self._is_decided else None
 
     def _choose(self) -> str | None:
-        """The finalist has to show that it is faster, unless the baseline is past a limit."""
+        """Pick the best. The finalist has to show that it is faster, unless the baseline is past a limit."""
         if self._baseline in self._standings.bars or (self._fresh and self._fresh["verdict"] == "faster"):
             return self._finalist
         return self._baseline

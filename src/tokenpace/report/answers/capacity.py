@@ -9,7 +9,7 @@ from tokenpace.report.numbers import number, percent, time_taken
 from tokenpace.report.tables import limit_name
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.schema.traffic import ServiceLevel
-from tokenpace.summary.sentences import cases_text, listed, varying_sizes
+from tokenpace.summary.sentences import cases_text, counted, listed, varying_sizes
 
 _NOUNS = {"concurrency": "users", "rate": "rate", "speed": "speed"}
 _FULL_CACHE = 0.95
@@ -28,7 +28,8 @@ def service_levels(figures: Figures) -> Section:
     ]
     has_ratios, said = bool(section), None
     for level in levels:
-        names = ", ".join(filter(None, [level["variant"] * has_variants, cases_text([level["case"]], varying)]))
+        variant = level["variant"] if has_variants else ""
+        names = ", ".join(filter(None, [variant, cases_text([level["case"]], varying)]))
         rows = _rows_by_level(level, figures["rows"])
         slo = f"The SLO is {_slo(level)}." if _slo(level) != said else ""
         said = _slo(level)
@@ -46,10 +47,10 @@ def _rows_by_level(level: ServiceLevel, rows: Sequence[Row]) -> dict[float, Row]
 
 def _amount(kind: str, level: float, row: Row | None) -> str:
     if kind == "concurrency":
-        return f"{level:,.10g} user{'s' * (level != 1)}"
+        return counted(level, "user")
     if kind == "speed":
         return f"{level:,.10g}x the trace's speed"
-    return f"{level:,.10g} {'new conversation' if row and row['turns'] else 'request'}{'s' * (level != 1)} a second"
+    return f"{counted(level, 'new conversation' if row and row['turns'] else 'request')} a second"
 
 
 def _headline(level: ServiceLevel, rows: dict[float, Row], subject: str) -> str:
@@ -76,10 +77,11 @@ def _ratio(level: ServiceLevel, figures: Figures, where: str) -> str:
 
 
 def _slo(level: ServiceLevel) -> str:
+    """Spell out the limits: those on a percentile, and then those on each request."""
     spelled = {name: f"{limit_name(name)} within {seconds * 1000:,g} ms" for name, seconds in level["limits"].items()}
     parts = [text for name, text in spelled.items() if "." in name]
     if on_each := [text for name, text in spelled.items() if "." not in name]:
-        parts.append(f"{listed(on_each)} for {percent(level['target'])} of requests")
+        parts.append(f"{listed(on_each)} for {100 * level['target']:.10g}% of requests")
     return ", and ".join(parts)
 
 
@@ -100,6 +102,7 @@ def _unstreamed(row: Row) -> str:
 
 
 def _miss(row: Row) -> str:
+    """Say which limit a row broke, and by how much."""
     slo = row["slo"]
     assert slo and slo["limited_by"]
     name, failed = slo["limited_by"], sum(row["failures"].values())
@@ -162,12 +165,11 @@ def _search_end(level: ServiceLevel) -> str:
         return "The search stopped, as a client died: add --resume."
     if not search["finished"]:
         return "The search was stopped before it was done."
-    return (
-        f"The search took {search['probes']} probe{'s' * (search['probes'] != 1)} and {time_taken(search['seconds'])}."
-    )
+    return f"The search took {counted(search['probes'], 'probe')} and {time_taken(search['seconds'])}."
 
 
 def _doubt(level: ServiceLevel) -> str:
+    """Say how many requests the answer rests on, and whether those are enough."""
     if not level["highest"]:
         return ""
     sent, needed = level["requests"] or 0, level["requests_needed"]

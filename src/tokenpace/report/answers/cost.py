@@ -12,7 +12,7 @@ from tokenpace.report.tables import ranked
 from tokenpace.summary.capacity import is_at_highest
 from tokenpace.summary.prices import METRIC, price_of
 from tokenpace.summary.schema import Figures, Ranking, Row
-from tokenpace.summary.sentences import cases_text, listed, ratio, varying_sizes
+from tokenpace.summary.sentences import cases_text, listed, ratio, upper_first, varying_sizes
 
 _MOST_NAMED = 3
 
@@ -70,15 +70,18 @@ def _cheapest(ranking: Ranking, priced: Sequence[Row], figures: Figures) -> str:
     name, varying = cost["order"][0], varying_sizes(row["case"] for row in figures["rows"])
     row = next(row for row in priced if (row["variant"], row["case"]) == (name, ranking["case"]))
     place = f" at {cases_text([row['case']], varying)}" if varying else ""
-    million = f"A million generated tokens cost {of_row(row, ranked.is_rough(row, figures))}."
+    million = f"a million generated tokens cost {of_row(row, ranked.is_rough(row, figures))}."
     if len({price_of(one["settings"]) for one in priced}) == 1:  # The fastest is then the cheapest.
-        return f"With {name}{place}, {million[0].lower()}{million[1:]}"
+        return f"With {name}{place}, {million}"
     if cost["tied"]:
-        told = [f"The cheapest{place} are {listed([name, *cost['tied']])}, which were not told apart.", million]
+        told = [
+            f"The cheapest{place} are {listed([name, *cost['tied']])}, which were not told apart.",
+            upper_first(million),
+        ]
     else:
         others = cost["against_cheapest"][:_MOST_NAMED]
         gaps = listed(f"{other['variant']} costs {ratio(other['ratio'], 'as much')}" for other in others)
-        told = [f"Cheapest{place}: {name}.", million, f"{gaps}."]
+        told = [f"Cheapest{place}: {name}.", upper_first(million), f"{gaps}."]
     costs = ((one["cost"], one["case"]) for one in figures["rankings"] if name in one["order"])
     clear = [(one["order"][0], case) for one, case in costs if one and not one["tied"]]
     for other in dict.fromkeys(winner for winner, _ in clear if winner != name):

@@ -1,6 +1,7 @@
 """How fast is this server under load? The answer of a load test with no SLO, and the second one of a test with."""
 
 from tokenpace.metrics.table import METRICS
+from tokenpace.report import tables
 from tokenpace.report.answers.capacity import server_cause
 from tokenpace.report.answers.speed import measured_rows, value, where
 from tokenpace.report.document import Paragraph, Section
@@ -13,7 +14,7 @@ from tokenpace.summary.sentences import listed
 def answer(figures: Figures) -> Section:
     """The highest throughput, and the latency that it costs. Under an SLO that comes second."""
     everything, levels = figures["rows"], figures["service_levels"]
-    rows = sorted((row for row in measured_rows(figures) if value(row, _speed(row))), key=lambda r: value(r, _speed(r)))
+    rows = sorted(filter(_throughput, measured_rows(figures)), key=_throughput)
     if any(level["search"] for level in levels):
         found = [row for row in rows if any(is_at_highest(row, level) for level in levels)]
         return [Paragraph(f"{_kind(row).capitalize()} is {_told(row, everything)}.{_hits(row)}") for row in found]
@@ -24,23 +25,24 @@ def answer(figures: Figures) -> Section:
     headline = f"{subject} is {_told(most, everything)}."
     if levels:
         return [Paragraph(headline + _hits(most))]
-    notes = [f"The lowest is {_told(least, everything)}." * (len(rows) > 1), _hits(most).strip()]
+    notes = [f"The lowest is {_told(least, everything)}." if len(rows) > 1 else "", _hits(most).strip()]
     if most.get("queue_growing"):
         notes += [f"The server did not keep up{where(most, everything)}.", server_cause(most)]
     return [Paragraph(headline, "title"), *([Paragraph(" ".join(filter(None, notes)))] if any(notes) else [])]
 
 
-def _speed(row: Row) -> str:
-    return "steady_tps" if value(row, "steady_tps") else "output_tps"
+def _throughput(row: Row) -> float:
+    return value(row, tables.leading_speed(row))
 
 
 def _kind(row: Row) -> str:
-    return "steady throughput" if value(row, "steady_tps") else "throughput"
+    return "steady throughput" if tables.is_steady(row) else "throughput"
 
 
 def _told(row: Row, rows: list[Row]) -> str:
+    """A row's throughput, its place among the others, and its latencies."""
     waits = [f"{METRICS[key].label} {number(value(row, key))} ms" for key in ("ttft_ms", "tpot_ms") if value(row, key)]
-    speed = with_interval(row["metrics"][_speed(row)], "tok/s")
+    speed = with_interval(row["metrics"][tables.leading_speed(row)], "tok/s")
     return speed + where(row, rows) + (f", with {listed(waits)}" if waits else "")
 
 

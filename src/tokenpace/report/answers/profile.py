@@ -4,7 +4,17 @@ from collections.abc import Iterator
 
 from tokenpace.records.profile import Phase
 from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.profile_view import PASS_NAMES, Breakdown, Group, groups, milliseconds, share_text, with_range
+from tokenpace.report.profile_view import (
+    PASS_NAMES,
+    PHASE_NAMES,
+    UNITS,
+    Breakdown,
+    Group,
+    groups,
+    milliseconds,
+    share_text,
+    with_range,
+)
 from tokenpace.summary.profile import MOST_MISMATCH
 from tokenpace.summary.schema import Figures
 from tokenpace.summary.schema.profile import Difference
@@ -16,6 +26,7 @@ _IN_A_PASS: dict[Phase, str] = {"decode": "a step", "prefill": "in prefill"}
 
 
 def answer(figures: Figures) -> Section:
+    """For each case, the differences between variants, the clear ones first, and then where the time goes."""
     found, has_variants = groups(figures), len(figures["variants"]) > 1
     section: Section = []
     for case in dict.fromkeys(group.case for group in found):
@@ -34,16 +45,17 @@ def answer(figures: Figures) -> Section:
 
 
 def _split(group: Group, one: Breakdown, has_variants: bool) -> str:
-    """As in "Decoding takes 98 ms a step: 52% mlp, 30% attention and 9% head"."""
+    """Say how a pass divides, as in "Decoding takes 98 ms a step: 52% mlp, 30% attention and 9% head"."""
     parts = sorted(one.parts.values(), key=lambda part: -part["share"])[:_MOST_NAMED]
     shares = listed(f"{part['share']:.0%} {part['part']}" for part in parts if part["share"] >= _LEAST_NAMED_SHARE)
     profiled = one.whole["parts_ms"]
     usual = one.whole["unprofiled_ms"]["value"] or profiled
-    is_apart = abs(profiled / usual - 1) > MOST_MISMATCH
-    caveat = f" The shares are rough, as they are of profiled passes that took {milliseconds(profiled)} ms." * is_apart
-    subject = "Decoding" if group.phase == "decode" else "Prefill"
+    caveat = ""
+    if abs(profiled / usual - 1) > MOST_MISMATCH:
+        caveat = f" The shares are rough, as they are of profiled passes that took {milliseconds(profiled)} ms."
+    subject = PHASE_NAMES[group.phase]
     owner = f" with {one.name}" if has_variants else ""
-    return f"{subject}{owner} takes {milliseconds(usual)} ms{' a step' * (group.phase == 'decode')}: {shares}.{caveat}"
+    return f"{subject}{owner} takes {milliseconds(usual)} {UNITS[group.phase]}: {shares}.{caveat}"
 
 
 def _work(group: Group, has_variants: bool) -> Iterator[str]:
@@ -63,7 +75,7 @@ def _is_clear(difference: Difference) -> bool:
 
 
 def _difference(phase: Phase, one: Breakdown) -> str:
-    """As in "eager loses 11 ms a step against sdpa, 10 of them in attention". Only what is beyond the noise is said."""
+    """Say what differs beyond the noise, as in "eager loses 11 ms a step against sdpa, 10 of them in attention"."""
     whole = one.differences[None]
     total, baseline = whole["ms"]["value"] or 0, whole["baseline"]
     parts = {part: of["ms"]["value"] or 0 for part, of in one.differences.items() if part and _is_clear(of)}
@@ -71,7 +83,7 @@ def _difference(phase: Phase, one: Breakdown) -> str:
     least = max(0.1 * abs(total), 0.005 * one.whole["parts_ms"])
     clear = sorted(((ms, part) for part, ms in parts.items() if abs(ms) >= least), key=lambda pair: -abs(pair[0]))
     if not _is_clear(whole):
-        activity, unit = ("decoding", " ms a step") if phase == "decode" else ("prefill", " ms")
+        activity, unit = PHASE_NAMES[phase].lower(), f" {UNITS[phase]}"
         state = "is the same speed as" if whole["verdict"] == "same" else "cannot be told apart from"
         opening = f"In {activity}, {one.name} {state} {baseline}: {with_range(whole['ms'], unit)}."
         changes = listed(f"{_verb(ms)} {milliseconds(abs(ms))} ms in {part}" for ms, part in clear)

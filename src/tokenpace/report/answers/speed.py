@@ -7,20 +7,21 @@ from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, size, with_interval
 from tokenpace.report.tables import is_unfilled
 from tokenpace.summary.schema import Figures, Row
-from tokenpace.summary.sentences import cases_text, varying_sizes
+from tokenpace.summary.sentences import cases_text, upper_first, varying_sizes
 
 _SPEEDS = {"decode_tps": "Decode", "prefill_tps": "Prefill", "tokenize_tps": "Tokenizing"}
 
 
 def answer(figures: Figures) -> Section:
+    """Each speed from its slowest row to its fastest, then TTFT and memory, and what holds the speed back."""
     rows, everything = measured_rows(figures), figures["rows"]
     speeds = [
         _range(subject, metric, known, everything)
         for metric, subject in _SPEEDS.items()
         if (known := having(metric, rows))
     ]
-    costs = [_costs(rows), _bound(rows, everything)]
-    return [Paragraph(" ".join(speeds), "title"), *(Paragraph(text) for text in costs if text)]
+    notes = [_wait_and_memory(rows), _bound(rows, everything)]
+    return [Paragraph(" ".join(speeds), "title"), *(Paragraph(text) for text in notes if text)]
 
 
 def measured_rows(figures: Figures) -> list[Row]:
@@ -30,6 +31,7 @@ def measured_rows(figures: Figures) -> list[Row]:
 
 
 def value(row: Row, metric: str) -> float:
+    """A row's figure, or 0 if it has none."""
     return (row["metrics"][metric]["value"] or 0) if metric in row["metrics"] else 0
 
 
@@ -53,7 +55,7 @@ def _range(subject: str, metric: str, known: Sequence[Row], rows: Sequence[Row])
     return f"{subject} runs from {' to '.join(ends)}."
 
 
-def _costs(rows: Sequence[Row]) -> str:
+def _wait_and_memory(rows: Sequence[Row]) -> str:
     waits, peaks = having("ttft_ms", rows), having("peak_memory_bytes", rows)
     if not waits:
         return ""
@@ -68,5 +70,5 @@ def _bound(rows: Sequence[Row], everything: Sequence[Row]) -> str:
     if not explained:
         return ""
     limit, place = explained[-1]["limit"], where(explained[-1], everything).strip()
-    text = f"{place[0].upper()}{place[1:]}: {limit['text']}" if place else limit["text"]
+    text = f"{upper_first(place)}: {limit['text']}" if place else limit["text"]
     return f"{text} {limit['advice']}"

@@ -8,9 +8,9 @@ from tokenpace.history.schema import Change, History, OddRun
 from tokenpace.history.snapshot import MEMORY
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.history.words import Names, amount, capital, counted, fact_changes, from_to, series_key, size_of
+from tokenpace.report.history.words import Names, amount, fact_changes, from_to, series_key, size_of
 from tokenpace.stats.changes import LEAST_RUNS
-from tokenpace.summary.sentences import listed
+from tokenpace.summary.sentences import counted, listed, upper_first
 
 _MOST_EVENTS = 5
 # A change in the first of these says nothing new where one of the others changed too.
@@ -124,12 +124,14 @@ def _event(changes: list[Change], history: History, names: Names) -> Section:
         label = METRICS[metric].label
         clauses.append(f"{label} {size_of(largest)}{names.where(largest)}")
         rest = f", and changed too for {names.rows(others)}" if others else ""
-        sentences.append(f"{capital(label)} went from {from_to(metric, largest['before'], largest['after'])}{rest}.")
+        sentences.append(
+            f"{upper_first(label)} went from {from_to(metric, largest['before'], largest['after'])}{rest}."
+        )
     when = f"little by little up to {names.dated_run(changes[0]['run'])}"
     if changes[0]["kind"] == "step":
         when = f"at {names.dated_run(changes[0]['run'])}"
         sentences.append(_circumstances(changes, history, names))
-    lead = f"{capital(_direction(list(groups)))} {when}: {'; '.join(clauses)}."
+    lead = f"{upper_first(_direction(list(groups)))} {when}: {'; '.join(clauses)}."
     return [Paragraph(lead, "title"), Paragraph(" ".join(sentences))]
 
 

@@ -10,11 +10,11 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Column, Paragraph, Section, Table, column
 from tokenpace.report.heading import hardware_text
 from tokenpace.report.history.answer import answer
-from tokenpace.report.history.words import Names, amount, counted, fact_changes, restless_facts, series_key, size_of
+from tokenpace.report.history.words import Names, amount, fact_changes, restless_facts, series_key, size_of
 from tokenpace.report.numbers import NOTHING
 from tokenpace.report.tables import DIMENSIONS
 from tokenpace.stats.changes import LEAST_RUNS
-from tokenpace.summary.sentences import case_text, listed
+from tokenpace.summary.sentences import case_text, counted, fixed_sizes_text, listed
 
 BARS = "▁▂▃▄▅▆▇█"
 GAP = "·"
@@ -42,7 +42,7 @@ def heading(history: History) -> str:
     days = " to ".join(dict.fromkeys([names.day(1), names.day(len(names.runs))]))
     where = "from a client on" if COMMANDS[history["command"]].measures_a_server else "on"
     subject = f"{listed(history['models']) or history['command']} {where} {hardware_text(history['environment'])}"
-    fixed = case_text({key: size for key, size in history["trends"][0]["case"].items() if key not in names.sizes})
+    fixed = fixed_sizes_text(trend["case"] for trend in history["trends"])
     return "; ".join(filter(None, [subject, fixed, f"{counted(len(names.runs), 'run')}, {days}"]))
 
 

@@ -4,10 +4,10 @@ from tokenpace.history.schema import EnvironmentChange, History, TrendInfo
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.history import layout
 from tokenpace.report.history.answer import answer
-from tokenpace.report.history.words import Names, amount, capital, fact_changes, restless_facts, series_key, size_of
+from tokenpace.report.history.words import Names, amount, fact_changes, restless_facts, series_key, size_of
 from tokenpace.report.html.frame import drawn, render_page
 from tokenpace.report.html.shapes import Chart, Mark, Point, Series
-from tokenpace.summary.sentences import listed
+from tokenpace.summary.sentences import listed, upper_first
 
 _MOST_CHARTS = 24
 
@@ -60,7 +60,7 @@ def _chart(history: History, trend: TrendInfo, names: Names) -> Chart:
     )
     verdict = f"Changes: {listed(sizes)}." if changes else "No lasting change." if levels else "Too few runs to judge."
     return Chart(
-        title=capital(label) + names.where(trend),
+        title=upper_first(label) + names.where(trend),
         caption=verdict + ("" if trend["drift"] is None else f" Drift: {trend['drift']:.1%}."),
         x_label="run, in date order",
         y_label=f"{label} (1 = {amount(metric, first)})",

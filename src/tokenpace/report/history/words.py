@@ -8,9 +8,9 @@ from tokenpace.history.schema import Change, EnvironmentChange, History, SeriesN
 from tokenpace.history.snapshot import MEMORY
 from tokenpace.history.tracks import spelled
 from tokenpace.metrics.table import METRICS
-from tokenpace.report.numbers import number, ratio, size
+from tokenpace.report.numbers import number, size
 from tokenpace.stats.intervals import Figure
-from tokenpace.summary.sentences import case_text, listed, varying_sizes
+from tokenpace.summary.sentences import case_text, listed, ratio, varying_sizes
 
 _LONGEST_VALUE = 60
 
@@ -49,14 +49,6 @@ class Names:
 
 def series_key(series: SeriesName) -> tuple[str, str, str]:
     return series["variant"], case_text(series["case"]), series["metric"]
-
-
-def capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def amount(metric: str, value: float) -> str:

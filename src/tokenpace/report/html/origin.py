@@ -7,8 +7,9 @@ from tokenpace.records import Run
 from tokenpace.report.document import Column, Table
 from tokenpace.report.heading import hardware_text, pairs
 from tokenpace.report.numbers import NOTHING, number, size
+from tokenpace.summary.names import base_name
 from tokenpace.summary.schema import Figures
-from tokenpace.summary.sentences import case_text
+from tokenpace.summary.sentences import fixed_sizes_text
 
 _MOST_NAMED = 3
 
@@ -30,15 +31,13 @@ def file_stem(figures: Figures, runs: Mapping[str, Run]) -> str:
 
 def chart_notes(figures: Figures, runs: Mapping[str, Run]) -> list[str]:
     """List what a chart needs under it to be understood without its page."""
-    cases = [row["case"] for row in figures["rows"]] or [{}]
-    fixed = {key: value for key, value in cases[0].items() if all(case.get(key) == value for case in cases)}
     hardware = (
         hardware_text(run.environment) + (" (the client's)" if run.experiment.command == "load" else "")
         for run in runs.values()
     )
     notes = {
         "Model": _listed(_models(figures)),
-        "Sizes": case_text(fixed),
+        "Sizes": fixed_sizes_text(row["case"] for row in figures["rows"]),
         "Baseline": _listed(one["baseline"] for one in figures["comparisons"]),
         "Hardware": _listed(hardware, "; "),
         "Measured with tokenpace": ", ".join(filter(None, [_dates(runs), _labels(runs)])),
@@ -79,7 +78,7 @@ def _models(figures: Figures) -> list[str]:
 
 
 def _short_models(figures: Figures) -> str:
-    return _listed(model.rstrip("/").rpartition("/")[2] for model in _models(figures))
+    return _listed(map(base_name, _models(figures)))
 
 
 def _labels(runs: Mapping[str, Run]) -> str:

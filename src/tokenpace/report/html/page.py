@@ -20,6 +20,7 @@ from tokenpace.summary.schema import Figures
 
 def fragment(figures: Figures) -> str:
     """Return the report without charts or scripts, for a notebook."""
+    figures = with_short_names(figures)
     opening = layout.layout(figures, gate_first=True)
     return templates.get_template("notebook.html").render(opening=opening, details=_details(figures, opening))
 
@@ -54,6 +55,6 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
 def _details(figures: Figures, opening: list[Section]) -> list[Section]:
     """Return the tables that `--details` adds, less any that the page opens with."""
     compiling: Section = [note for note in layout.row_notes(figures) if all(note not in shown for shown in opening)]
-    compared = [layout.speedups(figures), quality.details(with_short_names(figures)), layout.verdicts(figures)]
+    compared = [layout.speedups(figures), quality.details(figures), layout.verdicts(figures)]
     sections = [*layout.measurements(figures), *compared, compiling]
     return [section for section in sections if section and section not in opening]

@@ -7,10 +7,10 @@ from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.naming import device_name
 from tokenpace.records import Case, CommandName
 from tokenpace.report.document import Column, Table, column
-from tokenpace.report.numbers import NOTHING, duration, number, percent, ratio, size, with_interval
+from tokenpace.report.numbers import NOTHING, duration, number, percent, size, with_interval
 from tokenpace.report.settling import is_too_short, seconds_to_settle
-from tokenpace.summary.schema import Comparison, Figures, Row, VariantInfo
-from tokenpace.summary.sentences import is_vague
+from tokenpace.summary.schema import Comparison, Figures, Row
+from tokenpace.summary.sentences import is_vague, ratio
 
 DIMENSIONS = {
     "prompt_tokens": "prompt",
@@ -69,11 +69,17 @@ def _failed(row: Row) -> str:
 
 
 def filled(columns: list[Column]) -> list[Column]:
+    """Leave out the columns that hold no figure."""
     return [one for one in columns if set(one.cells) != {NOTHING}]
 
 
 def is_steady(row: Row) -> bool:
     return "steady_tps" in row["metrics"] and row["metrics"]["steady_tps"]["value"] is not None
+
+
+def leading_speed(row: Row) -> str:
+    """The metric that stands for a server's throughput: the steady one, if the row has it."""
+    return "steady_tps" if is_steady(row) else "output_tps"
 
 
 def main_metrics(figures: Figures, with_whole_trials: bool = True) -> list[Metric]:
@@ -205,16 +211,6 @@ def limits_table(rows: Sequence[Row]) -> Table | None:
         column("other\nmemory", rows, lambda row: size(row["memory"]["other_bytes"])),
     ]
     return Table(key_columns(rows) + filled(columns)) if rows and filled(columns) else None
-
-
-def variants_table(variants: Sequence[VariantInfo], settings: Callable[[VariantInfo], str]) -> Table:
-    columns = [
-        column("variant", variants, lambda variant: variant["name"], is_text=True),
-        column("also differs in", variants, lambda variant: settings(variant) or NOTHING, is_text=True),
-        column("weights", variants, lambda variant: size(variant["weights_bytes"])),
-        column("load s", variants, lambda variant: number(variant["load_s"])),
-    ]
-    return Table(filled(columns))
 
 
 def comparisons_table(comparisons: Sequence[Comparison]) -> Table:

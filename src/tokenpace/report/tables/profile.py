@@ -6,9 +6,18 @@ from dataclasses import replace
 from tokenpace.records.profile import KINDS, Kind, Part
 from tokenpace.report.document import Column, Paragraph, Section, Table, column
 from tokenpace.report.numbers import NOTHING, size, with_interval
-from tokenpace.report.profile_view import PASS_NAMES, Breakdown, Group, groups, milliseconds, share_text, with_range
+from tokenpace.report.profile_view import (
+    PASS_NAMES,
+    UNITS,
+    Breakdown,
+    Group,
+    groups,
+    milliseconds,
+    share_text,
+    with_range,
+)
 from tokenpace.stats.intervals import Figure
-from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.schema import Figures
 from tokenpace.summary.sentences import listed
 
 _TOTALS = ["all parts", "unprofiled"]
@@ -31,7 +40,7 @@ def details(figures: Figures) -> list[Section]:
     sections: list[Section] = []
     for group in found:
         for one in group.breakdowns:
-            alone, owner = replace(group, breakdowns=[one]), f" with {one.name}" * has_variants
+            alone, owner = replace(group, breakdowns=[one]), f" with {one.name}" if has_variants else ""
             if has_variants:
                 sections.append([_caption(alone, owner), _by_kind(alone)])
             if one.whole["operators"]:
@@ -39,14 +48,8 @@ def details(figures: Figures) -> list[Section]:
     return [*sections, [_added(found)]] if found else []
 
 
-def flat_columns(figures: Figures, row: Row) -> dict[str, float]:
-    """A row's milliseconds in each part, as columns such as `decode_mlp_ms`."""
-    own = (one for one in figures.get("profile", []) if (one["variant"], one["case"]) == (row["variant"], row["case"]))
-    return {f"{one['phase']}_{one['part']}_ms": one["ms"] for one in own}
-
-
 def _caption(group: Group, more: str = "") -> Paragraph:
-    return Paragraph(f"{group.title}{more}: ms{' a step' * (group.phase == 'decode')}")
+    return Paragraph(f"{group.title}{more}: {UNITS[group.phase]}")
 
 
 def _totals(one: Breakdown) -> list[str]:
@@ -116,10 +119,10 @@ def _operators(group: Group) -> Table:
 def _added(found: Sequence[Group]) -> Table:
     """What each kind of profiling added to a pass."""
     rows = [(group, one.whole) for group in found for one in group.breakdowns]
-    variants = [column("variant", rows, lambda row: row[1]["variant"], is_text=True)]
+    variants = column("variant", rows, lambda row: row[1]["variant"], is_text=True)
     return Table(
         [
-            *variants * (len(set(variants[0].cells)) > 1),
+            *([variants] if len(set(variants.cells)) > 1 else []),
             column("phase", rows, lambda row: row[0].title, is_text=True),
             column("passes\nprofiled", rows, lambda row: row[1]["passes"]),
             column("timing the\nparts added", rows, lambda row: _growth(row[1]["profiled_ratio"])),
@@ -140,7 +143,7 @@ def _growth(ratio: Figure) -> str:
 def _notes(found: Sequence[Group], has_variants: bool) -> Iterator[str]:
     first = found[0]
     whole = first.breakdowns[0].whole
-    owner = f" with {whole['variant']}" * has_variants + f" at {first.case}" * bool(first.case)
+    owner = (f" with {whole['variant']}" if has_variants else "") + (f" at {first.case}" if first.case else "")
     traced = f", and torch.profiler by {_percent(whole['traced_ratio'])}" if whole["traced_ratio"] else ""
     yield (
         f"Medians over passes, with 95% intervals. Timing the parts changed {PASS_NAMES[first.phase]}{owner} by "

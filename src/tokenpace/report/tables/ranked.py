@@ -7,10 +7,10 @@ from tokenpace.commands import COMMANDS
 from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.report import quality, tables
 from tokenpace.report.document import Column, Table, column
-from tokenpace.report.numbers import NOTHING, ratio, rough
+from tokenpace.report.numbers import NOTHING, rough
 from tokenpace.summary import prices
 from tokenpace.summary.schema import Comparison, Figures, Ranking, Row
-from tokenpace.summary.sentences import distinct, listed
+from tokenpace.summary.sentences import distinct, listed, ratio
 
 TIE_MARK = "="
 _UNTIMED_UNITS = ("bytes", "share", "tok/step")  # Timing noise does not touch these, so they are never rough.

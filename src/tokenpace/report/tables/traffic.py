@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tokenpace.records import Case
 from tokenpace.report.document import Paragraph, Section, Table, column
 from tokenpace.report.numbers import NOTHING, number, percent
 from tokenpace.report.tables import filled, key_columns
@@ -41,7 +42,7 @@ def _leading(rows: Sequence[Row], figures: Figures) -> list[Row]:
     answers = {(one["variant"], one["highest"]) for one in figures["service_levels"]}
 
     def level(row: Row) -> float:
-        return float(row["case"].get("concurrency") or row["case"]["rate"])
+        return Case(**row["case"]).level
 
     ranked = sorted(rows, key=lambda row: ((row["variant"], level(row)) in answers, level(row)))
     return list({row["variant"]: row for row in ranked}.values())

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from string import Formatter
 from typing import Any
 
-from tokenpace.metrics.failures import listed
+from tokenpace.metrics.failures import causes_text
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Notice
 from tokenpace.report.warnings.texts import NOISE_CAUSES, TEXTS
 from tokenpace.report.warnings.traffic import TRAFFIC_PHRASES
 from tokenpace.summary.schema import Analysis, Figures, Warning
+from tokenpace.summary.sentences import counted
 
 
 def with_warnings(analysis: Analysis) -> Figures:
@@ -24,6 +25,7 @@ def worded(notice: Notice) -> Warning:
 
 
 def message(notice: Notice) -> str:
+    """A notice's text, without its variant's name."""
     if "text" in notice.fields:
         return str(notice.fields["text"])
     try:
@@ -46,7 +48,7 @@ class _Prose(Formatter):
 def _names(fields: dict[str, Any], separator: str = ", ") -> dict[str, str]:
     names, count = fields["names"], fields["count"]
     more = f" and {count - len(names):,} more" if count > len(names) else ""
-    return {"names": separator.join(names) + more, "rows": "1 row" if count == 1 else f"{count:,} rows"}
+    return {"names": separator.join(names) + more, "rows": counted(count, "row")}
 
 
 def _rows_have(fields: dict[str, Any]) -> dict[str, str]:
@@ -88,6 +90,6 @@ _PHRASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "busy_machine": _busy,
     "cpu_quota": lambda fields: {"whole": max(1, int(fields["quota"]))},
     "client_saturated": lambda fields: _lag(fields) if "client_lag_mean_s" in fields else {},
-    "requests_failed": lambda fields: {"causes": listed(fields["causes"])},
+    "requests_failed": lambda fields: {"causes": causes_text(fields["causes"])},
     "environment_differs": _changes,
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenpace.report.numbers import number
+from tokenpace.summary.sentences import counted
 
 TRAFFIC_TEXTS = {
     "queue_growing": (
@@ -66,7 +67,7 @@ TRAFFIC_TEXTS = {
 
 def _others(fields: dict[str, Any]) -> dict[str, str]:
     count = fields["others"]
-    return {"and_others": f" and in {count:,} more row{'s' * (count > 1)}" if count else ""}
+    return {"and_others": f" and in {counted(count, 'more row')}" if count else ""}
 
 
 def _growing(fields: dict[str, Any]) -> dict[str, str]:

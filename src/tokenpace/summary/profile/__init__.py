@@ -24,6 +24,7 @@ _LEAST_PAIRS = 6  # to blame the hooks, since a few passes can agree by luck
 
 
 def add_profile(analysis: Analysis, run: Run, baseline: str) -> None:
+    """Add a profile's parts, phases, differences and warnings."""
     experiment, figures = run.experiment, analysis.figures
     rows = product(experiment.cases, PHASES, sorted(experiment.names, key=lambda name: name != baseline))
     profiles = [_Profile(run, name, case, phase) for case, phase, name in rows if not run.failure(name, case)]
@@ -169,7 +170,7 @@ class _Profile:
         return width * median(trace.prompt_tokens for trace in traces) * repeats.distinct_prompt_share(traces, size)
 
     def _bandwidth_use(self, read: float | None, seconds: float) -> float | None:
-        """It is null above 1, where the part's weights came from a cache or the limit is too low."""
+        """A part's share of the bandwidth. It is null above 1, where weights were cached or the limit is too low."""
         limits = self.run.limits.get(self.variant)
         share = read / limits.bandwidth / seconds if limits and read and seconds else None
         return share if share and share <= 1 else None

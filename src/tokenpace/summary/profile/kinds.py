@@ -44,7 +44,7 @@ def _added_seconds(traced: OperatorTimes) -> float:
 
 
 def _without_the_profiler(own: list[OperatorTime], added: float) -> list[OperatorTime]:
-    """The profiler costs the same for each operator, so nearly all of that falls on the small ones and between them."""
+    """Take the profiler's cost out of the small work. It is the same for each operator, so nearly all falls there."""
     small = sum(one.seconds for one in own if one.kind in _SMALL_WORK)
     kept = 1 - min(_MOST_TAKEN_OUT, added / small) if small else 1
     return [replace(one, seconds=one.seconds * kept) if one.kind in _SMALL_WORK else one for one in own]

@@ -1,7 +1,6 @@
 """Each variant's quality, against the run's first."""
 
 from dataclasses import replace
-from typing import Any
 
 from tokenpace.records import Run, notice
 from tokenpace.stats.intervals import Figure
@@ -75,17 +74,6 @@ def _against_limit(result: QualityResult, verdict: str) -> str:
 def lacks_a_score(figures: Figures) -> bool:
     """Whether `run` was asked for a score that it could not give."""
     return figures["command"] == "run" and any(one["message"] for one in figures.get("quality", []))
-
-
-def flat_quality(figures: Figures, variant: str) -> dict[str, Any]:
-    """A variant's quality as the columns of a flat row."""
-    flat: dict[str, Any] = {}
-    for one in (one for one in figures.get("quality", []) if one["variant"] == variant):
-        flat["quality_baseline"] = one["baseline"]
-        for name in ("kl", "top1_agreement", "perplexity_ratio"):
-            figure = one[name]
-            flat |= {name: figure["value"], f"{name}_low": figure["low"], f"{name}_high": figure["high"]}
-    return flat
 
 
 def nats(value: float | None, digits: int = 2) -> str:

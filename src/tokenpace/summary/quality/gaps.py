@@ -28,7 +28,10 @@ def not_covered(run: Run, variant: str) -> Iterator[str]:
 
 
 def _leaves_scored_tokens_unquantized(settings: Settings, score: Score) -> bool:
-    """transformers quantizes the prefill, and then nothing until `residual_length` more tokens have come."""
+    """Whether the scored tokens were too few to be quantized.
+
+    transformers quantizes the prefill, and then nothing until `residual_length` more tokens have come.
+    """
     if (settings.get("engine"), settings.get("kv_cache")) != ("transformers", "quantized"):
         return False
     config = given if isinstance(given := settings.get("generate.cache_config"), dict) else {}

@@ -42,8 +42,11 @@ def recipe(run: Run, name: str) -> Recipe:
     in_effect = {key: value for key, value in run.loaded[name].settings.items() if value != HIDDEN}
     lengths = [trace.prompt_tokens for trial in run.race_trials if trial.variant == name for trace in trial.traces]
     source = Source(asked, in_effect, run.experiment.cases[0], max(lengths, default=0))
-    notes = [f"It also had {listed(secrets)}, which is secret and was not saved: add it yourself."] * bool(secrets)
-    notes += [f"Part of a setting was secret, and shows as {HIDDEN}: put it back."] * (HIDDEN in json.dumps(asked))
+    notes = []
+    if secrets:
+        notes.append(f"It also had {listed(secrets)}, which is secret and was not saved: add it yourself.")
+    if HIDDEN in json.dumps(asked):
+        notes.append(f"Part of a setting was secret, and shows as {HIDDEN}: put it back.")
     for level in (level for level in run.experiment.options["levels"] if level["path"] == asked.get("model")):
         words = ["llama-quantize", "--allow-requantize", level["source"], level["path"], level["name"]]
         notes.append(f"tune made that file with: {' '.join(map(for_shell, words))}")

@@ -52,8 +52,9 @@ def traffic_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     notices = []
     for name in run.experiment.names:
         trials = [trial for case in run.experiment.cases for trial in run.shown_trials(name, case)]
-        found = [*_trace_problems(list(map(completed, trials))), *_saturation(trials)]
-        found += [
+        found = [
+            *_trace_problems(list(map(completed, trials))),
+            *_saturation(trials),
             *_late_starts(trials),
             *_too_long(trials),
             *_unsettled(run, [one for one in rows if one["variant"] == name]),

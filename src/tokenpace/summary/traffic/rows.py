@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
+from math import ceil
 from typing import Any, cast
 
 import numpy as np
@@ -90,7 +91,7 @@ def _goodput(trials: Sequence[Trial], slo: Slo | None) -> dict[str, Figure]:
 
 def _narrow_intervals(metrics: dict[str, MetricValue], trials: Sequence[Trial]) -> None:
     """Replace the intervals from a few trials with ones from sections of their requests."""
-    sections = [section for trial in trials for section in _sections(trial, -(-_SECTIONS // len(trials)))]
+    sections = [section for trial in trials for section in _sections(trial, ceil(_SECTIONS / len(trials)))]
     if len(sections) <= len(trials):
         return
     for name, found in metrics.items():
@@ -110,7 +111,7 @@ def _sections(trial: Trial, most: int) -> list[Trial]:
     under_way = float(formulas.latency(traces).sum()) / (total_s(trial) or 1)
     wave = max(_LEAST_SECTION, trial.case.concurrency or round(under_way))
     waves = len(traces) // wave
-    size = wave * -(-waves // most) if waves < 4 * most else wave * (waves // most)
+    size = wave * ceil(waves / most) if waves < 4 * most else wave * (waves // most)
     cuts = range(0, len(traces) + 1, size or len(traces))
     return [replace(trial, traces=traces[begin:end]) for begin, end in pairwise(cuts)]
 

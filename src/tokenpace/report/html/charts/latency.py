@@ -8,6 +8,7 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.report.html.charts.points import INTERVALS, digits, full_name, if_swept, lines, names, point, value
 from tokenpace.report.html.shapes import Chart, Point, Series
 from tokenpace.report.numbers import percent
+from tokenpace.report.tables import leading_speed
 from tokenpace.summary.schema import Figures, Row
 
 _TITLES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "ITL", "latency_ms": "Request latency"}
@@ -94,7 +95,7 @@ def _known_percentiles(row: Row, metric: str) -> dict[str, float]:
 
 def _point(row: Row, metric: str, along: str) -> Point | None:
     """Place a row's latency at its throughput, and say whether the row meets its SLO."""
-    speed = "steady_tps" if value(row, "steady_tps") else "output_tps"
+    speed = leading_speed(row)
     if not (found := point(row, value(row, speed), metric, speed)):
         return None
     tail = ", ".join(f"{rank} {digits(ms)}" for rank, ms in _known_percentiles(row, metric).items())

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenpace.metrics.table import METRICS
-from tokenpace.report.html.charts.points import INTERVALS, case_names, colours, if_swept, lines, point, value
+from tokenpace.report.html.charts.points import (
+    INTERVALS,
+    case_names,
+    colours,
+    if_swept,
+    lines,
+    memory_unit,
+    point,
+    value,
+)
 from tokenpace.report.html.shapes import Chart, Point, Series
 from tokenpace.summary.schema import Figures, Row
 
@@ -14,7 +23,7 @@ _MEMORY = "peak_memory_bytes"
 def against_speed(figures: Figures, rows: Sequence[Row], metric: str) -> Chart:
     """Chart what each variant's speed costs in memory, if there are variants to compare."""
     rows = [row for row in rows if value(row, _MEMORY)]
-    unit, scale = _unit(rows)
+    unit, scale = memory_unit(value(row, _MEMORY) for row in rows)
     groups: dict[str, list[Point]] = {}
     for row, case in zip(rows, case_names(rows), strict=True):
         if found := point(row, (value(row, _MEMORY) or 0) * scale, metric, _MEMORY):
@@ -32,7 +41,7 @@ def against_speed(figures: Figures, rows: Sequence[Row], metric: str) -> Chart:
 
 def sweeps(figures: Figures, rows: Sequence[Row]) -> list[Chart]:
     """Chart peak memory against the context and against the batch size, where those were swept."""
-    unit, scale = _unit(rows)
+    unit, scale = memory_unit(value(row, _MEMORY) for row in rows)
 
     def sweep(name: str, x_label: str, along: str, *added: str) -> Chart:
         def point_of(row: Row) -> Point | None:
@@ -46,12 +55,6 @@ def sweeps(figures: Figures, rows: Sequence[Row]) -> list[Chart]:
         sweep("context", "prompt and generated tokens", "prompt_tokens", "generation_tokens"),
         sweep("batch size", "batch size", "batch_size"),
     ]
-
-
-def _unit(rows: Sequence[Row]) -> tuple[str, float]:
-    """Choose a unit for these rows' memory, and return it with its factor from bytes."""
-    is_large = any((value(row, _MEMORY) or 0) >= 2**32 for row in rows)
-    return ("GiB", 2**-30) if is_large else ("MiB", 2**-20)
 
 
 def _caveat(rows: Sequence[Row]) -> str:

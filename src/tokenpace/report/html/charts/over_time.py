@@ -24,7 +24,7 @@ Longest = dict[tuple[str, Case], Trial]
 
 def longest_trials(runs: Mapping[str, Run], short_names: Mapping[str, str]) -> Longest:
     return {
-        (short_names[label_of(label, name) if label else name], case): max(trials, key=lambda one: len(one.traces))
+        (short_names[label_of(label, name)], case): max(trials, key=lambda one: len(one.traces))
         for label, run in runs.items()
         for name in run.experiment.names
         for case in run.experiment.cases

@@ -1,6 +1,6 @@
 """Turns a summary's rows into named points and lines, with the exact figures that show on hover."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.html.shapes import Point, Series
@@ -13,6 +13,11 @@ INTERVALS = "Medians with 95% intervals."
 
 def value(row: Row, metric: str) -> float | None:
     return row["metrics"][metric]["value"]
+
+
+def memory_unit(sizes: Iterable[float | None]) -> tuple[str, float]:
+    """Choose a unit for an axis of these bytes, and return it with its factor from bytes."""
+    return ("GiB", 2**-30) if any((one or 0) >= 2**32 for one in sizes) else ("MiB", 2**-20)
 
 
 def colours(figures: Figures) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tokenpace.records.profile import KINDS, PARTS
 from tokenpace.report.html.shapes import Bar, Bars, Segment
-from tokenpace.report.profile_view import PHASE_NAMES, Breakdown, Group, groups, milliseconds, share_text
+from tokenpace.report.profile_view import PHASE_NAMES, UNITS, Breakdown, Group, groups, milliseconds, share_text
 from tokenpace.stats.intervals import Figure
 from tokenpace.summary.schema import Figures
 
@@ -15,7 +15,7 @@ _BY_KIND = "The same time, divided as torch.profiler saw it in a few passes."
 def charts(figures: Figures) -> list[Bars]:
     found, has_variants, drawn = groups(figures), len(figures["variants"]) > 1, []
     for phase, name in PHASE_NAMES.items():
-        own, unit = [group for group in found if group.phase == phase], "ms a step" if phase == "decode" else "ms"
+        own, unit = [group for group in found if group.phase == phase], UNITS[phase]
         drawn.append(Bars(f"{name} by part", _BY_PART, unit, _bars(own, has_variants, _parts)))
         drawn.append(Bars(f"{name} by kind of work", _BY_KIND, unit, _bars(own, has_variants, _kinds)))
     return [chart for chart in drawn if chart.bars]
@@ -35,7 +35,7 @@ def _bars(
     bars = []
     for group in found:
         for one in group.breakdowns:
-            times, name = divide(group, one), ", ".join(filter(None, [one.name * has_variants, group.case]))
+            times, name = divide(group, one), ", ".join(filter(None, [one.name if has_variants else "", group.case]))
             if not (total := sum(times.values())):
                 continue
             segments = [

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.html.charts.points import INTERVALS, colours, full_name, if_swept, lines, names, point, tip, value
 from tokenpace.report.html.shapes import Bar, Bars, Chart
-from tokenpace.report.numbers import ratio, with_interval
+from tokenpace.report.numbers import with_interval
 from tokenpace.summary.schema import Comparison, Figures, Row
-from tokenpace.summary.sentences import is_vague
+from tokenpace.summary.sentences import is_vague, ratio
 
 _AXES = {
     "batch_size": "batch size",

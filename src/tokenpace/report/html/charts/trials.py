@@ -35,7 +35,7 @@ def details(runs: Mapping[str, Run], short_names: Mapping[str, str]) -> Details:
         start = min((trial.started for row in rows for trial in run.trials(*row)), default=0)
         metric = COMMANDS[run.experiment.command].main_metric
         for variant, case in rows:
-            name = short_names[label_of(label, variant) if label else variant]
+            name = short_names[label_of(label, variant)]
             found.drift.setdefault(name, []).extend(_drift(run.trials(variant, case), metric, start))
             if isinstance(roof := roofline(run, variant, case), Roofline):
                 _add_roofline(found, name, roof)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from tokenpace.metrics.table import METRICS
+from tokenpace.report.html.charts.points import memory_unit
 from tokenpace.report.html.shapes import Bars, Chart, Mark, Point, Series
 from tokenpace.report.numbers import size
 from tokenpace.report.tuning import speedup_text
@@ -35,7 +36,7 @@ def trade_offs(tuning: Tuning) -> list[Chart | Bars]:
 
 def _against_memory(tuning: Tuning) -> Chart:
     peaks = [one["peak_memory_bytes"] or 0 for one in tuning["candidates"] if one["speedup"]]
-    unit, scale = ("GiB", 2**-30) if max(peaks, default=0) >= 2**32 else ("MiB", 2**-20)
+    unit, scale = memory_unit(peaks)
 
     def point(one: Candidate) -> Point | None:
         kl = one["kl"] and one["name"] != tuning["baseline"] and f"KL {nats(one['kl']['value'])}"
@@ -84,9 +85,8 @@ def _series(tuning: Tuning, point_of: Callable[[Candidate], Point | None]) -> li
     for one in tuning["candidates"]:
         if point := point_of(one):
             is_plain_baseline = one["name"] == tuning["baseline"] and one["outcome"] != "best"
-            groups["baseline" if is_plain_baseline else _GROUP_OF.get(one["outcome"], "not cleared to win")].append(
-                point
-            )
+            group = "baseline" if is_plain_baseline else _GROUP_OF.get(one["outcome"], "not cleared to win")
+            groups[group].append(point)
     return [
         Series(name, points, colour, _GROUPS[name]) for colour, (name, points) in enumerate(groups.items()) if points
     ]
