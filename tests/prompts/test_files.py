@@ -92,6 +92,7 @@ def test_column_and_chat():
     ("name", "content", "message"),
     [
         ("p.jsonl", '"a"\n\n{"prompt": \n', "line 3: not valid JSON"),
+        pytest.param("p.jsonl", f'{{"prompt": "a", "id": {"7" * 5000}}}', "line 1: a number has too many", id="digits"),
         ("p.jsonl", jsonl("a", {"prompt": 7}), "line 2: a prompt is text"),
         ("p.jsonl", jsonl({"prompt": "a", "text": "b"}), "--column with one of 'prompt', 'text'"),
         ("p.jsonl", jsonl({"messages": [{"role": "user"}]}), "line 1: a message needs"),

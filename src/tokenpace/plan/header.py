@@ -1,4 +1,4 @@
-"""From a plan to the header of its results file: the experiment, and apart from it the budget."""
+"""Makes the header of a plan's results file, which keeps the experiment apart from the budget."""
 
 from collections import Counter
 from dataclasses import fields
@@ -8,7 +8,7 @@ from tokenpace import environment
 from tokenpace.errors import InputError
 from tokenpace.plan.options import Plan, Setting
 from tokenpace.prompts.dataset import Dataset
-from tokenpace.prompts.traffic import TrafficTrace
+from tokenpace.prompts.traffic_trace import TrafficTrace
 from tokenpace.records import Budget, Case, Experiment, Header, Variant
 from tokenpace.redaction import Redactor
 

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from tokenpace.errors import InputError
 from tokenpace.prompts.columns import FALLBACK_PROMPT_NAMES, PROMPT_NAMES, plain_name
-from tokenpace.prompts.lines import MAX_ROW_BYTES, TOO_LARGE, lines, problem
-from tokenpace.prompts.traces import trace_problem
+from tokenpace.prompts.lines import HEADER_WITHIN, MAX_ROW_BYTES, SEPARATORS, TOO_LARGE, lines, problem
+from tokenpace.prompts.trace_formats import refusal_of_trace
 
-# The first is a character that text never holds. It reads a file of one column, whose commas belong to the prompts.
-_SEPARATORS = ("\x1f", ",", ";", "\t", "|")
-_HEADER_WITHIN = 20
+# Text never holds this character, so as a separator it reads a file of one column, whose commas belong to the prompts.
+_NO_SEPARATOR = "\x1f"
 
 
 def _records(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -49,9 +48,9 @@ class _Candidate(NamedTuple):
 def _candidates(path: Path) -> list[_Candidate]:
     """Split the file's first rows by each separator in turn, and return those that are not blank in line order."""
     found = []
-    for separator in _SEPARATORS:
+    for separator in (_NO_SEPARATOR, *SEPARATORS):
         with suppress(InputError):  # The separator is wrong, or the row is bad but may never be wanted.
-            for line, cells in islice(_records(path, separator), _HEADER_WITHIN):
+            for line, cells in islice(_records(path, separator), HEADER_WITHIN):
                 if _width(cells):
                     found.append(_Candidate(line, separator, cells))
     return sorted(found, key=lambda candidate: candidate.line)
@@ -76,7 +75,7 @@ def _no_header(path: Path, column: str | None, candidates: list[_Candidate]) -> 
     """Explain why no line names a prompt column."""
     next(lines(path), None)  # This raises if the cause is the encoding.
     for candidate in candidates:
-        if cause := trace_problem(candidate.cells, column):
+        if cause := refusal_of_trace(candidate.cells, column):
             return problem(path, candidate.line, cause)
     names = max((one.cells for one in candidates if one.line == candidates[0].line), key=_width, default=[])
     columns = ", ".join(repr(name[:40]) for name in names[:30])

@@ -14,6 +14,8 @@ from tokenpace.errors import InputError
 
 MAX_ROW_BYTES = 16_000_000
 TOO_LARGE = f"the row is over {MAX_ROW_BYTES // 10**6} MB"
+SEPARATORS = (",", ";", "\t", "|")  # between the cells of a table
+HEADER_WITHIN = 20  # lines, since a title or notes may stand above a table's header
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 

@@ -17,7 +17,7 @@ from tokenpace.prompts.columns import (
 )
 from tokenpace.prompts.messages import Message, text_of, to_messages
 from tokenpace.prompts.tools import to_tools
-from tokenpace.prompts.traces import trace_problem
+from tokenpace.prompts.trace_formats import refusal_of_trace
 from tokenpace.records import Conversation
 
 _CONTEXT_NAMES = (
@@ -62,7 +62,7 @@ class RowReader:
         columns = Columns(self._request_body(row))
         if not columns.row:
             return None
-        if problem := trace_problem(columns.row, self._column):
+        if problem := refusal_of_trace(columns.row, self._column):
             raise RowError(problem)
         prompt, length = self._from_columns(columns), _own_length(columns)
         if not prompt:

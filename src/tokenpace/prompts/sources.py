@@ -24,7 +24,7 @@ from tokenpace.prompts.lines import (
     pieces,
     problem,
 )
-from tokenpace.prompts.traces import trace_problem
+from tokenpace.prompts.trace_formats import refusal_of_trace
 
 # Each row comes with its place, such as "line 7". A blank line's row is None.
 Rows = Iterator[tuple[str, Any]]
@@ -73,7 +73,7 @@ def _text_lines(path: Path) -> Rows:
             is_first = False
             record = decode_json(line)
             names = record if isinstance(record, dict) else re.split(r'[,;\t|"]', line)
-            if cause := trace_problem(names, None):
+            if cause := refusal_of_trace(names, None):
                 raise problem(path, number, cause)
         yield f"line {number}", line.strip() or None
 
@@ -82,8 +82,12 @@ def _json_lines(path: Path) -> Rows:
     for number, line in lines(path):
         try:
             yield f"line {number}", json.loads(line) if line.strip() else None
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise problem(path, number, f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
+        except json.JSONDecodeError as error:
+            raise problem(path, number, f"not valid JSON ({error.msg})") from None
+        except RecursionError:
+            raise problem(path, number, "not valid JSON (nested too deeply)") from None
+        except ValueError:  # Python refuses to read a whole number of thousands of digits.
+            raise problem(path, number, "a number has too many digits") from None
 
 
 def _json_values(path: Path) -> Rows:

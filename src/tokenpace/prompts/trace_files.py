@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,16 +17,15 @@ import numpy as np
 from tokenpace.errors import InputError
 from tokenpace.prompts.columns import RowError, decode_json
 from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, format_suffix, problem
-from tokenpace.prompts.trace_rows import MAX_ROWS, Columns, Row, Table, check_size, open_table
+from tokenpace.prompts.trace_formats import BLOCKS_COLUMN, BURSTGPT
+from tokenpace.prompts.trace_lengths import token_counts
+from tokenpace.prompts.trace_rows import MAX_ROWS, Batch, Row, Table, check_size, open_table
 from tokenpace.prompts.trace_times import Dates, Numbers, timestamp_reader
-from tokenpace.prompts.traces import BLOCKS_COLUMN, BURSTGPT
-from tokenpace.prompts.traffic import BLOCK_TOKENS, Column, Omission, TrafficTrace
+from tokenpace.prompts.traffic_trace import BLOCK_TOKENS, Column, Omission, TrafficTrace
 from tokenpace.records.spool import Spool
 
-MAX_TOKENS = 100_000_000
-_BATCH = 256  # lines. Many more at once would set the garbage collector off.
+_BATCH = 256  # Many more lines at once would set the garbage collector off.
 _DIGEST_ROWS = 8192
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*")
 
 
 def read_trace(path: str | Path, limit: int | None = None) -> TrafficTrace:
@@ -86,7 +84,7 @@ class _Collector:
         return self._sorted(self._times)
 
     def _add_lines(self, first: int, lines: list[str]) -> None:
-        if columns := self._table.plain_columns(first, lines):
+        if columns := self._table.plain_batch(first, lines):
             self._add_or_name_the_fault(columns)
             return
         rows: list[Row] = []
@@ -96,7 +94,8 @@ class _Collector:
             if rows:
                 self._add_or_name_the_fault(tuple(zip(*rows, strict=True)))
 
-    def _add_or_name_the_fault(self, columns: Columns) -> None:
+    def _add_or_name_the_fault(self, columns: Batch) -> None:
+        """Add a batch. If it is refused, add its rows one by one, so that the error names the first bad line."""
         try:
             self._add(columns)
         except RowError as error:
@@ -104,10 +103,10 @@ class _Collector:
                 self._add_or_name_the_fault(tuple([column[row]] for column in columns))
             raise problem(self._path, columns[0][-1], error) from None  # It is in no earlier row.
 
-    def _add(self, columns: Columns) -> None:
+    def _add(self, columns: Batch) -> None:
         lines, times, input_cells, output_cells, blocks = columns
-        inputs = self._all_tokens(input_cells, self._table.format.input_column)
-        outputs = self._all_tokens(output_cells, self._table.format.output_column)
+        inputs = token_counts(input_cells, self._table.format.input_column, self._table.separator)
+        outputs = token_counts(output_cells, self._table.format.output_column, self._table.separator)
         if not (all(inputs) and all(outputs)):
             is_kept = list(map(mul, inputs, outputs))
             for row in compress(range(len(lines)), map(not_, is_kept)):
@@ -135,38 +134,6 @@ class _Collector:
                 self._times.add(cell, line)
             except RowError as error:
                 raise problem(self._path, line, error) from None
-
-    def _all_tokens(self, cells: Sequence[Any], column: str) -> list[int]:
-        if self._table.separator and "".join(cells).isdecimal():
-            with suppress(ValueError):  # an empty cell, or one with thousands of digits
-                if max(counts := list(map(int, cells))) <= MAX_TOKENS:
-                    return counts
-        elif set(map(type, cells)) == {int} and min(cells) >= 0 and max(cells) <= MAX_TOKENS:
-            return list(cells)
-        return [self._tokens(cell, column) for cell in cells]
-
-    def _tokens(self, cell: Any, column: str) -> int:
-        if type(cell) is int:
-            count = cell
-        elif type(cell) is str and cell.isdecimal() and len(cell) < 20:
-            count = int(cell)
-        else:
-            count = self._formatted_tokens(str(cell).strip(), column)
-        if not 0 <= count <= MAX_TOKENS:
-            raise RowError(f"{column} is {cell!r:.50}, but must be from 0 to {MAX_TOKENS:,}")
-        return count
-
-    def _formatted_tokens(self, text: str, column: str) -> int:
-        """Read a whole number that was saved as 1,234 or 1234.0 or the like."""
-        has_decimal_point = self._table.separator in (",", None)
-        if (match := _GROUPED.fullmatch(text)) and not (has_decimal_point and match[1] == "."):
-            if not has_decimal_point and match[1] in ",." and not match[2] and text.endswith("000"):
-                raise RowError(f"{column} is {text}, which may be {text[:-4]} or {text[:-4]}000. Save plain numbers")
-            text = text.replace(match[1], "")
-        with suppress(ValueError):
-            if (number := float(text.replace(",", "."))).is_integer():
-                return int(number)
-        raise RowError(f"{column} is {text!r:.50}, which is not a whole number")
 
     def _add_all_blocks(self, cells: Sequence[Any], inputs: Sequence[int]) -> list[int]:
         """Keep these rows' block ids, and return how many each has."""
@@ -200,6 +167,7 @@ class _Collector:
         return len(ids)
 
     def _sorted(self, times: Numbers | Dates) -> TrafficTrace:
+        """Sort the gathered rows by arrival, and move them to a temporary file."""
         seconds, coarse_step = times.finish(self._lines[0])
         was_unsorted = bool((seconds[1:] < seconds[:-1]).any())
         order = np.argsort(seconds, kind="stable") if was_unsorted else slice(None)

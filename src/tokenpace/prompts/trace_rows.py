@@ -8,23 +8,22 @@ from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pydantic_core import from_json
 
 from tokenpace.errors import InputError
 from tokenpace.prompts.columns import RowError
-from tokenpace.prompts.lines import MAX_ROW_BYTES, TOO_LARGE, lines, open_bytes, problem
-from tokenpace.prompts.traces import BLOCKS_COLUMN, FORMATS, TIME_COLUMN, TraceFormat, column_key, trace_format
+from tokenpace.prompts.lines import HEADER_WITHIN, MAX_ROW_BYTES, SEPARATORS, TOO_LARGE, lines, open_bytes, problem
+from tokenpace.prompts.trace_formats import BLOCKS_COLUMN, FORMATS, TIME_COLUMN, TraceFormat, column_key, trace_format
 
 MAX_ROWS = 2_000_000
 MAX_CHARACTERS = 1_000_000_000
-_HEADER_WITHIN = 20
 _PIECE = 1 << 18
 
 # A line's number, and its timestamp, input length, output length and block ids (None if it has none).
 Row = tuple[int, Any, Any, Any, Any]
-Columns = tuple[Sequence[Any], ...]  # the same five, of several rows
+Batch = tuple[Sequence[Any], ...]  # several rows, as a column for each of those five
 
 
 class Table(Protocol):
@@ -35,7 +34,7 @@ class Table(Protocol):
     first_line: int  # the number of the first of `lines`
     lines: Iterator[str]
 
-    def plain_columns(self, first: int, lines: list[str]) -> Columns | None:
+    def plain_batch(self, first: int, lines: list[str]) -> Batch | None:
         """Parse lines all at once, or return None if any is blank, irregular or faulty."""
 
     def rows(self, first: int, lines: list[str]) -> Iterator[Row]:
@@ -44,12 +43,12 @@ class Table(Protocol):
 
 def open_table(path: Path) -> Table:
     """Recognise a trace by the names in its first lines, whatever the file is called."""
-    for number, line in islice(lines(path), _HEADER_WITHIN):
+    for number, line in islice(lines(path), HEADER_WITHIN):
         if line.lstrip().startswith(("{", "[")):
             if found := trace_format(_json_object(path, number, line)):
                 return _JsonTable(path, found)
             break
-        for separator in ",;\t|":
+        for separator in SEPARATORS:
             with suppress(csv.Error):
                 header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
                 if found := trace_format(header):
@@ -76,7 +75,7 @@ def _pieces(path: Path) -> Iterator[str]:
             piece += rest
             yield piece.replace("\ufeff", "")  # Files that were joined keep their byte-order marks.
             line_count, size = line_count + piece.count("\n"), size + len(piece)
-            if line_count > MAX_ROWS + _HEADER_WITHIN or size > MAX_CHARACTERS:
+            if line_count > MAX_ROWS + HEADER_WITHIN or size > MAX_CHARACTERS:
                 raise InputError(
                     f"{path} is past the limit for a trace, which is {MAX_ROWS:,} rows and "
                     f"{MAX_CHARACTERS / 1e9:g} GB of text. Take its first rows with --samples N"
@@ -87,17 +86,38 @@ def _lines(path: Path) -> Iterator[str]:
     return chain.from_iterable(piece.removesuffix("\n").split("\n") for piece in _pieces(path))
 
 
-def _find_columns(names: Sequence[str], found: TraceFormat) -> tuple[list[int], int | None]:
-    """Return the positions of the timestamp and the two lengths, and that of the block ids if there are any."""
+class _Positions(NamedTuple):
+    """Where a trace's cells stand in each of its rows."""
+
+    time: int
+    inputs: int
+    outputs: int
+    blocks: int | None
+
+    def row(self, number: int, cells: Sequence[Any]) -> Row:
+        """Pick out the cells of the row on this line."""
+        time, inputs, outputs, blocks = self
+        return number, cells[time], cells[inputs], cells[outputs], None if blocks is None else cells[blocks]
+
+    def batch(self, first: int, columns: Sequence[Sequence[Any]]) -> Batch:
+        """Pick out the columns of the rows from this line on."""
+        count = len(columns[0])
+        blocks = [None] * count if self.blocks is None else columns[self.blocks]
+        return range(first, first + count), columns[self.time], columns[self.inputs], columns[self.outputs], blocks
+
+
+def _find_columns(path: Path, line: int, names: Sequence[str], found: TraceFormat) -> _Positions:
+    """Find a format's columns among the names on a line."""
     keys = [column_key(name) for name in names]
     needed = (TIME_COLUMN, found.input_column, found.output_column)
     for name in (*needed, BLOCKS_COLUMN):
         if keys.count(column_key(name)) > 1:
-            raise RowError(f"two columns are named {name}")
+            raise problem(path, line, f"two columns are named {name}")
         if name in needed and column_key(name) not in keys:
-            raise RowError(f"{name} is missing, which a {found.name} trace needs")
+            raise problem(path, line, f"{name} is missing, which a {found.name} trace needs")
+    time, inputs, outputs = (keys.index(column_key(name)) for name in needed)
     blocks = keys.index(column_key(BLOCKS_COLUMN)) if column_key(BLOCKS_COLUMN) in keys else None
-    return [keys.index(column_key(name)) for name in needed], blocks
+    return _Positions(time, inputs, outputs, blocks)
 
 
 def _json_object(path: Path, number: int, line: str) -> dict[str, Any]:
@@ -117,15 +137,14 @@ class _JsonTable:
         self.separator: str | None = None
         self.first_line, self.lines = 1, _lines(path)
         self._names: list[str] = []  # the keys of the latest row
-        self._positions: list[int] = []
-        self._blocks: int | None = None
+        self._positions: _Positions  # They are found anew whenever the keys change.
 
-    def plain_columns(self, first: int, lines: list[str]) -> Columns | None:
+    def plain_batch(self, first: int, lines: list[str]) -> Batch | None:
         with suppress(ValueError, KeyError, TypeError):
             rows = from_json(f"[{','.join(lines)}]")
             if self._names and len(rows) == len(lines) and set(map(len, rows)) == {len(self._names)}:
                 columns = list(zip(*map(itemgetter(*self._names), rows), strict=True))
-                return _picked(first, columns, self._positions, self._blocks)
+                return self._positions.batch(first, columns)
         return None
 
     def rows(self, first: int, lines: list[str]) -> Iterator[Row]:
@@ -135,11 +154,8 @@ class _JsonTable:
             row = _json_object(self._path, number, line)
             if not row or list(row) != self._names:
                 self._names = list(row)
-                try:
-                    self._positions, self._blocks = _find_columns(self._names, self.format)
-                except RowError as error:
-                    raise problem(self._path, number, error) from None
-            yield _row(number, list(row.values()), self._positions, self._blocks)
+                self._positions = _find_columns(self._path, number, self._names, self.format)
+            yield self._positions.row(number, list(row.values()))
 
 
 class _CsvTable:
@@ -150,23 +166,20 @@ class _CsvTable:
         self.lines: Iterator[str] = islice(_lines(path), header_line, None)
         self._reader = partial(csv.reader, delimiter=separator, skipinitialspace=True)
         self._width = max(position for position, name in enumerate(header, start=1) if name.strip())
-        try:
-            self._positions, self._blocks = _find_columns(header, found)
-        except RowError as error:
-            raise problem(path, header_line, error) from None
+        self._positions = _find_columns(path, header_line, header, found)
 
-    def plain_columns(self, first: int, lines: list[str]) -> Columns | None:
+    def plain_batch(self, first: int, lines: list[str]) -> Batch | None:
         with suppress(csv.Error, ValueError):
-            columns, time = list(zip(*self._reader(lines, strict=True), strict=True)), self._positions[0]
+            columns, time = list(zip(*self._reader(lines, strict=True), strict=True)), self._positions.time
             if len(columns) >= self._width and not any(map(any, columns[self._width :])):
                 times = columns[time]
                 if len(times) == len(lines) and all(times) and self._header[time] not in times:
-                    return _picked(first, columns, self._positions, self._blocks)
+                    return self._positions.batch(first, columns)
         return None
 
     def rows(self, first: int, lines: list[str]) -> Iterator[Row]:
         reader = self._reader([*lines, ""])  # With a line after it, the last one too can be seen to run on.
-        header, width, time, number = self._header, self._width, self._positions[0], first - 1
+        header, width, time, number = self._header, self._width, self._positions.time, first - 1
         try:
             for number, cells in enumerate(reader, start=first):
                 if first + reader.line_num - 1 != number:  # An unclosed quotation mark would swallow whole rows.
@@ -176,19 +189,8 @@ class _CsvTable:
                         continue
                     if len(cells) < width or "".join(cells[width:]).strip():
                         raise RowError(f"the header has {width} cells, but this row has {len(cells)}")
-                yield _row(number, cells, self._positions, self._blocks)
+                yield self._positions.row(number, cells)
         except RowError as error:
             raise problem(self._path, number, error) from None
         except csv.Error:
             raise problem(self._path, number + 1, "a quotation mark is not closed, or a cell is too long") from None
-
-
-def _row(number: int, cells: Sequence[Any], positions: list[int], blocks: int | None) -> Row:
-    time, inputs, outputs = positions
-    return number, cells[time], cells[inputs], cells[outputs], None if blocks is None else cells[blocks]
-
-
-def _picked(first: int, columns: Sequence[Sequence[Any]], positions: list[int], blocks: int | None) -> Columns:
-    count = len(columns[0])
-    ids = [None] * count if blocks is None else columns[blocks]
-    return range(first, first + count), *(columns[position] for position in positions), ids

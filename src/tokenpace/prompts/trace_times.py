@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokenpace.prompts.columns import RowError
 from tokenpace.prompts.lines import problem
-from tokenpace.prompts.traces import TraceFormat
+from tokenpace.prompts.trace_formats import TraceFormat
 
 Seconds = NDArray[np.float64]
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from tokenpace.errors import MeasureError
 from tokenpace.prompts.dataset import Dataset
-from tokenpace.prompts.traffic import TrafficTrace
+from tokenpace.prompts.traffic_trace import TrafficTrace
 from tokenpace.records import Case, Job, Notice
 from tokenpace.worker.handle import Worker
 

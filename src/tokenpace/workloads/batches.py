@@ -15,6 +15,8 @@ def create(plan: Plan, run: Run, source: Source | None, notify: Notify) -> Workl
 
 
 class SyntheticWorkload:
+    """A trial is one batch of random prompts."""
+
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._alphabets: list[Alphabet] = []

@@ -25,7 +25,7 @@ class DatasetWorkload:
         self._encoded: dict[str, list[Prompt]] = {}
 
     def warm_ups(self, worker: Worker, case: Case, key: str, count: int) -> list[Job]:
-        """One batch on a CPU, and a whole pass anywhere else.
+        """Warm up with one batch on a CPU, and with a whole pass anywhere else.
 
         A GPU's libraries pick or build a kernel for each new shape (cuDNN's plans, Metal's graphs), and every batch
         of real prompts has a shape of its own.

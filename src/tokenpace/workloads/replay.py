@@ -3,10 +3,11 @@
 from array import array
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenpace.errors import MeasureError
-from tokenpace.prompts.replay import TraceRequests
-from tokenpace.prompts.traffic import TrafficTrace
+from tokenpace.prompts.trace_requests import TraceRequests
+from tokenpace.prompts.traffic_trace import TrafficTrace
 from tokenpace.records import Case, Job, Notice, first_few, notice
 from tokenpace.worker.handle import Worker
 from tokenpace.workloads import Notify
@@ -16,6 +17,8 @@ _NAMED_LINES = 10
 
 
 class Replay:
+    """Makes jobs of a trace's rows, with synthetic text of their lengths."""
+
     def __init__(self, trace: TrafficTrace, prompts: ServerPrompts, notify: Notify) -> None:
         self._trace = trace
         self._prompts = prompts
@@ -44,17 +47,14 @@ class Replay:
         if not fits.all():
             lines = np.sort(np.asarray(trace.lines.read())[~fits])
             share = float(inputs[~fits].sum() / inputs.sum())
-            fields = _named(lines[:_NAMED_LINES].tolist(), len(lines)) | {"context": context, "share": share}
+            fields = _first_lines(lines) | {"context": context, "share": share}
             self._notify(Notice("rows_skipped.past_context", fields | {"total": len(trace)}, worker.variant))
         return array("I", np.flatnonzero(fits).astype(np.uint32).tobytes())
 
 
 def trace_notices(trace: TrafficTrace) -> list[Notice]:
     """What a reader of the figures must know of how the trace's file was taken."""
-    notices = [
-        Notice(f"rows_skipped.{reason}", _named(lines[:_NAMED_LINES].tolist(), len(lines)))
-        for reason, lines in trace.left_out.items()
-    ]
+    notices = [Notice(f"rows_skipped.{reason}", _first_lines(lines)) for reason, lines in trace.left_out.items()]
     if trace.was_unsorted:
         notices.append(notice("unsorted_trace"))
     if trace.coarse_step_s:
@@ -62,5 +62,6 @@ def trace_notices(trace: TrafficTrace) -> list[Notice]:
     return notices
 
 
-def _named(first_lines: list[int], count: int) -> dict[str, object]:
-    return first_few([f"line {line}" for line in first_lines]) | {"count": count}
+def _first_lines(lines: "array[int] | NDArray[np.uint32]") -> dict[str, object]:
+    """Make a notice's fields, which name the first few of what may be millions of lines and count them all."""
+    return first_few([f"line {line}" for line in lines[:_NAMED_LINES]]) | {"count": len(lines)}

@@ -7,7 +7,7 @@ from tokenpace.errors import MeasureError
 from tokenpace.plan.options import LoadPlan
 from tokenpace.prompts.chats import Prefixed
 from tokenpace.prompts.synthetic import Cycle
-from tokenpace.prompts.traffic import TrafficTrace
+from tokenpace.prompts.traffic_trace import TrafficTrace
 from tokenpace.records import Case, Job, Request, Run, notice
 from tokenpace.worker.handle import Worker
 from tokenpace.workloads import Notify, Source, Workload, sizing
@@ -91,9 +91,9 @@ class Traffic:
         return self._counts[case, key]
 
     def _stagger(self, case: Case) -> float:
-        """Users who pause to think do not all arrive at once: they are spread over one request and one pause."""
+        """The seconds over which users join: one request and one pause if they pause to think, and else none."""
         think_time = self._plan.think_time
-        return think_time and think_time + sizing.lone_request_seconds(self._run, case)
+        return think_time + sizing.lone_request_seconds(self._run, case) if think_time else 0
 
     def _cycled(self, worker: Worker, rows: list[Request], case: Case, key: str, count: int) -> Sequence[Request]:
         """So many of the rows, from where the last trial stopped."""

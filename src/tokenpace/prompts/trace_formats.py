@@ -42,7 +42,7 @@ _TRACE_COLUMNS = {
 }
 
 
-def trace_problem(columns: Iterable[str], chosen: str | None) -> str | None:
+def refusal_of_trace(columns: Iterable[str], chosen: str | None) -> str | None:
     """Say why a file with these columns is no data set, or return None if it is not a trace.
 
     A data set may give token counts beside its prompts, so a file with a prompt column is not a trace.

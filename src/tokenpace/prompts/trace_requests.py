@@ -16,7 +16,7 @@ from typing import Any
 
 from tokenpace.prompts.chats import ServerLexicon
 from tokenpace.prompts.lexicon import Lexicon
-from tokenpace.prompts.traffic import BLOCK_TOKENS, TrafficTrace
+from tokenpace.prompts.traffic_trace import BLOCK_TOKENS, TrafficTrace
 from tokenpace.records import Request
 
 _POOL_WORDS = 1 << 16
