@@ -1,26 +1,21 @@
-"""The Python API. Its keywords are the command line's long options, with underscores."""
+"""The Python API. Its keywords are the command line's long options, with underscores.
+
+The runner and the HTML report are imported where they are used, since each is slow to import and often not needed.
+"""
 
 from copy import deepcopy
 from os import PathLike
-from os.path import expanduser
 from pathlib import Path
 from typing import Any, cast
 
-from tokenpace.advice import fit as fitting
-from tokenpace.advice.doctor import examine
-from tokenpace.history.analysis import read_history
-from tokenpace.history.schema import History
 from tokenpace.plan.build import check_gate, validate
-from tokenpace.plan.command import commands
-from tokenpace.plan.options import CompareOptions, FitOptions, Gate, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats, saving
-from tokenpace.report.html import page
 from tokenpace.report.warnings import with_warnings
 from tokenpace.results.reading import read_run
-from tokenpace.runner import measure as runner
 from tokenpace.runner.display import Display
 from tokenpace.summary import across
 from tokenpace.summary.capacity import unmeasured_rows
@@ -66,14 +61,18 @@ class Summary:
 
         A table or Markdown has the answer and one table, and every table with `details`. The others always have all.
         """
-        if format != "html":
-            return formats.render(self._figures, format, details)
-        repeats = [
+        return self._page() if format == "html" else formats.render(self._figures, format, details)
+
+    def _page(self) -> str:
+        from tokenpace.plan.repeating import repeat_commands
+        from tokenpace.report.html import page
+
+        commands = (
             command
             for run in self._runs.values()
-            for command in commands(run.header.experiment, run.budget, run.loaded)
-        ]
-        return page.render(self._figures, self._runs, list(dict.fromkeys(repeats)))
+            for command in repeat_commands(run.header.experiment, run.budget, run.loaded)
+        )
+        return page.render(self._figures, self._runs, list(dict.fromkeys(commands)))
 
     def __repr__(self) -> str:
         return self.render()
@@ -82,6 +81,8 @@ class Summary:
         return self.render("markdown")
 
     def _repr_html_(self) -> str:
+        from tokenpace.report.html import page
+
         return page.fragment(self._figures)
 
 
@@ -144,23 +145,13 @@ class Interrupted(KeyboardInterrupt):
 
 def measure(kind: type[Plan], options: dict[str, Any], display: Display | None = None) -> Summary:
     """Carry out any of the measuring commands."""
+    from tokenpace.runner import measure as runner
+
     measurement = runner.measure(kind, options, display or Display())
     summary = _summary_of(measurement.run, measurement.path)
     if measurement.interrupted:
         raise Interrupted(summary)
     return summary
-
-
-def history(paths: list[Path], **options: Any) -> History:
-    return read_history(paths, validate(Gate, options).margin)
-
-
-def fit(model: str, **options: Any) -> dict[str, Any]:
-    return fitting.fit(expanduser(model), validate(FitOptions, options))  # noqa: PTH111 (Path would drop "./")
-
-
-def doctor(display: Display) -> dict[str, Any]:
-    return examine(display.stage)
 
 
 def _summary_of(run: Run, path: Path | None, baseline: str | None = None) -> Summary:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import COMMAND, cli, scripted
+from helpers import COMMAND, cli
 
 import tokenpace
 from tokenpace.naming import flag_name
@@ -22,14 +22,14 @@ def test_the_public_names():
     }
 
 
-def test_version_and_examples():
+def test_version_and_examples(typed):
     assert re.fullmatch(r"tokenpace \d+\.\d+\.\d+\n", cli("--version").stdout)
-    assert "tokenpace run MODEL --dtype float32" in cli("run", "--help").stdout
+    assert "tokenpace run MODEL --dtype float32" in typed("run", "--help").stdout
 
 
 @pytest.mark.parametrize("kind", [RunPlan, TunePlan, ProfilePlan, TokenizePlan, LoadPlan])
-def test_help_has_every_flag_once_and_the_common_ones_first(kind):
-    text = cli(kind.command, "--help").stdout
+def test_help_has_every_flag_once_and_the_common_ones_first(typed, kind):
+    text = typed(kind.command, "--help").stdout
     titles = re.findall(r"^(\w[\w ]+):$", text, re.MULTILINE)
     assert titles[:2] == ["Arguments", "Common"] and titles[-1] == "Files and output"
     assert "--prompt-tokens" in text.partition("Common:")[2].partition("\n\n")[0]
@@ -40,20 +40,25 @@ def test_help_has_every_flag_once_and_the_common_ones_first(kind):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"),
+    ("begun", "offered"),
     [("tu", ["tune"]), ("load --max-s", ["--max-search-time"]), ("run --quality --no-l", ["--no-limits"])],
 )
-def test_a_shell_can_complete_commands_and_flags(typed, offered):
-    words = {"COMP_WORDS": f"tokenpace {typed}", "COMP_CWORD": str(len(typed.split()))}
+def test_a_shell_can_complete_commands_and_flags(begun, offered):
+    words = {"COMP_WORDS": f"tokenpace {begun}", "COMP_CWORD": str(len(begun.split()))}
     assert cli(env=os.environ | words | {"_TOKENPACE_COMPLETE": "complete_bash"}).stdout.split() == offered
 
 
-def test_the_parent_imports_no_ml_library():
-    for arguments in (["--help"], ["run", "--help"], ["report", scripted().path], SCRIPTED):
-        command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]
-        imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        modules = set(re.findall(r"\| +(\w+)$", imports, re.MULTILINE))
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return set(re.findall(r"\| +(\w+)$", imports, re.MULTILINE))
+
+
+def test_the_parent_imports_no_ml_library_and_help_no_numerical_one():
+    for arguments in (["--help"], ["run", "--help"], [*SCRIPTED, "-o", "run.jsonl"], ["report", "run.jsonl"]):
+        modules = imported_by(*arguments)
         assert "typer" in modules and not modules & {"torch", "transformers", "mlx", "datasets"}
+        assert "--help" not in arguments or not modules & {"numpy", "scipy"}
 
 
 def test_results_go_to_stdout_and_chatter_nowhere_unless_asked():
@@ -88,8 +93,8 @@ def test_a_terminal_gets_one_line_of_progress():
         (["compare", __file__, __file__], "not a tokenpace results file"),
     ],
 )
-def test_bad_input_is_one_line_and_exit_2(arguments, message):
-    done = cli(*arguments)
+def test_bad_input_is_one_line_and_exit_2(typed, arguments, message):
+    done = typed(*arguments)
     (line,) = (line for line in done.stderr.splitlines() if not line.startswith("["))
-    assert (done.returncode, done.stdout) == (2, "")
+    assert (done.exit_code, done.stdout) == (2, "")
     assert line.startswith("error: ") and message in line

@@ -8,12 +8,12 @@ import pytest
 from helpers import ROOT
 from typer.main import get_command
 
-from tokenpace.cli import commands
+from tokenpace.cli.app import app
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-PROGRAM = get_command(commands.app)
+PROGRAM = get_command(app)
 
 
 def examples():

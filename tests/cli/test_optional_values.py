@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from tokenpace.cli import commands
+from tokenpace.cli import measuring
 
 
 @pytest.mark.parametrize(
@@ -27,13 +26,11 @@ from tokenpace.cli import commands
         ("--vary threads=1,2 --quality gpt2", "gpt2", "built-in"),
     ],
 )
-def test_the_word_after_quality_is_its_file_or_the_model(monkeypatch, words, model, quality):
+def test_the_word_after_quality_is_its_file_or_the_model(typed, monkeypatch, words, model, quality):
     Path("NOTES").touch()
     Path("q8.gguf").touch()
     os.mkfifo("pipe")
     calls = []
-    monkeypatch.setattr(
-        commands, "_measure", lambda _, __, subject, given, **___: calls.append((subject, given["quality"]))
-    )
-    CliRunner().invoke(commands.app, ["run", *words.split()])
+    monkeypatch.setattr(measuring, "_measure", lambda _, subject, **given: calls.append((subject, given["quality"])))
+    typed("run", *words.split())
     assert calls == [(model, quality)]

@@ -13,13 +13,13 @@ import tokenpace
 from tokenpace import InputError
 
 
-def test_the_example_writes_a_report_that_its_results_file_gives_again(tiny, no_orphans):
+def test_the_example_writes_a_report_that_its_results_file_gives_again(typed, tiny, no_orphans):
     flags = ["-p", "16", "-g", "6", "-n", "2", "--vary", "attention=sdpa,eager", "--perfetto", "trace.json"]
     done = cli("profile", tiny(), *flags, "-o", "profile.html")
     assert done.returncode == 0, done.stderr
     (results,) = Path("tokenpace-results").iterdir()
     summary = tokenpace.read(results)
-    assert done.stdout == cli("report", results).stdout and "Decoding with attention=sdpa takes" in done.stdout
+    assert done.stdout == typed("report", results).stdout and "Decoding with attention=sdpa takes" in done.stdout
     assert Path("profile.html").read_text() == summary.render("html")
     assert [row["trials"] for row in summary.rows] == [2, 2] and len(summary.to_dict()["profile"]) == 2 * 2 * 7
     assert [line["took_turns"] for line in json_lines(results) if line["type"] == "parttimes"] == [True] * 4

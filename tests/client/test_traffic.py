@@ -32,8 +32,8 @@ from scripted_server import DONE, delta, ordinary, usage
 
 import tokenpace
 from tokenpace import InputError, api
-from tokenpace.plan.command import commands
 from tokenpace.plan.options import LoadPlan
+from tokenpace.plan.repeating import repeat_commands
 from tokenpace.records import Case, Trace, Trial, WarmUp
 from tokenpace.results.reading import read_run
 from tokenpace.runner import head_start, measure
@@ -91,7 +91,7 @@ def trials(summary, case=0):
 
 def repeated(summary):
     run = read_run(summary.path)
-    (command,) = commands(run.header.experiment, run.budget)
+    (command,) = repeat_commands(run.header.experiment, run.budget)
     return command
 
 

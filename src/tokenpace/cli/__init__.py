@@ -7,7 +7,7 @@ import sys
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job still prints its figures
     try:
-        from tokenpace.cli.commands import app
+        from tokenpace.cli.app import app
 
         app(prog_name="tokenpace")
     except KeyboardInterrupt:

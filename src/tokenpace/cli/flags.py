@@ -8,24 +8,34 @@ import typer
 
 from tokenpace.cli.help import COMMON
 from tokenpace.naming import flag_name
-from tokenpace.plan.options import Options
+from tokenpace.plan.options import Flag, Options
 
 F = TypeVar("F", bound=Callable[..., None])
 
+Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
+Details = Annotated[bool, typer.Option("--details", help="Print every table, and not only the answer and one.")]
 
-def with_flags(kind: type[Options], *common: str) -> Callable[[F], F]:
+
+def with_flags(kind: type[Options], *common: str, and_those_of: Callable[..., None] | None = None) -> Callable[[F], F]:
     """Give a command a flag for each option. Its `**options` gets them unparsed, or None: the plan parses them.
 
-    The options named in `common` lead its help, in that order.
+    The options named in `common` lead its help, in that order. Its last flags are its own keyword-only parameters, or
+    those of `and_those_of`, a function to which it passes its options.
     """
 
     def decorate(command: F) -> F:
-        own = [one for one in signature(command).parameters.values() if one.kind is not one.VAR_KEYWORD]
+        flags = kind.flags()
         sections = dict.fromkeys(common, COMMON) | {
-            name: flag.group for name, flag in kind.flags().items() if name not in common
+            name: one.group for name, one in flags.items() if name not in common
         }
-        first = [one for one in own if one.kind is not one.KEYWORD_ONLY]
-        parameters = [*first, *(_parameter(kind, *one) for one in sections.items()), *own[len(first) :]]
+        parameters = [
+            *(one for one in signature(command).parameters.values() if one.kind is one.POSITIONAL_OR_KEYWORD),
+            *(
+                _parameter(name, flags[name], kind.model_fields[name].default, title)
+                for name, title in sections.items()
+            ),
+            *(one for one in signature(and_those_of or command).parameters.values() if one.kind is one.KEYWORD_ONLY),
+        ]
         command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {one.name: one.annotation for one in parameters}
         return command
@@ -33,8 +43,7 @@ def with_flags(kind: type[Options], *common: str) -> Callable[[F], F]:
     return decorate
 
 
-def _parameter(kind: type[Options], name: str, section: str) -> Parameter:
-    flag, default = kind.flags()[name], kind.model_fields[name].default
+def _parameter(name: str, flag: Flag, default: Any, section: str) -> Parameter:
     option = typer.Option(
         flag_name(name),
         *flag.aliases,

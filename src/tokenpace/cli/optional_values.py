@@ -24,7 +24,7 @@ def _is_text_file(word: str, args: list[str]) -> bool:
 
 
 def _varies_the_model(args: list[str]) -> bool:
-    """If so, a mistyped file that was taken for the model would be overridden, and never be missed."""
+    """Whether --vary gives the models. A mistyped file that was taken for the model would then go unnoticed."""
     return any(f"{word}={following}".startswith("--vary=model=") for word, following in pairwise([*args, ""]))
 
 
@@ -35,7 +35,8 @@ _OPTIONAL: dict[str, tuple[str, Callable[[str, list[str]], bool]]] = {
 }
 
 
-def _spelled(word: str, following: str, args: list[str]) -> str:
+def _with_value(word: str, following: str, args: list[str]) -> str:
+    """Write a bare flag with the value that it stands for, and leave any other word as it is."""
     if word not in _OPTIONAL:
         return word
     when_bare, is_own = _OPTIONAL[word]
@@ -44,4 +45,5 @@ def _spelled(word: str, following: str, args: list[str]) -> str:
 
 class OptionalValuesCommand(SectionedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, [_spelled(word, following, args) for word, following in pairwise([*args, "-"])])
+        words = [_with_value(word, following, args) for word, following in pairwise([*args, "-"])]
+        return super().parse_args(ctx, words)

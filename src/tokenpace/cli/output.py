@@ -1,4 +1,4 @@
-"""Results to stdout or a file, errors to stderr, and the exit code."""
+"""Writes results to stdout or a file, and errors to stderr."""
 
 import json
 import sys
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Turn an `InputError` into one line on stderr and exit code 2."""
     try:
         yield
     except InputError as error:

@@ -6,7 +6,6 @@ from time import monotonic
 
 from tokenpace.records import Notice
 from tokenpace.report.document import printable
-from tokenpace.report.warnings import message
 from tokenpace.runner.display import Display
 
 _CLEAR = "\r\x1b[K"
@@ -16,6 +15,8 @@ _LEAST_STAGE, _MARGIN = 12, 12  # characters
 
 
 class StderrDisplay(Display):
+    """Shows a run's progress and warnings, and with `verbose` what its libraries print."""
+
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
         self._live = sys.stderr.isatty() and not verbose
@@ -35,6 +36,8 @@ class StderrDisplay(Display):
             self._show(f"{stage}; {text}")
 
     def warn(self, notice: Notice) -> None:
+        from tokenpace.report.warnings import message  # It imports numpy and scipy, which --help must not wait for.
+
         print(f"{_CLEAR * self._live}[warning] {printable(message(notice))}", file=sys.stderr)
 
     def log(self, text: str) -> None:

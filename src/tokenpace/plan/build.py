@@ -1,4 +1,4 @@
-"""From a plan file and options, which override it, to one validated plan."""
+"""Builds one validated plan from a plan file and from the options that override it."""
 
 import tomllib
 from pathlib import Path
@@ -21,6 +21,7 @@ _DATASET_OPTIONS = ("dataset", "dataset_config", "split", "column", "samples", "
 
 
 def first_problem(error: ValidationError) -> str:
+    """Word the first fault that pydantic found, to follow an option's name."""
     problem = error.errors()[0]
     message = problem["msg"].removeprefix("Value error, ")
     return message if problem["type"] == "value_error" else f"{message.lower()}, not {problem['input']!r}"
@@ -44,6 +45,7 @@ def by_own_names(kind: type[Options], given: dict[str, Any], source: str = "") -
 
 
 def validate(kind: type[O], given: dict[str, Any], source: str = "") -> O:
+    """Parse options, or raise an `InputError` that names the bad one. `source` opens the message for a plan file."""
     try:
         return kind.model_validate(by_own_names(kind, given, source))
     except ValidationError as error:
@@ -66,8 +68,8 @@ def _layer(kind: type[Plan], given: dict[str, Any], source: str = "") -> dict[st
             value = options.pop(name)
             if str(settings.setdefault(name, value)) != str(value):
                 raise InputError(f"{source}{name} is given twice")
-    for key in plan.vary.keys() & settings.keys() - {"model", "url"}:
-        raise InputError(f"{source}{key} is both fixed and varied")
+    if both := (plan.vary.keys() & settings.keys()) - {"model", "url"}:
+        raise InputError(f"{source}{min(both)} is both fixed and varied")
     if plan.dataset and "prompt_tokens" in options:
         raise InputError(f"{source}--dataset replaces -p: give one of them")
     for rivals in _RIVALS:
@@ -77,6 +79,7 @@ def _layer(kind: type[Plan], given: dict[str, Any], source: str = "") -> dict[st
 
 
 def _read(kind: type[Plan], path: Path) -> dict[str, Any]:
+    """Read a plan file's options. The files that it names are looked for beside it first."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_PLAN_BYTES + 1)
@@ -99,7 +102,7 @@ def _read(kind: type[Plan], path: Path) -> dict[str, Any]:
 
 
 def _override(kind: type[Plan], base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
-    """`top` over `base`, less whatever in `base` would contradict it."""
+    """Lay the options `top` over `base`, and drop whatever in `base` would contradict them."""
     dropped = set()
     if "prompt_tokens" in top:
         dropped |= set(_DATASET_OPTIONS)
@@ -122,6 +125,7 @@ def _override(kind: type[Plan], base: dict[str, Any], top: dict[str, Any]) -> di
 
 
 def build(kind: type[P], given: dict[str, Any]) -> P:
+    """Make a command's plan from its options, among which `plan` may name a plan file."""
     given = with_stand_ins(given)
     path = given.pop("plan", None)
     options = _layer(kind, given)

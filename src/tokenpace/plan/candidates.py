@@ -1,15 +1,12 @@
 """A tune's candidates: those that the user gave, or else those that it finds, less what an engine cannot do."""
 
 from contextlib import suppress
-from itertools import product
-from math import prod
 from pathlib import Path
 from time import monotonic
 
 from tokenpace import engines
 from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
-from tokenpace.naming import variant_named
 from tokenpace.plan import grid
 from tokenpace.plan.search_space import SearchSpace, search_space
 from tokenpace.plan.tuning import LeftOut, RacePlan, TunePlan, check_tuning
@@ -51,6 +48,7 @@ def _variant(plan: TunePlan, listed: Settings, varied: Settings) -> Variant:
 
 
 def _found(plan: TunePlan, progress: engines.Progress) -> tuple[list[Variant], SearchSpace]:
+    """Find the candidates for a model, and leave out those that their engine refuses."""
     if plan.baseline:
         raise InputError(
             "--baseline picks among the variants that you give. Without them, the baseline is MODEL as it is"
@@ -74,18 +72,14 @@ def _found(plan: TunePlan, progress: engines.Progress) -> tuple[list[Variant], S
 
 
 def _given(plan: TunePlan) -> tuple[list[Variant], SearchSpace]:
-    """The combinations of --variant and --vary. Where one engine lacks a varied setting, it races without it."""
-    total = (len(plan.variant) or 1) * prod(map(len, plan.vary.values()))
-    if total > grid.MAX_VARIANTS:
-        raise InputError(f"that is {total:,} candidates, and the limit is {grid.MAX_VARIANTS}")
-    picks = [dict(zip(plan.vary, values, strict=True)) for values in product(*plan.vary.values())]
-    combinations = list(product(plan.variant or [{}], picks))
-    accepted = [_engine_settings(plan, listed, varied) for listed, varied in combinations]
+    """Take the combinations of --variant and --vary. Where one engine lacks a varied setting, it races without it."""
+    combinations = grid.combinations(plan.variant, plan.vary, "candidates")
+    accepted = [_accepted_keys(plan, listed, varied) for listed, varied in combinations]
     variants: list[Variant] = []
     space = SearchSpace(plan.set)
     for (listed, varied), own in zip(combinations, accepted, strict=True):
         lacking = set().union(*accepted) - own if own else set()
-        kept = {key: value for key, value in varied.items() if _family(key) not in lacking}
+        kept = {key: value for key, value in varied.items() if grid.declared_key(key) not in lacking}
         try:
             variant = _variant(plan, listed, kept)
         except InputError as error:
@@ -99,24 +93,15 @@ def _given(plan: TunePlan) -> tuple[list[Variant], SearchSpace]:
         if kept == varied or variant not in variants:
             variants.append(variant)
     space.left_out = list(dict.fromkeys(space.left_out))
-    if plan.baseline:
-        first = variant_named(plan.baseline, [variant.name for variant in variants])
-        variants.sort(key=lambda variant: variant.name != first)
-    return variants, space
+    return grid.baseline_first(variants, plan.baseline), space
 
 
-def _engine_settings(plan: TunePlan, listed: Settings, varied: Settings) -> set[str]:
+def _accepted_keys(plan: TunePlan, listed: Settings, varied: Settings) -> set[str]:
     """The keys that a combination's engine takes, or none if it has no engine."""
     with suppress(InputError):
         deciding = {key: value for key, value in varied.items() if key in ("engine", "model")}
         return set(engines.for_command(plan.command, _variant(plan, listed, deciding).settings).SETTINGS)
     return set()
-
-
-def _family(key: str) -> str:
-    """A key as an engine declares it, such as `load.*` for `load.variant`."""
-    prefix, dot, _ = key.partition(".")
-    return f"{prefix}.*" if dot else key
 
 
 def _name(settings: Settings) -> str:

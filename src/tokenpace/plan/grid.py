@@ -1,4 +1,4 @@
-"""A plan's variants and cases, spelled out."""
+"""Spells out a plan's cases and variants, and checks each variant's settings against its engine."""
 
 import json
 import os
@@ -29,11 +29,12 @@ _PATHS = ("model", "tokenizer", "python", "adapter", "draft_model")
 
 
 def cases(plan: Plan) -> list[Case]:
+    """Spell the cases out: every combination of the sizes, for each of a plan file's [[cases]]."""
     grids = []
     for entry in plan.cases or [{}]:
         named = by_own_names(type(plan), entry, "[[cases]]: ")
-        for name in named.keys() - set(plan.dimensions):
-            raise InputError(f"[[cases]] takes {', '.join(plan.dimensions)}, not {name}")
+        if others := named.keys() - set(plan.dimensions):
+            raise InputError(f"[[cases]] takes {', '.join(plan.dimensions)}, not {min(others)}")
         if plan.dataset and "prompt_tokens" in named:
             raise InputError("[[cases]] cannot set prompt_tokens when there is a dataset")
         own = validate(type(plan), named, "[[cases]]: ")
@@ -71,23 +72,33 @@ def variants(plan: Plan, launched: Settings | None = None) -> list[Variant]:
     vary = plan.vary
     if not (vary or plan.variant):
         vary = {key: choices for key, choices in plan.default_vary.items() if key not in plan.set}
-    total = (len(plan.variant) or 1) * prod(map(len, vary.values()))
-    if total > MAX_VARIANTS:
-        raise InputError(f"that is {total:,} variants, and the limit is {MAX_VARIANTS}")
     found, has_objects = [], has_model_objects(plan)
-    for listed, picks in product(plan.variant or [{}], product(*vary.values())):
-        for key in listed.keys() & vary.keys():
-            raise InputError(f"{key} is both in a --variant and varied")
-        varied = dict(zip(vary, picks, strict=True))
+    for listed, varied in combinations(plan.variant, vary, "variants"):
+        if both := listed.keys() & varied.keys():
+            raise InputError(f"{min(both)} is both in a --variant and varied")
         given = plan.set | listed | varied
         if has_objects and not has_model_object(given) and isinstance(plan.set.get("tokenizer"), Object):
             given = {key: value for key, value in plan.set.items() if key != "tokenizer"} | listed | varied
         settings = _checked(plan, _with_defaults(plan, given, launched or {}))
         found.append(Variant(_name(plan.set, listed, varied), settings))
-    if plan.baseline:
-        first = variant_named(plan.baseline, [variant.name for variant in found])
-        found.sort(key=lambda variant: variant.name != first)
-    return found
+    return baseline_first(found, plan.baseline)
+
+
+def combinations(listed: list[Settings], vary: dict[str, list[Any]], noun: str) -> list[tuple[Settings, Settings]]:
+    """Pair each --variant with each choice of the values of --vary. `noun` names the pairs if they are too many."""
+    total = (len(listed) or 1) * prod(map(len, vary.values()))
+    if total > MAX_VARIANTS:
+        raise InputError(f"that is {total:,} {noun}, and the limit is {MAX_VARIANTS}")
+    choices = [dict(zip(vary, picked, strict=True)) for picked in product(*vary.values())]
+    return list(product(listed or [{}], choices))
+
+
+def baseline_first(found: list[Variant], baseline: str | None) -> list[Variant]:
+    """Move the variant that --baseline names, if any, to the front."""
+    if not baseline:
+        return found
+    first = variant_named(baseline, [variant.name for variant in found])
+    return sorted(found, key=lambda variant: variant.name != first)
 
 
 def has_model_objects(plan: Plan) -> bool:
@@ -97,6 +108,7 @@ def has_model_objects(plan: Plan) -> bool:
 
 
 def _with_defaults(plan: Plan, given: Settings, launched: Settings) -> Settings:
+    """Add what a variant leaves unsaid, such as the engine that its model calls for."""
     settings = plan.default_settings | launched | given
     if isinstance(settings.get("tokenizer"), Object) and not has_model_object(settings):
         raise InputError("a tokenizer object goes only with a model object: for any other model, name its folder")
@@ -117,12 +129,14 @@ def _with_defaults(plan: Plan, given: Settings, launched: Settings) -> Settings:
 def _name(fixed: Settings, listed: Settings, varied: Settings) -> str:
     own = listed | varied
     shown = {key: value for key, value in (varied if "name" in listed else own).items() if key != "name"}
-    words = [str((fixed | own).get("name", "")), *(f"{key}={_text(value)}" for key, value in shown.items())]
+    words = [str((fixed | own).get("name", "")), *values.pair_texts(shown)]
     return " ".join(words).strip() or "default"
 
 
-def _text(value: Any) -> str:
-    return str(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=str)
+def declared_key(key: str) -> str:
+    """Return a setting's key as an engine declares it, such as `load.*` for `load.variant`."""
+    family, _, member = key.partition(".")
+    return f"{family}.*" if member else key
 
 
 def _checked(plan: Plan, settings: Settings) -> Settings:
@@ -134,13 +148,12 @@ def _checked(plan: Plan, settings: Settings) -> Settings:
         known["engine"] = str
     checked = {}
     for key, value in settings.items():
-        prefix, dot, rest = key.partition(".")
-        kind = known.get(f"{prefix}.*" if dot and rest else key)
+        kind = known.get(declared_key(key))
         if kind is None and key.replace("-", "_") in plan.dimensions:
             raise InputError(f"{key} is a size of the case, not a setting: give {flag_name(key)} a list such as 1,4")
         if kind is None:
             owner = f"the {settings['engine']} engine" if "engine" in known else f"`tokenpace {plan.command}`"
-            names = [name.replace("*", rest or "NAME") for name in known]
+            names = [name.replace("*", key.partition(".")[2] or "NAME") for name in known]
             raise InputError(f"{owner} has no setting {key!r}. {suggestion(key, names)}")
         if NoneType in get_args(kind):
             if value is None or str(value).lower() == "none":
@@ -154,7 +167,7 @@ def _checked(plan: Plan, settings: Settings) -> Settings:
 
 
 def json_or_text(value: Any) -> Any:
-    """A value for a library: JSON where it reads as JSON, and otherwise the text itself."""
+    """Read a value for a library: as JSON where it is JSON, and otherwise as the text itself."""
     if not isinstance(value, str):
         return json.loads(json.dumps(value, default=str))
     try:
@@ -169,7 +182,7 @@ def _parsed(key: str, kind: Any, value: Any) -> Any:
     if kind is Any:
         return json_or_text(value)
     if kind is str:
-        text = _text(value)
+        text = values.as_text(value)
         if "\0" in text or not (text or key.startswith("env.")):
             raise InputError(f"{key} needs a value")
         return os.path.expanduser(text) if key in _PATHS else text  # noqa: PTH111 (Path would drop "./")

@@ -18,13 +18,14 @@ from tokenpace.plan.values import (
     Pairs,
     PositiveSeconds,
     Rates,
+    Samples,
     Seconds,
     Size,
     Sizes,
     SloLimits,
     Speeds,
+    Turns,
     dtype_name,
-    size,
 )
 from tokenpace.records import CommandName, Variant
 
@@ -39,7 +40,7 @@ GROUPS = (  # the sections of --help
     "Files and output",
 )
 CASES, TRAFFIC, PROMPTS, SETTINGS, METHOD, GATE, OUTPUT = GROUPS
-SWITCH = ""
+SWITCH = ""  # the metavar of a flag that takes no value
 BUILT_IN = "built-in"  # what --quality is with no file
 
 
@@ -59,14 +60,6 @@ class Setting(Flag):
     """A flag that is short for `--set NAME=VALUE`."""
 
 
-def parse_samples(value: Any) -> Any:
-    return value if value == "batch" else size(value)
-
-
-def _turns(value: Any) -> Any:
-    return value if value == "all" else size(value)
-
-
 def _metrics_page(value: Any) -> Any:
     return "/metrics" if value is True else value or None
 
@@ -76,6 +69,8 @@ def _quality_text(value: Any) -> Any:
 
 
 class Options(BaseModel):
+    """Options that are parsed and checked as they are given. One with a `Flag` is on the command line too."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @classmethod
@@ -133,7 +128,7 @@ class Plan(Gate):
     dataset_config: Annotated[str | None, Flag(PROMPTS, "NAME", "The data set's configuration.")] = None
     split: Annotated[str | None, Flag(PROMPTS, "NAME", "The data set's split.")] = None
     column: Annotated[str | None, Flag(PROMPTS, "NAME", "The column that holds the prompts.")] = None
-    samples: Annotated[int | Literal["batch"] | None, BeforeValidator(parse_samples), Flag(
+    samples: Annotated[Samples, Flag(
         PROMPTS, "N|batch", "Use the first N rows, or exactly one batch. Default: all rows.")] = None
     chat: Annotated[bool, Flag(PROMPTS, SWITCH, "Send plain text through the chat template too.")] = False
     template_arg: Annotated[Pairs, Flag(
@@ -180,6 +175,7 @@ class Plan(Gate):
         """Raise `InputError` if this command cannot do its work on a variant."""
 
     def secrets(self) -> list[str]:
+        """The credentials among the options, beside those in the variants' settings."""
         return []
 
     def worker_timeout(self) -> float:
@@ -187,6 +183,7 @@ class Plan(Gate):
         return self.timeout
 
     def measures_limits(self) -> bool:
+        """Whether the device's bandwidth and arithmetic are measured too, for the roofline."""
         return False
 
 
@@ -257,7 +254,7 @@ class LoadPlan(GeneratingPlan):
 
     shared_prefix: Annotated[Size | None, Flag(TRAFFIC, "N", "A system prompt of N tokens before each prompt.")] = None
     prefixes: Annotated[Size, Flag(TRAFFIC, "K", "How many different ones there are.")] = 1
-    turns: Annotated[int | Literal["all"] | None, BeforeValidator(_turns), Flag(
+    turns: Annotated[Turns, Flag(
         TRAFFIC, "N|all", "Conversations of N turns, or a data set's in full. --rate then counts new ones.")] = None
     think_time: Annotated[Seconds, Flag(TRAFFIC, "SECONDS", "How long a user pauses after each answer.")] = 0
     trace: Annotated[str | None, BeforeValidator(os.fspath), Flag(

@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from tokenpace.errors import InputError
-from tokenpace.plan.options import CASES, METHOD, OUTPUT, PROMPTS, Flag, RunPlan, parse_samples
-from tokenpace.plan.values import LengthList, PositiveSeconds, Size
+from tokenpace.plan.options import CASES, METHOD, OUTPUT, PROMPTS, Flag, RunPlan
+from tokenpace.plan.values import LengthList, PositiveSeconds, Samples, Size
 from tokenpace.records import Settings, Variant
 
 _SPECULATIVE = (
@@ -36,7 +36,7 @@ class ProfilePlan(RunPlan):
         CASES, "N,...", "Lengths of synthetic prompts, or ranges such as 256..2k; k is 1,024.", ("-p",))] = [64]  # noqa: RUF012
     generation_tokens: Annotated[LengthList, Flag(
         CASES, "N,...", "Tokens to generate, or ranges; 1 is prefill only.", ("-g", "--max-new-tokens"))] = [10]  # noqa: RUF012
-    samples: Annotated[int | Literal["batch"] | None, BeforeValidator(parse_samples), Flag(
+    samples: Annotated[Samples, Flag(
         PROMPTS, "N|batch", "Use the first N rows, or exactly one batch.")] = "batch"
     num_trials: Annotated[Size | None, Flag(
         METHOD, "N", "Trials a case, each followed by a profiled one. Default: until --max-time.", ("-n",))] = None

@@ -21,6 +21,7 @@ from tokenpace.engines.llama_cpp.cores import performance_cores
 from tokenpace.engines.llama_cpp.levels import QUANTIZER, Level, levels_below, quantizer
 from tokenpace.errors import InputError
 from tokenpace.plan.tuning import LeftOut
+from tokenpace.plan.values import pair_texts
 from tokenpace.records import Case, Settings
 
 _CORES_FOR_A_QUARTER = 8
@@ -42,21 +43,21 @@ class SearchSpace:
         if parents := [parent for parent in builds_on if parent in self.settings]:
             self.builds_on[name] = parents
 
-    def free(self, choices: Sequence[Settings]) -> list[Settings]:
+    def allowed(self, choices: Sequence[Settings]) -> list[Settings]:
         """Those of these choices that change nothing that the user fixed."""
         return [choice for choice in choices if not choice.keys() & self.fixed.keys()]
 
     def add_options(self, roots: Sequence[str], options: Sequence[Settings], threads: Sequence[int]) -> None:
         """Add what builds on these candidates: each option, each lower count of threads, and each pair of the two."""
-        counts = self.free([{"threads": count} for count in threads])
+        counts = self.allowed([{"threads": count} for count in threads])
         for root in roots:
             own, previous = self.settings[root], root
             for count in counts:
                 self.add(name := _name(root, count), own | count, [previous])
                 previous = name
-            for option in self.free(options):
+            for option in self.allowed(options):
                 self.add(_name(root, option), own | option, [root])
-            for count, option in product(counts[:1], self.free(options)):
+            for count, option in product(counts[:1], self.allowed(options)):
                 self.add(_name(root, option | count), own | option | count, [_name(root, option), _name(root, count)])
 
 
@@ -82,8 +83,7 @@ def search_space(
 
 
 def _name(start: str, settings: Settings) -> str:
-    pairs = (f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in settings.items())
-    return " ".join([start, *pairs]).strip()
+    return " ".join([start, *pair_texts(settings)]).strip()
 
 
 def _config(settings: Settings) -> dict[str, Any]:
@@ -110,7 +110,9 @@ def _fewer_threads(cores: int) -> list[int]:
     """Half the cores, or as many as a container's quota pays for, and on a large machine half of that again."""
     quota = environment.cpu_quota()
     first = max(1, int(quota)) if quota and quota < cores else cores // 2
-    return [first, first // 2] if 2 * first >= _CORES_FOR_A_QUARTER else [first] * bool(first)
+    if 2 * first >= _CORES_FOR_A_QUARTER:
+        return [first, first // 2]
+    return [first] if first else []
 
 
 def _dtype(space: SearchSpace, config: dict[str, Any]) -> str:
@@ -122,7 +124,7 @@ def _add_transformers(space: SearchSpace, config: dict[str, Any], device: str) -
     own, is_quantized = _dtype(space, config), bool(config.get("quantization_config"))
     space.add(f"dtype={own}", {})
     dtypes = ["float32", "bfloat16", "float16"] if device == "cpu" else ["bfloat16", "float16"]
-    other_dtypes = space.free([{"dtype": dtype} for dtype in dtypes if dtype != own and not is_quantized])
+    other_dtypes = space.allowed([{"dtype": dtype} for dtype in dtypes if dtype != own and not is_quantized])
     schemes = [] if is_quantized else _torchao_schemes(space, device, own)
     for weights in (*other_dtypes, *schemes):
         space.add(_name("", weights), weights)
@@ -130,7 +132,8 @@ def _add_transformers(space: SearchSpace, config: dict[str, Any], device: str) -
     options: list[Settings] = [{"attention": "eager"}, {"kv_cache": "static"}]
     compiling = {"compile": True}
     if device == "cuda":
-        options = [compiling, *[{"attention": "flash_attention_2"}] * bool(find_spec("flash_attn")), *options]
+        flash = [{"attention": "flash_attention_2"}] if find_spec("flash_attn") else []
+        options = [compiling, *flash, *options]
     elif device == "cpu" and which("c++"):  # It compiles for a CPU through C++.
         options.append(compiling)
     threads = _fewer_threads(environment.physical_cores()) if device == "cpu" else []
@@ -142,7 +145,7 @@ def _add_transformers(space: SearchSpace, config: dict[str, Any], device: str) -
 
 def _torchao_schemes(space: SearchSpace, device: str, dtype: str) -> list[Settings]:
     schemes: list[Settings] = [{"quantization": "int8"}, {"quantization": "int8", "quantize_activations": True}]
-    schemes = space.free([{"quantization": "int4"}, *schemes] if device == "cuda" else schemes)
+    schemes = space.allowed([{"quantization": "int4"}, *schemes] if device == "cuda" else schemes)
     if device == "cpu" and dtype in environment.emulated_dtypes() and "dtype" not in space.fixed:
         schemes = [scheme | {"dtype": "float32"} for scheme in schemes]  # The rest of the model stays in that.
     if schemes and not find_spec("torchao"):
@@ -152,7 +155,7 @@ def _torchao_schemes(space: SearchSpace, device: str, dtype: str) -> list[Settin
 
 
 def _add_mlx(space: SearchSpace, config: dict[str, Any], case: Case, engine: Settings) -> None:
-    """`engine` is what sets these candidates apart from a baseline on another engine."""
+    """Add MLX's candidates. `engine` is what sets them apart from a baseline on another engine."""
     space.add(plain := _name("", engine) or f"dtype={_dtype(space, config)}", engine)
     is_quantized = config.get("quantization") or config.get("quantization_config")
     schemes = [] if is_quantized else [{"quantization": scheme} for scheme in ("int8", "int4", "int6")]
@@ -160,7 +163,7 @@ def _add_mlx(space: SearchSpace, config: dict[str, Any], case: Case, engine: Set
     # Beside another engine, and with no Metal, MLX is so much slower that one candidate is enough to show it.
     builds_on = [plain] if engine and _device(space.fixed) != "mps" else []
     roots = [plain]
-    for weights in space.free([*schemes, *halves]):
+    for weights in space.allowed([*schemes, *halves]):
         space.add(name := _name("", engine | weights), engine | weights, builds_on)
         roots += [] if builds_on else [name]
     space.add_options(roots, [{"kv_cache": "int8"}] if case.batch_size == 1 else [], [])

@@ -15,13 +15,10 @@ _CLIENTS_ON_ANY_MACHINE = 16
 
 
 def check_traffic(plan: LoadPlan) -> None:
+    """Raise `InputError` if an option contradicts another, or would have no effect without one."""
     given = {name for name in plan.model_fields_set if getattr(plan, name)}
     if plan.trace:
-        for name in filter(given.__contains__, _GIVEN_BY_A_TRACE):
-            hint = "; --samples N takes its first rows" if name in ("requests", "duration") else ""
-            raise InputError(f"--trace gives the arrivals and the lengths, so {_flag(name)} cannot go with it{hint}")
-        if plan.samples == "batch":
-            raise InputError("a trace has no batches: give --samples a number of rows")
+        _check_trace(plan, given)
     elif "speed" in given or plan.find == "speed":
         raise InputError("a speed is that of a trace's replay: add --trace")
     if "prefixes" in given and not plan.shared_prefix:
@@ -33,14 +30,25 @@ def check_traffic(plan: LoadPlan) -> None:
     has_rate = plan.rate or plan.find == "rate" or any("rate" in case for case in plan.cases)
     if plan.think_time and has_rate and not plan.turns:
         raise InputError("with a rate, --think-time is the pause between a conversation's turns: add --turns")
-    for name in filter(given.__contains__, ("trace", "turns", "think_time", "find")):
-        if plan.interleave == "steps":
-            raise InputError(f"{_flag(name)} cannot pause for another variant's turn: leave out --interleave steps")
+    if plan.interleave == "steps" and (name := _first_given(given, "trace", "turns", "think_time", "find")):
+        raise InputError(f"{_flag(name)} cannot pause for another variant's turn: leave out --interleave steps")
     _check_clients(plan)
     if plan.find:
         _check_search(plan, given)
-    for name in given & {"max_level", "max_search_time"} if not plan.find else ():
+    elif name := _first_given(given, "max_level", "max_search_time"):
         raise InputError(f"{_flag(name)} bounds a search: add --find")
+
+
+def _first_given(given: set[str], *names: str) -> str | None:
+    return next((name for name in names if name in given), None)
+
+
+def _check_trace(plan: LoadPlan, given: set[str]) -> None:
+    if name := _first_given(given, *_GIVEN_BY_A_TRACE):
+        hint = "; --samples N takes its first rows" if name in ("requests", "duration") else ""
+        raise InputError(f"--trace gives the arrivals and the lengths, so {_flag(name)} cannot go with it{hint}")
+    if plan.samples == "batch":
+        raise InputError("a trace has no batches: give --samples a number of rows")
 
 
 def _check_clients(plan: LoadPlan) -> None:
@@ -58,7 +66,7 @@ def _check_search(plan: LoadPlan, given: set[str]) -> None:
         raise InputError("--find needs limits to search against: add --slo, such as --slo ttft.p90=1s,tpot=100ms")
     if plan.trace and plan.find != "speed":
         raise InputError("a trace sets its own arrivals: use --find speed")
-    for name in given & {"concurrency", "rate"} - {plan.find}:
+    if name := _first_given(given - {plan.find}, "concurrency", "rate"):
         raise InputError(f"--find {plan.find} sets the load, so {_flag(name)} cannot go with it")
     if len(getattr(plan, plan.find)) > 1:
         raise InputError(f"with --find, {_flag(plan.find)} is where the search starts: give one value")

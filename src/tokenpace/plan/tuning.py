@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from tokenpace.engines.llama_cpp.levels import Level
 from tokenpace.errors import InputError
 from tokenpace.naming import flag_name
-from tokenpace.plan.options import GATE, METHOD, OUTPUT, Flag, RunPlan
+from tokenpace.plan.options import GATE, METHOD, OUTPUT, SWITCH, Flag, RunPlan
 from tokenpace.plan.values import Memory, PositiveSeconds, Size
 from tokenpace.records import Case
 
@@ -48,7 +48,7 @@ class TunePlan(RunPlan):
     gguf_folder: Annotated[str, BeforeValidator(str), Field(min_length=1), Flag(
         OUTPUT, "FOLDER", "Where the GGUF files that tune makes are kept.")] = "tokenpace-models"
     resume: Annotated[bool, Flag(
-        OUTPUT, "", "Go on with the results file. --budget counts the time that it has had.")] = False
+        OUTPUT, SWITCH, "Go on with the results file. --budget counts the time that it has had.")] = False
 # fmt: on
 
     @classmethod
@@ -82,8 +82,8 @@ class RacePlan(TunePlan):
 
 def check_tuning(plan: TunePlan, cases: list[Case]) -> None:
     """Refuse what a tune cannot do."""
-    for name in plan.model_fields_set.intersection(_ONLY_OF_RUN):
-        raise InputError(f"{flag_name(name)} is an option of `tokenpace run`, and not of tune")
+    if foreign := plan.model_fields_set.intersection(_ONLY_OF_RUN):
+        raise InputError(f"{flag_name(min(foreign))} is an option of `tokenpace run`, and not of tune")
     if len(cases) > 1:
         raise InputError(f"that is {len(cases):,} cases, and each may have its own winner: tune one size at a time")
     if plan.goal == "decode_tps" and cases[0].generation_tokens == 1:

@@ -1,9 +1,11 @@
 """The kinds of value that options take, read from text or from native values alike."""
 
+import json
+import os
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -81,6 +83,7 @@ def seconds(value: Any) -> float:
 
 
 def memory(value: Any) -> int:
+    """A number of bytes, from text such as 24GiB or 500MB."""
     found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b", str(value).strip().lower())
     count = int(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1)) if found else 0
     if not count:
@@ -155,8 +158,18 @@ def pairs(value: Any) -> dict[str, Any]:
     return table
 
 
+def as_text(value: Any) -> str:
+    """Write a value as it would be typed: text and paths as they are, and anything else as JSON."""
+    return str(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=str)
+
+
+def pair_texts(table: Mapping[str, Any]) -> list[str]:
+    """Write a table as the KEY=VALUE texts that `pairs` reads."""
+    return [f"{key}={as_text(value)}" for key, value in table.items()]
+
+
 def _split_choices(text: str) -> list[str]:
-    """Splits at commas, but not inside brackets or quotes."""
+    """Split at commas, but not inside brackets or quotes."""
     choices, depth, quote = [""], 0, ""
     for letter in text:
         if quote or letter == '"':
@@ -171,10 +184,12 @@ def _split_choices(text: str) -> list[str]:
 
 
 def choices(value: Any) -> dict[str, list[Any]]:
+    """The values of each key, from a table or KEY=A,B texts."""
     return {key: _split_choices(v) if isinstance(v, str) else listed(v) for key, v in pairs(value).items()}
 
 
 def pair_lists(value: Any) -> list[dict[str, Any]]:
+    """Tables, each from a table or a text such as 'KEY=V KEY=V'."""
     items = value if isinstance(value, list | tuple) else [value]
     return [pairs(shlex.split(item) if isinstance(item, str) else item) for item in items]
 
@@ -183,8 +198,14 @@ def dollars(value: Any) -> Any:
     return value.removeprefix("$") if isinstance(value, str) else value
 
 
+def _size_or(word: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: value if value == word else size(value))
+
+
 Price = Annotated[float, BeforeValidator(dollars), Field(gt=0, lt=1e9)]
 Size = Annotated[int, BeforeValidator(size)]
+Samples = Annotated[int | Literal["batch"] | None, _size_or("batch")]
+Turns = Annotated[int | Literal["all"] | None, _size_or("all")]
 Sizes = Annotated[list[int], BeforeValidator(sizes)]
 LengthList = Annotated[list[int | tuple[int, int]], BeforeValidator(lengths)]
 Fraction = Annotated[float, BeforeValidator(fraction)]

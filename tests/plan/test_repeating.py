@@ -12,8 +12,8 @@ from scripted_server import Server
 import tokenpace
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
-from tokenpace.plan.command import commands
 from tokenpace.plan.options import RunPlan
+from tokenpace.plan.repeating import repeat_commands
 from tokenpace.records import Budget, Experiment, Loaded, Variant
 from tokenpace.results.reading import read_run
 
@@ -23,7 +23,7 @@ BRIEF = {"prompt_tokens": 8, "generation_tokens": 3, "num_trials": 1}
 def repeated(summary):
     """Run the command that repeats a summary's run, and return the first run and the second."""
     first = read_run(summary.path)
-    (line,) = commands(first.experiment, first.budget, first.loaded)
+    (line,) = repeat_commands(first.experiment, first.budget, first.loaded)
     assert line.isprintable()  # A page would show anything else as an escape, which the shell would not read back.
     command = line.replace("tokenpace", shlex.join(COMMAND), 1)
     done = subprocess.run(["bash", "-c", f"{command} -o again.jsonl"], capture_output=True, text=True, timeout=200)
@@ -86,11 +86,11 @@ def test_a_load_test_repeats(is_launched):
 def test_only_what_can_be_asked_for_is_fixed(chosen, expected):
     plan = build(RunPlan, {})
     experiment = Experiment("run", {}, [Variant("default", {"engine": "transformers"})], grid.cases(plan))
-    (line,) = commands(experiment, Budget(None, None, 60, None), {"default": Loaded(chosen)})
+    (line,) = repeat_commands(experiment, Budget(None, None, 60, None), {"default": Loaded(chosen)})
     assert [word for word in line.split() if "=" in word] == ["engine=transformers", *expected]
 
 
 def test_cases_that_are_no_product_take_several_commands():
     plan = build(RunPlan, {"plan": ROOT / "examples/context-length.toml"})
-    lines = commands(Experiment("run", {}, grid.variants(plan), grid.cases(plan)), Budget(None, None, 60, None))
+    lines = repeat_commands(Experiment("run", {}, grid.variants(plan), grid.cases(plan)), Budget(None, None, 60, None))
     assert [shlex.split(line)[3:6:2] for line in lines] == [["1024,4096,8192", "1"], ["512", "100"]]

@@ -11,10 +11,11 @@ from typing import Any, Literal, get_args, get_origin
 from tokenpace import engines
 from tokenpace.errors import InputError
 from tokenpace.naming import flag_name
-from tokenpace.plan.grid import json_or_text
+from tokenpace.plan.grid import declared_key, json_or_text
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan
+from tokenpace.plan.values import as_text, pair_texts
 from tokenpace.quoting import for_shell
 from tokenpace.records import Budget, Case, CommandName, Experiment, Loaded, Settings, Variant
 
@@ -32,7 +33,7 @@ _IMPLIED = {
 _RIVALS = {"attention": "load.attn_implementation", "device": "load.device_map"}
 
 
-def commands(experiment: Experiment, budget: Budget, loaded: Mapping[str, Loaded] | None = None) -> list[str]:
+def repeat_commands(experiment: Experiment, budget: Budget, loaded: Mapping[str, Loaded] | None = None) -> list[str]:
     """Return the command line that repeats a run, or several if its cases are not one product of lists.
 
     With `loaded`, the command also fixes what each engine chose by itself, such as the device and the number of
@@ -60,8 +61,8 @@ def _as_typed(command: CommandName, variant: Variant, loaded: Loaded | None) -> 
         accepted = {}
     texts = {}
     for key, value in (variant.settings | _chosen(variant, loaded.settings if loaded else {}, accepted)).items():
-        would_read_as_json = _kind(key, accepted) is Any and json_or_text(_text(value)) != value
-        texts[key] = json.dumps(value) if would_read_as_json else _text(value)
+        would_read_as_json = _kind(key, accepted) is Any and json_or_text(as_text(value)) != value
+        texts[key] = json.dumps(value) if would_read_as_json else as_text(value)
     return Variant(variant.name, texts)
 
 
@@ -81,8 +82,7 @@ def _chosen(variant: Variant, in_effect: Settings, accepted: dict[str, Any]) -> 
 
 def _kind(key: str, accepted: dict[str, Any]) -> Any:
     """Return the type that an engine declares for a setting, or None if it has no such setting."""
-    family, dot, _ = key.partition(".")
-    return (accepted | {"env.*": str}).get(f"{family}.*" if dot else key)
+    return (accepted | {"env.*": str}).get(declared_key(key))
 
 
 def _can_be_asked_for(value: Any, kind: Any) -> bool:
@@ -108,23 +108,15 @@ def _within_variant(pair: str) -> str:
     return pair if shlex.quote(pair) == pair else '"' + pair.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _pairs(settings: Settings) -> list[str]:
-    return [f"{key}={_text(value)}" for key, value in settings.items()]
-
-
 def _variants(variants: list[Variant]) -> list[str]:
     """Spell the settings: `--set` for those that all variants share, and a `--variant` for the rest of each."""
     first, *others = variants
     shared = {k: v for k, v in first.settings.items() if all((k, v) in one.settings.items() for one in others)}
-    words = [word for pair in _pairs(shared) for word in ("--set", pair)]
+    words = [word for pair in pair_texts(shared) for word in ("--set", pair)]
     if not others and first.name == "default":
         return words
     for variant in variants:
-        own = _pairs({key: value for key, value in variant.settings.items() if key not in shared})
+        own = pair_texts({key: value for key, value in variant.settings.items() if key not in shared})
         named = own if " ".join(own) == variant.name else [f"name={variant.name}", *own]
         words += ["--variant", " ".join(map(_within_variant, named))]
     return words
@@ -146,7 +138,7 @@ def _options(kind: type[Plan], saved: dict[str, Any]) -> list[str]:
         elif flag.metavar == "PERCENT":
             values = [f"{value * 100:g}%"]
         else:
-            values = _pairs(value) if isinstance(value, dict) else [_text(value)]
+            values = pair_texts(value) if isinstance(value, dict) else [as_text(value)]
         words += [word for one in values for word in (flag_name(name), one)] if flag.metavar else [flag_name(name)]
     return words
 
