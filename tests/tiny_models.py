@@ -3,6 +3,8 @@
 import json
 import pydoc_data.topics
 from copy import deepcopy
+from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
@@ -82,6 +84,13 @@ class Waiting(LlamaForCausalLM):
 
 
 def tokenizer(family="bpe"):
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    core = Tokenizer.from_str(_trained(family))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **tokens)
+
+
+@cache
+def _trained(family):
     special = {"special_tokens": ["<s>", "</s>", "<unk>"], "vocab_size": 1000, "show_progress": False}
     if family == "bpe":
         core = Tokenizer(models.BPE())
@@ -97,8 +106,7 @@ def tokenizer(family="bpe"):
         trainer = trainers.UnigramTrainer(unk_token="<unk>", **special)
     core.train_from_iterator(list(pydoc_data.topics.topics.values())[:25], trainer)
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    tokens = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **tokens)
+    return core.to_str()
 
 
 def config_of(architecture):
@@ -121,9 +129,8 @@ def save(kind, folder):
     config = config_of({"waiting": "llama", "mxfp4": "gpt_oss"}.get(kind, kind))
     # A wrapper's checkpoint holds its vision tower too.
     is_wrapper = config.get_text_config() is not config
-    model = (transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM).from_config(
-        config
-    )
+    auto_class = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+    model = auto_class.from_config(config)
     # As many real checkpoints have. It must not reach the measurement.
     model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
     model.save_pretrained(folder)
@@ -135,9 +142,13 @@ def save(kind, folder):
         pack_experts(folder)
 
 
+_loaded_once = cache(load)
+
+
+@torch.no_grad()
 def greedy(folder, prompt, tokens):
-    """One request at a time, with no cache, padding or `generate`."""
-    model, ids = load(folder), list(prompt)
+    """Gives the model's answer with no cache, padding or `generate`. The folder must not change between calls."""
+    model, ids = _loaded_once(Path(folder).resolve()), list(prompt)
     for _ in range(tokens):
         ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
     return ids[len(prompt) :]

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import asdict
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from helpers import SMOL, cli
 
 from tokenpace import InputError
 from tokenpace.advice import fit
+from tokenpace.hardware import limits
 from tokenpace.plan.build import validate
 from tokenpace.plan.options import FitOptions
 from tokenpace.records import DeviceLimits
@@ -35,8 +37,10 @@ def fitted(monkeypatch):
     return answer
 
 
-def test_fit_downloads_no_weights(tmp_path):
-    options = ["--dtype", "float32", "--memory", "500MB", "--json"]
+def test_fit_downloads_no_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path))
+    limits._cache_file("cpu", {}).write_text(json.dumps(asdict(DeviceLimits("cpu", 1e12, {"float32": 1e15}))))
+    options = ["--dtype", "float32", "--device", "cpu", "--memory", "500MB", "--json"]
     done = cli("fit", SMOL, *options, env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")})
     answer = json.loads(done.stdout)
     assert (answer["weights_bytes"], answer["kv_bytes_per_token"]) == (538_060_032, 46_080)

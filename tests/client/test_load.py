@@ -9,7 +9,6 @@ import socket
 import ssl
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from helpers import COMMAND, ROOT, SMOL, cli, figures_of, is_gone, made_run, val
 from scripted_server import DONE, delta, event, ordinary, usage, words
 
 import tokenpace
-from tokenpace import InputError
+from tokenpace import InputError, environment
 from tokenpace.engines.server.engine import ServerEngine
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.records import Case, Conversation, Job, Request, Trace, Trial
@@ -31,6 +30,12 @@ from tokenpace.workloads.traffic import arrivals
 def load(server=None, url=None, **options):
     defaults = {"prompt_tokens": 20, "generation_tokens": 4, "requests": 4, "num_trials": 1, "warmup": 0}
     return tokenpace.load(server.url if server else url, **defaults | options)
+
+
+def engine_for(server, **settings):
+    """The engine in this process, for tests of what it finds out about a server."""
+    access = {"headers": {}, "api_key_env": None, "timeout": 20}
+    return ServerEngine({"url": server.url, "client": access} | settings, print)
 
 
 def traces(summary):
@@ -91,10 +96,10 @@ def test_prompts_are_exact_with_the_servers_template(serve, tiny):
     assert not warning(summary, "estimated_tokens") and "shortest prompt" in warning(summary, "longer_prompt")
 
 
-def test_a_server_never_sees_a_prompt_twice_unless_seeded(serve):
-    server = serve()
+def test_a_server_never_sees_a_prompt_twice_unless_seeded(serve, monkeypatch):
+    server, machine = serve(), environment.describe()
+    monkeypatch.setattr(environment, "describe", lambda: machine)  # The runs then begin within the same second.
     load(server, vary="body.user=a,b")
-    time.sleep(1.1)
     load(server)
     assert len({body["messages"][0]["content"] for body in server.measured}) == 12
     load(server, seed=0)
@@ -136,25 +141,28 @@ def endless(_):
     return itertools.islice(itertools.repeat(b": " + b"x" * 1_000_000 + b"\n\n"), 200)
 
 
+FAILURES = [
+    (lambda _: web.json_response({"error": {"message": "slow down"}}, status=429), "HTTP 429"),
+    (lambda _: web.Response(status=503, text="<h1>down</h1>", content_type="text/html"), "HTTP 503"),
+    (lambda _: [delta(content="a"), 0.05, None], "cut stream"),
+    (lambda _: [delta(content="a")], "cut stream"),
+    (lambda _: [delta(content="a"), b'data: {"error": "boom"}\n\n', DONE], "error event"),
+    (endless, "bad stream"),
+]
+
+
 @pytest.mark.parametrize(
-    ("script", "cause"),
-    [
-        (lambda _: web.json_response({"error": {"message": "slow down"}}, status=429), "HTTP 429"),
-        (lambda _: web.Response(status=503, text="<h1>down</h1>", content_type="text/html"), "HTTP 503"),
-        (lambda _: [delta(content="a"), 0.05, None], "cut stream"),
-        (lambda _: [delta(content="a")], "cut stream"),
-        (lambda _: [delta(content="a"), b'data: {"error": "boom"}\n\n', DONE], "error event"),
-        (lambda _: [delta(content="a"), 30], "timeout"),
-        (endless, "bad stream"),
-    ],
+    ("failures", "timeout"), [(FAILURES, 60), ([(lambda _: [delta(content="a"), 30], "timeout")], 2)]
 )
-def test_a_failure_is_counted_by_cause_and_never_retried(serve, script, cause):
-    server = serve(every_other(script))
-    summary = load(server, timeout=2 if cause == "timeout" else 60, concurrency=2)
-    (row,) = summary.rows
-    assert row["counts"] == {"requests": 4, "failed": 2, "prompt_tokens": 40, "generated_tokens": 8}
-    assert (row["status"], row["failures"], summary.exit_code, len(server.measured)) == ("error", {cause: 2}, 1, 4)
-    assert value(row, "ttft_ms") and cause in summary.render()
+def test_a_failure_is_counted_by_cause_and_never_retried(serve, failures, timeout):
+    by_length = dict(enumerate(failures, start=20))  # Each way of failing has a case of its own.
+    server = serve(every_other(lambda body: by_length[words(body)][0](body)))
+    summary = load(server, prompt_tokens=list(by_length), timeout=timeout, concurrency=2)
+    assert (summary.exit_code, len(server.measured)) == (1, 4 * len(failures))
+    for row, (length, (_, cause)) in zip(summary.rows, by_length.items(), strict=True):
+        assert row["counts"] == {"requests": 4, "failed": 2, "prompt_tokens": 2 * length, "generated_tokens": 8}
+        assert (row["status"], row["failures"]) == ("error", {cause: 2})
+        assert value(row, "ttft_ms") and cause in summary.render()
 
 
 def test_failures_within_the_limit_are_only_warned_of(serve):
@@ -212,7 +220,7 @@ def test_refused_fields_are_found_before_the_clock_starts(serve):
 )
 def test_the_wrong_place_is_bad_input(serve, response, message, model):
     with pytest.raises(InputError, match=message):
-        load(serve(response, models=response), model=model)
+        engine_for(serve(response, models=response), model=model)
 
 
 def test_nothing_listening():
@@ -340,7 +348,7 @@ def test_a_conversations_tools_reach_the_server(serve, tokens_a_tool):
         {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": {"name": "add"}}]},
         {"role": "tool", "tool_call_id": "1", "content": "3"},
     ]
-    engine = ServerEngine({"url": server.url, "client": {"headers": {}, "api_key_env": None, "timeout": 20}}, print)
+    engine = engine_for(server)
     (prompt,) = engine.encode([Conversation(messages, tools)], {})
     job = Job(Case(None, 4, concurrency=1), [Request(prompt, 4)])
     engine.prepare(job)

@@ -51,7 +51,7 @@ def stream(runs):
 @given(st.lists(RUNS, min_size=1, max_size=3))
 def test_an_answer_is_the_same_without_the_shortcut(runs):
     chunks = list(enumerate(stream(runs)))
-    with patch.object(answers, "_MOST_VAIN_GUESSES", 0):
+    with patch.object(answers, "_MOST_WRONG_GUESSES", 0):
         expected = read_answer(chunks)
     assert read_answer(chunks) == expected
 

@@ -10,6 +10,7 @@ import pytest
 import uvloop
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
+from helpers import figures_of, made_run
 from yarl import URL
 
 from tokenpace import InputError
@@ -17,9 +18,17 @@ from tokenpace.client import metrics_sampler
 from tokenpace.client.http import Client, api_root
 from tokenpace.client.metrics_sampler import MetricsSampler, metrics_url
 from tokenpace.client.server_metrics import ServerMetrics, ServerReading, parse_page
+from tokenpace.records import Case, Trace, Trial
 
 KEY = {"Authorization": "Bearer secret", "X-Team": "secret"}
 PAGE = "vllm:num_requests_running 3\n"
+
+
+def preemptions(found):
+    """The figure that a trial with these readings reports."""
+    case = Case(8, 1, concurrency=1)
+    trial = Trial("a", case, [Trace(0, [0.1], 8, 1)], server_metrics=found.series())
+    return figures_of(made_run([case], [trial], command="load", num_trials=1))["rows"][0]["server"]["preemptions"]
 
 
 def test_replicas_add_up_but_their_shares_are_averaged_and_old_names_do_not_count_twice():
@@ -49,8 +58,8 @@ sglang:prompt_tokens_total 100
     ("counts", "increase"), [([4, 6, 9], 5), ([None, 2], 2), ([4, 1, 9], None), ([None, None], None), ([4], None)]
 )
 def test_a_counters_increase(counts, increase):
-    readings = [ServerReading(preemptions=one) for one in counts]
-    assert ServerMetrics([], readings, {}).increase("preemptions") == increase
+    readings = [ServerReading(running=1, preemptions=one) for one in counts]
+    assert preemptions(ServerMetrics(list(range(len(counts))), readings, {})) == increase
 
 
 def test_the_pages_url():
@@ -140,7 +149,7 @@ def test_a_long_trial_is_thinned_but_keeps_its_ends_and_outlasts_a_failure(monke
             return await sample(url, seconds=0.5)
 
     result = uvloop.run(check())
-    assert len(result.readings) <= 3 < result.increase("preemptions") == next(numbers) - 1
+    assert len(result.readings) <= 3 < preemptions(result) == next(numbers) - 1
     assert (result.failures, result.times) == ({"HTTP 503": 1}, sorted(result.times))
 
 

@@ -1,7 +1,9 @@
 import asyncio
 from itertools import pairwise
 from random import Random
+from unittest.mock import Mock
 
+import aiohttp
 import pytest
 
 from tokenpace.client.capture import Capture
@@ -39,3 +41,10 @@ def test_a_body_is_captured_whole_however_its_chunks_fall_into_reads(seed):
     for capture in asyncio.run(ask_twice()):
         assert (capture.error, b"".join(chunk for _, chunk in capture.chunks())) == (None, b"".join(CHUNKS))
     assert len(connections) == 1
+
+
+def test_a_connection_error_with_no_message_is_named_by_its_kind():
+    client, capture = Client(api_root("127.0.0.1:9")), Capture(1)
+    session = Mock(post=Mock(side_effect=aiohttp.ClientConnectionError()))
+    asyncio.run(client.stream(session, client.root, b"{}", capture))
+    assert capture.error == "connection: ClientConnectionError"

@@ -123,7 +123,9 @@ def test_each_answer_is_the_plain_greedy_one_and_ends_at_its_own_eos(subject, ba
 
 
 def test_the_batch_size_caps_the_requests_under_way(subject):
-    first, second, third = subject.run(limits=60, batch=2)
+    # A server gets its requests one by one, so the first must last until the second has been sent.
+    is_served = subject.settings["engine"] in ("llama.cpp", "vllm")
+    first, second, third = subject.run(limits=60 if is_served else 4, batch=2)
     assert max(first.sent, second.sent) < min(first.ticks[-1], second.ticks[-1]) <= third.sent
 
 

@@ -78,8 +78,8 @@ def test_two_ranks_on_nccl_give_the_unsharded_tokens(tiny, pipeline):
 def test_the_peak_holds_a_brief_spike():
     from tokenpace.engines.transformers import devices
 
-    probe = devices.memory_probe([torch.device(KIND, 0)])[1]
+    meter = devices.memory_meter([torch.device(KIND, 0)])[1]
     torch.zeros(1, device=KIND)
-    probe.start()
+    meter.start()
     torch.empty(1 << 28, dtype=torch.uint8, device=KIND)
-    assert probe.stop() >= 1 << 28
+    assert meter.stop()["peak_memory_bytes"] >= 1 << 28

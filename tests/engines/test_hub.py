@@ -2,25 +2,35 @@
 
 import json
 import os
-import shutil
 import socket
-import sys
 import time
+from functools import cache, partial
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from subprocess import run
 from threading import Thread
 
 import pytest
 from helpers import cli
+from hosted import Hosted
+from huggingface_hub import HfApi, constants, hf_hub_url, snapshot_download
+
+from tokenpace import InputError
+from tokenpace.engines import hub as hub_client
+from tokenpace.engines.server.vocabulary import find_counter
+from tokenpace.engines.transformers.outline import outline
 
 REFUSALS = {"unknown": (401, "RepoNotFound"), "old": (404, "RevisionNotFound"), "gated/resolve": (403, "GatedRepo")}
-SMALL = ["-p", "8", "-b", "1", "-n", "1"]
-COMMANDS = {"run": ["run", "a/tiny", "-g", "2", *SMALL], "tokenize": ["tokenize", "a/tiny", *SMALL]}
-COUNT_TOKENS = (
-    "from tokenpace.engines.server.vocabulary import find_counter; print(find_counter(None, 'a/tiny')('the'))"
-)
+SMALL = ["-p", "8", "-b", "1", "-n", "1", "--timeout", "90"]
+COMMANDS = {"run": ["-g", "2", *SMALL], "tokenize": ["--set", "mode=batch", *SMALL], "fit": []}
+# What each command's worker does with a model.
+STARTS = {
+    "run": lambda: Hosted("a/tiny").run()[0].generated_tokens == 6,
+    "tokenize": lambda: Hosted("a/tiny", "tokenizer").loaded,
+    "fit": lambda: outline({"model": "a/tiny", "device": "cpu"}).weights_bytes,
+    "load": lambda: find_counter(None, "a/tiny")("the") == 1,
+}
+ONE_REQUEST = ["/api/models/a/tiny"]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -56,43 +66,56 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def variables(port, home):
-    where = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
-    return os.environ | where | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0"}
-
-
-def python(code, env):
-    return run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=100)
-
-
-@pytest.fixture(scope="module")
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
-
-
 def serve(server, folder):
     server.files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
     server.files |= {"pytorch_model.bin": b"unused", "original/tokenizer.model": b"unused"}
     server.commit, server.delay, server.requests = "a" * 40, 0, []
 
 
+def variables(port):
+    """Gives a command the Hub at this port, and the cache that `connect` uses."""
+    home = Path.cwd()
+    where = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
+    return os.environ | where | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0"}
+
+
 @pytest.fixture
-def hub(server, tiny, tmp_path):
-    serve(server, tiny())
-    server.env = variables(server.server_port, tmp_path)
-    return server
+def connect(monkeypatch, tmp_path):
+    """Points this process at the Hub on a port, and makes it forget earlier answers as a new worker would."""
+    own = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}
+
+    def to(port):
+        endpoint = f"http://127.0.0.1:{port}"
+        # Files are fetched by a template of their own, which huggingface_hub fills in as it is imported.
+        files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        for name, value in (own | {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": files}).items():
+            monkeypatch.setattr(constants, name, value)
+        assert hf_hub_url("a/tiny", "config.json").startswith(endpoint), "downloads would reach the real Hub"
+        monkeypatch.setattr(hub_client, "model_info", HfApi(endpoint).model_info)
+        monkeypatch.setattr(hub_client, "snapshot_download", partial(snapshot_download, endpoint=endpoint))
+        monkeypatch.setattr(hub_client, "_shared_repository", cache(hub_client.Repository))
+
+    return to
 
 
-@pytest.fixture(scope="module")
-def warm_home(server, tiny, tmp_path_factory):
-    serve(server, tiny())
-    home = tmp_path_factory.mktemp("home")
-    done = cli(*COMMANDS["run"], env=variables(server.server_port, home), cwd=home)
-    assert done.returncode == 0, done.stderr
-    return home
+@pytest.fixture
+def hub(tiny, connect):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        serve(server, tiny())
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        connect(server.server_port)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def snapshot(hub, connect, tmp_path):
+    """Gives the model's folder in the cache, after a first start has downloaded it."""
+    Hosted("a/tiny")
+    connect(hub.server_port)
+    hub.requests.clear()
+    (folder,) = tmp_path.glob("hub/*/snapshots/*")
+    return folder
 
 
 @pytest.fixture(params=["refuses", "hangs"])
@@ -104,63 +127,81 @@ def dead_port(request):
         yield dead.getsockname()[1]
 
 
+@pytest.fixture
+def cut_off(connect, dead_port, monkeypatch):
+    """Gives a function that takes the Hub away, and shortens the waits for it."""
+
+    def cut():
+        connect(dead_port)
+        monkeypatch.setattr(hub_client, "_CACHED_SECONDS", 0.1)
+        monkeypatch.setattr(hub_client, "_UNCACHED_SECONDS", 0.3)
+
+    return cut
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [("a/gated", "is gated"), ("a/unknown", "not on the Hub"), ("a/old", "no revision"), ("a/empty", "no config.json")],
 )
 def test_a_model_that_cannot_be_had(hub, model, message):
-    done = cli("run", model, env=hub.env)
-    assert done.returncode == 2 and message in done.stderr.splitlines()[-1]
+    with pytest.raises(InputError, match=message):
+        Hosted(model)
 
 
-def test_only_the_files_in_use_are_downloaded(warm_home, tiny):
-    (snapshot,) = warm_home.glob("hub/*/snapshots/*")
+def test_the_command_ends_with_the_hubs_refusal(hub):
+    done = cli("run", "a/gated", env=variables(hub.server_port))
+    assert done.returncode == 2 and "is gated" in done.stderr.splitlines()[-1]
+
+
+def test_only_the_files_in_use_are_downloaded(snapshot, tiny):
     assert {file.name for file in snapshot.iterdir()} == {file.name for file in Path(tiny()).iterdir()}
 
 
+@pytest.mark.parametrize("command", STARTS)
+def test_a_cached_model_costs_one_request(snapshot, hub, command):
+    assert STARTS[command]() and hub.requests == ONE_REQUEST
+
+
+@pytest.mark.parametrize("command", STARTS)
+def test_a_cached_model_starts_without_the_hub(snapshot, cut_off, command):
+    cut_off()
+    assert STARTS[command]()
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_cached_model_costs_each_worker_one_request(warm_home, hub, command):
-    done = cli(*COMMANDS[command], "--json", env=variables(hub.server_port, warm_home))
-    assert done.returncode == 0
-    assert hub.requests == ["/api/models/a/tiny"] * len(json.loads(done.stdout)["variants"])
-
-
-@pytest.mark.parametrize("command", [*COMMANDS, "fit"])
-def test_a_cached_model_starts_without_the_hub(warm_home, dead_port, command):
+def test_a_command_asks_a_silent_hub_once_and_goes_on(snapshot, hub, command):
     # A library that still waited for the Hub would outlast the worker's timeout.
-    env = variables(dead_port, warm_home) | {"HF_HUB_ETAG_TIMEOUT": "9999"}
-    done = cli(*([*COMMANDS[command], "--timeout", "90"] if command in COMMANDS else ["fit", "a/tiny"]), env=env)
-    assert done.returncode == 0, done.stderr
+    hub.delay, env = 9999, variables(hub.server_port) | {"HF_HUB_ETAG_TIMEOUT": "9999"}
+    done = cli(command, "a/tiny", *COMMANDS[command], env=env)
+    assert done.returncode == 0 and hub.requests == ONE_REQUEST, done.stderr
 
 
-def test_a_load_test_finds_its_cached_tokenizer_without_the_hub(warm_home, dead_port):
-    assert python(COUNT_TOKENS, variables(dead_port, warm_home) | {"HF_HUB_ETAG_TIMEOUT": "9999"}).stdout == "1\n"
+def test_an_uncached_model_is_an_error_without_the_hub(cut_off):
+    cut_off()
+    with pytest.raises(InputError, match="could not be fetched from the Hub"):
+        Hosted("a/tiny")
 
 
-def test_an_uncached_model_is_an_error_without_the_hub(dead_port, tmp_path):
-    done = cli("run", "a/tiny", env=variables(dead_port, tmp_path))
-    assert done.returncode == 2 and "could not be fetched from the Hub" in done.stderr.splitlines()[-1]
+def test_a_cache_without_the_weights_blames_the_hub_and_not_the_model(snapshot, monkeypatch):
+    (snapshot / "model.safetensors").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="a/tiny: not a folder, not cached in full"):
+        Hosted("a/tiny")
 
 
-def test_a_cache_without_the_weights_blames_the_hub_and_not_the_model(warm_home, tmp_path):
-    home = shutil.copytree(warm_home, tmp_path / "home", symlinks=True)
-    next(home.glob("hub/*/snapshots/*/model.safetensors")).unlink()
-    done = cli(*COMMANDS["run"], env=variables(0, home) | {"HF_HUB_OFFLINE": "1"})
-    assert done.returncode == 2 and "a/tiny: not a folder, not cached in full" in done.stderr
+def test_a_slow_hub_is_waited_for_when_the_cache_lacks_a_file(hub, connect, monkeypatch):
+    assert hub_client.fetch("a/tiny", "config.json")
+    connect(hub.server_port)
+    monkeypatch.setattr(hub_client, "_CACHED_SECONDS", 0.05)
+    hub.delay = 0.2
+    assert STARTS["load"]()
 
 
-def test_a_slow_hub_is_waited_for_when_the_cache_lacks_a_file(hub):
-    fetch = "from tokenpace.engines import hub; print(hub.fetch('a/tiny', 'config.json'))"
-    assert python(fetch, hub.env).returncode == 0
-    hub.delay = 2.2
-    assert python(COUNT_TOKENS, hub.env).stdout == "1\n"
-
-
-def test_a_new_commit_replaces_the_cached_one(hub):
-    read = "from tokenpace.engines import hub; print(hub.fetch('a/tiny', 'config.json').read_text())"
-    assert "llama" in python(read, hub.env).stdout
+def test_a_new_commit_replaces_the_cached_one(hub, connect):
+    assert "llama" in hub_client.fetch("a/tiny", "config.json").read_text()
     hub.commit, hub.files["config.json"] = "b" * 40, b"new"
-    assert python(read, hub.env).stdout == "new\n"
+    connect(hub.server_port)
+    assert hub_client.fetch("a/tiny", "config.json").read_text() == "new"
 
 
 def test_sharded_weights_and_a_models_own_code_load_from_the_snapshot(hub, tiny):
@@ -172,10 +213,10 @@ def test_sharded_weights_and_a_models_own_code_load_from_the_snapshot(hub, tiny)
     hub.files["config.json"] = json.dumps(config).encode()
     hub.files["own.py"] = b"from .base import Base\nclass Own(Base): pass\nopen('ran', 'w')"
     hub.files["base.py"] = b"from transformers import LlamaForCausalLM as Base"
-    done = cli(*COMMANDS["run"], "--trust-remote-code", env=hub.env)
-    assert done.returncode == 0 and Path("ran").exists(), done.stderr
+    assert Hosted("a/tiny", trust_remote_code=True).run()[0].generated_tokens == 6 and Path("ran").exists()
 
 
 def test_errors_name_the_model_and_not_its_snapshot(hub):
     hub.files["config.json"] = b'{"model_type": "t5"}'
-    assert "error: a/tiny is an encoder-decoder" in cli("run", "a/tiny", env=hub.env).stderr
+    with pytest.raises(InputError, match=r"^a/tiny is an encoder-decoder"):
+        Hosted("a/tiny")

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, cli, cli_json, json_lines, marked_processes, trials_saved, value, wait_until, warning
+from helpers import COMMAND, cli, cli_json, marked_processes, trials_saved, value, wait_until, warning
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,10 +18,10 @@ from tokenpace.client.events import StreamError
 from tokenpace.engines.llama_cpp import completion, cores, files, header
 from tokenpace.engines.llama_cpp.command import _chosen
 from tokenpace.engines.llama_cpp.model import Model
-from tokenpace.records import Request, fingerprint
+from tokenpace.records import Case, Job, Request, fingerprint
 
 pytestmark = pytest.mark.usefixtures("no_orphans")
-SMALL = {"prompt_tokens": 16, "generation_tokens": 24, "num_trials": 3, "threads": 1}
+SMALL = {"prompt_tokens": 16, "generation_tokens": 24, "num_trials": 2, "rounds": 1, "threads": 1}
 
 
 def servers():
@@ -47,18 +47,19 @@ def test_another_vocabulary_of_the_same_size_is_other_work(gguf):
 
 
 def test_each_case_gets_a_server_of_its_size_whose_memory_is_reported(gguf):
-    summary = tokenpace.run(gguf, **SMALL | {"prompt_tokens": "400,600", "batch_size": "64,1", "num_trials": 1})
+    sizes = {"prompt_tokens": "400,600", "batch_size": "32,1", "num_trials": 1, "warmup": 0}
+    summary = tokenpace.run(gguf, **SMALL | sizes)
     large, small, *too_long = summary.rows
     assert [row["status"] for row in too_long] == ["too_long"] * 2
-    cache = 64 * 424 * 2 * 64 * 2
+    cache = 32 * 424 * 2 * 64 * 2
     assert value(large, "peak_memory_bytes") - value(small, "peak_memory_bytes") > cache
 
 
-def test_no_request_of_a_batch_decodes_while_another_prefills(gguf):
-    summary = tokenpace.run(gguf, **SMALL | {"prompt_tokens": 400, "generation_tokens": 8, "batch_size": 16})
-    for trial in (line for line in json_lines(summary.path) if line["type"] == "trial"):
-        first_ticks = [trace["ticks"][0] - trace["sent"] for trace in trial["traces"]]
-        assert min(first_ticks) > max(first_ticks) / 2
+def test_no_request_of_a_batch_decodes_while_another_prefills(gguf, host):
+    hosted = host(gguf, "llama_cpp", threads=1)
+    traces = hosted.do(Job(Case(400, 8, 16), [Request([5 + n] * 400, 8) for n in range(16)])).traces
+    first_ticks = [trace.ticks[0] - trace.sent for trace in traces]
+    assert min(first_ticks) > max(first_ticks) / 2
 
 
 def test_real_prompts_are_computed_anew_on_every_pass_and_by_restarted_workers(gguf):
@@ -86,7 +87,8 @@ def test_the_server_has_its_settings_on_loopback_and_its_failure_costs_one_row(g
 
 
 def test_the_server_ends_with_a_parent_that_is_killed(gguf):
-    with subprocess.Popen([*COMMAND, "run", gguf, "-p", "8", "-n", "999", "--delay", "0.1", "-o", "run.jsonl"]) as run:
+    sizes = ["-p", "8", "-g", "2", "-n", "999", "--delay", "0.1"]
+    with subprocess.Popen([*COMMAND, "run", gguf, *sizes, "-o", "run.jsonl"]) as run:
         wait_until(lambda: trials_saved("run.jsonl"))
         assert servers()
         run.kill()
@@ -162,7 +164,7 @@ def test_a_hub_name_finds_its_files_in_a_warm_cache_with_no_network(gguf, tmp_pa
     for decoy in ("mmproj-F32.gguf", "tiny-UD-F32.gguf", "tiny-BF32.gguf"):
         (repo / "snapshots" / commit / decoy).touch()
     offline = os.environ | {"HF_HUB_CACHE": str(repo.parent), "HF_HUB_OFFLINE": "1"}
-    assert cli("run", "org/tiny:f32", "-p", "8", "-g", "2", "-n", "1", env=offline).returncode == 0
+    assert cli("run", "org/tiny:f32", "-p", "8", "-g", "2", "-n", "1", "--threads", "1", env=offline).returncode == 0
     assert "no GGUF file of the quantization Q4_0" in cli("run", "org/tiny:Q4_0", env=offline).stderr
 
 
@@ -218,20 +220,19 @@ def test_less_work_than_was_asked_for_is_a_failure(last, message):
         stream((7, 1), **last)
 
 
-def test_inherited_variables_are_reported_or_else_withheld(gguf, monkeypatch):
+def test_inherited_variables_are_reported_or_else_withheld(gguf, host, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_FLASH_ATTN", "off")
     monkeypatch.setenv("LLAMA_ARG_API_PREFIX", "/elsewhere")
-    summary = tokenpace.run(gguf, **SMALL)
-    (row,) = summary.rows
-    assert row["status"] == "ok" and row["settings"]["env.LLAMA_ARG_FLASH_ATTN"] == "off"
-    assert "env.LLAMA_ARG_API_PREFIX" not in row["settings"]
-    assert "LLAMA_ARG_API_PREFIX was ignored" in warning(summary, "no_effect")
+    hosted = host(gguf, "llama_cpp", threads=1)
+    assert hosted.run()[0].generated_tokens == 6 and hosted.settings["env.LLAMA_ARG_FLASH_ATTN"] == "off"
+    assert "env.LLAMA_ARG_API_PREFIX" not in hosted.settings
+    assert "LLAMA_ARG_API_PREFIX was ignored" in hosted.notices
 
 
-def test_a_smaller_logical_batch_is_the_real_prefill_step(gguf):
-    summary = tokenpace.run(gguf, set={"server_args": "-b 64"}, prefill_step_size=128, **SMALL)
-    assert summary.rows[0]["settings"]["prefill_step_size"] == 64
-    assert "prefill_step_size is 64" in warning(summary, "no_effect")
+def test_a_smaller_logical_batch_is_the_real_prefill_step(gguf, host):
+    hosted = host(gguf, "llama_cpp", threads=1, server_args="-b 64", prefill_step_size=128)
+    hosted.run()
+    assert hosted.settings["prefill_step_size"] == 64 and "prefill_step_size is 64" in hosted.notices
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_quantized_activations_that_do_nothing_are_warned_of(tiny, settings):
 
 def test_quantized_activations_stay_in_effect_when_sharded(tiny):
     variants = ["name=whole", "ranks=2", "quantize_activations=false"]
-    options = ["-qa", "--set", "quantization=mxfp8", "-p", "16", "-g", "12", "-n", "2"]
+    options = ["-qa", "--set", "quantization=mxfp8", "-p", "16", "-g", "12", "-n", "2", "--rounds", "1"]
     summary = cli_json("run", tiny(), "--engine", "mlx", *options, *(f"--variant={one}" for one in variants))
     sharded, weights_only = (finding["outputs"]["identical_share"] for finding in summary["findings"])
     assert sharded == 1 > weights_only

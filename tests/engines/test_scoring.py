@@ -21,6 +21,7 @@ from tokenpace.stats.quality import estimate
 
 ANSWERS = scoring.Material([Conversation.of(prompt) for prompt in PROMPTS[:6]], PROMPTS[:6])
 TEXT = scoring.Material([" ".join(PROMPTS[start : start + 3]) for start in range(0, 12, 3)])
+TWO_ANSWERS = scoring.Material(ANSWERS.items[:2])
 SMALL = {"prompt_tokens": 4, "generation_tokens": 2, "num_trials": 1, "no_limits": True}
 
 
@@ -72,33 +73,38 @@ def plain(tiny):
     return Hosted(tiny())
 
 
+@pytest.fixture(scope="module")
+def answers(plain):
+    return predicted(plain)
+
+
+@pytest.fixture(scope="module", params=[ANSWERS, TEXT], ids=["answers", "text"])
+def spoilt_baseline(tiny, request):
+    """Gives the passages of a model with noise in its weights, and the tiny Llama's true figures on them."""
+    baseline = Hosted(tiny())
+    spoil(baseline.engine.model)
+    passages = predicted(baseline, request.param)
+    return passages, directly(baseline.engine.model, tiny_models.load(tiny()), passages)
+
+
 @pytest.fixture
-def on_engine(tiny, request):
-    """Loads the tiny Llama on the engine that the test names, and stops any server afterwards."""
-    loaded = []
+def on_engine(tiny, host, request):
+    """Loads the tiny Llama on the engine that the test names."""
 
     def load(engine, model=None, **settings):
         if engine == "mlx":
             require(find_spec("mlx_lm"), "the mlx extra")
         if engine == "llama_cpp":
             model, settings = request.getfixturevalue("gguf"), {"threads": 1, "kv_cache": "f32"} | settings
-        loaded.append(Hosted(model or tiny(), engine, **settings))
-        return loaded[-1]
+        return host(model or tiny(), engine, **settings)
 
-    yield load
-    for hosted in loaded:
-        if hasattr(hosted.engine, "client"):
-            hosted.engine._server.stop()
+    return load
 
 
-@pytest.mark.parametrize("material", [ANSWERS, TEXT], ids=["answers", "text"])
 @pytest.mark.parametrize("engine", ["transformers", "mlx", "llama_cpp"])
-def test_each_engine_gives_the_figures_of_whole_logits(tiny, on_engine, engine, material):
-    baseline = Hosted(tiny())
-    spoil(baseline.engine.model)
-    passages = predicted(baseline, material)
+def test_each_engine_gives_the_figures_of_whole_logits(on_engine, engine, spoilt_baseline):
+    passages, (true_kl, agreement, ratio) = spoilt_baseline
     found = quality(on_engine(engine), passages)
-    true_kl, agreement, ratio = directly(baseline.engine.model, tiny_models.load(tiny()), passages)
     assert true_kl > 0.01 and found.kl["value"] == pytest.approx(true_kl, rel=0.1)
     assert found.top1_agreement["value"] == pytest.approx(agreement, abs=0.01)
     assert found.perplexity_ratio["value"] == pytest.approx(ratio, rel=0.01)
@@ -107,7 +113,7 @@ def test_each_engine_gives_the_figures_of_whole_logits(tiny, on_engine, engine, 
 
 @pytest.mark.parametrize("engine", ["transformers", "mlx", "llama_cpp"])
 def test_a_twin_gives_zero_and_another_engine_next_to_nothing(on_engine, plain, engine):
-    passages = predicted(on_engine(engine))
+    passages = predicted(on_engine(engine), TWO_ANSWERS)
     twin = quality(on_engine(engine), passages)
     assert (twin.kl["value"], twin.top1_agreement["value"], twin.perplexity_ratio["value"]) == (0, 1, 1)
     assert kl(plain, passages) < 1e-3
@@ -120,14 +126,14 @@ def test_unlikely_pieces_of_characters_have_their_true_perplexity_on_llama_cpp(o
     assert quality(on_engine("llama_cpp"), passages).perplexity_ratio["value"] == pytest.approx(1, abs=0.01)
 
 
-def test_a_quantized_cache_shows_on_transformers(tiny, plain):
-    passages, cache = predicted(plain), {"nbits": 2, "q_group_size": 16}
-    assert kl(Hosted(tiny(), kv_cache="quantized", generate__cache_config=cache), passages) > 0.01
-    assert kl(Hosted(tiny(), kv_cache="static", prefill_step_size=4), passages) < 1e-6
+def test_a_quantized_cache_shows_on_transformers(tiny, answers, quanto_in_python):
+    cache = {"nbits": 2, "q_group_size": 16}
+    assert kl(Hosted(tiny(), kv_cache="quantized", generate__cache_config=cache), answers) > 0.01
+    assert kl(Hosted(tiny(), kv_cache="static", prefill_step_size=4), answers) < 1e-6
 
 
 def test_a_lossy_cache_shows_on_llama_cpp(on_engine):
-    assert kl(on_engine("llama_cpp", kv_cache="bf16"), predicted(on_engine("llama_cpp"))) > 1e-5
+    assert kl(on_engine("llama_cpp", kv_cache="bf16"), predicted(on_engine("llama_cpp"), TWO_ANSWERS)) > 1e-5
 
 
 def test_mlx_is_scored_as_its_own_loop_decodes_with_a_quantized_cache(on_engine):
@@ -148,10 +154,9 @@ def test_mlx_is_scored_as_its_own_loop_decodes_with_a_quantized_cache(on_engine)
     assert kl(on_engine("mlx", "wide"), passages) > 0.01
 
 
-def test_sampling_is_left_out_but_a_penalty_shows(tiny, plain):
-    passages = predicted(plain)
-    assert kl(Hosted(tiny(), generate__do_sample=True, generate__temperature=3.0), passages) == 0
-    assert kl(Hosted(tiny(), generate__repetition_penalty=2.0), passages) > 0.01
+def test_sampling_is_left_out_but_a_penalty_shows(tiny, answers):
+    assert kl(Hosted(tiny(), generate__do_sample=True, generate__temperature=3.0), answers) == 0
+    assert kl(Hosted(tiny(), generate__repetition_penalty=2.0), answers) > 0.01
 
 
 def test_an_answer_is_scored_up_to_its_end(tiny, on_engine):

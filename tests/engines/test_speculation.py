@@ -3,6 +3,7 @@
 import json
 import shutil
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -41,28 +42,25 @@ def rough(tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def hosted(tmp_path):
+def hosted(host, tmp_path):
     """Gives an engine for a model's folder, with its draft's. llama.cpp gets them as GGUF files."""
-    servers = []
+    numbers = count()
 
-    def as_gguf(folder, name):
+    def as_gguf(folder):
         eos = json.loads(Path(folder, "generation_config.json").read_text())["eos_token_id"]
-        tiny_gguf.save(folder, target := str(tmp_path / f"{name}{len(servers)}.gguf"), eos)
+        tiny_gguf.save(folder, target := str(tmp_path / f"{next(numbers)}.gguf"), eos)
         return target
 
-    def host(engine, model, **settings):
+    def load_on(engine, model, **settings):
         require(engine != "mlx" or find_spec("mlx_lm"), "the mlx extra")
-        if engine != "llama_cpp":
-            return Hosted(model, engine, **ENGINES[engine] | settings)
-        require(shutil.which("llama-server"), "llama-server")
-        if "draft_model" in settings:
-            settings["draft_model"] = as_gguf(settings["draft_model"], "draft")
-        servers.append(Hosted(as_gguf(model, "model"), engine, **ENGINES[engine] | settings))
-        return servers[-1]
+        if engine == "llama_cpp":
+            require(shutil.which("llama-server"), "llama-server")
+            model = as_gguf(model)
+            if "draft_model" in settings:
+                settings["draft_model"] = as_gguf(settings["draft_model"])
+        return host(model, engine, **ENGINES[engine] | settings)
 
-    yield host
-    for one in servers:
-        one.engine._server.stop()
+    return load_on
 
 
 def by_hand(draft, prompt, answer, drafts_in_prefill):

@@ -141,7 +141,7 @@ def test_int8_reports_its_stored_size(tiny, activations, random_weights):
     assert (weight.act_quant_kwargs is not None) == activations
 
 
-def test_a_quantized_cache_is_really_used(tiny):
+def test_a_quantized_cache_is_really_used(tiny, quanto_in_python):
     hosted = Hosted(tiny(), kv_cache="quantized", generate__cache_config={"nbits": 2, "q_group_size": 16})
     assert [t.fingerprint for t in hosted.run(limits=20)] != [t.fingerprint for t in Hosted(tiny()).run(limits=20)]
 

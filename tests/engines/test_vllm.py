@@ -17,6 +17,7 @@ from tiny_models import edit_config
 import tokenpace
 from tokenpace import InputError
 from tokenpace.engines.vllm import devices
+from tokenpace.engines.vllm.checkpoint import Checkpoint
 from tokenpace.engines.vllm.command import Command, Sizes
 from tokenpace.engines.vllm.completion import count_drafts
 from tokenpace.errors import MeasureError
@@ -56,7 +57,7 @@ def starts():
 
 def test_it_stands_beside_another_engine_on_the_same_ids(tiny, gguf):
     variants = [{"model": gguf, "threads": 1}, {"engine": "vllm"}]
-    sizes = {"prompt_tokens": 16, "generation_tokens": 8, "num_trials": 2, "no_limits": True}
+    sizes = {"prompt_tokens": 16, "generation_tokens": 8, "num_trials": 2, "rounds": 1, "no_limits": True}
     summary = tokenpace.run(tiny(), variant=variants, **sizes)
     figures = summary.to_dict()
     assert [row["counts"]["generated_tokens"] for row in figures["rows"]] == [8, 8]
@@ -101,6 +102,29 @@ def test_small_cases_share_a_server_and_a_large_one_gets_a_cache_that_its_memory
     for start in (small, large):
         assert not psutil.pid_exists(start["core"]) or is_gone(psutil.Process(start["core"]))
     assert int(again["max_model_len"]) == 4096
+
+
+@pytest.mark.parametrize(
+    ("config", "windows"),
+    [
+        ({"model_type": "gemma2"}, [16, None]),
+        ({"model_type": "gemma3_text", "sliding_window_pattern": 2}, [16, None]),
+        ({"model_type": "qwen2", "use_sliding_window": False}, [None, None]),
+        ({"model_type": "mistral"}, [16, 16]),
+        ({"model_type": "unheard_of"}, [16, 16]),
+    ],
+)
+def test_a_config_that_lists_no_layers_has_the_windows_of_its_family(tiny, config, windows):
+    edit_config(Path(shutil.copytree(tiny(), "model")), sliding_window=16, **config)
+    assert Checkpoint({"model": "model"}, print).shape("auto").windows == windows
+
+
+def test_a_wrappers_config_may_leave_its_sizes_to_its_family():
+    Path("model").mkdir()
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}  # as in Gemma 3 4B's file
+    Path("model/config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    checkpoint = Checkpoint({"model": "model", "random_weights": True}, print)
+    assert (checkpoint.context_tokens, checkpoint.cache_bytes_per_token(2)) == (131_072, 34 * 2 * 4 * 256 * 2)
 
 
 def test_a_cache_that_the_user_sizes_is_left_alone(served):
@@ -159,6 +183,8 @@ def test_a_draft_of_the_users_own_is_counted_and_makes_the_weights_unknown(serve
 )
 def test_other_work_than_was_asked_for_is_a_failure(served, monkeypatch, fault, text):
     monkeypatch.setenv("SCRIPTED_FAULT", fault)
+    if fault != "death":
+        monkeypatch.setattr("tokenpace.engines.private_server._DYING_SECONDS", 0)
     with pytest.raises(MeasureError, match=text):
         served().run()
 

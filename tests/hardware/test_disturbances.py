@@ -1,7 +1,6 @@
 """`doctor`, and the warnings about the machine."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -10,16 +9,26 @@ from types import SimpleNamespace
 
 import psutil
 from helpers import cli
+from typer.testing import CliRunner
 
 from tokenpace import environment
+from tokenpace.cli.app import app
+from tokenpace.engines import probe
 from tokenpace.engines.quiet import wait_until_quiet
-from tokenpace.hardware import disturbances
+from tokenpace.hardware import disturbances, limits
 from tokenpace.records import Loaded
 from tokenpace.report.warnings import message as wording
 
 
-def test_doctor():
-    answer = json.loads(cli("doctor", "--json", env=os.environ | {"PATH": ""}).stdout)
+def test_doctor(monkeypatch, tmp_path):
+    """A real worker lists the devices. They are then measured in this process, briefly and on one thread."""
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path))
+    monkeypatch.setattr(probe, "_SECONDS_PER_KERNEL", 0.02)
+    monkeypatch.setattr(environment, "physical_cores", lambda: 1)
+    monkeypatch.setattr(environment, "available_memory", lambda: 256 << 20)
+    monkeypatch.setattr(limits, "call_in_worker", lambda _, __, name, *given: getattr(probe, name)(*given))
+    answer = json.loads(CliRunner().invoke(app, ["doctor", "--json"]).stdout)
     cpu = answer["devices"][-1]
     assert cpu["device"] == "cpu" and 1e8 < cpu["bandwidth"] < 1e13 and 1e8 < cpu["matmul"]["float32"] < 1e15
     engines = {one["name"]: one for one in answer["engines"]}

@@ -34,6 +34,7 @@ def examine(stage: Callable[[str], None]) -> dict[str, Any]:
 
 
 def _remedy(engine: str) -> str | None:
+    """Say how to make an engine usable here, or return None if it is."""
     try:
         return getattr(engines.named(engine), "missing", lambda: None)()
     except InputError as error:

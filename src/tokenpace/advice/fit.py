@@ -12,8 +12,8 @@ from tokenpace.records import Case, ModelOutline, SequenceMemory, fits_context
 from tokenpace.summary import costs, footprint
 from tokenpace.worker.handle import call_in_worker
 
-_SEARCHED = 1 << 32  # the largest batch or context that is tried
-_NEED_THE_CACHE = (
+_SEARCH_LIMIT = 1 << 32  # the largest batch or context that is tried
+_FIELDS_THAT_NEED_THE_CACHE = (
     "kv_bytes_per_token",
     "state_bytes_per_sequence",
     "peak_memory_bytes",
@@ -44,7 +44,7 @@ def fit(model: str, options: FitOptions) -> dict[str, Any]:
     }
     if isinstance(outline.sequence, str):
         cannot_fit = outline.weights_bytes > room or _is_too_long(outline, options)
-        answer |= {"fits": False if cannot_fit else None} | dict.fromkeys(_NEED_THE_CACHE)
+        answer |= {"fits": False if cannot_fit else None} | dict.fromkeys(_FIELDS_THAT_NEED_THE_CACHE)
         note: str | None = f"Only the weights are known, as {outline.sequence}."
     else:
         ceiling, note = _decode_ceiling(outline, options)
@@ -53,7 +53,7 @@ def fit(model: str, options: FitOptions) -> dict[str, Any]:
 
 
 def _is_too_long(outline: ModelOutline, options: FitOptions) -> bool:
-    return not fits_context(options.prompt_tokens, options.generation_tokens, outline.context_tokens or _SEARCHED)
+    return not fits_context(options.prompt_tokens, options.generation_tokens, outline.context_tokens or _SEARCH_LIMIT)
 
 
 def _memory(outline: ModelOutline, sequence: SequenceMemory, options: FitOptions, room: int) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _memory(outline: ModelOutline, sequence: SequenceMemory, options: FitOptions
     def largest(limit: int, need: Callable[[int], int]) -> int:
         return bisect_right(range(1, limit + 1), room, key=need)
 
-    context = outline.context_tokens or _SEARCHED
+    context = outline.context_tokens or _SEARCH_LIMIT
     is_too_long = _is_too_long(outline, options)
     return {
         "fits": peak(prompt, generation, batch) <= room and not is_too_long,
@@ -74,7 +74,7 @@ def _memory(outline: ModelOutline, sequence: SequenceMemory, options: FitOptions
         "state_bytes_per_sequence": sequence.state_bytes,
         "peak_memory_bytes": peak(prompt, generation, batch),
         "memory": footprint.expected(outline, sequence, prompt, generation, batch),
-        "max_batch_size": 0 if is_too_long else largest(_SEARCHED, lambda size: peak(prompt, generation, size)),
+        "max_batch_size": 0 if is_too_long else largest(_SEARCH_LIMIT, lambda size: peak(prompt, generation, size)),
         "max_context": largest(context, lambda tokens: peak(tokens, 1, batch)),
     }
 

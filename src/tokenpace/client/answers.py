@@ -10,7 +10,7 @@ from tokenpace.client.repeats import Repeat
 
 _REASONING_PARTS = ("thinking", "reasoning")
 _STAND_IN = "<the text of a chunk>"
-_MOST_VAIN_GUESSES = 4  # in a row, after which a stream's chunks are taken never to repeat
+_MOST_WRONG_GUESSES = 4  # in a row, after which a stream's chunks are taken never to repeat
 
 
 @dataclass
@@ -83,7 +83,7 @@ class AnswerReader:
         self._repeat: Repeat | None = None
         self._repeats_content = False  # Its text is the content, and not reasoning or a completion's text.
         self._repeats_count = 0  # its first running count, if it has one
-        self._vain_guesses = 0
+        self._wrong_guesses = 0
 
     def add(self, time: float, name: bytes, data: bytes) -> bool:
         """Take an event, and return whether more may follow."""
@@ -105,7 +105,7 @@ class AnswerReader:
         self._end_repeat()
         texts = len(answer.texts)
         self._parse(time, name, chunk)
-        if len(answer.texts) > texts and not answer.finish and self._vain_guesses < _MOST_VAIN_GUESSES:
+        if len(answer.texts) > texts and not answer.finish and self._wrong_guesses < _MOST_WRONG_GUESSES:
             self._begin_repeat(chunk)
         return True
 
@@ -126,25 +126,25 @@ class AnswerReader:
 
     def _begin_repeat(self, chunk: str) -> None:
         """Expect this chunk to be repeated, if parsing one repeat shows that its gap holds all of its text."""
-        self._vain_guesses += 1
+        self._wrong_guesses += 1
         if not (repeat := Repeat.of(chunk)):
             return
-        trial = AnswerReader()
+        check = AnswerReader()
         try:
-            trial._parse(0, b"", repeat.with_text(_STAND_IN, 1))
+            check._parse(0, b"", repeat.with_text(_STAND_IN, 1))
         except StreamError:
             return
-        found, (count, reasoning) = trial._answer, _output_counts(trial._usage)
+        found, (count, reasoning) = check._answer, _output_counts(check._usage)
         is_text_alone = found.texts == [_STAND_IN] and found.contents[0] in (_STAND_IN, None) and not found.blanks
         is_counted = 0 < _output_counts(self._usage)[0] == count - 1 and len(repeat.counts) == 2 and not reasoning
-        if is_text_alone and _STAND_IN not in chunk and (is_counted if trial._usage else not repeat.counts):
+        if is_text_alone and _STAND_IN not in chunk and (is_counted if check._usage else not repeat.counts):
             self._repeat, self._repeats_content = repeat, bool(found.contents[0])
             self._repeats_count = count - 1 if repeat.counts else 0
 
     def _end_repeat(self) -> None:
         """Take the usage of the last chunk that was not parsed."""
         if (repeat := self._repeat) and repeat.seen:
-            self._vain_guesses = 0
+            self._wrong_guesses = 0
             if repeat.counts:
                 self._usage = json.loads(repeat.with_text("", repeat.seen))["usage"]
         self._repeat = None
@@ -160,9 +160,8 @@ class AnswerReader:
         # Some servers report zero where they have not counted.
         answer.prompt_tokens = _count(usage, "prompt_tokens") or None
         answer.generated_tokens = generated or None
-        details = usage.get("prompt_tokens_details") if isinstance(usage, dict) else None
-        if isinstance(details, dict) and details.get("cached_tokens") is not None:
-            answer.cached_tokens = _count(details, "cached_tokens")
+        if json_field(usage, "prompt_tokens_details", "cached_tokens") is not None:
+            answer.cached_tokens = _count(usage, "prompt_tokens_details", "cached_tokens")
         answer.hidden_tokens = 0 if self._streamed_reasoning else reasoning
         return answer
 
@@ -203,8 +202,14 @@ def _output_counts(usage: Any) -> tuple[int, int]:
     return completion + reasoning if is_beside else completion, reasoning
 
 
+def json_field(document: Any, *path: str) -> Any:
+    """Return the value at this path of keys, or None if the document has another shape."""
+    for key in path:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
+
+
 def _count(usage: Any, *path: str) -> int:
     """Return the count at this path of keys, or 0 if there is none."""
-    for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return usage if type(usage) is int and usage > 0 else 0
+    count = json_field(usage, *path)
+    return count if type(count) is int and count > 0 else 0

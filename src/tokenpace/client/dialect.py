@@ -66,7 +66,7 @@ def served_model(client: Client) -> str:
         return deployment
     url = client.url("/models").with_query(None)
     try:
-        status, listing = uvloop.run(replace(client, timeout=_LISTING_SECONDS).fetch("/models"))
+        status, listing = client.get("/models", _LISTING_SECONDS)
     except (aiohttp.ClientError, TimeoutError) as error:
         raise InputError(f"no answer from {url}: {str(error) or 'it timed out'}. Is the server running?") from None
     if isinstance(listing, str):

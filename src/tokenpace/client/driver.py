@@ -1,15 +1,12 @@
 """Sends a job's requests, in a closed or an open loop, and watches whether the client keeps up."""
 
 import asyncio
-from array import array
-from bisect import bisect_right
-from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
-from itertools import accumulate, islice
+from itertools import islice
 from math import ceil
-from statistics import fmean
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
@@ -22,6 +19,7 @@ from tokenpace.client.capture_queue import CaptureQueue
 from tokenpace.client.conversation import next_turn, read_in_slices
 from tokenpace.client.events import StreamError
 from tokenpace.client.http import Client, Hold
+from tokenpace.client.lag import Lag
 from tokenpace.client.pacing import TIMER_STEP, StartThrottle, until
 from tokenpace.records import Deal, Job, Readings, Request
 from tokenpace.records.spool import Spool
@@ -48,7 +46,7 @@ class _Built(NamedTuple):
 
 
 async def at_once() -> float:
-    """The start of a job that waits for no other client."""
+    """Choose the present moment as the start of a job that waits for no other client."""
     return perf_counter()
 
 
@@ -75,25 +73,30 @@ class Driver:
         self.latest_finished: Capture | None = None
         self._watch_period = watch_period
         self._client, self._url, self._job, self._body, self._describe = client, url, job, body, describe
-        self._width = min(job.case.concurrency or job.case.batch_size or 1, len(job.requests))
+        self._concurrency = min(job.case.concurrency or job.case.batch_size or 1, len(job.requests))
         deal = job.deal or Deal()
-        self._users = deal.users(self._width)
-        numbers = partial(deal.requests, len(job.requests), self._width if job.due is None else None)
+        self._users = deal.users(self._concurrency)
+        numbers = partial(deal.requests, len(job.requests), self._concurrency if job.due is None else None)
         self._numbers = numbers()
         self._next_number = next(self._numbers, None)
         self._begun = self._finished_reads = 0
         self._is_draining = False
         self._unpacked: deque[Capture] = deque()
-        self._lags = Counter[int]()  # by whole microseconds, since a day's would be 17 million
-        self._waits = array("d")
-        self._prebuilt: dict[int, _Built] = {}
+        self._lag = Lag()
+        self._prebuilt = self._build_ahead(numbers())
+
+    def _build_ahead(self, numbers: Iterator[int]) -> dict[int, _Built]:
+        """Build the first of these requests: one for each user, and as many more as are worth their memory."""
+        job, users = self._job, len(self._users)
+        built: dict[int, _Built] = {}
         size = 0
-        for index, number in enumerate(islice(numbers(), _PREBUILT_WAVES * len(self._users) if job.duration else None)):
-            self._prebuilt[number] = self._build(job.requests[number])
-            size += len(self._prebuilt[number].body)
+        for index, number in enumerate(islice(numbers, _PREBUILT_WAVES * users if job.duration else None)):
+            built[number] = self._build(job.requests[number])
+            size += len(built[number].body)
             is_enough = size > _PREBUILT_BYTES or (job.case.speed and index >= _PREBUILT_TRACE_ROWS)
-            if is_enough and index >= len(self._users):
+            if is_enough and index >= users:
                 break
+        return built
 
     def _build(self, request: Request) -> _Built:
         conversation = None if request.later_turns is None else request
@@ -138,12 +141,7 @@ class Driver:
 
     def lag(self) -> Readings:
         """How late the event loop ran during the job, and the share of a core that it used."""
-        lags, counts = zip(*sorted(self._lags.items()) or [(0, 1)], strict=True)
-        mean, p99 = fmean(lags, counts), lags[bisect_right(list(accumulate(counts)), int(0.99 * sum(counts)))]
-        readings = {"client_lag_mean_s": mean / 1e6, "client_lag_p99_s": p99 / 1e6, "client_cores": self._busy}
-        if self._waits:  # how long a closed loop's users waited for the client to send their next request
-            readings |= {"client_wait_mean_s": fmean(self._waits), "client_wait_longest_s": max(self._waits)}
-        return readings
+        return self._lag.readings()
 
     async def _run(
         self,
@@ -165,7 +163,7 @@ class Driver:
             self._go.set()
             running = [tasks.create_task(work()) for work in filter(None, [partial(self._watch, progress), beside])]
             await asyncio.wait([self._sending])
-            self._busy = (process_time() - cpu_at_start) / max(perf_counter() - self._start, TIMER_STEP)
+            self._lag.cores = (process_time() - cpu_at_start) / max(perf_counter() - self._start, TIMER_STEP)
             for task in running:
                 task.cancel()
 
@@ -204,7 +202,7 @@ class Driver:
         self.finished, self.failed = self.finished + 1, self.failed + bool(capture.error)
         self.latest_finished, self._finished_reads = capture, self._finished_reads + capture.reads
 
-    async def _visit(self, number: int, hold: Hold | None = None, due: float | None = None) -> Capture:
+    async def _converse(self, number: int, hold: Hold | None = None, due: float | None = None) -> Capture:
         """Send one of the job's requests, and the rest of its conversation. Return the first one's capture."""
         built = self._prebuilt.pop(number, None) or self._build(self._job.requests[number])
         first = capture = Capture(built.max_tokens, due, self._spool)
@@ -245,15 +243,16 @@ class Driver:
         async def user(number: int) -> None:
             if self._job.stagger:
                 await self._go.wait()
-                ready = self._start + self._job.stagger * number / self._width
+                ready = self._start + self._job.stagger * number / self._concurrency
             else:
-                first = await self._visit(self._take_number(), partial(join_first_wave, number))
-                self._waits.append(max(0.0, first.sent - self._start))
+                first = await self._converse(self._take_number(), partial(join_first_wave, number))
+                self._lag.waits.append(max(0.0, first.sent - self._start))
                 ready = perf_counter() + self._job.think_time
             while has_more() and await self._pause_until(ready):
                 await throttle.wait()
                 if has_more() and self._may_start():
-                    self._waits.append(max(0.0, (await self._visit(self._take_number())).sent - ready))
+                    first = await self._converse(self._take_number())
+                    self._lag.waits.append(max(0.0, first.sent - ready))
                 ready = perf_counter() + self._job.think_time
 
         await asyncio.gather(*map(user, self._users))
@@ -267,21 +266,18 @@ class Driver:
                 due = self._start + _CONNECT_AHEAD + self._job.due[self._next_number]
                 if not await self._pause_until(due - _CONNECT_AHEAD):
                     break
-                tasks.create_task(self._visit(self._take_number(), partial(until, due), due))
+                tasks.create_task(self._converse(self._take_number(), partial(until, due), due))
                 await asyncio.sleep(0)  # Many may be due at once, and the streams must be read between them.
 
     async def _watch(self, progress: Callable[[str], None]) -> None:
-        """Measure the event loop's lag, move finished captures to the spool and report progress.
-
-        A timer fires late by as much as a token that arrived at that moment would be stamped late.
-        """
+        """Measure the event loop's lag, move finished captures to the spool and report progress."""
         reported = perf_counter()
         with suppress(asyncio.CancelledError):
             while True:
                 expected = perf_counter() + self._watch_period + TIMER_STEP
                 await asyncio.sleep(self._watch_period)
                 now = perf_counter()
-                self._lags[max(0, round(1e6 * (now - expected)))] += 1
+                self._lag.add_timer(now - expected)
                 for _ in range(ceil(len(self._unpacked) / _PACKING_SHARE)):
                     self._unpacked.popleft().pack()
                     first_reads.look_if_due()

@@ -12,10 +12,10 @@ _PERIOD = 0.0005  # seconds between looks
 
 
 class FirstReads:
-    """With a thousand streams, one turn of the event loop takes about 10 ms, and a token may wait that long to be read.
+    """Watches the streams that await their first token, and reads them in the midst of a turn of the event loop.
 
-    The delay is spread over a whole answer in TPOT, but would go into TTFT in full. So the few streams that are still
-    waiting are looked at in the midst of a turn too. The event loop then finds nothing left to read on them.
+    With a thousand streams, one turn takes about 10 ms, and a token may wait that long to be read. The delay is spread
+    over a whole answer in TPOT, but would go into TTFT in full. The event loop later finds nothing left to read.
     """
 
     def __init__(self) -> None:
@@ -53,6 +53,6 @@ def of_this_loop() -> FirstReads:
 
 
 def look_if_due() -> None:
-    """Call this between pieces of work that take a while and read nothing, such as starting requests."""
+    """Read any first tokens that have come. Call it between slow pieces of work, such as starting requests."""
     if (now := perf_counter()) > (own := of_this_loop()).next_look:
         own.look(now)

@@ -29,12 +29,18 @@ _KEEP_ALIVE_SECONDS = 2  # Servers usually allow 5, and no request must meet a c
 _MAX_DOCUMENT_BYTES = 16 << 20
 
 
+def http_url(text: str) -> URL:
+    """Parse a URL whose scheme may have been left out. Raise ValueError unless it is HTTP or HTTPS."""
+    url = URL(text if "://" in text else f"http://{text}")
+    if url.scheme not in ("http", "https") or not url.host or not url.port:
+        raise ValueError
+    return url
+
+
 def api_root(url: str) -> URL:
     """Return the URL under which the API's endpoints lie, given a host, that URL or an endpoint's."""
     try:
-        parsed = URL(url if "://" in url else f"http://{url}")
-        if parsed.scheme not in ("http", "https") or not parsed.host or not parsed.port:
-            raise ValueError
+        parsed = http_url(url)
     except ValueError:
         raise InputError(f"{url} is not an http or https URL") from None
     path = parsed.path.rstrip("/")
@@ -67,7 +73,7 @@ class Client:
     def __post_init__(self) -> None:
         # The proxy is looked up once. aiohttp's trust_env would do it in a thread for every request.
         is_direct = self.root.host in ("127.0.0.1", "localhost", "::1") or proxy_bypass(self.root.host or "")
-        self._proxy = None if is_direct else getproxies().get(self.root.scheme)
+        self.proxy = None if is_direct else getproxies().get(self.root.scheme)
 
     def url(self, path: str) -> URL:
         return self.root.with_path(self.root.path.rstrip("/") + path).with_query(self.root.query)
@@ -98,7 +104,7 @@ class Client:
             async with asyncio.timeout(self.timeout + _CONNECT_SECONDS) as deadline:
                 context = {"capture": capture, "hold": hold, "deadline": deadline, "timeout": self.timeout}
                 async with session.post(
-                    url, data=body, proxy=self._proxy, allow_redirects=False, trace_request_ctx=context
+                    url, data=body, proxy=self.proxy, allow_redirects=False, trace_request_ctx=context
                 ) as response:
                     capture.status = response.status
                     if response.status != 200 or response.content_type in ("text/html", "application/json"):
@@ -113,7 +119,7 @@ class Client:
         except (aiohttp.ClientPayloadError, aiohttp.ServerDisconnectedError):
             capture.error = "cut stream: the server closed the connection"
         except aiohttp.ClientError as error:
-            capture.error = f"connection: {error or type(error).__name__}"
+            capture.error = f"connection: {str(error) or type(error).__name__}"
         except TimeoutError:
             capture.error = f"timeout: not finished within {self.timeout:g} s"
 
@@ -127,16 +133,20 @@ class Client:
         with suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(_CONNECT_SECONDS):
                 url = self.url("/models")
-                (await session.get(url, proxy=self._proxy, allow_redirects=False, trace_request_ctx=context)).close()
+                (await session.get(url, proxy=self.proxy, allow_redirects=False, trace_request_ctx=context)).close()
         self.reuses_connections = context["reused"]
 
     def why_unreachable(self) -> str | None:
         """Return why the server gives no answer, or None if it gives any."""
         try:
-            uvloop.run(replace(self, timeout=_CONNECT_SECONDS).fetch("/models"))
+            self.get("/models", _CONNECT_SECONDS)
         except (aiohttp.ClientError, TimeoutError) as error:
             return str(error) or "it timed out"
         return None
+
+    def get(self, path: str, timeout: float) -> tuple[int, Any]:
+        """Fetch a page from outside an event loop."""
+        return uvloop.run(replace(self, timeout=timeout).fetch(path))
 
     async def fetch(self, path: str, payload: Any = None) -> tuple[int, Any]:
         """Send a plain request. Return its status and its JSON, or text that says what came instead of JSON."""
@@ -144,7 +154,7 @@ class Client:
         async with (
             asyncio.timeout(self.timeout),
             self.session() as session,
-            session.request(method, self.url(path), data=body, proxy=self._proxy, allow_redirects=False) as response,
+            session.request(method, self.url(path), data=body, proxy=self.proxy, allow_redirects=False) as response,
         ):
             if response.status != 200 or response.content_type == "text/html":
                 return response.status, await _refusal(response)

@@ -9,7 +9,7 @@ from time import perf_counter
 import aiohttp
 from yarl import URL
 
-from tokenpace.client.http import Client
+from tokenpace.client.http import Client, http_url
 from tokenpace.client.server_metrics import PageError, ServerMetrics, parse_page
 from tokenpace.errors import InputError
 
@@ -18,7 +18,7 @@ MAX_KEPT_BYTES = 32_000_000
 _BYTES_BESIDE_PAGE = 128  # what Python needs to hold a page and its time
 _MAX_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TEMPORARY_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class _LastingError(PageError):
@@ -29,9 +29,7 @@ def metrics_url(root: URL, given: str | None = None) -> URL:
     """Return the page's URL, given a URL, a path on the server, or nothing. A bare host stands for its /metrics."""
     given = given or "/metrics"
     try:
-        url = root.join(URL(given)) if given.startswith("/") else URL(given if "://" in given else f"http://{given}")
-        if url.scheme not in ("http", "https") or not url.host or not url.port:
-            raise ValueError
+        url = http_url(str(root.join(URL(given))) if given.startswith("/") else given)
     except ValueError:
         raise InputError(f"--server-metrics {given} is not an http or https URL, or a path such as /metrics") from None
     return url.with_path("/metrics").with_query(url.query) if url.path == "/" and given[-1] != "/" else url
@@ -103,7 +101,7 @@ class MetricsSampler:
         url, server = self._url, _origin(self._client.root)
         for _ in range(_MAX_REDIRECTS + 1):
             headers = self._client.headers if _origin(url) == server else {}
-            async with session.get(url, headers=headers, proxy=self._keyless._proxy, allow_redirects=False) as response:
+            async with session.get(url, headers=headers, proxy=self._keyless.proxy, allow_redirects=False) as response:
                 if response.status not in _REDIRECTS:
                     return perf_counter(), await _read_page(response, is_own_origin=_origin(url) == server)
                 url = url.join(URL(response.headers.get("Location", "")))
@@ -124,7 +122,7 @@ class MetricsSampler:
 
 async def _read_page(response: aiohttp.ClientResponse, is_own_origin: bool) -> bytes:
     status = response.status
-    if status in _PASSING_STATUSES:
+    if status in _TEMPORARY_STATUSES:
         raise PageError(f"HTTP {status}")
     if status in (401, 403):
         cause = "the key was refused or is missing" if is_own_origin else "the key goes only to the server's own origin"

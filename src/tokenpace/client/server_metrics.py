@@ -2,16 +2,14 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, fields
 from math import isfinite
 from statistics import fmean
-from typing import Literal
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-Counter = Literal["prefix_hit_tokens", "prefix_query_tokens", "preemptions"]
+from tokenpace.records import Series
 
 # Where a reading has several names, the later ones are from older releases, and a page may have both.
 _NAMES = {
@@ -67,14 +65,11 @@ class ServerMetrics:
     readings: list[ServerReading]
     failures: dict[str, int]  # how many fetches failed for each cause
 
-    def increase(self, counter: Counter) -> float | None:
-        """Return how far a counter rose from the first reading to the last, or None if that is unknown."""
-        values = [getattr(reading, counter) for reading in self.readings]
-        if len(values) < 2 or values[-1] is None:
-            return None
-        counts = [value or 0.0 for value in values]  # SGLang leaves a counter out until it first rises.
-        was_reset = any(after < before for before, after in pairwise(counts))
-        return None if was_reset else float(counts[-1] - counts[0])
+    def series(self) -> Series | None:
+        """Return a column for the times and one for each thing that the server reported, or None if there is none."""
+        columns = {one.name: [getattr(reading, one.name) for reading in self.readings] for one in fields(ServerReading)}
+        reported = {name: values for name, values in columns.items() if any(value is not None for value in values)}
+        return {"time_s": list(self.times), **reported} if reported else None
 
 
 def parse_page(page: bytes) -> ServerReading:

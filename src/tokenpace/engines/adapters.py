@@ -1,9 +1,9 @@
-"""An adapter's folder, given in place of a model."""
+"""Lets an adapter's folder be given in place of a model."""
 
-import json
 from pathlib import Path
 
-from tokenpace.errors import InputError, one_line
+from tokenpace.engines.model_files import read_json
+from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 CONFIG = "adapter_config.json"
@@ -18,11 +18,8 @@ def with_base_model(settings: Settings) -> Settings:
         raise InputError(
             f"{folder} is an adapter, and so is adapter={settings['adapter']}: name the base model instead"
         )
-    try:
-        config = json.loads((folder / CONFIG).read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {folder / CONFIG}: {one_line(error)}") from None
-    base = config.get("base_model_name_or_path") if isinstance(config, dict) else None
+    config = read_json(folder / CONFIG)
+    base = config.get("base_model_name_or_path")
     if not (base and isinstance(base, str)):
         raise InputError(f"{folder / CONFIG} names no base model: give that as MODEL, with --set adapter={folder}")
     implied = {"revision": config["revision"]} if config.get("revision") else {}

@@ -1,4 +1,4 @@
-"""Model files, from a folder or the Hugging Face Hub, with errors that say what to do.
+"""Gets a model's files from a folder or the Hugging Face Hub, with errors that say what to do.
 
 A process asks the Hub one question about a model: which commit is it at, and with which files? Only files that the
 cache lacks cost further requests. If no answer comes, the cached snapshot is used as it is.

@@ -15,13 +15,12 @@ import uvloop
 
 from tokenpace.client.http import Client, api_root
 from tokenpace.engines import Progress
-from tokenpace.engines.quiet import wait_until_quiet
+from tokenpace.engines.quiet import USUAL_WAIT_SECONDS, wait_until_quiet
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError, MeasureError
 
 _READY_WITHIN = 1800
 _QUIET_SECONDS = 0.04
-_ONE_WAIT_SECONDS = 0.5  # after which `wait_until_quiet` gives up
 _EXIT_SECONDS = 20
 
 
@@ -112,13 +111,9 @@ class LaunchedServer:
                 seconds += sum(one.cpu_times()[:2])
         return seconds
 
-    def wait_until_quiet(self, spinning_seconds: float = 0) -> None:
-        """Wait for the server to stop using the CPU, so that it does not slow the next trial.
-
-        `spinning_seconds` is for a server that is known to go on polling for longer than most.
-        """
-        for _ in range(max(1, round(spinning_seconds / _ONE_WAIT_SECONDS))):
-            wait_until_quiet(self.cpu_seconds, _QUIET_SECONDS)
+    def wait_until_quiet(self, most_seconds: float = USUAL_WAIT_SECONDS) -> None:
+        """Wait for the server to stop using the CPU, so that it does not slow the next trial."""
+        wait_until_quiet(self.cpu_seconds, _QUIET_SECONDS, most_seconds)
 
     def stop(self) -> None:
         """End the server and all that it started, so that their memory is free."""

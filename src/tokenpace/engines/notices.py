@@ -6,6 +6,8 @@ from tokenpace.records import Job, Notice, Settings
 
 
 class Notices:
+    """Collects one engine's warnings, and knows the settings that were asked for."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._pending: list[Notice] = []
@@ -21,7 +23,7 @@ class Notices:
         self.add(f"no_effect.{cause}", setting=setting, value=self._settings[setting], **fields)
 
     def check_in_effect(self, found: Settings, *settings: str) -> None:
-        """Warn of each of these settings that the loaded model has otherwise than was asked."""
+        """Warn of each of these settings whose value in the loaded model is not the one asked for."""
         for setting in settings:
             if self._settings.get(setting, "auto") not in ("auto", found[setting]):
                 self.no_effect(setting, "overridden", found=found[setting])

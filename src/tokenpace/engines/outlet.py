@@ -49,6 +49,8 @@ class Tally:
 
 @dataclass
 class Outlet:
+    """The calls by which an engine talks to the parent during a job."""
+
     save: Callable[[list[Trace]], None]  # takes the next requests in order, so that a crash cannot lose them
     has_room: Callable[[], bool]  # whether saving would not have to wait for the parent
     report: Callable[[Tally], None]

@@ -1,16 +1,14 @@
-"""Whether a Hugging Face model can draft for another. Only their configs and vocabularies are read."""
+"""Checks that a Hugging Face model can draft for another. Only their configs and vocabularies are read."""
 
-import json
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 from tokenpace.engines import hub
+from tokenpace.engines.model_files import read_json
 from tokenpace.engines.notices import Notices
-from tokenpace.engines.speculation import draft_settings
-from tokenpace.engines.text import Text
+from tokenpace.engines.speculation import draft_settings, tokenizers_differ
+from tokenpace.engines.text import Text, tokenizer_source
 from tokenpace.engines.tokens import vocabulary_digest
-from tokenpace.errors import InputError, one_line
+from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 
@@ -29,31 +27,20 @@ def check_pair(settings: Settings, same_size_for: str | None) -> None:
 
 
 def _check(settings: Settings, same_size_for: str | None, digest: Callable[[Settings], str | None]) -> None:
+    """Compare the two vocabularies. One for which `digest` gives None is taken to match."""
     draft = draft_settings(settings)
     size = _vocabulary_size(settings)
     try:
         draft_size, draft_digest = _vocabulary_size(draft), digest(draft)
     except InputError as error:
         raise InputError(f"draft_model: {error}") from None
-    tokenizer = settings | {"model": settings["tokenizer"], "revision": None} if "tokenizer" in settings else settings
-    refusal = f"{draft['model']} cannot draft for {settings['model']}"
-    if len({digest(tokenizer), draft_digest} - {None}) > 1:
-        raise InputError(f"{refusal}: their tokenizers differ. Choose a smaller model of the same family.")
+    if len({digest(tokenizer_source(settings)), draft_digest} - {None}) > 1:
+        raise tokenizers_differ(settings)
     if same_size_for and size and draft_size and size != draft_size:
         raise InputError(
-            f"{refusal}: its vocab_size is {draft_size:,} against {size:,}, and {same_size_for} needs them equal"
+            f"{draft['model']} cannot draft for {settings['model']}: "
+            f"its vocab_size is {draft_size:,} against {size:,}, and {same_size_for} needs them equal"
         )
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """Read one of a model's JSON files."""
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {file}: {one_line(error)}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"cannot read {file}: it is not a JSON object")
-    return content
 
 
 def _vocabulary_size(settings: Settings) -> int | None:

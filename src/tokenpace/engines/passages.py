@@ -1,4 +1,4 @@
-"""Passages, and feeding several of them through a model's decoding at once."""
+"""Feeds several passages through a model's decoding at once, so that it can be scored on them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ class Passage:
     predictions: list[Prediction] = field(default_factory=list)  # the baseline's, of each of those
 
 
-# Is given a passage's number, a place among its scored tokens, and the model's distribution there. It returns the token
-# to go on with, or None if the passage has ended.
+# A visitor is given a passage's number, a place among its scored tokens, and the model's distribution there. It returns
+# the token to go on with, or None if the passage has ended.
 Visitor = Callable[[int, int, Distribution], int | None]
 
 
@@ -61,7 +61,7 @@ class Batch:
         """This step's place among a passage's scored tokens. It is negative within the context."""
         return self.width + self.steps_done - len(passage.context)
 
-    def due(self) -> list[int | None]:
+    def scored_tokens(self) -> list[int | None]:
         """The token that each row is scored on at this step, where that is known."""
         places = ((passage, self._place(passage)) for passage in self._passages.values())
         return [passage.tokens[place] if 0 <= place < len(passage.tokens) else None for passage, place in places]
@@ -83,5 +83,6 @@ class Batch:
         return tokens
 
     def check_done(self) -> None:
+        """Fail if the engine did not call `advance` once for each step."""
         if self.steps_done != self.steps:
             raise MeasureError("error", f"it gave logits for {self.steps_done} steps of {self.steps}")

@@ -44,13 +44,13 @@ class Distribution:
         """Whether its unlikely tokens have their true probabilities too."""
         return self.floor <= _LEAST_LOG_PROB
 
-    def of(self, tokens: list[int]) -> list[float]:
+    def log_probs_of(self, tokens: list[int]) -> list[float]:
         """These tokens' log-probabilities. A model's vocabulary may be padded less far than another's."""
         size = len(self.log_probs)
         found = (max(float(self.log_probs[token]), self.floor) if token < size else self.floor for token in tokens)
         return [max(self.exact.get(token, one), _LEAST_LOG_PROB) for token, one in zip(tokens, found, strict=True)]
 
-    def without(self, tokens: list[int]) -> Any:
+    def probs_without(self, tokens: list[int]) -> Any:
         """The probabilities, with these tokens' set to 0."""
         probs = np.exp(self.log_probs)
         probs[[token for token in tokens if token < len(probs)]] = 0
@@ -78,21 +78,22 @@ class Prediction:
     def of(cls, distribution: Distribution, token: int | None, random: Random) -> "Prediction":
         """Summarize a distribution. With no `token` given, the model's own is sampled."""
         kept = distribution.ranked()
-        token = kept[_draw(np.exp(distribution.of(kept)), 1, random)[0]] if token is None else token
-        rest = distribution.without(kept)
+        token = kept[_draw(np.exp(distribution.log_probs_of(kept)), 1, random)[0]] if token is None else token
+        rest = distribution.probs_without(kept)
         drawn = _draw(rest, _DRAWN, random) if distribution.is_whole and rest.any() else []
-        return cls(token, distribution.best, kept, drawn, distribution.of([token, *kept, *drawn]), _log_mass(rest))
+        log_probs = distribution.log_probs_of([token, *kept, *drawn])
+        return cls(token, distribution.best, kept, drawn, log_probs, _log_mass(rest))
 
     def compared_with(self, other: Distribution) -> PassageScore:
         """The score of this one token."""
         own = np.array(self.log_probs)
-        gaps = own - other.of([self.token, *self.kept, *self.drawn])
+        gaps = own - other.log_probs_of([self.token, *self.kept, *self.drawn])
         kept, drawn = slice(1, 1 + len(self.kept)), slice(1 + len(self.kept), None)
         if self.drawn and other.is_whole:
             within_rest = _divergence_of_sample(gaps[drawn])
         else:  # An engine does not list the rest, so the least likely tokens that it does list stand for them.
             within_rest = _divergence_within(own[kept][_HEAD:], gaps[kept][_HEAD:])
-        of_rest = self.rest - _log_mass(other.without(self.kept)) + within_rest
+        of_rest = self.rest - _log_mass(other.probs_without(self.kept)) + within_rest
         kl = np.exp(own[kept]) @ gaps[kept] + np.exp(self.rest) * of_rest
         return PassageScore(1, max(0.0, float(kl)), int(other.best == self.best), float(gaps[0]))
 

@@ -1,11 +1,8 @@
-"""What the engines share that run their jobs on a server of their own, on loopback."""
+"""The base of the engines that run their jobs on a server of their own, on loopback."""
 
 import json
-import os
-import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from shutil import which
 from typing import Any
 
 import uvloop
@@ -17,11 +14,13 @@ from tokenpace.client.events import StreamError, events
 from tokenpace.client.http import Client
 from tokenpace.engines import Progress
 from tokenpace.engines.launch import LaunchedServer
+from tokenpace.engines.quiet import USUAL_WAIT_SECONDS
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError, MeasureError
-from tokenpace.records import Job, Request, Settings, Trace
+from tokenpace.records import Job, Request, Trace
 
 _NO_TIMEOUT = 14 * 86400  # The parent's timeout applies instead.
+_DYING_SECONDS = 1.0  # A failed request may be the first sign of the server's death, which is the better message.
 _WATCH_PERIOD = 1.0  # Each time the client wakes, it takes a core from the server's threads.
 
 
@@ -29,14 +28,20 @@ class PrivateServerEngine:
     """Sends a job's requests as posts with ready-made bodies. A subclass makes those, and reads the answers."""
 
     program: str  # its name in messages
+    spinning_seconds = USUAL_WAIT_SECONDS  # how long it may keep the CPU busy after its last step
     _progress: Progress
 
     def _launch(self, words: Sequence[str], variables: dict[str, str]) -> None:
         self._server = LaunchedServer(words, self._progress, variables)
         self.client = Client(self._server.root.with_path(""), timeout=_NO_TIMEOUT, reuses_connections=False)
 
+    def fetch(self, path: str, payload: Any = None) -> tuple[int, Any]:
+        """Make one request off the clock, and return its status and its answer."""
+        return uvloop.run(self.client.fetch(path, payload))
+
     def ask(self, path: str, payload: Any = None) -> dict[str, Any]:
-        answer = uvloop.run(self.client.fetch(path, payload))[1]
+        """Make one request whose answer must be a JSON object."""
+        answer = self.fetch(path, payload)[1]
         if not isinstance(answer, dict):
             raise InputError(f"{self.program} refused {path}: {answer}")
         return answer
@@ -66,9 +71,9 @@ class PrivateServerEngine:
         try:
             traces = self._traces(job, captures)
         except StreamError as error:
-            self._server.check(patience=1)
+            self._server.check(patience=_DYING_SECONDS)
             raise MeasureError("error", f"{self.program} failed a request: {error}") from None
-        self._server.wait_until_quiet()
+        self._server.wait_until_quiet(self.spinning_seconds)
         return traces
 
 
@@ -84,26 +89,9 @@ def json_events(capture: Capture) -> Iterator[tuple[float, Any]]:
             yield time, event
 
 
-def find_program(settings: Settings, default: str, install: str) -> str:
-    """Return the path of the program that the setting `server` names, or else of the default one on PATH."""
-    if program := which(os.path.expanduser(settings.get("server", default))):  # noqa: PTH111
-        return str(program)
-    missing = f"server={settings['server']} is no program" if "server" in settings else f"no {default} on PATH"
-    raise InputError(f"{missing}: {install}")
-
-
-def extra_arguments(settings: Settings, reserved: Mapping[str, str]) -> list[str]:
-    """Split `server_args` into words. `reserved` has the flags that tokenpace sets, each with what to do instead."""
-    try:
-        words = shlex.split(settings.get("server_args", ""))
-    except ValueError as error:
-        raise InputError(f"server_args: {error}") from None
-    for flag in flags_of(words):
-        if flag in reserved:
-            raise InputError(f"server_args cannot hold {flag}: {reserved[flag]}")
-    return words
-
-
-def flags_of(words: Sequence[str]) -> list[str]:
-    """The flags among these words, spelled with hyphens, and without a value or a key such as `.method`."""
-    return [word.partition("=")[0].partition(".")[0].replace("_", "-") for word in words if word.startswith("-")]
+def check_work(request: Request, computed: int, generated: int, ended_at_eos: bool) -> None:
+    """Raise `StreamError` if the server computed or generated other numbers of tokens than were asked for."""
+    if computed != len(request.ids):
+        raise StreamError(f"the server computed {computed:,} tokens of a prompt of {len(request.ids):,}")
+    if generated != request.max_tokens and not ended_at_eos:
+        raise StreamError(f"the server generated {generated:,} tokens where {request.max_tokens:,} were asked for")

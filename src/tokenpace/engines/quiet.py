@@ -1,4 +1,4 @@
-"""Waiting for an engine's threads to rest.
+"""Waits for an engine's threads to rest.
 
 OpenMP's threads spin for up to 200 ms after their last work, and would take the cores from the next
 variant's prefill.
@@ -7,16 +7,17 @@ variant's prefill.
 import time
 from collections.abc import Callable
 
-_MOST_SECONDS = 0.5  # Some engines never stop polling.
+USUAL_WAIT_SECONDS = 0.5
 _RESTING_CORES = 0.3
 
 
-def wait_until_quiet(cpu_seconds: Callable[[], float], window: float) -> None:
+def wait_until_quiet(cpu_seconds: Callable[[], float], window: float, most_seconds: float = USUAL_WAIT_SECONDS) -> None:
     """Wait until a process uses almost no CPU time for `window` seconds.
 
-    The window must span a few ticks of the clock behind `cpu_seconds`.
+    The window must span a few ticks of the clock behind `cpu_seconds`. The wait ends after `most_seconds` in any case,
+    as some engines never stop polling.
     """
-    deadline = time.monotonic() + _MOST_SECONDS
+    deadline = time.monotonic() + most_seconds
     while time.monotonic() < deadline:
         before = cpu_seconds()
         time.sleep(window)

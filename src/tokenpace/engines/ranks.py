@@ -1,10 +1,15 @@
 """What an engine is told when it is one of several ranks, and the checks that engines share."""
 
+import sys
 from dataclasses import dataclass
 
 from tokenpace.errors import InputError
 
 LOOPBACK = "127.0.0.1"
+# These variables keep torch.distributed's backends from listening on every interface.
+LOOPBACK_VARIABLES = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 
 
 @dataclass(frozen=True)
@@ -19,12 +24,12 @@ class Place:
     leader: str = LOOPBACK  # The address of rank 0.
 
 
-def check_split(ranks: int, pipeline: bool, layers: int | None, heads: dict[str, int | None]) -> None:
+def check_split(ranks: int, pipeline: bool, layers: int | None, heads: int | None, kv_heads: int | None) -> None:
     """Refuse a model whose layers (in a pipeline) or heads (otherwise) cannot be split among the ranks."""
     if pipeline:
         if layers and layers < ranks:
             raise InputError(f"{layers} layers are too few for a pipeline of {ranks} ranks")
         return
-    for kind, count in heads.items():
+    for kind, count in (("attention heads", heads), ("key-value heads", kv_heads)):
         if count and count % ranks:
             raise InputError(f"{count} {kind} do not divide among {ranks} ranks: use another number, or --pipeline")

@@ -46,7 +46,7 @@ class Reference:
 
     @property
     def longest_prefill(self) -> int:
-        """A batch is prefilled as far as its first context goes, which is its shortest."""
+        """The most tokens in any prefill. A batch is prefilled only as far as its first, shortest context."""
         return max(len(self.passages[numbers[0]].context) for numbers in grouped(self.passages))
 
 
@@ -60,6 +60,7 @@ def predict(engine: Engine, progress: Progress, decoder: str, material: Material
 
 
 def _passages(engine: Engine, material: Material) -> list[Passage]:
+    """Tokenize the material. A text is split into context and scored tokens, and a conversation is all context."""
     try:
         encoded: list[Any] = engine.encode(material.items, material.template_args or {})
     except InputError:

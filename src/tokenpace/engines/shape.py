@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from math import prod
 from typing import Any
 
 from tokenpace.records import ModelShape
@@ -28,6 +30,11 @@ class Tensor:
     parameters: int  # how many multiply a token, so 0 for norms, biases and quantization scales
     stored_bytes: int
 
+    @classmethod
+    def of(cls, name: str, sizes: Sequence[int], stored_bytes: int) -> "Tensor":
+        """Describe an unpacked weight from its sizes. Only a matrix multiplies a token."""
+        return cls(name, prod(sizes) if len(sizes) > 1 and not name.endswith("bias") else 0, stored_bytes)
+
 
 @dataclass(frozen=True)
 class Dimensions:
@@ -42,12 +49,14 @@ class Dimensions:
     active_experts: int = 0
 
 
+def first_number(config: Mapping[str, Any], *names: str) -> int:
+    """Return the first of these keys that a config has as an integer, or 0. Each family has its own names."""
+    return next((config[name] for name in names if type(config.get(name)) is int), 0)
+
+
 def dimensions(config: Mapping[str, Any]) -> Dimensions | str:
     """Read the dimensions from a Hugging Face config, or say why it is not understood."""
-
-    def number(*names: str) -> int:
-        return next((config[name] for name in names if type(config.get(name)) is int), 0)
-
+    number = partial(first_number, config)
     hidden, heads = number("hidden_size", "n_embd", "d_model"), number("num_attention_heads", "n_head", "n_heads")
     layers, window = number("num_hidden_layers", "n_layer", "n_layers"), number("sliding_window") or None
     if not (hidden and heads and layers):

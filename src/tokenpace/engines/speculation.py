@@ -8,8 +8,11 @@ from tokenpace.engines.notices import Notices
 from tokenpace.errors import InputError
 from tokenpace.records import Case, Settings, Trace
 
-DRAFT_SETTINGS: dict[str, Any] = {"draft_model": str | None, "draft_tokens": int | None}
-SPECULATION_SETTINGS: dict[str, Any] = DRAFT_SETTINGS | {"prompt_lookup": Any | None}  # a number, true or false
+SPECULATION_SETTINGS: dict[str, Any] = {
+    "draft_model": str | None,
+    "draft_tokens": int | None,
+    "prompt_lookup": Any | None,  # a number, true or false
+}
 MOST_DRAFT_TOKENS = 256
 _LOOKUP_TOKENS = 10
 _SHARED_WITH_THE_DRAFT = ("trust_remote_code", "dtype", "attention", "random_weights", "load.token")
@@ -55,6 +58,14 @@ def draft_settings(settings: Settings) -> Settings:
     """The settings to load the draft model with. The rest, such as `revision` and `quantization`, are the model's."""
     shared = {key: settings[key] for key in _SHARED_WITH_THE_DRAFT if key in settings}
     return shared | {"model": settings["draft_model"]}
+
+
+def tokenizers_differ(settings: Settings) -> InputError:
+    """Return the error for a draft model whose tokens are not the model's."""
+    return InputError(
+        f"{settings['draft_model']} cannot draft for {settings['model']}: their tokenizers differ. "
+        "Choose a smaller model of the same family."
+    )
 
 
 def check_one_at_a_time(key: str, settings: Settings, cases: Sequence[Case], library: str) -> None:

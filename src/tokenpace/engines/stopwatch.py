@@ -22,7 +22,10 @@ AtRest = Callable[[], AbstractContextManager[object]]
 
 
 class Stopwatch:
-    """Its times are `time.perf_counter`'s, so an engine may also use stamps that its library or socket made."""
+    """Stamps a job's steps, and pauses it between turns.
+
+    Its times are `time.perf_counter`'s, so an engine may also use stamps that its library or socket made.
+    """
 
     def __init__(
         self,
@@ -31,9 +34,9 @@ class Stopwatch:
         hand_over: Callable[[], None] = lambda: None,
         origin: float | None = None,
     ) -> None:
-        """With a `plan` it takes turns: `hand_over` then returns once the other variants have had theirs.
+        """Start counting time from `origin`, by default now.
 
-        Times are counted from `origin`, by default now.
+        With a `plan` it takes turns. `hand_over` then returns once the other variants have had theirs.
         """
         self.progress = progress  # It also shows the parent that a long job has not hung.
         self.turns: list[Turn] = []

@@ -19,11 +19,17 @@ _OTHER_FILES = ("config.json", "*tokens*.json", "merges*", "*.codes", "chat_temp
 _CUSTOM_CODE_FILES = ("*.py", "*.json", "*.txt", "*.tiktoken")
 
 
+def tokenizer_source(settings: Settings) -> Settings:
+    """Return the settings with `model` naming the place that holds the tokenizer."""
+    return settings | {"model": settings["tokenizer"], "revision": None} if "tokenizer" in settings else settings
+
+
 def download_tokenizer(settings: Settings) -> Path | None:
     """Return the folder with the tokenizer's files, or None if the model has none, as synthetic prompts need none."""
-    source = settings | {"model": settings["tokenizer"], "revision": None} if "tokenizer" in settings else settings
+    source = tokenizer_source(settings)
     custom = _CUSTOM_CODE_FILES if settings.get("trust_remote_code") else ()
-    hub.download(source, None, *_VOCABULARY_FILES)  # Alone first, so that a slow Hub is waited for if these are needed.
+    # The vocabulary is asked for alone first, so that a slow Hub is waited for if the cache has only the other files.
+    hub.download(source, None, *_VOCABULARY_FILES)
     folder = hub.download(source, None, *_VOCABULARY_FILES, *_OTHER_FILES, *custom)
     if any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
         return folder

@@ -1,5 +1,6 @@
-"""Token ids, as the in-process engines record them."""
+"""Turns token ids into sets, digests and traces."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from hashlib import blake2b
 
@@ -23,16 +24,18 @@ def vocabulary_digest(ids: Mapping[str, int]) -> str:
 
 
 def token_trace(
-    sent: float, ticks: Sequence[float], prompt: list[int], output: list[int], eos: Set[int], ignore_eos: bool
+    sent: float, times: Sequence[float], prompt: list[int], output: list[int], eos: Set[int], ignore_eos: bool
 ) -> Trace:
-    """Build a request's trace from its token ids and the times at which they arrived."""
+    """Build a request's trace from its token ids and each one's time of arrival. Tokens of one time share a tick."""
+    arrivals = Counter(times)
     first_eos = next((place for place, token in enumerate(output) if token in eos), None)
     return Trace(
         sent,
-        ticks,
+        list(arrivals),
         prompt_tokens=len(prompt),
         generated_tokens=len(output),
         end="length" if ignore_eos or first_eos is None else "eos",
+        tick_tokens=list(arrivals.values()) if len(arrivals) < len(times) else None,
         fingerprint=fingerprint(prompt, output),
         ignored_eos_at=first_eos if ignore_eos else None,
     )

@@ -1,4 +1,4 @@
-"""What would make a measurement here slower or noisier than it should be."""
+"""Finds what would make a measurement here slower or noisier than it should be."""
 
 import os
 from contextlib import suppress
@@ -10,7 +10,7 @@ from tokenpace.meters.cpu import usable_cores
 from tokenpace.records import Loaded, Notice, notice
 
 CODES = ("busy_machine", "shared_gpu", "cpu_quota", "on_battery")  # of what `found` gives
-_LOOKS = (0.1, 0.4)  # seconds: a glance, and a longer look only if that saw something
+_SAMPLE_SECONDS = (0.1, 0.4)  # The longer sample is taken only if the short one found the cores busy.
 
 
 def found(with_gpus: bool = True) -> list[Notice]:
@@ -25,7 +25,7 @@ def is_busy(device: str) -> bool:
 
 def _busy_cores() -> Notice | None:
     usable = usable_cores()
-    for seconds in _LOOKS:
+    for seconds in _SAMPLE_SECONDS:
         busy = sum(share for core, share in enumerate(psutil.cpu_percent(seconds, True)) if core in usable) / 100
         if busy < max(0.5, len(usable) / 10):
             return None
@@ -50,7 +50,7 @@ def _quota() -> Notice | None:
 
 
 def _battery() -> Notice | None:
-    with suppress(OSError):  # a sandbox may have no /sys
+    with suppress(OSError):  # A sandbox may have no /sys.
         if (battery := psutil.sensors_battery()) and battery.power_plugged is False:
             return notice("on_battery")
     return None

@@ -20,7 +20,7 @@ from tokenpace.worker.handle import call_in_worker
 
 PROBE = "tokenpace.engines.probe"
 _LEAST_BUFFER_BYTES = 1 << 30
-_CACHES_A_BUFFER = 8
+_BUFFER_TO_CACHE_RATIO = 8  # so that the bandwidth is the memory's, and not the CPU cache's
 _FAILURE_KEPT_SECONDS = 86400
 
 
@@ -34,20 +34,21 @@ def limits_of(device: str, settings: Settings, anew: bool = False) -> DeviceLimi
     if kept and not anew and (not kept.disturbed or disturbances.is_busy(device)):
         return kept
     with _remembering_failure(path.with_suffix(".failed"), anew):
-        limits = _measured_calm_or_busy(device, settings)
+        limits = _measure(device, settings)
     if kept:
         limits = _best(limits, kept)
     _write(path, json.dumps(asdict(limits)))
     return limits
 
 
-def _measured_calm_or_busy(device: str, settings: Settings) -> DeviceLimits:
+def _measure(device: str, settings: Settings) -> DeviceLimits:
+    """Measure the limits, and mark them as disturbed if the device was busy before or after."""
     threads, was_busy = environment.physical_cores(), disturbances.is_busy(device)
-    limits = _measured(device, settings, threads)
+    limits = _probe(device, settings, threads)
     if not (was_busy or disturbances.is_busy(device)):
         return limits
-    if device == "cpu" and threads > 1:  # threads that share a core with others can be fifty times slower
-        limits = _best(limits, _measured(device, settings, threads // 2))
+    if device == "cpu" and threads > 1:  # Threads that share a core with others can be fifty times slower.
+        limits = _best(limits, _probe(device, settings, threads // 2))
     return replace(limits, disturbed=True)
 
 
@@ -72,13 +73,13 @@ def _read(path: Path) -> DeviceLimits | None:
 
 
 def _write(path: Path, text: str) -> None:
-    with suppress(OSError):  # a read-only home costs only the next run's time
+    with suppress(OSError):  # A read-only home costs only the next run's time.
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
 
 
-def _measured(device: str, settings: Settings, threads: int) -> DeviceLimits:
-    wanted = max(_LEAST_BUFFER_BYTES, _CACHES_A_BUFFER * (environment.cpu_cache_bytes() or 0))
+def _probe(device: str, settings: Settings, threads: int) -> DeviceLimits:
+    wanted = max(_LEAST_BUFFER_BYTES, _BUFFER_TO_CACHE_RATIO * (environment.cpu_cache_bytes() or 0))
     buffer_bytes = min(wanted, environment.available_memory() // 4)
     limits: DeviceLimits = call_in_worker(settings, PROBE, "measure", device, threads, buffer_bytes)
     return limits

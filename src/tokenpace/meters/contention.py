@@ -1,10 +1,10 @@
-"""How long other programs kept a process from its cores. Only Linux tells."""
+"""Measures how long other programs kept a process from its cores. Only Linux tells."""
 
 import os
 import time
 from contextlib import suppress
 
-_LEAST_WORK = 0.05  # of a turn
+_LEAST_WORK = 0.05  # A thread that ran for less than this share of a turn counts as idle.
 
 
 def thread_times(pid: int) -> dict[int, tuple[float, float]]:

@@ -21,6 +21,8 @@ _LEAST_NVML_SECONDS, _LEAST_RAPL_SECONDS = 2.0, 0.05
 
 @dataclass(frozen=True)
 class Counter:
+    """A device's running total of energy."""
+
     read: Callable[[], float]  # joules
     wraps_at: float = inf
 

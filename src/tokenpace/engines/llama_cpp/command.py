@@ -4,13 +4,12 @@ import os
 import re
 import subprocess
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 
 from tokenpace.engines.llama_cpp import INSTALL, SERVER
 from tokenpace.engines.llama_cpp.cores import performance_cores
-from tokenpace.engines.private_server import extra_arguments, find_program
 from tokenpace.engines.ranks import LOOPBACK
+from tokenpace.engines.server_command import as_words, extra_arguments, find_program, value_of
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
@@ -60,8 +59,9 @@ class Command:
         self.threads: int = settings.get("threads") or performance_cores()
         self.kv_type: str = settings.get("kv_cache", "f16").replace("quantized", "q8_0")
         self.step_tokens: int = settings.get("prefill_step_size", STEP_TOKENS)
-        if batch_tokens := _logical_batch(self.extra):
-            self.step_tokens = min(self.step_tokens, batch_tokens)
+        own_batch = value_of(self.extra, "-b", "--batch-size") or ""
+        if own_batch.isdecimal() and int(own_batch):  # It also caps the size of a prefill step.
+            self.step_tokens = min(self.step_tokens, int(own_batch))
         self.ignored_variables = {name: why for name, why in _RESERVED_VARIABLES.items() if name in os.environ}
         withheld = {"LLAMA_API_KEY", *self.ignored_variables}
         self._inherited = {name: value for name, value in os.environ.items() if name not in withheld}
@@ -86,7 +86,7 @@ class Command:
             # With a smaller batch, some requests would decode while others still prefill.
             "--batch-size": max(self.step_tokens, slots * slot_tokens),
         }
-        return [self._program, *(str(word) for option in options.items() for word in option), *drafting, *self.extra]
+        return [self._program, *as_words(options), *drafting, *self.extra]
 
     def usage(self) -> str:
         """Return this build's help, which tells how it spells the flags that have been renamed."""
@@ -106,12 +106,6 @@ class Command:
         if cuda := re.fullmatch(r"(?:CUDA|ROCm)(\d+)", self.gpus[0]):
             return f"cuda:{cuda[1]}"
         return "mps" if self.gpus[0].startswith(("MTL", "Metal")) else None
-
-
-def _logical_batch(words: list[str]) -> int | None:
-    """Return the user's own `--batch-size`, which also caps the size of a prefill step."""
-    sizes = [value for flag, value in pairwise(words) if flag.replace("_", "-") in ("-b", "--batch-size")]
-    return int(sizes[-1]) if sizes and sizes[-1].isdigit() else None
 
 
 def _output(program: str, flag: str) -> str:

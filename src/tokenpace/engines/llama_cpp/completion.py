@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenpace.client.capture import Capture
 from tokenpace.client.events import StreamError
-from tokenpace.engines.private_server import json_events
+from tokenpace.engines.private_server import check_work, json_events
 from tokenpace.engines.speculation import with_reported_drafts
 from tokenpace.records import Job, Request, Trace, fingerprint
 
@@ -35,7 +35,7 @@ def groups(job: Job) -> list[Sequence[Request]]:
     return [job.requests] if is_one_batch else [[request] for request in job.requests]
 
 
-def as_request(group: Sequence[Request], fields: dict[str, Any]) -> Request:
+def as_post(group: Sequence[Request], fields: dict[str, Any]) -> Request:
     """Wrap a group as one request for the HTTP driver, with the whole JSON body as its prompt."""
     body = fields | {"prompt": [request.ids for request in group], "n_predict": group[0].max_tokens}
     return Request(json.dumps(body), sum(request.max_tokens + len(request.ids) for request in group))
@@ -80,22 +80,15 @@ def _trace(sent: float, stream: Stream, request: Request) -> Trace:
             count += new
     if not (event.get("stop") and count):
         raise StreamError("cut stream: it ended with no last event")
-    _check_work(event, request, count)
+    ended_at_eos = event["stop_type"] == "eos"
+    check_work(request, event["timings"]["prompt_n"], count, ended_at_eos)
     return Trace(
         sent,
         list(arrivals),
         prompt_tokens=len(request.ids),
         generated_tokens=count,
-        end="eos" if event["stop_type"] == "eos" else "length",
+        end="eos" if ended_at_eos else "length",
         tick_tokens=list(arrivals.values()) if len(arrivals) < count else None,
         fingerprint=fingerprint(request.ids, known),
         known_tokens=len(known),
     )
-
-
-def _check_work(last: dict[str, Any], request: Request, count: int) -> None:
-    """Fail a request for which the server did other work than was asked for."""
-    if (computed := last["timings"]["prompt_n"]) != len(request.ids):
-        raise StreamError(f"the server computed {computed:,} tokens of a prompt of {len(request.ids):,}")
-    if last["stop_type"] != "eos" and count != request.max_tokens:
-        raise StreamError(f"the server generated {count:,} tokens where {request.max_tokens:,} were asked for")

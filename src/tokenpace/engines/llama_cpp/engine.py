@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from math import ceil
+from pathlib import Path
 from time import perf_counter
 from typing import Any
-
-import uvloop
 
 from tokenpace.client.capture import Capture
 from tokenpace.engines import Progress, page_cache
@@ -57,6 +56,11 @@ class LlamaCppEngine(PrivateServerEngine):
             self.notices.add("slow_path.cuda_cache", kv_cache=command.kv_type)
         for name, reason in command.ignored_variables.items():
             self.notices.add("no_effect.variable", name=name, remedy=reason)
+        self.loaded = self._describe(settings | (asked.in_effect(draft_tokens) if asked else {}), draft, digest, load_s)
+
+    def _describe(self, settings: Settings, draft: list[Path], digest: str, load_s: float) -> Loaded:
+        """Describe the model as the server really has it."""
+        command, model = self._command, self.model
         found: Settings = {f"env.{name}": value for name, value in command.inherited_options.items()} | {
             "device": ",".join(command.gpus) or "cpu",
             "threads": command.threads,
@@ -66,13 +70,14 @@ class LlamaCppEngine(PrivateServerEngine):
         }
         self.notices.check_in_effect(found, "prefill_step_size")
         weights = [model.weights_bytes, *([Model(draft).weights_bytes] if draft else [])]
-        self.loaded = Loaded(
-            settings | found | (asked.in_effect(draft_tokens) if asked else {}),
+        is_sized = all(weights) and not speculation.has_own_draft(command)
+        return Loaded(
+            settings | found,
             {"llama.cpp": str(self.ask("/props").get("build_info", "unknown"))},
             load_s,
-            sum(filter(None, weights)) if all(weights) and not speculation.has_own_draft(command) else None,
-            model.context_tokens - 1,  # The server wants room for the last token too.
-            "host_rss" if command.gpus else "rss",
+            weights_bytes=sum(filter(None, weights)) if is_sized else None,
+            context_tokens=model.context_tokens - 1,  # The server wants room for the last token too.
+            memory_kind="host_rss" if command.gpus else "rss",
             vocabulary=digest,
             shape=model.shape(command.kv_type),
             hardware=command.hardware(),
@@ -88,7 +93,7 @@ class LlamaCppEngine(PrivateServerEngine):
 
     def _speculates(self, asked: Drafting | None) -> bool:
         """Ask the server whether it drafts. `server_args` can switch that on, and it starts even if it cannot."""
-        slots = uvloop.run(self.client.fetch("/slots"))[1]
+        slots = self.fetch("/slots")[1]
         is_on = bool(slots[0].get("speculative", asked) if isinstance(slots, list) else asked)
         if asked and not is_on:
             self._server.stop()
@@ -98,9 +103,7 @@ class LlamaCppEngine(PrivateServerEngine):
     def _accepted_fields(self) -> dict[str, Any]:
         """Return the request fields that this build accepts. Some builds refuse a custom parser."""
         for fields in (completion.GREEDY | completion.UNPARSED, completion.GREEDY):
-            status, answer = uvloop.run(
-                self.client.fetch("/completion", fields | {"prompt": [0], "n_predict": 1, "stream": False})
-            )
+            status, answer = self.fetch("/completion", fields | {"prompt": [0], "n_predict": 1, "stream": False})
             if status == 200:
                 return fields
         raise InputError(f"llama-server generates nothing with this model: {answer}")
@@ -137,7 +140,7 @@ class LlamaCppEngine(PrivateServerEngine):
         if job.case.batch_size == 1:
             self.notices.check_step_size(job, STEP_TOKENS)
         self._groups, fields = completion.groups(job), self._fields | {"ignore_eos": job.ignore_eos}
-        self._prepare_posts(job, "/completion", [completion.as_request(group, fields) for group in self._groups])
+        self._prepare_posts(job, "/completion", [completion.as_post(group, fields) for group in self._groups])
 
     def meters(self) -> list[Meter]:
         return [resident_memory(self._server.process.pid), Growth("worker_cpu_s", self._server.cpu_seconds)]

@@ -1,4 +1,4 @@
-"""A model's GGUF files, from a path or from the Hub."""
+"""Finds a model's GGUF files, at a path or on the Hub."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The header of a GGUF file.
+"""Reads the header of a GGUF file.
 
 The gguf package's reader builds an array for each entry of the vocabulary, which takes seconds and hundreds of
 megabytes in every worker. Only its tables are used here.
@@ -63,8 +63,7 @@ class _Reader:
         if kind not in GGML_QUANT_SIZES:
             return None
         block_elements, block_bytes = GGML_QUANT_SIZES[kind]
-        is_matrix = axes > 1 and not name.endswith("bias")
-        return Tensor(name, prod(sizes) if is_matrix else 0, prod(sizes) // block_elements * block_bytes)
+        return Tensor.of(name, sizes, prod(sizes) // block_elements * block_bytes)
 
 
 def read(path: Path) -> Header:

@@ -1,4 +1,4 @@
-"""Lower levels of quantization of a GGUF model, made by llama-quantize."""
+"""Makes lower levels of quantization of a GGUF model, with llama-quantize."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _LEVELS = ("Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "Q5_K_M")
 
 @dataclass(frozen=True)
 class Level:
-    """A file that is made when it is first needed."""
+    """One quantization of a source file, which is made when it is first needed."""
 
     name: str
     source: str

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import uvloop
 
 from tokenpace.engines.passages import Batch
 from tokenpace.engines.predictions import DEPTH, Distribution
@@ -18,9 +17,9 @@ from tokenpace.errors import MeasureError
 from tokenpace.records import Case, Job, Request
 
 _LISTED = 2 * DEPTH  # so that the baseline's tokens are still in the list where this model ranks them lower
-_LONGER = 4
+_LIST_GROWTH = 4  # the factor by which a list is lengthened to find an unlikely token
 _ONE_TOKEN = {"n_predict": 1, "temperature": 0, "samplers": ["temperature"], "cache_prompt": True}
-_OVERWHELMING = 1e4  # as a bias on a logit
+_FORCING_BIAS = 1e4  # added to a logit, it outweighs any other
 
 
 def end_tokens(engine: Any) -> set[int]:
@@ -39,7 +38,7 @@ def decode(engine: Any, batch: Batch) -> None:
         answers = _next_tokens(engine, rows, plain, _LISTED)
         if not all(answers):
             raise MeasureError("error", "this llama-server gives no probabilities")
-        tokens = batch.advance(partial(_distribution, engine, rows, answers, batch.due()))
+        tokens = batch.advance(partial(_distribution, engine, rows, answers, batch.scored_tokens()))
         for row, token in zip(rows, tokens, strict=True):
             row.append(token)
 
@@ -50,32 +49,32 @@ def _plain_token(engine: Any) -> int:
 
 
 def _forcing(token: int) -> dict[str, Any]:
-    return {"logit_bias": [[token, _OVERWHELMING]]}
+    return {"logit_bias": [[token, _FORCING_BIAS]]}
 
 
 def _next_tokens(engine: Any, prompts: list[list[int]], forced: int, listed: int) -> list[Any]:
     """For each prompt, the log-probabilities of the forced token and of the likeliest, from before any bias."""
     request = _ONE_TOKEN | _forcing(forced) | {"prompt": prompts, "n_probs": listed}
-    status, answer = uvloop.run(engine.client.fetch("/completion", request))
+    status, answer = engine.fetch("/completion", request)
     if status != 200 or isinstance(answer, str):
         raise MeasureError("error", f"llama-server failed a request: {answer}")
     answers = sorted(answer if isinstance(answer, list) else [answer], key=lambda one: one["index"])
     return [(one.get("completion_probabilities") or [None])[0] for one in answers]
 
 
-def _distribution(engine: Any, rows: list[list[int]], answers: list[Any], due: list[Any], row: int) -> Distribution:
+def _distribution(engine: Any, rows: list[list[int]], answers: list[Any], scored: list[Any], row: int) -> Distribution:
     """Fill a row's list out to the whole vocabulary. The tokens that it leaves out share what mass is left."""
     listed = {one["id"]: one["logprob"] for one in answers[row]["top_logprobs"]}
     log_probs = np.array(list(listed.values()), dtype=np.float64)  # A null, for NaN, becomes NaN again.
-    size = max(engine.alphabet.size, max(listed) + 1, (due[row] or 0) + 1)
+    size = max(engine.alphabet.size, max(listed) + 1, (scored[row] or 0) + 1)
     left = max(1 - np.exp(log_probs).sum(), np.finfo(np.float64).tiny) / max(1, size - len(listed))
     logits = np.full(size, min(np.log(left), log_probs.min()))
     logits[list(listed)] = log_probs
     # A token that is not listed is taken to have only just missed the list, which can only understate the KL.
     distribution = Distribution.of_logits(logits, floor=float(log_probs.min()))
-    if due[row] is None or due[row] in listed:
+    if scored[row] is None or scored[row] in listed:
         return distribution
-    return replace(distribution, exact={due[row]: _own_log_prob(engine, rows[row], due[row])})
+    return replace(distribution, exact={scored[row]: _own_log_prob(engine, rows[row], scored[row])})
 
 
 def _own_log_prob(engine: Any, prompt: list[int], token: int) -> float:
@@ -87,7 +86,7 @@ def _own_log_prob(engine: Any, prompt: list[int], token: int) -> float:
     # A token that is only part of a character shows only in the list, so that is lengthened until it does.
     listed, plain = _LISTED, _plain_token(engine)
     while listed < engine.alphabet.size:
-        listed *= _LONGER
+        listed *= _LIST_GROWTH
         (answer,) = _next_tokens(engine, [prompt], plain, min(listed, engine.alphabet.size))
         for one in answer["top_logprobs"]:
             if one["id"] == token:

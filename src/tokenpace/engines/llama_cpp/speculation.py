@@ -8,8 +8,8 @@ from tokenpace.engines import Progress
 from tokenpace.engines.llama_cpp import files
 from tokenpace.engines.llama_cpp.command import Command
 from tokenpace.engines.llama_cpp.model import Model
-from tokenpace.engines.private_server import flags_of
-from tokenpace.engines.speculation import Drafting, draft_settings
+from tokenpace.engines.server_command import as_words, flags_of, refuse_flags
+from tokenpace.engines.speculation import Drafting, draft_settings, tokenizers_differ
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
@@ -30,10 +30,7 @@ def draft_files(settings: Settings, model: Model, progress: Progress) -> list[Pa
         raise InputError(f"draft_model: {error}") from None
     (own, digest), (drafts, draft_digest) = model.vocabulary(), draft.vocabulary()
     if digest != draft_digest or abs(own.size - drafts.size) > _MOST_PADDING:
-        raise InputError(
-            f"{settings['draft_model']} cannot draft for {settings['model']}: their tokenizers differ. "
-            "Choose a smaller model of the same family."
-        )
+        raise tokenizers_differ(settings)
     return found
 
 
@@ -58,18 +55,17 @@ def flags(asked: Drafting, command: Command, draft: Sequence[Path]) -> tuple[lis
     length_flag = next((flag for flag in _LENGTH_FLAGS if flag in usage), _LENGTH_FLAGS[0])
     default = re.search(rf"{length_flag}\b[^(]*\(default:\s+(\d+)\)", usage)
     tokens = asked.tokens or (int(default[1]) if default else None)
+    # A draft of another kind, such as EAGLE's, comes with the user's own --spec-type.
+    names_the_type = "draft-simple" in usage and "--spec-type" not in flags_of(command.extra)
     options = {
         "--model-draft": draft[0],
         "--device-draft": ",".join(command.gpus) or "none",
         "--gpu-layers-draft": 999 if command.gpus else None,
         "--threads-draft": command.threads,
         length_flag: tokens,
-        # A draft of another kind, such as EAGLE's, comes with the user's own --spec-type.
-        "--spec-type": "draft-simple"
-        if "draft-simple" in usage and "--spec-type" not in flags_of(command.extra)
-        else None,
+        "--spec-type": "draft-simple" if names_the_type else None,
     }
-    return [str(word) for flag, value in options.items() if value for word in (flag, value)], tokens
+    return as_words(options), tokens
 
 
 def has_own_draft(command: Command) -> bool:
@@ -79,6 +75,4 @@ def has_own_draft(command: Command) -> bool:
 
 
 def _refuse(words: Sequence[str], setting: str, *reserved: str) -> None:
-    for flag in flags_of(words):
-        if flag in reserved:
-            raise InputError(f"server_args cannot hold {flag}: the setting {setting} sets it")
+    refuse_flags(words, dict.fromkeys(reserved, f"the setting {setting} sets it"))

@@ -32,7 +32,7 @@ class AdoptedEngine(MlxEngine):
         self.model = settings["model"].value
         self.text = Text(settings, self.notices)
         mx.eval(self.model.parameters())
-        self._finish(asdict(self.model.args), progress)
+        self._finish(asdict(self.model.args))
         # Pausing patches the layers' class, which variants in one process share. A peak would hold the other variants.
         self.loaded = replace(self.loaded, pausing=None, memory_kind=None, shape=UNKNOWN_WORK)
 

@@ -11,7 +11,7 @@ from mlx import nn
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 
-from tokenpace.engines import Progress, hub, page_cache
+from tokenpace.engines import Progress, hub
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
 from tokenpace.engines.mlx.speculation import Draft
@@ -20,7 +20,7 @@ from tokenpace.engines.setup import CHANGED_WEIGHTS, Setup
 from tokenpace.engines.speculation import warn_of_idle_length
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
-from tokenpace.engines.tokens import id_set, token_trace
+from tokenpace.engines.tokens import id_set
 from tokenpace.errors import InputError, MeasureError, one_line
 from tokenpace.meters import Meter
 from tokenpace.meters.memory import AllocatorPeak
@@ -29,7 +29,6 @@ from tokenpace.records import SHARDED, Conversation, Job, Loaded, Pausing, Promp
 _STEP_TOKENS = 2048
 _KV_BITS = {"quantized": 8, "int8": 8, "int4": 4}
 _KV_GROUP = 64
-_WEIGHTS = "model*.safetensors"
 
 
 def generating_model(model: Any, source: str) -> Any:
@@ -55,17 +54,12 @@ class MlxEngine:
 
     def _load(self, settings: Settings, progress: Progress) -> None:
         setup = Setup(settings["setup"]) if "setup" in settings else None
-        folder = hub.download(settings, progress, "*config.json", "*.index.json", "*.py")
         if "place" in settings:
-            skeleton, config = loading.skeleton(folder, settings)
+            skeleton, config = loading.skeleton(loading.download_config(settings, progress), settings)
             sharding.check(settings, config, skeleton)
             self._group = sharding.join(settings["place"])
         self.text = Text(settings, self.notices)
-        if not settings.get("random_weights"):
-            folder = hub.download(settings, progress, _WEIGHTS)
-            if not (weights := sorted(folder.glob(_WEIGHTS))):
-                hub.check_reachable(settings)
-            page_cache.warm(weights, progress)
+        folder = loading.download_model(settings, progress)
 
         progress("loading the weights")
         started = perf_counter()
@@ -87,12 +81,12 @@ class MlxEngine:
             self.model = generating_model(setup.apply(self.model), f"what {setup.name} returned")
             self.model.eval()
             mx.eval(self.model.parameters())
-        self._finish(config, progress)
+        self._finish(config)
         libraries = self.loaded.libraries | (setup.version if setup else {})
         shape = self.loaded.shape if self.loaded.weights_bytes == weights_bytes else CHANGED_WEIGHTS
         self.loaded: Loaded = replace(self.loaded, load_s=load_s, libraries=libraries, shape=shape)
 
-    def _finish(self, config: dict[str, Any], progress: Progress) -> None:
+    def _finish(self, config: dict[str, Any]) -> None:
         """Get ready to run the model that is in place, and describe it."""
         if self._kv_bits:
             self._quantize_the_cache(self._kv_bits)
@@ -136,10 +130,9 @@ class MlxEngine:
         loaded = Loaded(
             self._settings | found,
             {"mlx": mx.__version__, "mlx-lm": version("mlx-lm")},
-            None,
-            loading.weights_bytes(model),
-            config.get("max_position_embeddings") or config.get("n_positions"),
-            "mlx",
+            weights_bytes=loading.weights_bytes(model),
+            context_tokens=config.get("max_position_embeddings") or config.get("n_positions"),
+            memory_kind="mlx",
             vocabulary=self.text.digest,
         )
         if self._group:
@@ -166,15 +159,13 @@ class MlxEngine:
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         if self._group:
             sharding.barrier(self._group)
+        generate = generation.unbatched if job.case.batch_size == 1 else generation.batched
         if self._draft:
-            return self._draft.run(self.model, job, self.eos, self.options, stopwatch)
-        generate = generation.one_by_one if job.case.batch_size == 1 else generation.batched
+            generate = self._draft.run
         with generation.pausing(self.model, stopwatch):
-            streams = generate(self.model, job, set() if job.ignore_eos else self.eos, self.options, stopwatch)
-        return (
-            token_trace(stream.sent, stream.ticks, request.ids, stream.tokens, self.eos, job.ignore_eos)
-            for stream, request in zip(streams, job.requests, strict=True)
-        )
+            answers = generate(self.model, job, set() if job.ignore_eos else self.eos, self.options, stopwatch)
+        pairs = zip(answers, job.requests, strict=True)
+        return (answer.trace(request, self.eos, job.ignore_eos) for answer, request in pairs)
 
     def reset(self) -> None:
         mx.clear_cache()

@@ -1,7 +1,7 @@
 """Runs a job's requests through mlx-lm's own loops, which yield a token once it has reached the host."""
 
 from collections import deque
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,17 +10,28 @@ from unittest.mock import patch
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, generate_step, generation_stream, wired_limit
 
+from tokenpace.engines.speculation import with_drafts
 from tokenpace.engines.stopwatch import Stopwatch
-from tokenpace.records import Job
+from tokenpace.engines.tokens import token_trace
+from tokenpace.records import Job, Request, Trace
 
 
 @dataclass
-class Stream:
-    """One request's tokens, and the times at which they arrived."""
+class Answer:
+    """One request's tokens, and the time at which each arrived."""
 
     sent: float
-    ticks: list[float] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    drafted: int | None = None  # with speculative decoding
+
+    def add(self, time: float, token: int) -> None:
+        self.times.append(time)
+        self.tokens.append(token)
+
+    def trace(self, request: Request, eos: Set[int], ignore_eos: bool) -> Trace:
+        trace = token_trace(self.sent, self.times, request.ids, self.tokens, eos, ignore_eos)
+        return trace if self.drafted is None else with_drafts(trace, self.drafted)
 
 
 @contextmanager
@@ -55,48 +66,56 @@ def _synchronized() -> Iterator[None]:
     yield
 
 
-def one_by_one(model: Any, job: Job, stops: Set[int], options: dict[str, Any], stopwatch: Stopwatch) -> list[Stream]:
+def one_by_one(model: Any, job: Job, stopwatch: Stopwatch, answer_to: Callable[[Request], Answer]) -> list[Answer]:
     """Run the requests one after another."""
-    streams: list[Stream] = []
+    answers: list[Answer] = []
     with wired_limit(model, [generation_stream]):
         for request in job.requests:
-            if streams:
-                stopwatch.progress(f"request {len(streams) + 1} of {len(job.requests)}")
-            prompt = mx.array(request.prompt)
-            streams.append(stream := Stream(stopwatch.start()))
-            with closing(generate_step(prompt, model, max_tokens=request.max_tokens, **options)) as steps:
-                for token, _ in steps:
-                    stream.ticks.append(stopwatch.tick())
-                    stream.tokens.append(token)
-                    if token in stops:
-                        break
-            # mlx-lm always queues one more step, which must not count towards the next request.
+            if answers:
+                stopwatch.progress(f"request {len(answers) + 1} of {len(job.requests)}")
+            answers.append(answer_to(request))
+            # mlx-lm queues one more step, which must not count towards the next request.
             mx.synchronize(generation_stream)
-    return streams
+    return answers
 
 
-def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], stopwatch: Stopwatch) -> list[Stream]:
+def unbatched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], stopwatch: Stopwatch) -> list[Answer]:
+    """Run each request alone, through `generate_step`."""
+
+    def answer_to(request: Request) -> Answer:
+        prompt = mx.array(request.prompt)
+        answer = Answer(stopwatch.start())
+        with closing(generate_step(prompt, model, max_tokens=request.max_tokens, **options)) as steps:
+            for token, _ in steps:
+                answer.add(stopwatch.tick(), token)
+                if token in stops:
+                    break
+        return answer
+
+    return one_by_one(model, job, stopwatch, answer_to)
+
+
+def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], stopwatch: Stopwatch) -> list[Answer]:
     """Run a batch of requests at once, starting a request whenever another ends."""
     size, waiting = job.case.batch_size or 1, deque(job.requests)
     # The generator's default sizes would stagger and cap the batch.
     sizes = {"completion_batch_size": size, "prefill_batch_size": size}
-    streams: dict[int, Stream] = {}
+    answers: dict[int, Answer] = {}
     finished = 0
     with closing(BatchGenerator(model, stop_tokens=[[token] for token in stops], **sizes, **options)) as generator:
         while finished < len(job.requests):
-            free_slots = size - (len(streams) - finished)
+            free_slots = size - (len(answers) - finished)
             entering = [waiting.popleft() for _ in range(min(len(waiting), free_slots))]
             if entering:
                 if finished:
                     stopwatch.progress(f"request {finished} of {len(job.requests)}")
                 sent = stopwatch.start()
                 names = generator.insert([one.prompt for one in entering], [one.max_tokens for one in entering])
-                streams |= {name: Stream(sent) for name in names}
+                answers |= {name: Answer(sent) for name in names}
             responses, now = generator.next_generated(), stopwatch.tick()
             for response in responses:
-                streams[response.uid].ticks.append(now)
-                streams[response.uid].tokens.append(response.token)
+                answers[response.uid].add(now, response.token)
                 if response.finish_reason is not None:
                     finished += 1
     mx.synchronize(generation_stream)
-    return list(streams.values())
+    return list(answers.values())

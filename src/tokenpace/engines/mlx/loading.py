@@ -1,4 +1,4 @@
-"""From settings to an MLX model. It is lazy: no weight is read until it is evaluated."""
+"""Builds an MLX model from settings. It is lazy: no weight is read until it is evaluated."""
 
 import json
 from collections import Counter
@@ -10,9 +10,28 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.utils import load_config, load_model
 
+from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.dtypes import assumed_dtype
 from tokenpace.engines.mlx import quantization
 from tokenpace.records import Settings
+
+_WEIGHTS = "model*.safetensors"
+
+
+def download_config(settings: Settings, progress: Progress) -> Path:
+    """Return the model's folder, with all that `skeleton` needs in it."""
+    return hub.download(settings, progress, "*config.json", "*.index.json", "*.py")
+
+
+def download_model(settings: Settings, progress: Progress) -> Path:
+    """Return the model's folder, with all that `build` needs in it and its weights in the page cache."""
+    folder = download_config(settings, progress)
+    if not settings.get("random_weights"):
+        folder = hub.download(settings, progress, _WEIGHTS)
+        if not (weights := sorted(folder.glob(_WEIGHTS))):
+            hub.check_reachable(settings)
+        page_cache.warm(weights, progress)
+    return folder
 
 
 def skeleton(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:

@@ -21,8 +21,8 @@ def check(settings: Settings, config: dict[str, Any], skeleton: Any) -> None:
         raise InputError(f"mlx-lm has no {kind} parallelism for {config['model_type']} models")
     if pipeline and "NCCL_HOST_IP" in os.environ:
         raise InputError("MLX has no pipelines over NCCL: launch with --backend ring")
-    heads = {"attention heads": sizes.get("num_attention_heads"), "key-value heads": sizes.get("num_key_value_heads")}
-    check_split(settings["ranks"], pipeline, len(skeleton.layers), heads)
+    heads, kv_heads = sizes.get("num_attention_heads"), sizes.get("num_key_value_heads")
+    check_split(settings["ranks"], pipeline, len(skeleton.layers), heads, kv_heads)
 
 
 def join(place: Place) -> Any:

@@ -12,11 +12,11 @@ from dataclasses import replace
 from functools import partial
 from socket import gethostname
 
+from tokenpace.client.ticks import TokenCounter
 from tokenpace.engines import Progress
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.outlet import Outlet
 from tokenpace.engines.server.sender import Sender, Target, set_process_up
-from tokenpace.engines.server.vocabulary import Counter
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError
 from tokenpace.meters import Meter
@@ -32,7 +32,7 @@ def load(settings: Settings, progress: Progress) -> "ClientEngine":
 class ClientEngine:
     """Sends what it is dealt of each job. It is told of the server by the leader, and so makes no probe."""
 
-    count: Counter | None
+    count: TokenCounter | None
     target: Target
 
     def __init__(self) -> None:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import aiohttp
-import uvloop
 
+from tokenpace.client.answers import json_field
 from tokenpace.client.http import Client
 
 _SECONDS = 15
@@ -14,26 +14,21 @@ _SECONDS = 15
 
 def context_tokens(client: Client, model: str) -> int | None:
     """Return what vLLM, SGLang or llama-server says of its context, or None from a server that does not say."""
-    entries = _field(_fetch(client, "/models"), "data")
+    entries = json_field(_fetch(client, "/models"), "data")
     for entry in entries if isinstance(entries, list) else ():
-        if (_field(entry, "id") == model or len(entries) == 1) and _is_count(found := _field(entry, "max_model_len")):
+        is_ours = json_field(entry, "id") == model or len(entries) == 1
+        if is_ours and _is_count(found := json_field(entry, "max_model_len")):
             return int(found)
     # llama-server gives the context of one slot, on a page beside /v1.
     beside = replace(client, root=client.root.parent.with_query(client.root.query))
-    found = _field(_fetch(beside, "/props"), "default_generation_settings", "n_ctx")
+    found = json_field(_fetch(beside, "/props"), "default_generation_settings", "n_ctx")
     return int(found) if _is_count(found) else None
 
 
 def _fetch(client: Client, path: str) -> Any:
     with suppress(aiohttp.ClientError, TimeoutError):
-        return uvloop.run(replace(client, timeout=_SECONDS).fetch(path))[1]
+        return client.get(path, _SECONDS)[1]
     return None
-
-
-def _field(document: Any, *path: str) -> Any:
-    for key in path:
-        document = document.get(key) if isinstance(document, dict) else None
-    return document
 
 
 def _is_count(value: Any) -> bool:

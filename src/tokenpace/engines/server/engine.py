@@ -5,7 +5,7 @@ import pickle
 import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import islice
 from random import Random
@@ -13,17 +13,16 @@ from time import perf_counter
 from typing import Any
 
 import uvloop
-from yarl import URL
 
 from tokenpace.client import dialect
-from tokenpace.client.http import Client, api_root, azure_deployment
+from tokenpace.client.http import Client, api_root
 from tokenpace.client.metrics_sampler import MetricsSampler, metrics_url
-from tokenpace.client.server_metrics import ServerMetrics, ServerReading
 from tokenpace.engines import Progress, family
 from tokenpace.engines.launch import LaunchedServer
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.outlet import Ending, Outlet
 from tokenpace.engines.server import clients, template, vocabulary
+from tokenpace.engines.server.api_key import with_api_key
 from tokenpace.engines.server.context import context_tokens
 from tokenpace.engines.server.sender import Sender, Target, set_process_up
 from tokenpace.engines.stopwatch import Stopwatch
@@ -31,7 +30,7 @@ from tokenpace.errors import ChildDied, InputError
 from tokenpace.meters import Meter
 from tokenpace.prompts.chats import ServerLexicon
 from tokenpace.prompts.synthetic import Alphabet
-from tokenpace.records import Conversation, Job, Loaded, Pausing, Prompt, Series, Settings, Trace
+from tokenpace.records import Conversation, Job, Loaded, Pausing, Prompt, Settings, Trace
 from tokenpace.redaction import Redactor
 
 _RESERVED_FIELDS = ("messages", "prompt", "stream", "model", "max_tokens", "max_completion_tokens", "n")
@@ -57,7 +56,7 @@ class ServerEngine:
         self._server = _launched(settings, progress)
         load_s = perf_counter() - started if self._server else None
         root = self._server.root if self._server else api_root(settings["url"])
-        headers = _headers(access, root)
+        headers = with_api_key(access["headers"], access["api_key_env"], root)
         self._client = Client(root, headers, access["timeout"])
         self._redactor = Redactor(settings, headers.values())
         self._metrics_url = metrics_url(root, page) if (page := access.get("server_metrics")) else None
@@ -172,7 +171,10 @@ class ServerEngine:
                 outlet.save(some)
             raise
         if sampler:
-            outlet.server_metrics = self._series(sampler.result())
+            found = sampler.result()
+            for cause in found.failures:
+                self.notices.add("no_server_metrics.gaps" if found.readings else "no_server_metrics", cause=cause)
+            outlet.server_metrics = found.series()
         return traces
 
     def _check_server(self) -> None:
@@ -186,28 +188,18 @@ class ServerEngine:
         latest = self._sender.driver.latest_finished
         return bool(latest and latest.error)
 
-    def _series(self, found: ServerMetrics) -> Series | None:
-        """Return what the server reported, and warn of each reason that a reading is missing."""
-        for cause in found.failures:
-            self.notices.add("no_server_metrics.gaps" if found.readings else "no_server_metrics", cause=cause)
-        columns = {
-            one.name: [getattr(reading, one.name) for reading in found.readings] for one in fields(ServerReading)
-        }
-        reported = {name: values for name, values in columns.items() if any(value is not None for value in values)}
-        return {"time_s": list(found.times), **reported} if reported else None
-
     def reset(self) -> None:
         pass
 
 
 def pickled_target(engine: ServerEngine, progress: Progress, template_args: dict[str, Any]) -> bytes:
-    """What the clients must know of the server to send a job that has these arguments. It holds the key."""
+    """Pickle what the clients must know of the server to send a job that has these arguments. It holds the key."""
     engine._use_template_args(template_args)
     return pickle.dumps(engine._target())
 
 
 def pickled_counter(engine: ServerEngine, progress: Progress) -> bytes:
-    """The tokenizer, for the clients."""
+    """Pickle the tokenizer, for the clients."""
     return pickle.dumps(engine._count)
 
 
@@ -224,23 +216,3 @@ def _launched(settings: Settings, progress: Progress) -> LaunchedServer | None:
     except ValueError as error:
         raise InputError(f"launch: {error}") from None
     return LaunchedServer([os.path.expanduser(word) for word in command], progress)  # noqa: PTH111
-
-
-def _headers(access: dict[str, Any], root: URL) -> dict[str, str]:
-    """Return the user's headers, with the API key added unless they or the URL already hold credentials."""
-    headers, variable = dict(access["headers"]), access["api_key_env"]
-    key = os.environ.get(variable or "OPENAI_API_KEY", "").strip()
-    if variable and not key:  # The message does not name it, in case the key itself was typed there.
-        raise InputError("the variable that --api-key-env names is not set")
-    if not key.isprintable():
-        raise InputError("the API key has a line break or a control character in it")
-    given = {name.lower() for name in headers}
-    if not key or root.user or "authorization" in given:
-        return headers
-    is_azure = azure_deployment(root) or "api-version" in root.query
-    if is_azure and "api-key" in given:
-        return headers
-    # Azure takes a key in a header of its own, and only an Entra token, which is a JWT, as a bearer.
-    if is_azure and key.count(".") != 2:
-        headers["api-key"] = key
-    return headers | {"Authorization": f"Bearer {key}"}

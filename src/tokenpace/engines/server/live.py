@@ -1,4 +1,4 @@
-"""What the client does during a trial with the time that it has to spare: it saves finished requests and reports."""
+"""Saves finished requests and reports progress during a trial, in the time that the client has to spare."""
 
 import asyncio
 from collections import deque
@@ -24,7 +24,7 @@ _RECENT_REPORTS = 5
 
 
 class LiveReader:
-    """Runs beside a driver, in its event loop."""
+    """Turns a driver's finished requests into traces, as a task in its event loop."""
 
     def __init__(self, driver: Driver, tracer: Tracer, outlet: Outlet) -> None:
         self._driver, self._tracer, self._outlet = driver, tracer, outlet
@@ -41,7 +41,7 @@ class LiveReader:
         return perf_counter() < self._busy_until
 
     async def run(self) -> None:
-        await asyncio.gather(self._read(), self._attend())
+        await asyncio.gather(self._read(), self._keep_in_touch())
 
     async def _read(self) -> None:
         """Turn finished requests into traces, in the order that they began."""
@@ -76,7 +76,7 @@ class LiveReader:
             self._ttfts.append(trace.ticks[0] - trace.start)
             self._tokens, self._reads = self._tokens + trace.generated_tokens, self._reads + reads
 
-    async def _attend(self) -> None:
+    async def _keep_in_touch(self) -> None:
         """Pass the parent's wishes to the driver, and finished requests and progress to the parent."""
         reported, sampled = perf_counter(), -inf
         self._reads_by_time[0] = reported, 0

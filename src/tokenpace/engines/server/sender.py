@@ -12,12 +12,12 @@ from time import perf_counter
 from tokenpace.client.dialect import Dialect
 from tokenpace.client.driver import Driver, at_once
 from tokenpace.client.http import Client
+from tokenpace.client.ticks import TokenCounter
 from tokenpace.engines import Progress
 from tokenpace.engines.launch import raise_file_limit
 from tokenpace.engines.outlet import Outlet
 from tokenpace.engines.server.live import LiveReader
 from tokenpace.engines.server.tracing import Tracer
-from tokenpace.engines.server.vocabulary import Counter
 from tokenpace.errors import MeasureError
 from tokenpace.records import Deal, Job, Readings, Trace
 from tokenpace.redaction import Redactor
@@ -45,7 +45,7 @@ def set_process_up() -> int:
 class Sender:
     """Sends one job, or what it was dealt of one. It is also the meter of how far the client fell behind."""
 
-    def __init__(self, job: Job, target: Target, count: Counter | None, file_limit: int) -> None:
+    def __init__(self, job: Job, target: Target, count: TokenCounter | None, file_limit: int) -> None:
         if len((job.deal or Deal()).users(job.case.concurrency or 0)) + _SPARE_FILES > file_limit:
             message = f"the limit on open files is {file_limit:,}, too few for this case: raise `ulimit -n`"
             raise MeasureError("error", message)

@@ -9,8 +9,8 @@ from tokenpace.client.answers import Answer, content_text
 from tokenpace.client.capture import Capture
 from tokenpace.client.conversation import read_in_slices
 from tokenpace.client.events import StreamError
+from tokenpace.client.ticks import TokenCounter
 from tokenpace.client.traces import to_trace
-from tokenpace.engines.server.vocabulary import Counter
 from tokenpace.records import Conversation, Deal, Prompt, Request, Trace
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT, begin_fingerprint, finish_fingerprint
 from tokenpace.redaction import Redactor
@@ -37,7 +37,7 @@ class _Sent:
 class Tracer:
     """Makes one job's traces."""
 
-    count: Counter | None
+    count: TokenCounter | None
     redactor: Redactor
     ignores_eos: bool
     is_greedy: bool
@@ -66,19 +66,19 @@ class Tracer:
         return self.trace(capture, answer)
 
     def trace(self, capture: Capture, answer: Answer | None = None) -> Trace:
-        trace = self._unplaced_trace(capture, answer)
+        trace = self._trace_of_request(capture, answer)
         if self.deal:
             trace.client, trace.number = self.deal.client, capture.number
         return trace
 
-    def _unplaced_trace(self, capture: Capture, answer: Answer | None) -> Trace:
+    def _trace_of_request(self, capture: Capture, answer: Answer | None) -> Trace:
         if not capture.is_over:
             return Trace(capture.sent, [], 0, 0, "unfinished", due=capture.due, turn=capture.turn)
         sent: _Sent = capture.request
         trace, text = to_trace(capture, self.count, answer)
         trace.conversation, trace.turn = capture.number if capture.turn else None, capture.turn
         if trace.error:
-            trace.error = self.redactor.text(_named(trace.error, capture.turn, sent.line))[:300]
+            trace.error = self.redactor.text(_with_cause(trace.error, capture.turn, sent.line))[:300]
             return trace
         trace.least_prompt_tokens = self._count_prompt(sent)
         trace.prompt_tokens = trace.prompt_tokens or trace.least_prompt_tokens
@@ -101,8 +101,8 @@ def _text(prompt: Prompt) -> str:
     return str(prompt)
 
 
-def _named(error: str, turn: int | None, line: int | None) -> str:
-    """Give a conversation or a trace's row that was too long for the server that as its cause."""
+def _with_cause(error: str, turn: int | None, line: int | None) -> str:
+    """Reword an error if its cause is that a conversation or a trace's row was too long for the server."""
     if not _TOO_LONG.match(error):
         return error
     if line:

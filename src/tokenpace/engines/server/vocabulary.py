@@ -4,7 +4,6 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from tokenpace.engines import hub
 from tokenpace.errors import InputError, one_line
 from tokenpace.prompts.lexicon import Lexicon, build_lexicon
 
@@ -23,7 +22,7 @@ write year young
 GUESS = Lexicon(_COMMON, 1, [(f" {word}", 1) for word in _COMMON])
 
 
-class Counter:
+class FileTokenizer:
     """Counts the tokens of a text with a tokenizer.json, adding no special tokens."""
 
     def __init__(self, file: Path) -> None:
@@ -47,13 +46,15 @@ class Counter:
         )
 
 
-def find_counter(named: str | None, model: str) -> Counter | None:
+def find_counter(named: str | None, model: str) -> FileTokenizer | None:
     """Load the tokenizer that the user named. With none named, try the model's, and return None if it has none."""
     if named:
+        from tokenpace.engines import hub  # It imports huggingface_hub, which is slow and often not needed.
+
         file = Path(named) if Path(named).is_file() else hub.fetch(named, "tokenizer.json")
         if not file:
             raise InputError(f"{named} has no tokenizer.json")
-        return Counter(file)
+        return FileTokenizer(file)
     try:
         return find_counter(model, model) if "/" in model and not model.endswith((".gguf", ".json")) else None
     except InputError:

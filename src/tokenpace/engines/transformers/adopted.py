@@ -13,11 +13,12 @@ from tokenpace.engines.text import Text
 from tokenpace.engines.transformers import devices, options, quantization
 from tokenpace.engines.transformers.engine import TransformersEngine
 from tokenpace.engines.transformers.own_model import generating_model
+from tokenpace.engines.transformers.static import KEPT_BY_GENERATE
 from tokenpace.meters import Meter
 from tokenpace.records import Pausing, Settings
 
 # What measuring sets on a model: our generation config, and what `generate` keeps from one call to the next.
-_SET_BY_MEASURING = ("generation_config", "_cache", "_previous_max_cache_length")
+_SET_BY_MEASURING = ("generation_config", *KEPT_BY_GENERATE)
 
 
 @contextmanager
@@ -45,7 +46,7 @@ class AdoptedEngine(TransformersEngine):
         self.model = generating_model(settings["model"].value, "the model object")
         self.text = Text(settings, self.notices)
         self.devices = devices.holding(self.model)
-        self._finish(options.generate_options(settings), quantization.checkpoint_method(self.model.config), progress)
+        self._finish(options.generate_options(settings), quantization.checkpoint_method(self.model.config))
         # The generation config has just been blanked. Another variant of the same object must still find its EOS.
         self.model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.eos) or None)
 
@@ -53,14 +54,15 @@ class AdoptedEngine(TransformersEngine):
         return UNKNOWN_WORK
 
     def _memory_meter(self) -> tuple[None, list[Meter]]:
-        """A peak would hold all else that the caller has in memory, the other variants too."""
+        """Read no memory, as a peak would include all that the caller holds, such as the other variants."""
         return None, []
 
     def _pausing(self, found: Settings) -> Pausing | None:
-        """Variants share a thread, so a context such as autocast that is open during a pause would reach the others.
+        """Allow pauses only where they cannot affect another variant of the caller's.
 
-        Only code of the user's own around the layers can open one. A static cache is kept on the model, which two
-        variants may share.
+        Variants share a thread, so a context such as autocast that is open during a pause would reach the others. Only
+        the user's own code around the layers can open one. A static cache is kept on the model, which two variants may
+        share.
         """
         around_the_layers = (self.model, self.model.base_model, self.model.get_decoder())
         if found["kv_cache"] == "static" or not all(map(_runs_the_librarys_code, around_the_layers)):

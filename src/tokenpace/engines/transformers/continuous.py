@@ -23,7 +23,7 @@ class ContinuousBatches:
         self._step_tokens = step_tokens or _DEFAULT_STEP_TOKENS
         self._manager: Any = None
         self._blocks = 0
-        self._serial = 0
+        self._request_count = 0
 
     def prepare(self, job: Job) -> None:
         """Start a manager whose cache is large enough for this job, unless the current one is."""
@@ -57,11 +57,11 @@ class ContinuousBatches:
 
         def submit() -> None:
             request = waiting.pop()
-            self._serial += 1
-            sent[str(self._serial)] = stopwatch.start()
+            self._request_count += 1
+            sent[str(self._request_count)] = stopwatch.start()
             self._manager.add_request(
                 request.ids,
-                request_id=str(self._serial),
+                request_id=str(self._request_count),
                 max_new_tokens=request.max_tokens,
                 record_timestamps=True,
                 eos_token_id=sorted(stops) or -1,

@@ -1,9 +1,10 @@
-"""Chooses a device for a model, and loads the model onto it."""
+"""Downloads a model's weights, chooses its device, and loads it there."""
 
 from typing import Any
 
 import torch
 
+from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.transformers import devices, quantization, sharding
 from tokenpace.engines.transformers.config import dtype_of, from_config, model_class, skeleton, source_options
 from tokenpace.errors import InputError, MeasureError
@@ -26,9 +27,15 @@ def check_options(settings: Settings) -> None:
             raise InputError(f"{option} and {key} set the same thing: give only one")
 
 
-def picks_its_own_files(settings: Settings) -> bool:
-    """Tell whether a `load.*` option changes which files `from_pretrained` reads."""
-    return any(option in settings for option in _FILE_OPTIONS)
+def download_weights(settings: Settings, progress: Progress) -> Settings:
+    """Bring the weights into the page cache, and return the settings to load them with."""
+    if settings.get("random_weights"):
+        return hub.localized(settings)
+    picks_its_own_files = any(option in settings for option in _FILE_OPTIONS)
+    weights = [] if picks_its_own_files else hub.download_weights(settings, progress)
+    page_cache.warm(weights, progress)
+    # Weights under unusual names are left for transformers to find by the model's id.
+    return hub.localized(settings) if weights else settings
 
 
 def _bytes_per_weight(settings: Settings, config: Any) -> float:
@@ -42,7 +49,7 @@ def _bytes_per_weight(settings: Settings, config: Any) -> float:
     return getattr(dtype_of(settings, config), "itemsize", 2)
 
 
-def place(settings: Settings, config: Any) -> str:
+def choose_device(settings: Settings, config: Any) -> str:
     """Choose the device that the model goes on."""
     asked = settings.get("device", "auto")
     if "place" in settings:

@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from tokenpace.engines.shape import Tensor
-from tokenpace.engines.transformers.quantization import checkpoint_method
+from tokenpace.engines.transformers.quantization import COMPRESSED_TENSORS, checkpoint_method
 from tokenpace.errors import InputError
 
-COMPRESSED_TENSORS = "compressed-tensors"
 _UNPACKED_WITHOUT_KERNELS = ("mxfp4", "fp8")
 _LAYERS = r"attn|attention|mixer|mlp|feed_forward|moe|_proj\."
 _VISION = r"vision|visual"

@@ -9,6 +9,7 @@ from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 DEQUANTIZE = "mxfp4-dequantize"
+COMPRESSED_TENSORS = "compressed-tensors"
 
 
 def checkpoint_method(config: Any) -> str | None:
@@ -63,8 +64,7 @@ def apply_in_place(model: Any, config: Any) -> None:
 def in_effect(model: Any, asked: str | None, stored: str | None) -> str:
     """Return the quantization that the loaded weights really have."""
     if stored == "mxfp4":
-        packed = any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules())
-        return "mxfp4" if packed else DEQUANTIZE
+        return "mxfp4" if _has_packed_mxfp4(model) else DEQUANTIZE
     if any(type(weight).__module__.startswith("torchao") for weight in model.parameters()):
         return asked if asked and asked != "none" else "torchao"  # The user's own code may have done it.
     if asked not in (None, "none"):
@@ -72,11 +72,15 @@ def in_effect(model: Any, asked: str | None, stored: str | None) -> str:
     return checkpoint_method(model.config) or "none"
 
 
+def _has_packed_mxfp4(model: Any) -> bool:
+    return any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules())
+
+
 def weights_bytes(model: Any) -> int | None:
     """Return the stored size of the weights. `get_memory_footprint` would give torchao's their unquantized size."""
-    if any(type(layer).__name__.startswith("Mxfp4") for layer in model.modules()):
+    if _has_packed_mxfp4(model):
         return None  # The MXFP4 kernels keep the packed experts outside the parameters.
-    if checkpoint_method(model.config) == "compressed-tensors":
+    if checkpoint_method(model.config) == COMPRESSED_TENSORS:
         return None  # These are unpacked at the first step, and so take more than they do now.
     return sum(stored_bytes(weight) for weight in model.parameters())
 

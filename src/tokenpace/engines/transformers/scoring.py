@@ -40,7 +40,7 @@ def end_tokens(engine: Any) -> set[int]:
 def decode(engine: Any, batch: Batch) -> None:
     ids = torch.tensor(batch.prompts, device=engine.model.device)
     engine.model.generate(
-        **options.generate_options(_of_decoding(engine.loaded.settings)),
+        **options.generate_options(_bearing_on_logits(engine.loaded.settings)),
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=batch.steps,
@@ -50,8 +50,8 @@ def decode(engine: Any, batch: Batch) -> None:
     )
 
 
-def _of_decoding(settings: Settings) -> Settings:
-    """The settings in effect that bear on the logits of `generate`."""
+def _bearing_on_logits(settings: Settings) -> Settings:
+    """Pick the settings in effect that bear on the logits of `generate`."""
     found = {
         key: value
         for key, value in settings.items()

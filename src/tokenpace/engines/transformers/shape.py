@@ -4,17 +4,13 @@ from collections import Counter
 from typing import Any
 
 from tokenpace.engines.shape import Tensor, dimensions, shape_of
-from tokenpace.engines.transformers.packing import COMPRESSED_TENSORS
-from tokenpace.engines.transformers.quantization import checkpoint_method, stored_bytes
+from tokenpace.engines.transformers.quantization import COMPRESSED_TENSORS, checkpoint_method, stored_bytes
 from tokenpace.records import ModelShape
 
 
 def tensors_of(model: Any) -> list[Tensor]:
-    """List the model's weights. Only matrices count as parameters that multiply a token."""
-    return [
-        Tensor(name, weight.numel() if weight.ndim > 1 and not name.endswith("bias") else 0, stored_bytes(weight))
-        for name, weight in model.named_parameters()
-    ]
+    """List the model's weights."""
+    return [Tensor.of(name, weight.shape, stored_bytes(weight)) for name, weight in model.named_parameters()]
 
 
 def main_dtype(model: Any) -> Any:

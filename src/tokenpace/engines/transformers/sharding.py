@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -11,7 +10,7 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from tokenpace.engines.ranks import LOOPBACK, Place, check_split
+from tokenpace.engines.ranks import LOOPBACK, LOOPBACK_VARIABLES, Place, check_split
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
@@ -32,11 +31,8 @@ def check(settings: Settings, config: Any, skeleton: Any) -> None:
     if not can_split:
         kind = "pipeline" if pipeline else "tensor"
         raise InputError(f"transformers has no {kind} parallelism for {config.model_type} models")
-    heads = {
-        "attention heads": getattr(config, "num_attention_heads", None),
-        "key-value heads": getattr(config, "num_key_value_heads", None),
-    }
-    check_split(settings["ranks"], pipeline, config.num_hidden_layers, heads)
+    heads, kv_heads = getattr(config, "num_attention_heads", None), getattr(config, "num_key_value_heads", None)
+    check_split(settings["ranks"], pipeline, config.num_hidden_layers, heads, kv_heads)
 
 
 def device_for(place: Place, asked: str) -> str:
@@ -56,8 +52,7 @@ def join(place: Place, device: str) -> None:
     os.environ["LOCAL_RANK"] = str(place.local_rank)  # transformers picks the GPU by this.
     is_local = place.leader == LOOPBACK
     if is_local:
-        interface = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        os.environ.update(LOOPBACK_VARIABLES)
     listener = None
     if is_local and not place.rank:  # Left to itself, the store listens on every interface.
         listener = socket.create_server((LOOPBACK, place.ports[0])).detach()

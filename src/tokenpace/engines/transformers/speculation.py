@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from tokenpace.engines import Progress, hub, page_cache
+from tokenpace.engines import Progress, hub
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.pairs import check_pair
 from tokenpace.engines.speculation import draft_settings, drafting, warn_of_idle_length, with_drafts
@@ -18,7 +18,7 @@ from tokenpace.engines.transformers.config import import_architecture, load_conf
 from tokenpace.engines.transformers.speculation_checks import own_method
 from tokenpace.engines.transformers.static import StaticBatches, Streamer, position_limit
 from tokenpace.errors import MeasureError
-from tokenpace.records import Case, Job, Loaded, Request, Settings, Trace, fits_context
+from tokenpace.records import Loaded, Request, Settings, Trace, fits_context
 
 # `generate` reads these from the draft model's own config, and not from its arguments. The values are its defaults.
 _DRAFT_OPTIONS = {
@@ -46,11 +46,8 @@ class Speculation:
         check_pair(self._settings, same_size_for="transformers")
         settings = draft_settings(self._settings)
         with hub.refusals(settings["model"]):
-            self._source = hub.localized(settings)
-            self._config, self._load_options = load_config(self._source)
-            if not settings.get("random_weights"):
-                page_cache.warm(weights := hub.download_weights(settings, progress), progress)
-                self._source = hub.localized(settings) if weights else settings
+            self._config, self._load_options = load_config(hub.localized(settings))
+            self._source = loading.download_weights(settings, progress)
             import_architecture(self._config)
 
     def load(self, device: str) -> None:
@@ -66,17 +63,16 @@ class Speculation:
             return StaticBatches(model, options, eos)
         if not self._asked:
             return SpeculativeBatches(model, options, eos, {})
-        method = {"assistant_model": self._draft, "num_assistant_tokens": self._tokens()}
-        if not self._draft:
+        if self._draft:
+            method = {"assistant_model": self._draft, "num_assistant_tokens": self._tokens()}
+        else:
             method = {"prompt_lookup_num_tokens": self._tokens()}
         batches = SpeculativeBatches(model, options, eos, method)
-        # Generate now, so that a model which cannot take back a draft is one input error, and not one for each case.
-        job = Job(Case(3, 3, 1), [Request([0, 0, 0], 3)])
-        batches.prepare(job)
-        batches.run(job, Stopwatch())
+        batches.try_out(tokens=3)  # Some models cannot take back a draft.
         return batches
 
     def _tokens(self) -> Any:
+        """The most tokens that are drafted in a step."""
         return self._asked and (self._asked.tokens or _DRAFT_OPTIONS["num_assistant_tokens"])
 
     def describe(self, loaded: Loaded) -> Loaded:
@@ -145,7 +141,10 @@ class _DraftCounter(Streamer):
         try:
             yield
         finally:
-            setattr(model, _PREPARE, prepare) if was_replaced else delattr(model, _PREPARE)
+            if was_replaced:
+                setattr(model, _PREPARE, prepare)
+            else:
+                delattr(model, _PREPARE)
 
     def put(self, tokens: Any) -> None:
         super().put(tokens)

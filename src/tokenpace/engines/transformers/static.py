@@ -14,7 +14,10 @@ from tokenpace.engines.tokens import token_trace
 from tokenpace.engines.transformers import devices
 from tokenpace.engines.transformers.compiling import compile_seconds
 from tokenpace.errors import MeasureError
-from tokenpace.records import Job, Request, Trace, fits_context
+from tokenpace.records import Case, Job, Request, Trace, fits_context
+
+# `generate` keeps a static cache in these attributes of the model, at the largest size that it has had.
+KEPT_BY_GENERATE = ("_cache", "_previous_max_cache_length")
 
 
 class Streamer:
@@ -37,7 +40,7 @@ class Streamer:
         pass
 
 
-class OwnLengths(StoppingCriteria):  # type: ignore[misc]
+class _RowLimits(StoppingCriteria):  # type: ignore[misc]
     """Ends each sequence at its own limit."""
 
     def __init__(self, lengths: Any) -> None:
@@ -82,7 +85,7 @@ class StaticBatches:
         }
         if len(set(limits)) > 1:
             lengths = torch.tensor(limits, device=device) + width
-            arguments["stopping_criteria"] = StoppingCriteriaList([OwnLengths(lengths)])
+            arguments["stopping_criteria"] = StoppingCriteriaList([_RowLimits(lengths)])
         return self._options | arguments
 
     def _check_context(self, width: int, steps: int) -> None:
@@ -106,6 +109,12 @@ class StaticBatches:
                     stopwatch.progress(f"batch {number + 1} of {len(self._batches)}")
                 timed.append((requests, *self._generate(arguments, stopwatch)))
         return (trace for batch in timed for trace in self._traces(*batch))
+
+    def try_out(self, tokens: int) -> None:
+        """Generate a few tokens now, so that what the model refuses is one input error, and not one for each case."""
+        job = Job(Case(tokens, tokens, 1), [Request([0] * tokens, tokens)])
+        self.prepare(job)
+        self.run(job, Stopwatch())
 
     def _generate(self, arguments: dict[str, Any], stopwatch: Stopwatch) -> tuple[float, Streamer]:
         """Run one batch. Return when it started, and the streamer that holds its steps."""
@@ -138,21 +147,19 @@ class StaticBatches:
         for row, request in enumerate(requests):
             # Tokens are counted by position, because the padding after a row's end may have the same id as EOS.
             output: list[int] = []
-            counts: dict[float, int] = {}
+            times: list[float] = []
             for time, token in ((time, token) for time, rows in steps for token in rows[row]):
                 output.append(token)
-                counts[time] = counts.get(time, 0) + 1
+                times.append(time)
                 if token in self._stops or len(output) == request.max_tokens:
                     break
-            trace = token_trace(sent, list(counts), request.ids, output, self._eos, not self._stops)
-            tick_tokens = list(counts.values()) if len(counts) < len(output) else None
-            traces.append(replace(trace, tick_tokens=tick_tokens, wasted_slots=slots - len(request.ids) - len(output)))
+            trace = token_trace(sent, times, request.ids, output, self._eos, not self._stops)
+            traces.append(replace(trace, wasted_slots=slots - len(request.ids) - len(output)))
         return traces
 
     def reset(self) -> None:
         self._batches = []
-        # A static cache is kept, or remade, at the largest size that it has had.
-        for name in ("_cache", "_previous_max_cache_length"):
+        for name in KEPT_BY_GENERATE:
             vars(self._model).pop(name, None)
         if "compile_config" in self._options:
             # Otherwise a later case gets slower code for dynamic shapes or, past torch's limit, none at all.

@@ -1,13 +1,13 @@
 """A Hugging Face checkpoint's files, and what they say of the model. No weight is read."""
 
-import json
+from contextlib import suppress
+from copy import deepcopy
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from tokenpace.engines import Progress, hub, page_cache
 from tokenpace.engines.dtypes import assumed_dtype
-from tokenpace.engines.pairs import read_json
+from tokenpace.engines.model_files import read_json, safetensors_header
 from tokenpace.engines.shape import Tensor, dimensions, shape_of
 from tokenpace.engines.tokens import id_set
 from tokenpace.errors import InputError
@@ -15,7 +15,6 @@ from tokenpace.records import ModelShape, Settings
 
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _CAST_TYPES = ("F64", "F32", "F16", "BF16")
-_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 # Keys of a config whose cache is not one key and one value of the same size for each head, layer and token.
 _UNUSUAL_CACHES = ("kv_lora_rank", "global_head_dim", "mamba_d_state", "ssm_state_size", "state_size", "conv_L_cache")
 
@@ -25,7 +24,8 @@ class Checkpoint:
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._config = read_json(hub.model_config(settings))
-        self._sizes: dict[str, Any] = self._config | (self._config.get("text_config") or {})
+        self._stated: dict[str, Any] = self._config | (self._config.get("text_config") or {})
+        self._sizes = self._stated | _with_the_familys_defaults(self._config)
         code = ["*.py"] if settings.get("trust_remote_code") else []
         # With Mistral's params.json beside them, vLLM would look for weights in Mistral's own format.
         self.folder = hub.download(settings, progress, "*.json", *code, leave_out="params.json")
@@ -44,12 +44,12 @@ class Checkpoint:
     def token_ids(self, name: str) -> set[int]:
         """The ids of a special token such as "eos", by the generation config or else the model's."""
         file, key = self.folder / "generation_config.json", f"{name}_token_id"
-        return id_set(read_json(file).get(key) if file.is_file() else None) or id_set(self._sizes.get(key))
+        return id_set(read_json(file).get(key) if file.is_file() else None) or id_set(self._stated.get(key))
 
     def kv_element_bytes(self, kv_cache: str) -> int:
         return _DTYPE_BYTES.get(self.dtype, 2) if kv_cache == "auto" else 1
 
-    def cache_bytes_a_token(self, element_bytes: int) -> int | None:
+    def cache_bytes_per_token(self, element_bytes: int) -> int | None:
         """What a token takes in the cache at most, or None if the model has layers of an unusual kind."""
         sizes = dimensions(self._sizes)
         if isinstance(sizes, str) or any(key in self._sizes for key in _UNUSUAL_CACHES):
@@ -68,22 +68,23 @@ class Checkpoint:
     def _tensors(self) -> list[Tensor]:
         """The weights as vLLM holds them, with those in floating point cast to its dtype."""
         tensors = []
-        for name, entry in (item for file in self._files for item in _safetensors_header(file).items()):
+        headers = [safetensors_header(file) for file in self._files if file.suffix == ".safetensors"]
+        for name, entry in (item for header in headers for item in header.items()):
             if name == "__metadata__" or (name == "lm_head.weight" and self._config.get("tie_word_embeddings")):
                 continue
             elements, (start, end) = prod(entry["shape"]), entry["data_offsets"]
             size = elements * _DTYPE_BYTES.get(self.dtype, 2) if entry["dtype"] in _CAST_TYPES else end - start
-            tensors.append(Tensor(name, elements if len(entry["shape"]) > 1 and not name.endswith("bias") else 0, size))
+            tensors.append(Tensor.of(name, entry["shape"], size))
         return tensors
 
 
-def _safetensors_header(file: Path) -> dict[str, Any]:
-    """The list of tensors that opens a safetensors file. A file of another format has none."""
-    if file.suffix != ".safetensors":
-        return {}
-    with file.open("rb") as opened:
-        length = int.from_bytes(opened.read(8), "little")
-        try:
-            return dict(json.loads(opened.read(min(length, _MOST_HEADER_BYTES))))
-        except (ValueError, TypeError):
-            raise InputError(f"{file} is not a safetensors file, or is damaged") from None
+def _with_the_familys_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Read the text model's config as vLLM does, through its class in transformers. It is empty if that fails.
+
+    A file leaves out what its family implies. Gemma's names a sliding window, but not the layers that have it.
+    """
+    from transformers import AutoConfig
+
+    with suppress(Exception):  # This transformers may not know the family, or may refuse a newer one's values.
+        return dict(AutoConfig.for_model(**deepcopy(config)).get_text_config().to_dict())
+    return {}

@@ -3,14 +3,12 @@
 import json
 import os
 import re
-import sys
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engines.private_server import extra_arguments, find_program, flags_of
-from tokenpace.engines.ranks import LOOPBACK
+from tokenpace.engines.ranks import LOOPBACK, LOOPBACK_VARIABLES
+from tokenpace.engines.server_command import as_words, extra_arguments, find_program, flags_of, value_of
 from tokenpace.engines.speculation import drafting
 from tokenpace.engines.vllm import INSTALL, SERVER
 from tokenpace.errors import InputError
@@ -42,17 +40,14 @@ _RESERVED_FLAGS = {flag: reason for flags, reason in _RESERVED.items() for flag 
 _BEYOND_LOOPBACK = re.compile(r"-n$|-dp|--distributed-e|--nn|--master|--data-p")
 _SPECULATION_FLAGS = {"-sc", "--speculative-config", "--spec-method", "--spec-model", "--spec-tokens"}
 _CACHE_FLAGS = {
-    *("--gpu-memory-utilization", "--device-memory-utilization"),
-    *("--kv-cache-memory-bytes", "--num-gpu-blocks-override"),
+    "--gpu-memory-utilization",
+    "--device-memory-utilization",
+    "--kv-cache-memory-bytes",
+    "--num-gpu-blocks-override",
 }
 _MOVES_WORK = re.compile(r"-(tp|pp|dcp|pcp)|--.*parallel-size|--.*offload.*")
 # vLLM would otherwise report its use to its makers, and open its processes' own sockets on every interface.
-_PRIVATE = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": LOOPBACK,
-    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"),
-}
+_PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": LOOPBACK, **LOOPBACK_VARIABLES}
 # On a GPU, vLLM starts only if this share of the memory is free, even when it is told the size of its cache.
 _LEAST_FREE_SHARE = 0.05
 
@@ -84,8 +79,8 @@ class Command:
         self.speculates = bool(self._drafting or flags & _SPECULATION_FLAGS)
         self.draft_tokens = (self._drafting.tokens or _DRAFT_TOKENS) if self._drafting else None
         self.has_own_draft = bool(flags & _SPECULATION_FLAGS)  # Its weights and its cache are of unknown size.
-        self.leaves_the_cache = self.has_own_draft or bool(flags & _CACHE_FLAGS)
-        if _value_of("--load-format", self._extra) == "dummy":
+        self.vllm_sizes_the_cache = self.has_own_draft or bool(flags & _CACHE_FLAGS)
+        if value_of(self._extra, "--load-format") == "dummy":
             raise InputError("server_args cannot hold --load-format dummy: use the setting random_weights")
         self.is_on_one_device = not any(map(_MOVES_WORK.fullmatch, flags))
         self.context_tokens = _own_context(self._extra)
@@ -122,8 +117,7 @@ class Command:
             "--enforce-eager": not settings.get("compile", True),
             "--trust-remote-code": settings.get("trust_remote_code"),
         }
-        own = [str(word) for flag, value in options.items() if value for word in (flag, value)]
-        return [self._program, "serve", str(model), *self._extra, *own, *filter(switches.get, switches)]
+        return [self._program, "serve", str(model), *self._extra, *as_words(options), *filter(switches.get, switches)]
 
     def _speculative_config(self, draft: Path | None) -> dict[str, Any]:
         method = {"method": "draft_model", "model": str(draft)} if draft else {"method": "ngram"}
@@ -144,15 +138,9 @@ class Command:
         return variables | _PRIVATE
 
 
-def _value_of(flag: str, words: list[str]) -> str | None:
-    """Return the last value that these words give a flag."""
-    split = [part for word in words for part in word.split("=", 1)]
-    return next((value for name, value in reversed(list(pairwise(split))) if name.replace("_", "-") == flag), None)
-
-
 def _own_context(words: list[str]) -> int | None:
     """Return the user's own `--max-model-len`."""
-    length = _value_of("--max-model-len", words)
+    length = value_of(words, "--max-model-len")
     if length is not None and not (length.isdecimal() and int(length) > 1):
         raise InputError(f"server_args: write --max-model-len as a plain number of tokens, and not {length}")
     return int(length) if length else None

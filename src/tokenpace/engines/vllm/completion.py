@@ -3,13 +3,12 @@
 import json
 from collections import deque
 from collections.abc import Set
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 from tokenpace.client.capture import Capture
 from tokenpace.client.events import StreamError
-from tokenpace.engines.private_server import json_events
+from tokenpace.engines.private_server import check_work, json_events
 from tokenpace.engines.speculation import with_reported_drafts
 from tokenpace.engines.tokens import token_trace
 from tokenpace.records import Request, Trace
@@ -29,7 +28,7 @@ def as_post(request: Request, stops: Set[int]) -> Request:
 
 def to_trace(capture: Capture, request: Request, eos: Set[int], ignore_eos: bool) -> Trace:
     """Build a request's trace from its captured answer."""
-    arrivals: dict[float, int] = {}
+    times: list[float] = []
     output: list[int] = []
     event: dict[str, Any] = {}
     chunks: list[int] = []  # how many tokens each held
@@ -38,12 +37,11 @@ def to_trace(capture: Capture, request: Request, eos: Set[int], ignore_eos: bool
             if choice.get("token_ids") is None:
                 raise StreamError("it sent no token ids: this vLLM is too old to have return_token_ids")
             if choice["token_ids"]:
-                arrivals[time] = arrivals.get(time, 0) + len(choice["token_ids"])
+                times += [time] * len(choice["token_ids"])
                 output += choice["token_ids"]
                 chunks.append(len(choice["token_ids"]))
-    _check_work(event.get("usage"), request, output, set() if ignore_eos else eos)
-    trace = token_trace(capture.sent, list(arrivals), request.ids, output, eos, ignore_eos)
-    trace = replace(trace, tick_tokens=list(arrivals.values()) if len(arrivals) < len(output) else None)
+    _check_usage(event.get("usage"), request, output, set() if ignore_eos else eos)
+    trace = token_trace(capture.sent, times, request.ids, output, eos, ignore_eos)
     if drafts := (event.get("metrics") or {}).get("speculative_decoding"):
         return with_reported_drafts(trace, *count_drafts(drafts, chunks, request.max_tokens), len(chunks))
     return trace
@@ -69,14 +67,11 @@ def count_drafts(drafts: dict[str, Any], chunks: list[int], max_tokens: int) -> 
     return drafted, accepted
 
 
-def _check_work(usage: dict[str, Any] | None, request: Request, output: list[int], stops: Set[int]) -> None:
+def _check_usage(usage: dict[str, Any] | None, request: Request, output: list[int], stops: Set[int]) -> None:
     """Fail a request for which the server did other work than was asked for."""
     if not (usage and output):
         raise StreamError("cut stream: it ended with no last event")
     computed = usage["prompt_tokens"] - ((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
-    if computed != len(request.ids):
-        raise StreamError(f"the server computed {computed:,} tokens of a prompt of {len(request.ids):,}")
+    check_work(request, computed, len(output), ended_at_eos=output[-1] in stops)
     if usage["completion_tokens"] != len(output):
         raise StreamError(f"the server counted {usage['completion_tokens']:,} tokens, and sent {len(output):,}")
-    if len(output) != request.max_tokens and output[-1] not in stops:
-        raise StreamError(f"the server generated {len(output):,} tokens where {request.max_tokens:,} were asked for")

@@ -1,4 +1,4 @@
-"""Which device a running vLLM is on, and how much of its memory it holds. Its API tells neither."""
+"""Finds which device a running vLLM is on, and how much of its memory it holds. Its API tells neither."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,7 @@
 """The vLLM engine: a private `vllm serve`, whose cache is sized for the work and not for the device."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import ceil
 from time import perf_counter
 from typing import Any
@@ -13,7 +13,6 @@ from tokenpace.engines.notices import Notices
 from tokenpace.engines.pairs import check_pair
 from tokenpace.engines.private_server import PrivateServerEngine
 from tokenpace.engines.speculation import draft_settings, drafting, warn_of_idle_length
-from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text, download_tokenizer
 from tokenpace.engines.vllm import completion, devices
 from tokenpace.engines.vllm.checkpoint import Checkpoint
@@ -26,13 +25,13 @@ from tokenpace.records import Conversation, Job, Loaded, Prompt, Settings, Trace
 # A start takes minutes, so sizes go up in steps that are large enough for small cases to share one server.
 _CACHE_STEP, _REQUESTS_STEP = 4096, 16
 _BLOCK_TOKENS = 128  # vLLM hands its cache out in blocks of at most so many tokens, and keeps one back.
-_SPINNING_SECONDS = 1.5  # Its processes poll each other for a second after their last step.
 
 
 class VllmEngine(PrivateServerEngine):
     """Runs jobs on a vLLM server of its own. Prompts are tokenized here, as the other engines' are."""
 
     program = "vLLM"
+    spinning_seconds = 2.0  # Its processes poll each other for a second after their last step.
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings, self._progress = settings, progress
@@ -69,9 +68,9 @@ class VllmEngine(PrivateServerEngine):
         cache_tokens = _rounded_up(blocks * _BLOCK_TOKENS, _CACHE_STEP)
         context = self._command.context_tokens or min(self._context, _rounded_up(tokens, _CACHE_STEP))
         element_bytes = self._model.kv_element_bytes(self._command.kv_cache)
-        token_bytes = [checkpoint.cache_bytes_a_token(element_bytes) for checkpoint in self._checkpoints]
+        token_bytes = [checkpoint.cache_bytes_per_token(element_bytes) for checkpoint in self._checkpoints]
         cache_bytes = sum(filter(None, token_bytes)) * (max(cache_tokens, context) + 2 * _BLOCK_TOKENS)
-        is_ours_to_size = all(token_bytes) and not self._command.leaves_the_cache
+        is_ours_to_size = all(token_bytes) and not self._command.vllm_sizes_the_cache
         slots = _rounded_up(requests, _REQUESTS_STEP)
         slots = min(slots, self._settings.get("prefill_step_size", slots))  # A step must have a token for each.
         return Sizes(slots, context, cache_bytes if is_ours_to_size else None)
@@ -85,7 +84,7 @@ class VllmEngine(PrivateServerEngine):
         if asked != "auto" and (asked == "cpu") != (self._device == "cpu"):
             self._server.stop()
             raise InputError(f"no device {asked!r} for this vLLM, which was built for another kind ({self._device})")
-        self._server.wait_until_quiet(_SPINNING_SECONDS)
+        self._server.wait_until_quiet(self.spinning_seconds)
 
     def _describe(self, load_s: float) -> Loaded:
         settings, command, model = self._settings, self._command, self._model
@@ -104,13 +103,14 @@ class VllmEngine(PrivateServerEngine):
             self.notices.no_effect("threads", "needs", needed="vLLM's build for a CPU")
         is_requantized = found["quantization"] != (model.quantization or "none")
         weights = [checkpoint.weights_bytes() for checkpoint in self._checkpoints]
+        is_sized = all(weights) and not (is_requantized or command.has_own_draft)
         return Loaded(
             settings | found,
             {"vllm": str(self.ask("/version").get("version", "unknown"))},
             load_s,
-            sum(filter(None, weights)) if all(weights) and not (is_requantized or command.has_own_draft) else None,
-            self._context - 1,  # The server wants room for the last token too.
-            devices.memory_kind(self._device),
+            weights_bytes=sum(filter(None, weights)) if is_sized else None,
+            context_tokens=self._context - 1,  # The server wants room for the last token too.
+            memory_kind=devices.memory_kind(self._device),
             vocabulary=self.text.digest,
             shape="vLLM quantized the weights as it loaded them" if is_requantized else model.shape(command.kv_cache),
             hardware=device if command.is_on_one_device and self._device != "accelerator" else None,
@@ -144,11 +144,6 @@ class VllmEngine(PrivateServerEngine):
     def meters(self) -> list[Meter]:
         memory = devices.memory_meters(self._device, self._server.processes())
         return [*memory, Growth("worker_cpu_s", self._server.cpu_seconds)]
-
-    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
-        traces = super().run(job, stopwatch)
-        self._server.wait_until_quiet(_SPINNING_SECONDS)
-        return traces
 
     def _traces(self, job: Job, captures: Sequence[Capture]) -> list[Trace]:
         pairs = zip(captures, job.requests, strict=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tokenpace.engines.shape import first_number
 from tokenpace.engines.transformers.quantization import stored_bytes
 from tokenpace.errors import MeasureError
 from tokenpace.records.profile import Part, Weights
@@ -97,8 +98,8 @@ def _part_of(model: Any, module: Any, name: str) -> Part | None:
         return "embedding"
     for patterns, text in ((_CLASSES, type(module).__name__), (_NAMES, name)):
         for part, pattern in patterns.items():
-            # DBRX's NormAttentionNorm is no norm, but a block with parts of its own.
             if pattern.search(text):
+                # DBRX's NormAttentionNorm is no norm, but a block with parts of its own.
                 return None if part == "norm" and _has_matrices(module) and module._modules else part
     return None
 
@@ -133,10 +134,6 @@ def _saved_buffers(module: Any) -> Iterator[tuple[str, Any]]:
 def _active_share(model: Any) -> float | None:
     """The share of the experts that one token uses, if the config says."""
     config = model.config.get_text_config().to_dict()
-
-    def number(*names: str) -> int:
-        return next((config[name] for name in names if type(config.get(name)) is int), 0)
-
-    active = number("num_experts_per_tok", "experts_per_token", "top_k_experts")
-    experts = number("num_local_experts", "num_experts", "n_routed_experts")
+    active = first_number(config, "num_experts_per_tok", "experts_per_token", "top_k_experts")
+    experts = first_number(config, "num_local_experts", "num_experts", "n_routed_experts")
     return active / experts if 0 < active <= experts else None

@@ -1,0 +1,30 @@
+"""Reads the parts of a model's files that describe it. Standard library only."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenpace.errors import InputError, one_line
+
+_MOST_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Read one of a model's JSON files."""
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {file}: {one_line(error)}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"cannot read {file}: it is not a JSON object")
+    return content
+
+
+def safetensors_header(file: Path) -> dict[str, Any]:
+    """Read the table of tensors that opens a safetensors file."""
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        try:
+            return dict(json.loads(opened.read(min(length, _MOST_HEADER_BYTES))))
+        except (ValueError, TypeError, RecursionError):
+            raise InputError(f"{file} is not a safetensors file, or is damaged") from None
