@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from uuid import uuid4
 
 from tokenpace.metrics.formulas import arrivals
 from tokenpace.plan.options import LoadPlan
@@ -14,11 +15,13 @@ _WARM_UP_TOKENS, _WARM_UP_ANSWER = 64, 16
 
 
 class ServerPrompts:
+    """Draws a load test's requests, with a seed that differs for each run, variant, case and trial."""
+
     def __init__(self, plan: LoadPlan, run: Run) -> None:
         self._plan = plan
         self._run = run
         # A server outlives a run and remembers its prompts, so they are new each run unless seeded on purpose.
-        self._run_seed = str(plan.seed) if "seed" in plan.model_fields_set else run.environment["date"]
+        self._run_seed = str(plan.seed) if "seed" in plan.model_fields_set else uuid4().hex
         # A resumed run repeats the trial that was cut short, and must not find its prompts in the cache.
         self._resumed = f"/{starts}" if (starts := sum(map(len, run.starts.values()))) else ""
         # Nor may one variant find another's prompts in the cache, so those that share a server are numbered.
