@@ -163,6 +163,30 @@ def test_a_cost_is_told_with_the_digits_of_its_table(steps, cell, amount):
     assert costs.cells[0] == cell and f"a million generated tokens cost {amount}, at $0.34 an hour." in said(run)
 
 
+@pytest.mark.parametrize(("seconds", "trials", "is_close"), [(0.995, 12, True), (0.5, 12, False), (0.5, 1, True)])
+def test_the_cheapest_batch_names_those_that_it_was_not_told_apart_from(seconds, trials, is_close):
+    run = race({"a": [1, 1]}, trials=0)
+    run.loaded["a"].settings["price"] = 1
+    for case, time in [(ONE, 1), (EIGHT, 8 * seconds)]:
+        for index in range(trials):
+            took = time * (1 + 0.02 * (index % 3))
+            run.add(Trial("a", case, [Trace(0, [took / 2, took], 64, 2)] * case.batch_size, index=index, cost_s=1))
+    assert "cost least at batch 8" in said(run)
+    assert ("That was not told apart from the cost at batch 1." in said(run)) == is_close
+
+
+def test_the_highest_throughput_names_the_levels_of_its_plateau():
+    cases = [Case(8, 2, concurrency=users) for users in (1, 2, 4, 8)]
+    trials = [
+        Trial("a", case, [Trace(0, [0.01, took * (1 + 0.02 * (index % 3))], 8, 2)], index=index, cost_s=1)
+        for case, took in zip(cases, (2, 1.004, 1.002, 1), strict=True)
+        for index in range(12)
+    ]
+    told = said(made_run(cases, [*trials, End()], command="load"))
+    assert re.match(r"The highest throughput is .* at concurrency 8", told)
+    assert "That was not told apart from the throughput at concurrency 2 and 4." in told
+
+
 @pytest.mark.parametrize("steps", [0, 8])
 def test_another_baseline_gives_what_a_run_with_that_baseline_would(steps):
     run = race({"a": [1], "b": [2], "c": [3]}, steps=steps)

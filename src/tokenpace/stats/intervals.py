@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from math import exp, hypot, sqrt
+from math import exp, hypot, log, sqrt
 from typing import TypedDict
 
 import numpy as np
@@ -49,6 +49,16 @@ class Estimate:
             return Figure(value=exp(self.centre), low=None, high=None)
         below, above = (min(reach, 100.0) for reach in self.reach)  # two trials can reach past any float
         return Figure(value=exp(self.centre), low=exp(self.centre - below), high=exp(self.centre + above))
+
+
+def are_apart(one: Figure, other: Figure) -> bool:
+    """Whether two independent figures differ by more than their errors together allow."""
+
+    def estimate(figure: Figure) -> Estimate:
+        value, low, high = figure["value"] or 1, figure["low"], figure["high"]
+        return Estimate(log(value), (log(value / low), log(high / value)) if low and high else None)
+
+    return estimate(one).is_apart_from(estimate(other))
 
 
 def normal_reach(deviation: float, alpha: float) -> float:

@@ -5,7 +5,7 @@ Each amount has the digits of its cell in the table, and no more.
 
 from collections.abc import Sequence
 
-from tokenpace.report.answers.speed import having, measured_rows, value, where
+from tokenpace.report.answers.speed import having, measured_rows, not_told_apart, value, where
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import dollars, number, rough
 from tokenpace.report.tables import ranked
@@ -47,7 +47,9 @@ def _costs(figures: Figures) -> str:
         )
         return f"A million generated tokens cost from {' to '.join(ends)}."
     least = f"least{where(priced[0], figures['rows'])}: " if len(priced) > 1 else ""
-    return f"A million generated tokens cost {least}{of_row(priced[0], ranked.is_rough(priced[0], figures))}."
+    close = not_told_apart(priced[0], rows, lambda row: row["metrics"][METRIC], "cost")
+    amount = of_row(priced[0], ranked.is_rough(priced[0], figures))
+    return f"A million generated tokens cost {least}{amount}. {close}".strip()
 
 
 def _within_the_slo(figures: Figures, priced: Sequence[Row]) -> str:

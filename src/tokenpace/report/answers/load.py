@@ -3,9 +3,10 @@
 from tokenpace.metrics.table import METRICS
 from tokenpace.report import tables
 from tokenpace.report.answers.capacity import server_cause
-from tokenpace.report.answers.speed import measured_rows, value, where
+from tokenpace.report.answers.speed import measured_rows, not_told_apart, value, where
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, percent, with_interval
+from tokenpace.stats.intervals import Figure
 from tokenpace.summary.capacity import is_at_highest
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import listed
@@ -23,12 +24,17 @@ def answer(figures: Figures) -> Section:
     least, most = rows[0], rows[-1]
     subject = f"The highest {_kind(most)}" if len(rows) > 1 else _kind(most).capitalize()
     headline = f"{subject} is {_told(most, everything)}."
+    close = not_told_apart(most, measured_rows(figures), _figure, "throughput")
     if levels:
-        return [Paragraph(headline + _hits(most))]
-    notes = [f"The lowest is {_told(least, everything)}." if len(rows) > 1 else "", _hits(most).strip()]
+        return [Paragraph(f"{headline} {close}".strip() + _hits(most))]
+    notes = [close, f"The lowest is {_told(least, everything)}." if len(rows) > 1 else "", _hits(most).strip()]
     if most.get("queue_growing"):
         notes += [f"The server did not keep up{where(most, everything)}.", server_cause(most)]
     return [Paragraph(headline, "title"), *([Paragraph(" ".join(filter(None, notes)))] if any(notes) else [])]
+
+
+def _figure(row: Row) -> Figure:
+    return row["metrics"][tables.leading_speed(row)]
 
 
 def _throughput(row: Row) -> float:
@@ -42,7 +48,7 @@ def _kind(row: Row) -> str:
 def _told(row: Row, rows: list[Row]) -> str:
     """A row's throughput, its place among the others, and its latencies."""
     waits = [f"{METRICS[key].label} {number(value(row, key))} ms" for key in ("ttft_ms", "tpot_ms") if value(row, key)]
-    speed = with_interval(row["metrics"][tables.leading_speed(row)], "tok/s")
+    speed = with_interval(_figure(row), "tok/s")
     return speed + where(row, rows) + (f", with {listed(waits)}" if waits else "")
 
 

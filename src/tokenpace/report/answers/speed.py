@@ -1,11 +1,12 @@
 """How fast is it? The answer where nothing is compared."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, size, with_interval
 from tokenpace.report.tables import is_unfilled
+from tokenpace.stats.intervals import Figure, are_apart
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import cases_text, upper_first, varying_sizes
 
@@ -45,6 +46,15 @@ def where(row: Row, rows: Sequence[Row]) -> str:
     case = cases_text([row["case"]], varying_sizes(one["case"] for one in rows))
     variant = f" for {row['variant']}" if any(one["variant"] != row["variant"] for one in rows) else ""
     return variant + (f" at {case}" if case else "")
+
+
+def not_told_apart(best: Row, rows: Sequence[Row], figure: Callable[[Row], Figure], what: str) -> str:
+    """Name the cases of the best row's variant that noise alone could have put behind it, if there are any."""
+    own = [row for row in rows if row["variant"] == best["variant"]]
+    others = [row for row in own if row is not best and figure(row)["value"]]
+    close = [row["case"] for row in others if not are_apart(figure(row), figure(best))]
+    cases = cases_text(close, varying_sizes(row["case"] for row in own))
+    return f"That was not told apart from the {what} at {cases}." if close else ""
 
 
 def _range(subject: str, metric: str, known: Sequence[Row], rows: Sequence[Row]) -> str:
