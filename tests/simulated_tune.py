@@ -118,7 +118,7 @@ class Simulation:
             trace = Trace(0, [turn.end for turn in own[1:]], 64, len(tokens))
             paused = {"turns": own, "prefill_only": step.prefill_only} if step.turns else {}
             place = (step.round.label, step.index, bool(step.round.alone))
-            in_final = self.truths[name].mib_in_final * (not self.run.is_racing)
+            in_final = self.truths[name].mib_in_final * (not self.run.race.is_on)
             readings = {"peak_memory_bytes": MIB * max(self.truths[name].mib, in_final)}
             yield Trial(name, CASE, [trace], *place, cost_s=own[-1].end, readings=readings, **paused)
 

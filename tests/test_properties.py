@@ -1,7 +1,6 @@
 """Seeded properties of the results reader, the option parsers and the metrics."""
 
 import json
-from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -38,15 +37,17 @@ def places(value, path=()):
     return [path] * bool(path) + [place for key, item in inner for place in places(item, (*path, key))]
 
 
-def spoiled(lines, place, junk):
-    holder = lines = deepcopy(lines)
+def spoiled(texts, place, junk):
+    """A file's text with one value changed. Only the line that holds it is parsed and written again."""
+    number = place[0]
+    holder = changed = {number: json.loads(texts[number])}
     for key in place[:-1]:
         holder = holder[key]
     if junk is ABSENT:
         del holder[place[-1]]
     else:
         holder[place[-1]] = junk
-    return "".join(json.dumps(line) + "\n" for line in lines)
+    return "\n".join([*texts[:number], *map(json.dumps, changed.values()), *texts[number + 1 :], ""])
 
 
 def every_place(lines):
@@ -67,12 +68,12 @@ def assert_reported_or_refused(text):
 
 @pytest.mark.parametrize("saved", SAVED, ids=lambda path: path.stem)
 def test_a_file_with_any_one_value_spoiled_is_reported_or_refused_by_name(saved):
-    lines = json_lines(saved)
+    texts = saved.read_text().splitlines()
 
     @settings(max_examples=100)
-    @given(st.sampled_from(every_place(lines)), st.sampled_from(JUNK))
+    @given(st.sampled_from(every_place(json_lines(saved))), st.sampled_from(JUNK))
     def check(place, junk):
-        assert_reported_or_refused(spoiled(lines, place, junk))
+        assert_reported_or_refused(spoiled(texts, place, junk))
 
     check()
 

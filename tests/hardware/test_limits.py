@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from helpers import SMOL, cli, cli_json, value
+from helpers import SMOL, cli, cli_json, scripted, value
 
 import tokenpace
 from tokenpace.errors import MeasureError
@@ -42,7 +42,7 @@ def test_limits_from_a_busy_machine_are_kept_until_it_is_calm(monkeypatch, tmp_p
 def test_a_real_run_saves_what_explains_it(monkeypatch, tmp_path):
     monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path))
     limits._cache_file("cpu", {}).write_text(json.dumps(asdict(DeviceLimits("cpu", 1e13, {"float32": 1e15}))))
-    sizes = ["-p", "16", "-g", "4", "-b", "1,2", "-n", "2"]
+    sizes = ["-p", "16", "-g", "4", "-b", "1,2", "-n", "1", "--warmup", "0"]
     summary = cli_json("run", SMOL, "--dtype", "float32", "--device", "cpu", *sizes, "-o", "run.jsonl")
     assert [row["counts"]["generated_tokens"] for row in summary["rows"]] == [4, 8]
     assert {"cpu", "gpus", "driver", "memory_bytes", "threads", "load_average"} <= summary["environment"].keys()
@@ -67,7 +67,9 @@ def test_a_probe_that_failed_is_not_repeated_until_asked(monkeypatch, tmp_path):
         assert Path("tries").read_text().count("tried") == tries
 
 
-def test_no_limits_measures_none(monkeypatch, tmp_path):
-    monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path / "cache"))
-    summary = cli_json("run", SMOL, "-p", "2", "-g", "1", "-n", "1", "--warmup", "0", "--no-limits")
-    assert summary["variants"][0]["limits"] is None and not (tmp_path / "cache").exists()
+@pytest.mark.parametrize("no_limits", [False, True])
+def test_no_limits_measures_none(monkeypatch, no_limits):
+    searches = []
+    monkeypatch.setattr("tokenpace.runner.here.find_limits", lambda *given: searches.append(given) or {})
+    assert scripted(no_limits=no_limits).to_dict()["variants"][0]["limits"] is None
+    assert len(searches) == (0 if no_limits else 1)

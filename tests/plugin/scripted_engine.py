@@ -6,7 +6,9 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 from tokenpace import InputError
@@ -49,6 +51,8 @@ def load(settings, progress):
 
 def preload(settings):
     """So that comparisons in the tests fork their workers, as real ones do."""
+    with suppress(ImportError):  # Only the tests that score have it on their path.
+        import_module("scripted_decoder")
 
 
 def is_alive(pid):
@@ -84,9 +88,8 @@ class Scripted:
                 entry |= {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "cores": sorted(os.sched_getaffinity(0))}
             with Path(self.settings["log"]).open("a") as log:
                 print(json.dumps(entry), file=log)
-        if job.case.batch_size == 13 and getattr(self.settings.get("place"), "rank", 0) == self.settings.get(
-            "faulty_rank", 0
-        ):
+        rank = getattr(self.settings.get("place"), "rank", 0)
+        if job.case.batch_size == 13 and rank == self.settings.get("faulty_rank", 0):
             self.fail(self.settings.get("fault"))
         if self.loaded.pausing:
             return [self.live_trace(request, stopwatch) for request in job.requests]
@@ -135,6 +138,8 @@ class Scripted:
                 raise KeyError(f"no layer; token {self.settings.get('load.token')}")
             case "hang":  # with the GIL held, as in a stuck library
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                ctypes.PyDLL(None).sleep(120)
+            case "stall":  # The same, but SIGTERM ends it, so a test need not wait for SIGKILL.
                 ctypes.PyDLL(None).sleep(120)
 
     def prepare(self, job):

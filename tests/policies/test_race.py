@@ -29,11 +29,11 @@ def outcomes(simulation):
 
 
 def seconds_on(simulation, name):
-    return sum(one.seconds / len(one.variants) for one in simulation.run.spent if name in one.variants)
+    return sum(one.seconds / len(one.variants) for one in simulation.run.race.spent if name in one.variants)
 
 
 def tasks_of(simulation, name):
-    return [one.task for one in simulation.run.spent if name in one.variants]
+    return [one.task for one in simulation.run.race.spent if name in one.variants]
 
 
 # A GPU's trials cannot take turns, but it is far steadier than a shared CPU.
@@ -58,7 +58,7 @@ def test_the_luck_that_picks_one_of_many_twins_is_in_no_figure():
         figures = figures_of(simulation.run)
         crowned += figures["tuning"]["best"] != "base"
         if finalist := figures["tuning"]["finalist"]:
-            own, base = (simulation.run.race_trials[list(truths).index(name)] for name in (finalist, "base"))
+            own, base = (simulation.run.race.trials[list(truths).index(name)] for name in (finalist, "base"))
             in_race.append(base.cost_s / own.cost_s)
             afresh += [one["speedup"]["value"] for one in figures["tuning"]["candidates"] if one["fresh"]]
             assert {row["variant"] for row in figures["rows"]} == {"base", finalist}
@@ -103,7 +103,7 @@ def test_a_leader_is_not_written_off_because_the_machine_was_slower_before_a_res
     truths = {"base": Made(), "best": Made(1.8), "late": Made(1.5)}
     simulation = Simulation(begun(truths, max_kl=None), truths, Machine(seed, wander=0.03))
     run = simulation.follow(most_moves=2)
-    assert {trial.variant for trial in run.race_trials} == {"base", "best"}
+    assert {trial.variant for trial in run.race.trials} == {"base", "best"}
     run.add(Spent("setup", [], 1))
     simulation.truths = {name: replace(one, speed=3 * one.speed) for name, one in truths.items()}
     simulation.follow()
@@ -141,7 +141,7 @@ def test_one_that_cannot_be_scored_wins_only_with_no_limit_on_quality():
     truths = {"base": Made(), "opaque": Made(3, kl=None)}
     assert outcomes(simulate(truths)) == {"base": "best", "opaque": "unscored"}
     unlimited = simulate(truths, max_kl=None)
-    assert outcomes(unlimited)["opaque"] == "best" and "scoring" not in {one.task for one in unlimited.run.spent}
+    assert outcomes(unlimited)["opaque"] == "best" and "scoring" not in {one.task for one in unlimited.run.race.spent}
 
 
 def test_only_what_builds_on_a_good_candidate_is_tried():
@@ -179,7 +179,7 @@ def test_slow_scoring_still_leaves_a_race():
 def test_heats_hold_only_as_many_as_fit_in_memory():
     def most_loaded(mib, **options):
         truths = {name: Made(mib=mib) for name in ["base", *"abcde"]}
-        return max(len(one.variants) for one in simulate(truths, budget=150, max_kl=None, **options).run.spent)
+        return max(len(one.variants) for one in simulate(truths, budget=150, max_kl=None, **options).run.race.spent)
 
     assert [most_loaded(1200), most_loaded(3000), most_loaded(4800), most_loaded(1, workers="alternate")] == [
         3,

@@ -3,6 +3,7 @@
 import resource
 import signal
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -12,21 +13,13 @@ from helpers import COMMAND, cli, cli_json, is_gone, json_lines, scripted, trial
 import tokenpace
 from tokenpace import InputError
 
-SLOW = [
-    "run",
-    "--engine",
-    "scripted",
-    "--set",
-    "sleep=0.1",
-    "--set",
-    "log=log",
-    "-p",
-    "8",
-    "-g",
-    "4",
-    "-o",
-    "run.jsonl",
-]
+SLOW = "run --engine scripted --set sleep=0.1 --set log=log -p 8 -g 4 -o run.jsonl".split()  # noqa: SIM905
+
+
+@cache
+def finished_run():
+    """The bytes of one ordinary results file, for the tests that only need one to work on."""
+    return scripted().path.read_bytes()
 
 
 def start(*arguments):
@@ -48,8 +41,9 @@ def test_an_interrupted_run_keeps_its_trials_and_resumes(how):
     before = Path("run.jsonl").read_text()
     assert "--resume" in warning(tokenpace.read("run.jsonl"), "incomplete")
 
-    summary = cli_json(*arguments, "--resume")
-    assert [row["trials"] for row in summary["rows"]] == [6] * 4
+    options = {"generation_tokens": 4, "batch_size": "1,2", "num_trials": 6, "vary": "model=A,B"}
+    summary = scripted({"sleep": 0.1, "log": "log"}, output="run.jsonl", resume=True, **options)
+    assert ([row["trials"] for row in summary.rows], summary.exit_code) == ([6] * 4, 0)
     assert Path("run.jsonl").read_text().startswith(before) and trials_saved("run.jsonl") == 24
 
 
@@ -74,21 +68,17 @@ def test_a_full_disk_still_prints_what_was_saved():
 
 
 def test_a_disk_with_no_room_for_the_header_is_left_as_it_was():
-    done = cli(
-        "run",
-        "--engine",
-        "scripted",
-        "-o",
-        "run.jsonl",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9)),
-    )
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))
+
+    done = cli("run", "--engine", "scripted", "-o", "run.jsonl", preexec_fn=limit)
     assert done.returncode == 2 and "cannot write run.jsonl" in done.stderr and not Path("run.jsonl").exists()
 
 
 def test_resume_names_a_setting_that_changed():
-    scripted(output="run.jsonl", price=2)
-    with pytest.raises(InputError, match=r"different plan \(price\)"):
-        scripted(output="run.jsonl", resume=True, price=3)
+    scripted({"token_s": 2}, output="run.jsonl", price=2)
+    with pytest.raises(InputError, match=r"different plan \(token_s\)"):
+        scripted({"token_s": 3}, output="run.jsonl", resume=True, price=3)
 
 
 def test_resume_adds_nothing_to_a_finished_run_and_finds_it_unnamed():
@@ -100,14 +90,14 @@ def test_resume_adds_nothing_to_a_finished_run_and_finds_it_unnamed():
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 2}, {"model": "other"}, {"warmup": 4}])
 def test_resume_refuses_a_different_plan(change):
-    before = scripted(output="run.jsonl").path.read_bytes()
+    Path("run.jsonl").write_bytes(before := finished_run())
     with pytest.raises(InputError, match="different plan"):
         scripted(output="run.jsonl", resume=True, **change)
     assert Path("run.jsonl").read_bytes() == before
 
 
 def test_resume_refuses_other_library_versions(monkeypatch):
-    lines = scripted(output="run.jsonl").path.read_bytes().splitlines(keepends=True)
+    lines = finished_run().splitlines(keepends=True)
     Path("run.jsonl").write_bytes(b"".join(lines[:-2]))
     monkeypatch.setenv("SCRIPTED_VERSION", "2")
     with pytest.raises(InputError, match="scripted was 1, now 2"):
@@ -124,7 +114,7 @@ def test_trials_on_either_side_of_an_interruption_are_not_paired():
 
 
 def test_a_file_cut_anywhere_gives_its_whole_trials():
-    content = scripted(output="run.jsonl").path.read_bytes()
+    content = finished_run()
     ends = [index for index, byte in enumerate(content) if byte == ord("\n")]
     for cut in sorted({*range(ends[0], len(content), 37), *ends}):
         Path("cut.jsonl").write_bytes(content[:cut])
@@ -151,10 +141,12 @@ def test_a_file_cut_anywhere_gives_its_whole_trials():
         (lambda text: text.replace('"name":"default"', '"name":"renamed"'), "header has no variant 'default'"),
         (lambda text: text.replace('"prompt_tokens":8', '"prompt_tokens":9', 1), "header has no such case"),
         (lambda text: text + text, "second run"),
+        (lambda text: text + '{"type":"terms","prices":{"x":1}}\n', "a price is of a variant that"),
+        (lambda text: text + '{"type":"terms","fail_if_slower":-1}\n', "negative"),
     ],
 )
 def test_a_bad_file_is_refused(spoil, message):
-    Path("bad.jsonl").write_text(spoil(scripted().path.read_text()))
+    Path("bad.jsonl").write_text(spoil(finished_run().decode()))
     with pytest.raises(InputError, match=message):
         tokenpace.read("bad.jsonl")
 
@@ -167,7 +159,7 @@ def test_a_file_saved_again_on_windows_reads_the_same():
 
 def test_nothing_is_overwritten():
     assert scripted().path != scripted().path
-    before = scripted(output="run.jsonl").path.read_bytes()
+    Path("run.jsonl").write_bytes(before := finished_run())
     with pytest.raises(InputError, match="exists"):
         scripted(output="run.jsonl")
     assert cli("report", "run.jsonl", "-o", "run.jsonl").returncode == 2

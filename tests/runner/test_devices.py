@@ -7,7 +7,7 @@ from tokenpace.cluster.devices import Device, chosen
 from tokenpace.records import Case, DeviceLimits, Placed
 from tokenpace.report.warnings import message
 from tokenpace.results.writing import ResultsFile
-from tokenpace.runner.here import Work
+from tokenpace.runner.site import Work
 from tokenpace.runner.tasks import OneCase
 from tokenpace.stats.multiplicity import paired_alpha
 from tokenpace.worker.protocol import Failed

@@ -69,7 +69,7 @@ def test_time_for_one_trial_gives_no_interval_and_says_so():
     ],
 )
 def test_a_fault_costs_one_row(fault, status, message):
-    summary = scripted({"fault": fault, "log": "log"}, batch_size="1,13,2", timeout=3)
+    summary = scripted({"fault": fault, "log": "log"}, batch_size="1,13,2", timeout=1.5 if fault == "hang" else 60)
     assert [row["status"] for row in summary.rows] == ["ok", status, "ok"]
     assert message in summary.rows[1]["message"]
     assert (summary.exit_code, value(summary.rows[1], "decode_tps")) == (1, None)

@@ -51,7 +51,7 @@ def test_scoring_comes_last_in_workers_that_time_nothing_and_saves_no_text():
 
 
 def test_max_kl_implies_quality_and_trips_on_a_high_kl_or_no_score():
-    faults = [f"name={fault} load.scoring_fault={fault}" for fault in ("segfault", "hang")]
+    faults = [f"name={fault} load.scoring_fault={fault}" for fault in ("segfault", "stall")]
     variants = ["name=base", *faults, "name=rough load.noise=0.3", "name=twin"]
     summary = scored(variants, quality=None, max_kl=0.01, timeout=3)
     assert [row["status"] for row in summary.rows] == ["ok"] * 5

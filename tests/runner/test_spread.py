@@ -125,10 +125,10 @@ def test_a_sharded_variant_has_its_node_with_all_its_gpus(cluster):
 
 def test_a_real_model_is_timed_and_scored_but_not_on_a_cpu_that_gpus_share(cluster, tiny):
     Path("prompts.txt").write_text("one two three\nfour five\n")
-    options = [tiny(), "--dataset", "prompts.txt", "-g", 4, "-b", "1,2", "-n", 2, "--vary", "attention=sdpa,eager"]
+    options = [tiny(), "--dataset", "prompts.txt", "-g", 4, "-n", 2]
     if not nvidia_smi("gpu", "name"):  # Ray's GPUs are then made up, and the model falls back to the CPU.
         assert "loaded on the CPU" in finish(start(cluster, *options), 2) and not Path("run.jsonl").exists()
-    finish(start(cluster, *options, "--device", "cpu", "--quality"), 0)
+    finish(start(cluster, *options, "-b", "1,2", "--vary", "attention=sdpa,eager", "--device", "cpu", "--quality"), 0)
     summary = tokenpace.read("run.jsonl").to_dict()
     assert {(row["status"], row["trials"], row["counts"]["requests"]) for row in summary["rows"]} == {("ok", 2, 2)}
     assert [one["kl"]["value"] for one in summary["quality"]] == [pytest.approx(0, abs=1e-5)]
@@ -171,7 +171,7 @@ def test_a_node_that_another_job_holds_is_left_alone(cluster):
 
 
 def test_ctrl_c_keeps_whole_cases_and_resuming_measures_the_rest(cluster):
-    options = [*ON_CPUS, "-b", "1,2,3", "--warmup", 0, "--set", "log=log", "--set", "sleep=0.7"]
+    options = [*ON_CPUS, "-b", "1,2,3", "--warmup", 0, "--set", "log=log", "--set", "sleep=0.5"]
     parent = start(cluster, *options, "-n", 3)
     wait_until(lambda: any(job["batch"] == 3 for job in jobs()))
     parent.send_signal(signal.SIGINT)
@@ -207,8 +207,15 @@ def test_a_tune_stays_on_one_device(cluster):
     before = max(line["started"] for line in json_lines("run.jsonl") if line["type"] == "trial")
     finish(start(cluster, *ON_CPUS, *options, "-n", 8, "--resume", command="tune"), 0)
     run = read_run(Path("run.jsonl"))
-    trials = run.all_trials(run.final.variants, run.experiment.cases[0])
+    trials = run.all_trials(run.race.final.variants, run.experiment.cases[0])
     assert len(trials) == 16 and min(trial.started for trial in trials) > before
+
+    # As if it had been begun on the second node, to which it goes back. That node's clock is a day ahead of the head's.
+    Path("run.jsonl").write_text(Path("run.jsonl").read_text().replace(f'"node":"{HEAD}"', f'"node":"{NODE}"'))
+    finish(start(cluster, *ON_CPUS, *options, "-n", 9, "--resume", command="tune"), 0)
+    summary = tokenpace.read("run.jsonl").to_dict()
+    assert [(row["hardware"]["node"], row["trials"]) for row in summary["rows"]] == [(NODE, 9)] * 2
+    assert summary["tuning"]["spent_s"] < 600
 
 
 def test_what_cannot_be_spread_is_refused_before_a_cluster_is_joined():
@@ -226,19 +233,7 @@ def test_a_run_from_one_machine_is_not_resumed_on_a_cluster():
 
 
 def test_a_node_that_dies_costs_its_case_alone(cluster):
-    options = [
-        *ON_CPUS,
-        "-b",
-        "1,2,3",
-        "-n",
-        4,
-        "--vary",
-        "token_s=0.01,0.02",
-        "--set",
-        "log=log",
-        "--set",
-        "sleep=0.3",
-    ]
+    options = [*ON_CPUS, "-b", "1,2,3", "-n", 4, "--vary", "token_s=0.01,0.02", "--set=log=log", "--set=sleep=0.3"]
     parent = start(cluster, *options)
     wait_until(lambda: sum(job["batch"] == 2 for job in jobs()) >= 5)
     cluster.kill(NODE)

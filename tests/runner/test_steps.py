@@ -65,7 +65,7 @@ def test_a_timeout_does_not_count_the_other_variants_turns():
 
 
 @pytest.mark.parametrize(
-    ("fault", "status"), [("segfault", "error"), ("exception", "out_of_memory"), ("hang", "timeout")]
+    ("fault", "status"), [("segfault", "error"), ("exception", "out_of_memory"), ("stall", "timeout")]
 )
 def test_a_fault_in_one_variants_turn_costs_only_its_row(no_orphans, fault, status):
     variants = ["name=A", f"name=B paused_fault={fault}", "name=C"]
@@ -83,7 +83,7 @@ def test_no_stopped_process_is_left_behind(no_orphans, ending, starts):
         except psutil.NoSuchProcess:
             return False
 
-    words = "run --engine scripted --set pausing=fair --vary model=A,B --interleave steps -p 8 -g 20 -n 99 --rounds 1"
+    words = "run --engine scripted --set pausing=fair --vary model=A,B --interleave steps -p 8 -g 6 -n 99 --rounds 1"
     with subprocess.Popen([*COMMAND, *words.split(), *starts], stdout=subprocess.DEVNULL) as parent:
         try:
             wait_until(is_one_stopped)

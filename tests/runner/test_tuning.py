@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import scripted_decoder
-from helpers import cli, cli_json, json_lines, require
+from helpers import cli, json_lines, require
 
 import tokenpace
 from tokenpace import InputError
@@ -58,7 +58,7 @@ def test_the_budget_is_wall_time_and_cuts_a_trial_short_without_blame(no_orphans
 
 def test_heats_take_turns_and_a_leader_that_hangs_in_one_is_dropped(no_orphans):
     settings = {"pausing": "fair", "prefill_s": 0.02}
-    variants = ["name=base token_s=0.04", "name=fast token_s=0.03", "name=hangs token_s=0.025 paused_fault=hang"]
+    variants = ["name=base token_s=0.04", "name=fast token_s=0.03", "name=hangs token_s=0.025 paused_fault=stall"]
     summary = tuned(variants, set=settings, interleave="steps", num_trials=2)
     found = candidates(summary)
     assert found["hangs"]["reason"].startswith("it hung") and summary.to_dict()["tuning"]["finalist"] == "fast"
@@ -119,10 +119,11 @@ def test_the_command_and_its_report_agree_and_keep_secrets():
     done = cli(*words)
     assert done.returncode == 0 and "Best: prefill_s=0.5, output 1.9" in done.stdout
     assert cli("report", "run.jsonl").stdout == done.stdout
-    page = tokenpace.read("run.jsonl").render("html")
+    summary = tokenpace.read("run.jsonl")
+    page = summary.render("html")
     assert "hf_secret1" not in done.stdout + done.stderr + page + Path("run.jsonl").read_text()
     assert "--max-kl none --max-memory 953.674316406MiB" in re.sub("<[^>]*>", "", page)
-    assert "load.token, which is secret" in " ".join(cli_json("report", "run.jsonl")["tuning"]["recipe_notes"])
+    assert "load.token, which is secret" in " ".join(summary.to_dict()["tuning"]["recipe_notes"])
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tokenpace.engines.ranks import Place
 
 pytestmark = pytest.mark.usefixtures("no_orphans")
 SMALL = ["-p", "16", "-g", "4", "-n", "2", "--json"]
-FAULTS = {"killed": "error", "segfault": "error", "exit": "error", "hang": "timeout"}
+FAULTS = {"killed": "error", "segfault": "error", "exit": "error", "stall": "timeout"}
 
 
 def free_port():
@@ -44,10 +44,10 @@ def launched(*commands):
 def test_a_rank_that_dies_or_hangs_costs_one_row(fault, status):
     rows = scripted({"fault": fault, "faulty_rank": 1}, ranks=2, batch_size="1,13,2", timeout=2).rows
     assert [row["status"] for row in rows] == ["ok", status, "ok"]
-    assert fault == "hang" or rows[1]["message"].startswith("rank 1 ")
+    assert fault == "stall" or rows[1]["message"].startswith("rank 1 ")
 
 
-@pytest.mark.parametrize("fault", ["segfault", "hang"])
+@pytest.mark.parametrize("fault", ["segfault", "stall"])
 def test_so_does_one_on_another_host_and_only_rank_0_speaks(fault):
     words = ["--engine=scripted", f"--set=fault={fault}", "--set=faulty_rank=2", "-b", "1,13,2", "--timeout=2", *SMALL]
     (output, _, code), *followers = launched(words, words, words)

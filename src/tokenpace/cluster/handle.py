@@ -8,14 +8,14 @@ from functools import partial
 from importlib.util import find_spec
 from io import BytesIO
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any
 
 from tokenpace.cluster.devices import Device, Need
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
 from tokenpace.records.spool import Spool
-from tokenpace.worker.process import Log, Process
+from tokenpace.worker.process import Log, Process, with_replies
 from tokenpace.worker.protocol import Call, Failed, Invoke, Reply, Value
 from tokenpace.worker.spawning import process_settings, spawn_anew
 
@@ -53,7 +53,7 @@ class Cluster:
 
         Every variant's clients use the same places, so that none is favoured.
         """
-        if not self._relay or wait([self._relay.fileno()], 0):  # It says nothing unasked, unless it has died.
+        if not self._relay or with_replies([self._relay], 0):  # It says nothing unasked, unless it has died.
             self.connect()
         return [Node(*one) for one in self._call(Invoke(_RELAY, "place", (places, variants)))]
 
@@ -81,7 +81,7 @@ class Cluster:
         assert self._relay
         self._relay.ask(call)
         self._relay.send_descriptors(*descriptors)
-        reply = self._relay.receive() if wait([self._relay.fileno()], seconds) else None
+        reply = self._relay.receive() if with_replies([self._relay], seconds) else None
         if isinstance(reply, Value):
             return reply.value
         self.close()

@@ -50,7 +50,7 @@ class Keeper:
 
         with suppress(OSError):
             os.chdir(folder)
-        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that CUDA numbers GPUs as nvidia-smi does
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # CUDA then numbers GPUs as nvidia-smi does.
         return identify(place, ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids())))
 
     def start(self, key: int, settings: dict[str, Any], who: str) -> None:

@@ -34,13 +34,15 @@ _VERDICT_SECONDS = 60  # for Ray to decide whether a silent node is dead
 
 
 @dataclass(frozen=True)
-class _Placed:
+class _KeeperOnNode:
+    """A keeper, with its node's id and address."""
+
     actor: Any
     node: str
     address: str
 
 
-_placed: list[_Placed] = []
+_keepers: list[_KeeperOnNode] = []
 _keeper_kinds: dict[str, Any] = {}  # by node, with the resources of one of its devices
 _worker_keys = count()
 
@@ -56,17 +58,17 @@ def connect(address: str) -> bool:
     return bool(addresses - {ray.util.get_node_ip_address()})
 
 
-def place(keepers: int, workers_each: int) -> list[tuple[str, str]]:
+def place(wanted: int, workers_each: int) -> list[tuple[str, str]]:
     """Spread so many keepers over the nodes, unless all are still there. Return each one's node and its address."""
-    if not (_placed and _are_alive(_placed)):
-        for one in _placed:
+    if not (_keepers and _are_alive(_keepers)):
+        for one in _keepers:
             ray.kill(one.actor)
-        _placed.clear()
+        _keepers.clear()
         # Each worker has a thread that waits for its replies and one that hands it calls.
-        options = {"num_cpus": _cpus_each(keepers), "max_concurrency": 2 * workers_each + 2}
+        options = {"num_cpus": _cpus_each(wanted), "max_concurrency": 2 * workers_each + 2}
         kind = ray.remote(scheduling_strategy="SPREAD", **options)(keeper.Keeper)
-        _placed.extend(_checked([kind.remote() for _ in range(keepers)]))
-    return [(one.node, one.address) for one in _placed]
+        _keepers.extend(_checked([kind.remote() for _ in range(wanted)]))
+    return [(one.node, one.address) for one in _keepers]
 
 
 def reserve(need: Need) -> tuple[list[Device], list[str]]:
@@ -93,18 +95,18 @@ def reserve(need: Need) -> tuple[list[Device], list[str]]:
     if len(late) == len(asked):
         what = "GPU" if with_gpus and need == "one_gpu" else "whole node"
         raise InputError(f"the Ray cluster had no {what} free within {_RESERVING_SECONDS} s: a case needs its own")
-    _placed[:] = _checked([actor for reference, (actor, _) in asked.items() if reference not in late])
-    found = ray.get([one.actor.identify.remote(place, str(Path.cwd())) for place, one in enumerate(_placed)])
-    keepers = Counter(address for _, address in asked.values())
-    found = [replace(one, shares_cpus=bool(one.gpu_ids) and keepers[one.node] > 1) for one in found]
+    _keepers[:] = _checked([actor for reference, (actor, _) in asked.items() if reference not in late])
+    found = ray.get([one.actor.identify.remote(place, str(Path.cwd())) for place, one in enumerate(_keepers)])
+    per_node = Counter(address for _, address in asked.values())
+    found = [replace(one, shares_cpus=bool(one.gpu_ids) and per_node[one.node] > 1) for one in found]
     busy = list(dict.fromkeys(asked[reference][1] for reference in late))
     return sorted(found, key=str), busy
 
 
 def renew(place: int) -> list[str] | None:
     """Put a new keeper where Ray ended one. Return the GPUs that it was given, or None if it did not start."""
-    old = _placed[place]
-    _placed[place] = new = replace(old, actor=_keeper_kinds[old.node].remote())
+    old = _keepers[place]
+    _keepers[place] = new = replace(old, actor=_keeper_kinds[old.node].remote())
     try:
         device: Device = ray.get(new.actor.identify.remote(place, str(Path.cwd())), timeout=_PLACING_SECONDS)
     except RayError:
@@ -114,11 +116,12 @@ def renew(place: int) -> list[str] | None:
 
 
 def release(places: list[int]) -> None:
+    """End these keepers, so that Ray can give their devices to other jobs."""
     for place in places:
-        ray.kill(_placed[place].actor)
+        ray.kill(_keepers[place].actor)
 
 
-def _are_alive(placed: list[_Placed]) -> bool:
+def _are_alive(placed: list[_KeeperOnNode]) -> bool:
     """Wait for Ray's verdict on every keeper. Until it has one, it would count a dead node's CPUs as free."""
     deadline = time.monotonic() + _VERDICT_SECONDS
 
@@ -145,11 +148,11 @@ def _cpus_each(keepers: int) -> float:
     return 1 / ceil(keepers / free)
 
 
-def _checked(actors: list[Any]) -> list[_Placed]:
+def _checked(actors: list[Any]) -> list[_KeeperOnNode]:
     """Wait for the actors to start, and refuse a node whose tokenpace is not this one."""
     own, deadline = keeper.installed(), time.monotonic() + _PLACING_SECONDS
     pending = {actor.describe.remote(): actor for actor in actors}
-    placed: list[_Placed] = []
+    placed: list[_KeeperOnNode] = []
     while pending:
         if not (ready := ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))[0]):
             raise InputError(f"Ray started only {len(placed)} of {len(actors)} actors within {_PLACING_SECONDS} s")
@@ -159,7 +162,7 @@ def _checked(actors: list[Any]) -> list[_Placed]:
             raise InputError(f"Ray could not start an actor: {one_line(error)}") from None
         if not (own and theirs and own[1] == theirs[1] and (own[0] == theirs[0] or None in (own[0], theirs[0]))):
             raise InputError(f"the node {address} has {_named(theirs)}, and this has {_named(own)}: install the same")
-        placed.append(_Placed(pending.pop(ready[0]), node, address))
+        placed.append(_KeeperOnNode(pending.pop(ready[0]), node, address))
     return placed
 
 
@@ -169,7 +172,7 @@ def _named(found: tuple[str | None, str] | None) -> str:
 
 def attach(number: int, settings: Settings, who: str, descriptor: int) -> None:
     """Start a worker at a keeper, and relay between it and a channel to the parent. An empty call ends it."""
-    actor, key, channel = _placed[number].actor, next(_worker_keys), Connection(descriptor)
+    actor, key, channel = _keepers[number].actor, next(_worker_keys), Connection(descriptor)
     started = actor.start.remote(key, settings, who)
 
     def pass_calls_on() -> None:

@@ -11,7 +11,7 @@ __all__ = ["Inspection", "Step", "next_score", "next_step", "next_trials"]
 
 
 def next_step(run: Run) -> Step | Inspection | None:
-    """Ask the policy that suits this run. Quality is scored once all has been timed."""
+    """Return the run's next step. Quality is scored once all has been timed."""
     return next_trials(run) or next_score(run)
 
 
@@ -20,7 +20,8 @@ def next_score(run: Run) -> Inspection | None:
 
 
 def next_trials(run: Run) -> Step | Inspection | None:
-    must_alternate = run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
+    """Ask the policy that suits this run what to time next."""
+    must_alternate = alternating.is_required(run)
     if run.experiment.is_search:
         return search.next_step(run, one_at_a_time=must_alternate)
     if run.experiment.command == "profile":

@@ -10,6 +10,11 @@ ALTERNATING_ROUNDS = 4
 _FIRST_LABEL = 1000
 
 
+def is_required(run: Run) -> bool:
+    """Whether --workers says to load one variant at a time, or the run has found that it must."""
+    return run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
+
+
 def next_step(run: Run) -> Step | None:
     for round, case in remaining(run, rounds(run)):
         variants = [name for name in run.working(case) if name == round.alone]

@@ -44,16 +44,21 @@ def trials_due(run: Run, round: Round) -> int:
     return ceil((run.budget.num_trials or 0) * (round.number + 1) / round.total)
 
 
+def seconds_due(run: Run, round: Round) -> float:
+    """This round's share of a case's --max-time."""
+    return run.budget.max_time / round.total / (len(run.experiment.variants) if round.alone else 1)
+
+
 def round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round) -> bool:
     """Whether these variants have had this round's share of the case's whole trials."""
     budget, rows = run.budget, [run.trials(name, case) for name in variants]
     if budget.num_trials:
         return min(map(len, rows)) >= trials_due(run, round)
     if not round.alone and all(rows) and seconds_spent(run, variants, case) >= budget.max_time:
-        return True  # even in an early round, if trials are long
+        return True  # With long trials, that may be so in an early round.
     count = min(sum(trial.round == round.label for trial in row) for row in rows)
     is_balanced = count > 0 and (bool(round.alone) or count % 2 == 0)
-    share = budget.max_time / round.total / (len(run.experiment.variants) if round.alone else 1)
+    share = seconds_due(run, round)
     if count >= MOST_TRIALS / round.total or (is_balanced and seconds_spent(run, variants, case, round) >= share):
         return True
     if len(variants) > 1:

@@ -24,12 +24,14 @@ def may_compile(settings: Settings) -> bool:
 
 
 class Costs:
+    """Estimates, in seconds of wall time, from what the tune has taken so far."""
+
     def __init__(self, standings: Standings) -> None:
         self._standings = standings
         self._run = run = standings.run
         assert run.budget.budget
         self.budget = run.budget.budget
-        self.left = self.budget - min(_CLOSING_SECONDS, self.budget / 20) - sum(one.seconds for one in run.spent)
+        self.left = self.budget - min(_CLOSING_SECONDS, self.budget / 20) - sum(one.seconds for one in run.race.spent)
 
     def trials(self, names: Sequence[str]) -> float:
         """One trial of each of these candidates."""
@@ -56,7 +58,7 @@ class Costs:
         usual = median(self._of_others("screening") or [self.restart([baseline]) + self.trials([baseline])])
         compiling = max((one.seconds for one in self._run.compilations), default=_ASSUMED_COMPILING_SECONDS)
         expected = usual + compiling * bool(self._standings.settings(name).get("compile"))
-        return max(expected, _MORE_THAN_LAST_TIME * self.spent_on("screening", name))  # if that one was cut short
+        return max(expected, _MORE_THAN_LAST_TIME * self.spent_on("screening", name))  # That one was cut short.
 
     def scoring(self) -> float:
         """Scoring one more candidate. The baseline's time is an upper bound, as it also writes the text."""
@@ -64,12 +66,13 @@ class Costs:
 
     def spent_on(self, task: Task, name: str) -> float:
         """The longest that this task has taken for a candidate."""
-        return max((one.seconds for one in self._run.spent if (one.task, one.variants) == (task, [name])), default=0)
+        own = (one for one in self._run.race.spent if (one.task, one.variants) == (task, [name]))
+        return max((one.seconds for one in own), default=0)
 
     def _of_others(self, task: Task) -> list[float]:
-        """The baseline's first moves also pay for imports and downloads, and so say little of the others'."""
+        """What this task has taken, apart from the baseline's, which also paid for imports and downloads."""
         baseline = [self._standings.baseline]
-        return [one.seconds for one in self._run.spent if one.task == task and one.variants != baseline]
+        return [one.seconds for one in self._run.race.spent if one.task == task and one.variants != baseline]
 
     def after_the_race(self) -> float:
         """What the race must leave, to score its winner and for the final."""
@@ -87,7 +90,7 @@ class Costs:
     def final_seconds(self, names: list[str]) -> float:
         """The time for a final's trials, with any that it has had."""
         run = self._run
-        goes_on = run.final and run.final.variants == names
+        goes_on = run.race.final and run.race.final.variants == names
         had = sum(trial.cost_s for trial in run.all_trials(names, self._standings.case)) if goes_on else 0
         wanted = max(self._final_trials(names), run.budget.max_time, _AMPLE_FINAL_TRIALS * self.trials(names))
         return min(wanted, had + _SHARE_IN_TRIALS * max(0, self.left))

@@ -24,11 +24,11 @@ def narrowed(run: Run, names: list[str]) -> Run:
 
 def as_comparison(run: Run) -> Run:
     """A tune seen as a comparison of its finalists, with the final's budget."""
-    names = run.final.variants if run.final else run.experiment.names[:1]
+    names = run.race.final.variants if run.race.final else run.experiment.names[:1]
     view = narrowed(run, names)
-    if run.final:
+    if run.race.final:
         trials = run.budget.num_trials or (TRIALS_FOR_A_ROW if len(names) == 1 else None)
-        view.budget = replace(run.budget, max_time=run.final.seconds, num_trials=trials)
+        view.budget = replace(run.budget, max_time=run.race.final.seconds, num_trials=trials)
     return view
 
 

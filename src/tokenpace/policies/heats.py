@@ -19,7 +19,7 @@ _TURN_SECONDS = 0.05  # longer than in a comparison, so that what a hand-over co
 
 def continued(standings: Standings, costs: Costs, seconds: float) -> Step | None:
     """The next step of the latest heat, if it has more that fit in so many seconds."""
-    trials = standings.run.race_trials
+    trials = standings.run.race.trials
     label = trials[-1].round
     own = [trial for trial in trials if trial.round == label]
     members = sorted({trial.variant for trial in own})
@@ -36,7 +36,7 @@ def begun(standings: Standings, costs: Costs, seconds: float) -> Step | None:
     """The first step of a new heat, if the leader has rivals and a heat fits in so many seconds."""
     if not (rivals := standings.rivals()):
         return None
-    leader, label = standings.ranked[0], 1 + max(trial.round for trial in standings.run.race_trials)
+    leader, label = standings.ranked[0], 1 + max(trial.round for trial in standings.run.race.trials)
     if standings.must_run_alone([leader, rivals[0]]):
         choices = [[min(rivals[0], leader, key=lambda name: _heats_run(standings.run, name))]]
     else:
@@ -49,7 +49,7 @@ def begun(standings: Standings, costs: Costs, seconds: float) -> Step | None:
 
 
 def _heats_run(run: Run, name: str) -> int:
-    return len({trial.round for trial in run.race_trials if trial.variant == name})
+    return len({trial.round for trial in run.race.trials if trial.variant == name})
 
 
 def _length(standings: Standings, costs: Costs, members: Sequence[str]) -> int:

@@ -61,10 +61,9 @@ def _round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round, 
         return False
     profiled = [one for name in variants for one in run.part_times(name, case) if one.round == round.label]
     spent = budget.seconds_spent(run, variants, case, round) + sum(one.cost_s for one in profiled)
-    share = run.budget.max_time / round.total / (len(run.experiment.variants) if round.alone else 1)
     count = len(profiled) // len(variants)
     is_precise = count >= budget.LEAST_TRIALS and all(row_is_precise(run, name, case) for name in variants)
-    return spent >= share or count >= budget.MOST_TRIALS / round.total or is_precise
+    return spent >= budget.seconds_due(run, round) or count >= budget.MOST_TRIALS / round.total or is_precise
 
 
 def _turn_plan(run: Run, variants: Sequence[str], case: Case) -> TurnPlan | None:

@@ -15,12 +15,12 @@ from tokenpace.policies.step import Inspection, Round, Step
 from tokenpace.records import Run
 from tokenpace.records.tuning import Final, Task
 
-# Shares of the budget.
-_FOR_HEATS = 0.2  # kept back from the candidates that build on others
-_TO_LOAD = 0.15
-_TO_COMPILE = 0.25
-_TO_HANG = 0.05  # at the least
-_TO_WARM_UP = 0.03  # beyond a trial's time
+# These are shares of the budget.
+_HEATS_SHARE = 0.2  # kept back from the candidates that build on others
+_LOADING_SHARE = 0.15
+_COMPILING_SHARE = 0.25
+_HANGING_SHARE = 0.05  # at the least
+_WARM_UP_SHARE = 0.03  # beyond a trial's time
 
 _TOO_SLOW = 2.5  # times the trial of a candidate that is known to be good
 _HUNG = 3  # times what the same work took before
@@ -50,6 +50,7 @@ class Move:
 
 
 def next_move(run: Run) -> Move | Final | None:
+    """Return a tune's next move, or the record that ends its race, or None at its end."""
     standings = Standings(run)
     costs, baseline = Costs(standings), standings.baseline
     if standings.has_no_reference:
@@ -58,9 +59,9 @@ def next_move(run: Run) -> Move | Final | None:
         return Move("screening", _screening(standings, baseline), costs.left) if costs.left > 0 else None
     if standings.awaits_score(baseline) and costs.left > 0:
         return Move("scoring", _scoring(standings, baseline), costs.left)
-    if run.is_racing and (move := _next_of_race(standings, costs)):
+    if run.race.is_on and (move := _next_of_race(standings, costs)):
         return move
-    if run.is_racing or not run.final or any(name in standings.bars for name in run.final.variants[1:]):
+    if run.race.is_on or not run.race.final or any(name in standings.bars for name in run.race.final.variants[1:]):
         return _score_the_winner(standings, costs) or _final(standings, costs)
     return _next_of_final(standings, costs) or _score_the_frugal(standings, costs)
 
@@ -76,7 +77,7 @@ def _next_of_race(standings: Standings, costs: Costs) -> Move | None:
     for name in filter(standings.is_suspect, standings.ranked[:1]):
         if move := _score(standings, costs, name, spare + costs.scoring()):  # That time was kept for it.
             return move
-    if move := _build_on(standings, costs, untried, spare, kept=_FOR_HEATS * costs.budget):
+    if move := _build_on(standings, costs, untried, spare, kept=_HEATS_SHARE * costs.budget):
         return move
     if step := heats.begun(standings, costs, spare):
         return _heat(step, costs, spare)
@@ -98,15 +99,15 @@ def _screen(standings: Standings, costs: Costs, name: str, seconds: float) -> Mo
     is_paced = bool(standings.cleared) and not may_compile(standings.settings(name))
     trial = _TOO_SLOW * max(costs.trials([pace]) for pace in paces or [standings.baseline]) + _SLACK_SECONDS
     if not is_paced:
-        trial += (_TO_COMPILE if may_compile(standings.settings(name)) else _TO_LOAD) * costs.budget
+        trial += (_COMPILING_SHARE if may_compile(standings.settings(name)) else _LOADING_SHARE) * costs.budget
     screening = replace(
         _screening(standings, name),
         trial_seconds=trial,
-        warm_up_seconds=trial + _TO_WARM_UP * costs.budget,
+        warm_up_seconds=trial + _WARM_UP_SHARE * costs.budget,
         is_paced=is_paced,
         most_weights=standings.max_memory or inf,
     )
-    loading = max(_TO_LOAD * costs.budget, _HUNG * costs.restart([standings.baseline]) + _SLACK_SECONDS)
+    loading = max(_LOADING_SHARE * costs.budget, _HUNG * costs.restart([standings.baseline]) + _SLACK_SECONDS)
     return Move("screening", screening, seconds, loading)
 
 
@@ -130,7 +131,7 @@ def _score(standings: Standings, costs: Costs, name: str, seconds: float) -> Mov
     if not standings.awaits_score(name) or seconds <= costs.scoring():
         return None
     before = costs.spent_on("scoring", standings.baseline) + costs.spent_on("screening", name)
-    return Move("scoring", _scoring(standings, name), seconds, max(_HUNG * before, _TO_LOAD * costs.budget))
+    return Move("scoring", _scoring(standings, name), seconds, max(_HUNG * before, _LOADING_SHARE * costs.budget))
 
 
 def _heat(step: Step, costs: Costs, spare: float) -> Move:
@@ -139,10 +140,10 @@ def _heat(step: Step, costs: Costs, spare: float) -> Move:
 
 
 def _patience(step: Step, costs: Costs) -> float:
-    """A screening held a loading, a warm-up and a trial, so no one call should take much longer than it did."""
+    """How long to wait for any one call: a few times a screening, which held a loading, a warm-up and a trial."""
     longest = max(max(costs.spent_on("screening", name), costs.trials([name])) for name in step.variants)
     together = costs.restart(step.variants)  # They load at once, so the first may wait for all.
-    return max(_HUNG * (max(longest, together) + _SLACK_SECONDS), _TO_HANG * costs.budget)
+    return max(_HUNG * (max(longest, together) + _SLACK_SECONDS), _HANGING_SHARE * costs.budget)
 
 
 def _score_the_winner(standings: Standings, costs: Costs) -> Move | None:

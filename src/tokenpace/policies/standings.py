@@ -8,6 +8,7 @@ from typing import Literal
 
 from tokenpace.metrics.comparable import phases_differ
 from tokenpace.metrics.table import METRICS
+from tokenpace.policies import alternating
 from tokenpace.records import ModelShape, Run, Settings, Trial
 from tokenpace.stats.quality import Quality, is_over, quality
 from tokenpace.stats.race import race_speeds
@@ -38,9 +39,9 @@ class Standings:
         self.max_kl: float | None = options["max_kl"]
         self.max_memory: int | None = options["max_memory"]
         self.builds_on: dict[str, list[str]] = options["builds_on"]
-        self.speeds = race_speeds(run.race_trials, self.goal, run.race_resumed_at)
+        self.speeds = race_speeds(run.race.trials, self.goal, run.race.resumed_at)
         # Each candidate's first trial, which is its screening.
-        self.screened: dict[str, Trial] = {trial.variant: trial for trial in reversed(run.race_trials)}
+        self.screened: dict[str, Trial] = {trial.variant: trial for trial in reversed(run.race.trials)}
         self.scores = {name: quality(run, name) for name in run.experiment.names} if options.get("quality") else {}
 
     @cached_property
@@ -91,8 +92,8 @@ class Standings:
     @cached_property
     def _peaks(self) -> dict[str, float]:
         peaks: dict[str, float] = {}
-        run = self.run
-        for trial in (*run.race_trials, *run.superseded_trials, *run.all_trials(run.experiment.names, self.case)):
+        run, race = self.run, self.run.race
+        for trial in (*race.trials, *race.superseded_trials, *run.all_trials(run.experiment.names, self.case)):
             if peak := trial.readings.get("peak_memory_bytes"):
                 peaks[trial.variant] = max(peak, peaks.get(trial.variant, 0))
         return peaks
@@ -109,8 +110,7 @@ class Standings:
         )
 
     def must_run_alone(self, pair: Sequence[str]) -> bool:
-        is_told = self.run.experiment.options.get("workers") == "alternate" or self.run.has_notice("alternating")
-        return is_told or not self.fit_together(pair, _MOST_MEMORY_FOR_A_PAIR)
+        return alternating.is_required(self.run) or not self.fit_together(pair, _MOST_MEMORY_FOR_A_PAIR)
 
     @property
     def has_no_reference(self) -> bool:

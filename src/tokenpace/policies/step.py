@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import Literal
 
 from tokenpace.metrics.slo import Slo
 from tokenpace.records import Case, Run, TurnPlan
@@ -46,7 +47,7 @@ class Inspection:
     It must end in a record for each variant, or else the policy would ask for it again.
     """
 
-    task: str  # the module in `runner/` whose `inspect(executor, inspection)` does it
+    task: Literal["scoring", "profiling", "screening"]  # `runner/here.py` names the function that does each
     variants: list[str]
     case: Case
     round: Round

@@ -18,7 +18,7 @@ WORK_OPTIONS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Experiment:
-    """What is measured. A results file can be resumed only by an equal experiment."""
+    """What is measured. `results/matching.py` says which experiments can resume each other's files."""
 
     command: CommandName
     options: dict[str, Any]  # those of the plan that bear on the figures, by their names there

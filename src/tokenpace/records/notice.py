@@ -1,4 +1,4 @@
-"""A warning, as data. `report/warnings.py` puts it into words."""
+"""A warning, as data. `report/warnings/` puts it into words."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -13,9 +13,10 @@ from tokenpace.records.placed import Placed
 from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.quality import Rescore, Score
 from tokenpace.records.spool import Spool
+from tokenpace.records.terms import Terms
 from tokenpace.records.trace_log import TraceLog
 from tokenpace.records.trial import Trial
-from tokenpace.records.tuning import Final, Spent
+from tokenpace.records.tuning import Final, Race, Spent
 from tokenpace.records.work import Case
 
 FORMAT = 3
@@ -78,7 +79,7 @@ class End:
 
 
 _Measured = Loaded | Trial | Compilation | WarmUp | PartTimes | OperatorTimes | Score | Failure | Notice
-_Course = Retry | Rescore | Budget | Spent | Final | Placed | End  # how the run itself went on
+_Course = Retry | Rescore | Budget | Terms | Spent | Final | Placed | End  # how the run itself went on
 Record = _Measured | _Course
 
 
@@ -101,13 +102,7 @@ class Run:
         self.retried_cases: set[Case] = set()
         self.operator_times: dict[tuple[str, Case], OperatorTimes] = {}
         self.finished = False
-        # A tune's trials choose its winner until a final begins. They would flatter it, so no row is made of them.
-        self.is_racing = header.experiment.command == "tune"
-        self.race_trials: list[Trial] = []
-        self.race_resumed_at: list[int] = []  # how many trials it had each time
-        self.final: Final | None = None
-        self.superseded_trials: list[Trial] = []  # those of its earlier finals
-        self.spent: list[Spent] = []
+        self.race = Race(is_on=header.experiment.command == "tune")
         # How far the run has come since its budget last changed, which spares a policy a search from the start.
         self.latest_trial: Trial | None = None
         self.latest_case: Case | None = None
@@ -122,34 +117,24 @@ class Run:
             self.add(record)
 
     def add(self, record: Record) -> None:
-        self.finished = isinstance(record, End)
+        """Take in the next record of the results file."""
+        if not isinstance(record, Terms):  # New terms leave nothing more to measure.
+            self.finished = isinstance(record, End)
         match record:
             case Loaded():
                 self.loaded.setdefault(record.variant, record)
                 self.starts.setdefault(record.variant, []).append(record.start)
                 self._failures.pop((record.variant, None), None)
-            case Trial() if self.is_racing:
-                self.race_trials.append(record)
+            case Trial() if self.race.is_on:
+                self.race.trials.append(record)
                 self._set_final(None)
+            case Trial():
+                self._add_trial(record)
             case Final():
-                self.is_racing = False
+                self.race.is_on = False
                 self._set_final(record)
             case Spent():
-                self.spent.append(record)
-                if record.task == "setup" and self.race_trials:
-                    self.race_resumed_at.append(len(self.race_trials))
-            case Trial(partial=True):
-                self._add_case(record.case)
-                self._requests_sent[record.variant] += _first_turns(record)
-                parts = self._partial_trials.setdefault((record.variant, record.case), [])
-                parts.append(self._with_earlier_parts(record))
-            case Trial():
-                self._add_case(record.case)
-                self._requests_sent[record.variant] += _first_turns(record)
-                record = self._with_earlier_parts(record)
-                trials = self._stepped_trials if record.turns else self._trials
-                trials.setdefault((record.variant, record.case), []).append(record)
-                self.latest_trial, self.latest_case = record, record.case
+                self.race.spend(record)
             case PartTimes():
                 self._part_times.setdefault((record.variant, record.case), {})[record.round, record.index] = record
             case OperatorTimes():
@@ -163,25 +148,13 @@ class Run:
                 self._failures[record.variant, record.case] = record
                 self.latest_case = record.case or self.latest_case
             case Retry():
-                self.is_racing = self.experiment.command == "tune"
-                self._failures.pop((record.variant, None), None)
-                self._failures.pop((record.variant, record.case), None)
-                if not record.keeps_trials:
-                    self._trials.pop((record.variant, record.case), None)
-                if self.experiment.options.get("ray"):  # Another device compiles all over again.
-                    row = (record.variant, record.case)
-                    self.compilations = [one for one in self.compilations if (one.variant, one.case) != row]
-                self.placed.pop(record.case, None)
-                self.retried_cases.add(record.case)
-                self._stepped_trials.pop((record.variant, record.case), None)
-                self._partial_trials.pop((record.variant, record.case), None)
-                self._part_times.pop((record.variant, record.case), None)
-                self.operator_times.pop((record.variant, record.case), None)
-                self.latest_trial = self.latest_case = None
+                self._forget_row(record)
+                self._reopen()
             case Budget():
                 self.budget = record
-                self.is_racing = self.experiment.command == "tune"
-                self.latest_trial = self.latest_case = None
+                self._reopen()
+            case Terms():
+                self._set_terms(record)
             case Notice():
                 self.notices.append(record)
             case Score():
@@ -194,15 +167,51 @@ class Run:
             case End():
                 self.limits = self.limits | (record.limits or {})
 
+    def _add_trial(self, trial: Trial) -> None:
+        self._add_case(trial.case)
+        self._requests_sent[trial.variant] += sum(trace.turn in (None, 1) for trace in trial.traces)
+        trial = self._with_earlier_parts(trial)
+        trials = self._partial_trials if trial.partial else self._stepped_trials if trial.turns else self._trials
+        trials.setdefault((trial.variant, trial.case), []).append(trial)
+        if not trial.partial:
+            self.latest_trial, self.latest_case = trial, trial.case
+
+    def _forget_row(self, retry: Retry) -> None:
+        row = (retry.variant, retry.case)
+        self._failures.pop((retry.variant, None), None)
+        for by_row in (self._failures, self._stepped_trials, self._partial_trials, self._part_times):
+            by_row.pop(row, None)
+        self.operator_times.pop(row, None)
+        if not retry.keeps_trials:
+            self._trials.pop(row, None)
+        if self.experiment.options.get("ray"):  # Another device compiles all over again.
+            self.compilations = [one for one in self.compilations if (one.variant, one.case) != row]
+        self.placed.pop(retry.case, None)
+        self.retried_cases.add(retry.case)
+
+    def _reopen(self) -> None:
+        """Make the policy look at the whole run again, and a tune at its race."""
+        self.race.is_on = self.experiment.command == "tune"
+        self.latest_trial = self.latest_case = None
+
     def _set_final(self, final: Final | None) -> None:
         """Note a tune's final. An earlier one's trials no longer count, unless it was between the same candidates."""
-        if final and not (self.final and self.final.variants == final.variants):
+        earlier, self.race.final = self.race.final, final
+        if final and earlier and final.variants == earlier.variants:
+            return
+        if final:
             self.starts |= {name: self.starts[name][-1:] for name in final.variants}
-        if self.final and not (final and self.final.variants == final.variants):
-            self.superseded_trials += self.all_trials(self.final.variants, self.experiment.cases[0])
+        if earlier:
+            self.race.superseded_trials += self.all_trials(earlier.variants, self.experiment.cases[0])
             self._trials, self._stepped_trials = {}, {}
             self.latest_trial = self.latest_case = None
-        self.final = final
+
+    def _set_terms(self, terms: Terms) -> None:
+        self.header = replace(self.header, experiment=terms.applied_to(self.header.experiment))
+        self.experiment = terms.applied_to(self.experiment)
+        self.loaded = {
+            name: replace(one, settings=terms.priced(name, one.settings)) for name, one in self.loaded.items()
+        }
 
     def _add_case(self, case: Case | None) -> None:
         """List a level that a search has tried among the cases, in order of level."""
@@ -270,12 +279,20 @@ class Run:
 
     def has_trials(self, variant: str | None = None) -> bool:
         """Whether this variant, or any, has been measured at all."""
-        names = chain((name for name, _ in self._trials), (trial.variant for trial in self.race_trials))
+        names = chain((name for name, _ in self._trials), (trial.variant for trial in self.race.trials))
         return any(variant in (None, name) for name in names)
 
     def has_notice(self, code: str) -> bool:
         return any(notice.code == code for notice in self.notices)
 
+    @property
+    def race_trials(self) -> list[Trial]:
+        return self.race.trials
 
-def _first_turns(trial: Trial) -> int:
-    return sum(trace.turn in (None, 1) for trace in trial.traces)
+    @property
+    def final(self) -> Final | None:
+        return self.race.final
+
+    @property
+    def spent(self) -> list[Spent]:
+        return self.race.spent

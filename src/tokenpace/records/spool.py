@@ -13,10 +13,10 @@ Extent = tuple[int, int]  # an offset in a spool, and a size
 
 
 class Spool:
-    """It is appended to, and read at any place. Its file is made when first needed, and goes when this object does."""
+    """Bytes to append to and read at any place. Their file is made when first needed, and goes with this object."""
 
     def __init__(self, is_shared: bool = False) -> None:
-        """A shared one may be pickled, for another process to read while this one keeps it."""
+        """Make an empty spool. A shared one may be pickled, for another process to read while this one keeps it."""
         self._is_shared = is_shared
         self._path: Path | None = None  # at which another process finds it
         self._size = 0

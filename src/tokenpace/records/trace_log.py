@@ -88,7 +88,7 @@ class TraceLog(Sequence[Trace]):
     """Traces that can be added to, of which only the latest few stay in memory."""
 
     def __init__(self, traces: Iterable[Trace] = (), spool: Spool | None = None) -> None:
-        """Several may share a spool, so that a long sweep does not hold a file open for each trial."""
+        """Begin a log. Several may share a spool, so that a long sweep does not hold a file open for each trial."""
         self._spool = spool or Spool()
         self._blocks: list[_Block] = []
         self._starts = [0]  # the index of each block's first trace, and then that of the first in memory

@@ -52,6 +52,11 @@ class Trial:
     # Metrics that were already worked out, since a policy asks for them again after every trial. It is not saved.
     cache: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
+    @property
+    def compile_s(self) -> float:
+        """The seconds that it spent compiling. A trial with any is a warm-up, and gives no figure."""
+        return self.readings.get("compile_s", 0)
+
 
 def merge_trials(parts: Sequence[Trial]) -> Trial:
     """Merge what several processes recorded of one job."""

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from tokenpace.records import Budget, Case, End, Failure, Header, Loaded, ModelShape, Placed, Record, Run, Trial, WarmUp
 from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.records.quality import Score
+from tokenpace.records.terms import Terms
 from tokenpace.records.tuning import Final, Spent
 from tokenpace.results.profile_checks import check_profile
 from tokenpace.results.tuning_checks import check_tuning_header, check_tuning_record
@@ -82,6 +83,10 @@ def check_record(record: Record, run: Run) -> None:
         case Budget():
             _check_amounts(astuple(record))
             check_tuning_record(record, run)
+        case Terms():
+            if not record.prices.keys() <= set(run.experiment.names):
+                raise ValueError("a price is of a variant that the header does not have")
+            _check_amounts([record.fail_if_slower, record.fail_if_memory_grows, *record.prices.values()])
         case Spent() | Final():
             check_tuning_record(record, run)
         case End() | Placed():

@@ -5,7 +5,7 @@ from typing import Any
 Line = dict[str, Any]
 
 _BUDGET_OPTIONS = ("num_trials", "precision", "max_time", "rounds")
-_DEFAULT_PRECISION = 0.02  # format 1 saved the default as if it had been asked for
+_DEFAULT_PRECISION = 0.02  # Format 1 saved the default as if it had been asked for.
 _READINGS = {
     "usage": {
         "wall": "wall_s",

@@ -1,6 +1,7 @@
 """Reading a results file."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
@@ -14,7 +15,12 @@ from tokenpace.results.migration import migrated
 _MAX_HEADER_BYTES = 16 << 20
 _OPENING = b'{"type":"header",'
 _KINDS = {kind.__name__.lower(): kind for kind in (Header, *get_args(Record))}
-_READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
+
+
+@cache
+def _reader(kind: str) -> TypeAdapter[Any]:
+    """Build a kind's reader when it is first needed, so that a command which reads no file starts sooner."""
+    return TypeAdapter(_KINDS[kind])
 
 
 def _refuse_constant(name: str) -> None:
@@ -23,7 +29,7 @@ def _refuse_constant(name: str) -> None:
 
 def _decode(line: bytes) -> Any:
     data = json.loads(line, parse_constant=_refuse_constant)
-    if not isinstance(data, dict) or data.get("type") not in list(_READERS):
+    if not isinstance(data, dict) or data.get("type") not in list(_KINDS):
         raise ValueError("unknown record type")
     if data["type"] == "header" and isinstance(data.get("format"), int) and data["format"] > FORMAT:
         raise InputError(f"has format {data['format']}, and this tokenpace reads up to {FORMAT}: upgrade it")
@@ -31,7 +37,7 @@ def _decode(line: bytes) -> Any:
         data = migrated(data)
     except (KeyError, TypeError, AttributeError):
         raise ValueError("a field is missing, or of the wrong kind") from None
-    return _READERS[data["type"]].validate_python(data)
+    return _reader(data["type"]).validate_python(data)
 
 
 def read_header(file: BinaryIO, path: Path) -> Header:

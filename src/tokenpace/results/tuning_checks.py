@@ -54,7 +54,7 @@ def check_tuning_record(record: Spent | Final | Budget, run: Run) -> None:
     if not set(record.variants) <= set(names):
         raise ValueError("the header has no such candidate")
     if isinstance(record, Final):
-        raced = {trial.variant for trial in run.race_trials if not trial.turns}
+        raced = {trial.variant for trial in run.race.trials if not trial.turns}
         is_pair = len(set(record.variants)) == len(record.variants) <= 2
         if not (is_pair and record.variants[:1] == names[:1] and set(record.variants) <= raced):
             raise ValueError("a final is between the baseline and one other that raced")

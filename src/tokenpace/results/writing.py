@@ -13,8 +13,9 @@ from time import strftime
 from typing import Any, BinaryIO
 
 from tokenpace.errors import InputError
-from tokenpace.records import Experiment, Header, Notice, Record, Run, Trial
-from tokenpace.results.reading import read_header, read_records
+from tokenpace.records import Header, Notice, Record, Run, Trial
+from tokenpace.results.matching import differences
+from tokenpace.results.reading import read_records
 
 DEFAULT_FOLDER = Path("tokenpace-results")
 
@@ -43,41 +44,6 @@ def _encode(record: Header | Record) -> Iterator[bytes]:
         yield from (b"," * bool(number) + _json(trace) for number, trace in enumerate(traces))
         yield b"]"
     yield b"}\n"
-
-
-def _differences(saved: Header, new: Header) -> list[str]:
-    """What keeps the new header's run from going on where the saved one stopped."""
-    before, now = saved.experiment, new.experiment
-    # An option that an older file does not know is not compared.
-    names = [name for name, value in before.options.items() if now.options.get(name) != value]
-    names = [name for name in names if name != "perfetto"]  # It only says where a file goes.
-    # A cluster that was started again has a new address, so all that counts is whether there is one.
-    names = [name for name in names if name != "ray"]
-    names += ["ray"] * (bool(before.options.get("ray")) != bool(now.options.get("ray")))
-    names += [name for name in ("command", "cases") if getattr(before, name) != getattr(now, name)]
-    names += _changed_settings(before, now)
-    hardware = ("cpu", "cores", "gpus")
-    return names + [f"machine ({key})" for key in hardware if saved.environment.get(key) != new.environment.get(key)]
-
-
-def _changed_settings(before: Experiment, now: Experiment) -> list[str]:
-    """The keys of the settings that differ, or just "variants" if those are not the same ones."""
-    if before.names != now.names:
-        return ["variants"]
-    pairs = [(old.settings, new.settings) for old, new in zip(before.variants, now.variants, strict=True)]
-    return sorted({key for old, new in pairs for key in old | new if old.get(key, ...) != new.get(key, ...)})
-
-
-def latest_like(header: Header) -> Path:
-    """Find the newest file in the default folder that holds this experiment."""
-    for path in sorted(DEFAULT_FOLDER.glob("*.jsonl"), key=lambda p: p.stat().st_mtime, reverse=True):
-        with path.open("rb") as file:
-            try:
-                if not _differences(read_header(file, path), header):
-                    return path
-            except InputError:
-                continue
-    raise InputError(f"nothing to resume: no file in {DEFAULT_FOLDER}/ has this plan. Name one with -o.")
 
 
 class SaveError(InputError):
@@ -131,7 +97,7 @@ class ResultsFile(Results):
         try:
             results._write(_encode(header))
         except SaveError:
-            results.undo()  # so that the same -o works once there is room
+            results.undo()  # The same -o must work once there is room.
             results.close()
             raise
         return results
@@ -145,7 +111,7 @@ class ResultsFile(Results):
         try:
             _lock(file, path)
             run, whole = read_records(file, path)
-            if changed := _differences(run.header, header):
+            if changed := differences(run.header, header):
                 raise InputError(f"cannot resume {path}: it has a different plan ({', '.join(changed)})")
         except InputError:
             file.close()
@@ -180,7 +146,7 @@ class ResultsFile(Results):
             self.path.unlink()
 
     def close(self) -> None:
-        with suppress(OSError):  # only the line that has already failed can be left to flush
+        with suppress(OSError):  # Only a line that has already failed can be left to flush.
             self._file.close()
 
 
@@ -190,4 +156,4 @@ def _lock(file: BinaryIO, path: Path) -> None:
     except BlockingIOError:
         raise InputError(f"another run is writing to {path}") from None
     except OSError:
-        pass  # some cluster file systems have no locks
+        pass  # Some cluster file systems have no locks.

@@ -19,6 +19,8 @@ from tokenpace.worker.spawning import spawn_anew
 
 
 class Clients:
+    """Starts each variant's load clients, as processes here or on the nodes of a cluster."""
+
     def __init__(self, plan: Plan, variants: Sequence[Variant], log: Log) -> None:
         self._count, self._address = (plan.clients, plan.ray) if isinstance(plan, LoadPlan) else (1, None)
         self._variants, self._log = variants, log

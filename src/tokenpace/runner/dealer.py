@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from multiprocessing.connection import wait
-from typing import Any
 
 from tokenpace.cluster.devices import Device
-from tokenpace.cluster.handle import Cluster, ClusterRank
+from tokenpace.cluster.handle import ClusterRank
 from tokenpace.errors import InputError
 from tokenpace.hardware.disturbances import CODES
 from tokenpace.records import Failure, Loaded, Notice, Record, notice
@@ -15,24 +13,19 @@ from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner import on_node
 from tokenpace.runner.display import Display
+from tokenpace.runner.node_runners import NodeRunners
 from tokenpace.runner.tasks import Task
-from tokenpace.worker.protocol import Failed, Invoke, Report
-
-
-def start_on(cluster: Cluster, device: Device, function: str, *arguments: Any) -> ClusterRank:
-    """Call a function of `on_node` in a new process on a device."""
-    runner = cluster.start(device.place, {}, f"the runner on {device}")
-    runner.ask(Invoke(on_node.__name__, function, arguments, reports=True))
-    return runner
+from tokenpace.worker.process import with_replies
+from tokenpace.worker.protocol import Failed, Report
 
 
 class Dealer:
-    """A device whose node dies, or that refuses its task, is not used again. The others go on."""
+    """Gives each free device the next task. One whose node dies, or that refuses its task, is not used again."""
 
     def __init__(
-        self, cluster: Cluster, devices: Sequence[Device], results: Results, redactor: Redactor, display: Display
+        self, runners: NodeRunners, devices: Sequence[Device], results: Results, redactor: Redactor, display: Display
     ) -> None:
-        self._cluster = cluster
+        self._runners = runners
         self._devices = devices
         self._results = results
         self._redactor = redactor
@@ -41,7 +34,7 @@ class Dealer:
         self._waiting: deque[Task] = deque()
         self._tasks = 0
         self._under_way: dict[ClusterRank, tuple[Device, Task]] = {}
-        self._loaded = dict(results.run.loaded)  # with those of cases that are not saved yet
+        self._loaded = dict(results.run.loaded)  # It also gains those of cases that are not saved yet.
         self._disturbances: set[tuple[str, str]] = set()
         self._refusals: list[str] = []
         self._can_end = True
@@ -52,14 +45,9 @@ class Dealer:
         Raises `InputError` if every device refuses before anything is measured.
         """
         self._waiting, self._tasks = deque(tasks), len(tasks)
-        try:
-            while self._deal():
-                ready: list[Any] = wait(list(self._under_way))  # type: ignore[arg-type]  # It needs only a fileno.
-                for runner in ready:
-                    self._listen(runner)
-        finally:
-            for runner in self._under_way:
-                runner.stop()
+        while self._deal():
+            for runner in with_replies(self._under_way):
+                self._listen(runner)
         if len(self._refusals) == len(self._devices) and not self._results.has_new_trials:
             raise InputError(self._refusals[0])
         return self._can_end and not self._waiting
@@ -68,7 +56,7 @@ class Dealer:
         """Give each free device a task, and return whether any is under way."""
         while self._free and self._waiting:
             device, task = self._free.popleft(), self._waiting.popleft()
-            runner = start_on(self._cluster, device, "measure", task.work, task.begin(device), self._results.path)
+            runner = self._runners.call(device, "measure", task.work, task.begin(device), self._results.path)
             self._under_way[runner] = (device, task)
         if self._tasks > 1 and self._under_way:
             done = self._tasks - len(self._waiting) - len(self._under_way)
@@ -116,14 +104,14 @@ class Dealer:
 
     def _end(self, runner: ClusterRank, failure: Failed | None) -> None:
         device, task = self._under_way.pop(runner)
-        runner.stop()
         if not failure:
             self._free.append(device)
             return
+        self._runners.stop(device)
         why = self._redactor.text(failure.message).rstrip(".")
         if failure.status:
             self._can_end &= task.lose(replace(failure, message=why))
-            if failure.status == "out_of_memory" and self._cluster.renew(device):  # Its node lives on.
+            if failure.status == "out_of_memory" and self._runners.renew(device):  # Its node lives on.
                 self._free.append(device)
                 self._display.stage(why)
                 return

@@ -1,10 +1,10 @@
 """The loop that asks the policy for a step, takes it, and saves what came of it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
+from typing import Any
 
 from tokenpace.commands import COMMANDS
 from tokenpace.errors import InputError, MeasureError
@@ -21,6 +21,8 @@ from tokenpace.runner.warm_up import WarmUps
 from tokenpace.worker.handle import Worker
 from tokenpace.worker.turns import take_turns
 from tokenpace.workloads import Workload
+
+Inspectors = Mapping[str, Callable[["Executor", Any], None]]  # by the `task` of an `Inspection`
 
 _COMPILING_TRIES = 4
 _LOST_TRIAL = "Its trial is lost: add --resume to measure it again."
@@ -41,6 +43,7 @@ class Executor:
         results: Results,
         redactor: Redactor,
         display: Display,
+        inspectors: Inspectors,
     ) -> None:
         self.plan = plan
         self.pool = pool
@@ -50,6 +53,8 @@ class Executor:
         self.redactor = redactor
         self.display = display
         self.check_loaded: Callable[[Executor, Step], None] = lambda *_: None  # It may refuse a run not yet timed.
+        self._inspectors = inspectors
+        self._measures_a_server = COMMANDS[plan.command].measures_a_server
         self._round: Round | None = None
         self._warm_ups = WarmUps(self.run, workload, plan.warmup, self._warm_up)
         self._refusals: list[InputError] = []
@@ -66,7 +71,7 @@ class Executor:
         try:
             if isinstance(step, Inspection):
                 if self._load(step):
-                    import_module(f"tokenpace.runner.{step.task}").inspect(self, step)
+                    self._inspectors[step.task](self, step)
             elif self._load(step) and self.warm(step):
                 (self._run_interleaved if step.turns else self._run_in_order)(step)
         except _DoNotFitTogether:
@@ -97,7 +102,7 @@ class Executor:
         return not any(self.run.failure(name, step.case) for name in step.variants)
 
     def _starting_order(self, step: Step | Inspection) -> list[str]:
-        """Every other round goes in reverse, so that whatever comes of starting or warming up first is shared alike."""
+        """Order a step's variants, in reverse every other round, so that any gain from going first is shared."""
         names = [name for name in self.run.experiment.names if name in step.variants]
         return names[::-1] if step.round.number % 2 else names
 
@@ -111,11 +116,16 @@ class Executor:
         number, planned = len(self.run.trials(worker.variant, step.case)) + 1, self.run.budget.num_trials
         self.display.detail(f"trial {number} of {planned}" if planned else f"trial {number}")
         job = self.workload.job(worker, step.case, step.prompts_key)
-        if COMMANDS[self.plan.command].measures_a_server:
+
+        def attempt() -> list[Trial]:
+            time.sleep(self.plan.delay)
+            return [worker.run(job)]
+
+        if self._measures_a_server:
             time.sleep(self.plan.delay)
             LongTrial(worker, job, lambda part: self._save([part], step), step.must_meet).run()
         else:
-            self._save(self._without_compiling(lambda: [self._run_job(worker, job)]), step)
+            self._save(self.without_compiling(attempt), step)
 
     def _run_interleaved(self, step: Step) -> None:
         """Run a step's trials with the variants taking turns. They are saved only if none failed."""
@@ -126,46 +136,44 @@ class Executor:
             jobs = [job.cut_to(1) for job in jobs]
 
         def attempt() -> list[Trial]:
+            time.sleep(self.plan.delay)
             trials, errors = take_turns(list(zip(workers, jobs, strict=True)))
-            for name, error in errors.items():
-                with self.recovery(name, step.case):
-                    raise error
-            return [] if errors else list(map(self._noting_compilation, trials))
+            self.recover_from(errors, step.case)
+            return [] if errors else trials
 
-        self._save(self._without_compiling(attempt), step)
+        self._save(self.without_compiling(attempt), step)
 
-    def _without_compiling(self, attempt: Callable[[], list[Trial]]) -> list[Trial]:
+    def without_compiling(self, attempt: Callable[[], list[Trial]], tries: int = _COMPILING_TRIES) -> list[Trial]:
         """Repeat an attempt until none of its trials compiles. One that did met a new shape, and was a warm-up.
 
-        A variant that never stops compiling fails its case.
+        A variant that never stops compiling fails its case, and there are then no trials.
         """
-        for _ in range(_COMPILING_TRIES):
-            time.sleep(self.plan.delay)
-            trials = attempt()
-            if not any(trial.readings.get("compile_s") for trial in trials):
+        for _ in range(tries):
+            trials = list(map(self._noting_compilation, attempt()))
+            if not (compiled := [trial for trial in trials if trial.compile_s]):
                 return trials
-        error = MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
-        for trial in trials:
-            if trial.readings.get("compile_s"):
-                self._fail(trial.variant, trial.case, error)
+        error = MeasureError("error", f"it compiled anew in each of {tries} runs of the same trial")
+        for trial in compiled:
+            self._fail(trial.variant, trial.case, error)
         return []
 
-    def _run_job(self, worker: Worker, job: Job) -> Trial:
+    def run_untimed(self, worker: Worker, job: Job) -> Trial:
+        """Run a job of which nothing is saved but any time spent compiling."""
         return self._noting_compilation(worker.run(job))
 
     def _warm_up(self, worker: Worker, job: Job) -> Trial:
-        trial = self._run_job(worker, job)
-        if COMMANDS[self.plan.command].measures_a_server and (milliseconds := of_trial("latency_ms", trial)):
+        trial = self.run_untimed(worker, job)
+        if self._measures_a_server and (milliseconds := of_trial("latency_ms", trial)):
             self.results.add(WarmUp(worker.variant, job.case, milliseconds / 1000))
         return trial
 
     def _noting_compilation(self, trial: Trial) -> Trial:
-        if seconds := trial.readings.get("compile_s"):
-            self.results.add(Compilation(trial.variant, trial.case, seconds))
+        if trial.compile_s:
+            self.results.add(Compilation(trial.variant, trial.case, trial.compile_s))
         return trial
 
     def _save(self, trials: list[Trial], step: Step) -> None:
-        index = step.index if step.is_paired else -1 - step.index  # an index that no other variant has
+        index = step.index if step.is_paired else -1 - step.index  # No other variant has a negative one.
         for trial in trials:
             placed = replace(trial, round=step.round.label, index=index, alone=bool(step.round.alone))
             self.results.add(replace(placed, prefill_only=step.prefill_only or None))
@@ -187,12 +195,12 @@ class Executor:
             yield
         except InputError as error:
             if self.run.has_trials(name):
-                raise  # it worked before, so saving this failure would spoil a file that can still be resumed
+                raise  # It worked before, so saving this failure would spoil a file that can still be resumed.
             self._refusals.append(error)
             self._fail(name, None, MeasureError("error", str(error)))
         except MeasureError as error:
             # A tune's candidates have each loaded alone before they first meet.
-            has_loaded = not self.pool.is_loading(name) if self.run.race_trials else name in self.run.loaded
+            has_loaded = not self.pool.is_loading(name) if self.run.race.trials else name in self.run.loaded
             # A server that finds its GPU taken just exits, so any death while loading may be for lack of room.
             may_lack_room = error.status == "out_of_memory" or (error.status == "error" and not has_loaded)
             had_company = len(self.pool) > 1 and self.plan.workers == "auto"
@@ -201,12 +209,18 @@ class Executor:
             # It may have loaded only just now, alone, and then only this case is lost.
             self._fail(name, case if name in self.run.loaded else None, error)
 
+    def recover_from(self, errors: Mapping[str, InputError | MeasureError], case: Case) -> None:
+        """Treat the errors of variants that took turns as `recovery` does."""
+        for name, error in errors.items():
+            with self.recovery(name, case):
+                raise error
+
     def _works_alone(self, name: str, case: Case) -> bool:
         """Unload the other variants, and try a whole trial's work."""
         self.pool.stop_all()
         try:
             worker = self.pool.worker(name)
-            self._run_job(worker, self.workload.job(worker, case, "rehearsal"))
+            self.run_untimed(worker, self.workload.job(worker, case, "rehearsal"))
         except (MeasureError, InputError):
             return False
         return True
@@ -215,6 +229,6 @@ class Executor:
         if error.status != "too_long":
             self.pool.stop(name)
         failure = Failure(name, case, error.status, self.redactor.text(error.message))
-        if error.is_lost and case and COMMANDS[self.plan.command].measures_a_server:
+        if error.is_lost and case and self._measures_a_server:
             failure = replace(failure, message=f"{failure.message.rstrip('.')}. {_LOST_TRIAL}", lost_client=True)
         self.results.add(failure)

@@ -1,11 +1,9 @@
 """Measuring on this machine: the workers, the workload and the executor, from a run's first step to its last."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any
 
-from tokenpace import engines, environment, policies
+from tokenpace import engines, environment
 from tokenpace.commands import COMMANDS
 from tokenpace.hardware import disturbances
 from tokenpace.plan import grid
@@ -13,51 +11,20 @@ from tokenpace.plan.candidates import with_candidates
 from tokenpace.plan.options import Plan
 from tokenpace.plan.tuning import RacePlan, TunePlan
 from tokenpace.records import Case, End, Notice, Run, Variant
-from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
-from tokenpace.runner import scoring
+from tokenpace.runner import profiling, scoring, screening
 from tokenpace.runner.display import Display
-from tokenpace.runner.executor import Executor
+from tokenpace.runner.executor import Executor, Inspectors
 from tokenpace.runner.limits import find_limits
 from tokenpace.runner.pool import WorkerPool
+from tokenpace.runner.site import Work
 from tokenpace.runner.tuning import Tuner
 from tokenpace.worker.placement import Placement
-from tokenpace.workloads import Source
-
-Policy = Callable[[Run], policies.Step | policies.Inspection | None]
-
-
-@dataclass(frozen=True)
-class Work:
-    """All that measuring needs and the results file does not hold, such as prompts and secrets."""
-
-    plan: Plan
-    variants: list[Variant]
-    source: Source | None = None
-    policy: Policy = policies.next_step
-
-    def redactor(self) -> Redactor:
-        """Each machine makes its own, since one also holds the keys in that machine's environment."""
-        return Redactor([variant.settings for variant in self.variants], self.plan.secrets())
-
-
-class Site(Protocol):
-    """Where the models are loaded: this machine, or the devices of a cluster."""
-
-    def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
-        """Work out the variants, which depend on the files and engines that are there."""
-
-    def check(self, plan: Plan, variants: list[Variant], cases: list[Case]) -> None:
-        """Raise `InputError` if an engine can tell, without loading anything, that it cannot do its work."""
-
-    def describe(self) -> dict[str, Any]:
-        """The facts about its hardware that a results file keeps."""
-
-    def measure(self, work: Work, results: Results) -> None:
-        """Add what the run still lacks, and then its `End`."""
 
 
 class Here:
+    """The `Site` that measures on this machine."""
+
     def __init__(self, placement: Placement, display: Display) -> None:
         self._placement = placement
         self._display = display
@@ -82,7 +49,12 @@ class Here:
             results.add(notice)
         pool = WorkerPool(plan, variants, self._placement, results, redactor, display)
         workload = import_module(COMMANDS[plan.command].workload).create(plan, results.run, work.source, results.add)
-        executor = Executor(plan, pool, workload, results, redactor, display)
+        inspectors: Inspectors = {
+            "scoring": scoring.Scorer().inspect,
+            "profiling": profiling.inspect,
+            "screening": screening.inspect,
+        }
+        executor = Executor(plan, pool, workload, results, redactor, display, inspectors)
         try:
             pool.clients.join_cluster(display)
             if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
@@ -98,7 +70,7 @@ class Here:
 
     def _disturbances(self, plan: Plan, run: Run) -> list[Notice]:
         """Show what would disturb this run, and return what its file does not yet say."""
-        if COMMANDS[plan.command].measures_a_server:  # the server may rightly be what keeps this machine busy
+        if COMMANDS[plan.command].measures_a_server:  # The server may rightly be what keeps this machine busy.
             return []
         variants = run.experiment.variants
         may_use_gpus = "device" in plan.flags() and any(one.settings.get("device") != "cpu" for one in variants)

@@ -18,7 +18,7 @@ def find_limits(results: Results, variants: list[Variant], display: Display) -> 
         display.stage(f"Finding the limits of {device}")
         try:
             return limits_of(device, dict(settings))
-        except (InputError, MeasureError) as error:  # the trials stand without them
+        except (InputError, MeasureError) as error:  # The trials stand without the limits.
             results.add(notice("no_limits", device=device, error=str(error)))
             return None
 

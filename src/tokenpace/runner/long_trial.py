@@ -12,8 +12,9 @@ from tokenpace.worker.interrupts import uninterrupted
 
 
 class LongTrial:
+    """Runs one job, and saves it in parts. With `must_meet`, it ends early once it has clearly missed those limits."""
+
     def __init__(self, worker: Worker, job: Job, save: Callable[[Trial], None], must_meet: Slo | None) -> None:
-        """With `must_meet`, the trial starts no more requests once it has clearly missed those limits."""
         self._worker, self._job, self._save, self._must_meet = worker, job, save, must_meet
         self._seen = 0
         self._misses = Counter[str]()

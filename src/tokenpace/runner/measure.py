@@ -17,13 +17,16 @@ from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.prompts.trace_files import read_trace
-from tokenpace.records import Case, End, Header, Notice, Retry, Run, Variant
+from tokenpace.records import Case, End, Header, Notice, Run, Variant
 from tokenpace.redaction import Redactor
-from tokenpace.results.writing import ResultsFile, SaveError, latest_like
+from tokenpace.results.matching import latest_like
+from tokenpace.results.writing import DEFAULT_FOLDER, ResultsFile, SaveError
 from tokenpace.runner import scoring
 from tokenpace.runner.display import Display
 from tokenpace.runner.head_start import start_client_early
-from tokenpace.runner.here import Here, Site, Work
+from tokenpace.runner.here import Here
+from tokenpace.runner.resuming import record_changes
+from tokenpace.runner.site import Site, Work
 from tokenpace.runner.spread import Spread
 from tokenpace.worker import launchers
 from tokenpace.worker.follower import Follower
@@ -35,12 +38,15 @@ from tokenpace.workloads.replay import trace_notices
 
 @dataclass(frozen=True)
 class Measurement:
+    """A run as it ended, and the file that holds it."""
+
     run: Run
     path: Path | None  # None on the ranks that a launcher started beside rank 0
     interrupted: bool = False
 
 
 def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Measurement:
+    """Carry out a measuring command. Under a launcher, every rank but 0 only keeps workers for it."""
     launcher = launchers.detect() if "ranks" in kind.model_fields else None
     if launcher and kind is TunePlan:
         raise InputError("tune starts its own workers: run it without a launcher, and give --vary ranks=1,2")
@@ -86,8 +92,7 @@ def _measure(work: Work, site: Site, placement: Placement, display: Display) -> 
     with borrowing(variants), closing(_open(plan, header)) as results:
         run = results.run
         try:
-            _record_changes(plan, header, results)
-            scoring.record_changes(plan, header, results)
+            record_changes(plan, header, results)
             if not run.finished:
                 for notice in _source_notices(source):
                     results.add(notice)
@@ -100,7 +105,7 @@ def _measure(work: Work, site: Site, placement: Placement, display: Display) -> 
             run.add(Notice("unsaved", {"error": str(error)}))
         except InputError as error:
             if not results.has_new_trials:
-                results.undo()  # so that the corrected command finds the same -o as this one did
+                results.undo()  # The corrected command must find -o as this one did.
                 raise
             run.add(Notice("incomplete.restart", {"error": redactor.text(str(error))}))
     return Measurement(run, results.path)
@@ -128,22 +133,5 @@ def _source_notices(source: Source | None) -> list[Notice]:
 def _open(plan: Plan, header: Header) -> ResultsFile:
     path = plan.output and plan.output.expanduser()
     if plan.resume or plan.retry_failed:
-        return ResultsFile.resume(path or latest_like(header), header)
+        return ResultsFile.resume(path or latest_like(header, DEFAULT_FOLDER), header)
     return ResultsFile.create(path, header)
-
-
-def _record_changes(plan: Plan, header: Header, results: ResultsFile) -> None:
-    """Save a resumed run's new budget, and the rows that it is to try again. The policy does the rest."""
-    run = results.run
-    if header.budget != run.budget:
-        results.add(header.budget)
-    rows = [(name, case) for case in run.experiment.cases for name in run.experiment.names]
-    lost = [row for row in rows if run.has_lost_a_client(*row)]
-    failed = [row for row in rows if row_failure(run, *row)] if plan.retry_failed else lost
-    is_paired = len(run.experiment.names) > 1 and not (run.experiment.is_search or plan.command == "tune")
-    if is_paired:
-        # A speedup needs trials from the same stretch of time, so the case's other variants start afresh too.
-        cases = {case for _, case in failed}
-        failed = [(name, case) for name, case in rows if case in cases]
-    for name, case in failed:
-        results.add(Retry(name, case, keeps_trials=None if is_paired or plan.retry_failed else True))

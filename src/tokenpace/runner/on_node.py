@@ -1,10 +1,11 @@
-"""A cluster's node measures as any machine does, but sends its records to the driver in place of saving them."""
+"""Measures on a cluster's node as on any machine, but sends the records to the driver in place of saving them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
+from time import monotonic
 from typing import Any, Literal
 
 from tokenpace.errors import InputError
@@ -12,7 +13,8 @@ from tokenpace.records import Record, Run
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner.display import Display
-from tokenpace.runner.here import Here, Work
+from tokenpace.runner.here import Here
+from tokenpace.runner.site import Work
 from tokenpace.worker.placement import Placement
 
 Send = Callable[[Any], None]
@@ -30,6 +32,11 @@ def ask(send: Send, method: str, *arguments: Any) -> Any:
     """Answer one of the questions that a `Site` is asked before anything is measured."""
     with _without_secrets(Redactor({})):
         return getattr(Here(Placement(None), _SentDisplay(send)), method)(*arguments)
+
+
+def read_clock(send: Send) -> float:
+    """Read this node's monotonic clock, whose origin is its own."""
+    return monotonic()
 
 
 def measure(send: Send, work: Work, run: Run, path: Path) -> None:
@@ -54,6 +61,8 @@ def _without_secrets(redactor: Redactor) -> Iterator[None]:
 
 
 class _SentResults(Results):
+    """Sends each record to the driver, which alone has the file."""
+
     def __init__(self, path: Path, run: Run, send: Send) -> None:
         super().__init__(path, run)
         self._send = send
@@ -63,7 +72,7 @@ class _SentResults(Results):
 
 
 class _SentDisplay(Display):
-    """It leaves out the details within a stage, since sending those would wake Ray during trials."""
+    """Sends stages and logs to the driver, but no details, since sending those would wake Ray during trials."""
 
     def __init__(self, send: Send) -> None:
         self._send = send

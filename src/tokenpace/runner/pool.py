@@ -26,6 +26,8 @@ _MOST_MEMORY_FOR_WEIGHTS = 0.8  # of what was free as the run began
 
 
 class WorkerPool:
+    """Starts, restarts and stops each variant's worker, and saves how it loaded."""
+
     def __init__(
         self,
         plan: Plan,
@@ -68,7 +70,7 @@ class WorkerPool:
         return worker
 
     def _as_an_object(self, loaded: Loaded) -> Loaded:
-        """This process cannot be stopped for a worker's turn, so objects take turns only with each other."""
+        """Mark a variant as a model object. It takes turns only with other objects, as this process cannot stop."""
         pausing = loaded.pausing if all(map(has_model_object, self._settings.values())) else None
         return replace(loaded, pausing=pausing, start=replace(loaded.start, in_caller=True))
 
@@ -83,7 +85,7 @@ class WorkerPool:
         for name in list(self._workers):
             if not has_model_object(self._settings[name]):  # An object has no process to renew.
                 self.stop(name)
-        if not self._placement.launcher:  # a launcher's ports can serve only one group of ranks at a time
+        if not self._placement.launcher:  # A launcher's ports can serve only one group of ranks at a time.
             for name in names:
                 if name in self._results.run.loaded and name not in self._workers:
                     self._start(name)

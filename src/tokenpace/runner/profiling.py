@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tokenpace.errors import InputError, MeasureError
+from tokenpace.plan.options import Plan
 from tokenpace.policies.profiling import Profiling
 from tokenpace.policies.step import Step
 from tokenpace.records import Case, Experiment, Job, Notice, Trial, notice
@@ -23,6 +24,7 @@ _LONGEST_NAME = 60
 
 
 def inspect(executor: Executor, inspection: Profiling) -> None:
+    """Profile one job of each of the variants."""
     step = inspection.step
     if not executor.warm(step):
         return
@@ -60,14 +62,12 @@ def _time_in_turns(executor: Executor, step: Step) -> None:
     for trial in trials:
         with executor.recovery(trial.variant, step.case):
             executor.results.add(_detached(executor.pool.worker(trial.variant), trial, step))
-    for name, error in errors.items():
-        with executor.recovery(name, step.case):
-            raise error
+    executor.recover_from(errors, step.case)
 
 
 def _detached(worker: Worker, trial: Trial, step: Step) -> PartTimes:
     times: PartTimes = worker.inspect(_TIMING, "detach", step.case)
-    if trial.readings.get("compile_s"):  # The trial of the same job has just compiled all that it needs.
+    if trial.compile_s:  # The trial of the same job has just compiled all that it needs.
         raise MeasureError("error", "cannot profile this model: timing its parts made torch compile it again")
     return replace(
         times,
@@ -86,7 +86,7 @@ def _trace(executor: Executor, worker: Worker, step: Step) -> None:
     step = replace(step, round=replace(step.round, label=last.round), index=last.index)
     job = executor.workload.job(worker, step.case, step.prompts_key)
     steps = max(one.step for one in last.passes if not one.batch)
-    target = _trace_file(executor.run.experiment, worker.variant, step.case)
+    target = _trace_file(executor.plan, executor.run.experiment, worker.variant, step.case)
     with TemporaryDirectory() as folder:
         # torch says nothing when it cannot write a trace, so it writes one where it can, and that is then moved.
         scratch = target and str(Path(folder, target.name))
@@ -115,9 +115,10 @@ def _move(source: str, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
-def _trace_file(experiment: Experiment, variant: str, case: Case) -> Path | None:
+def _trace_file(plan: Plan, experiment: Experiment, variant: str, case: Case) -> Path | None:
     """The file that --perfetto names or, where a run has several rows, that name with what tells the row apart."""
-    if not (given := experiment.options.get("perfetto")):
+    # A resumed run may name another file than the one that it began with.
+    if not (given := getattr(plan, "perfetto", None) or experiment.options.get("perfetto")):
         return None
     words = []
     if len(experiment.variants) > 1:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from tokenpace.engines.scoring import Material, Reference
 from tokenpace.errors import InputError, MeasureError
@@ -18,7 +17,6 @@ from tokenpace.policies.step import Inspection, Step
 from tokenpace.prompts.quality import PROMPTS, TextSample, read_sample
 from tokenpace.records import Conversation, Header, Run, Settings, notice
 from tokenpace.records.quality import PassageScore, Rescore, Score
-from tokenpace.results.writing import Results
 from tokenpace.runner.executor import Executor
 
 # For each engine that can be scored, the module that feeds passages through its decoding.
@@ -29,11 +27,10 @@ DECODERS = {
 }
 # These change the answer only after the logits that scoring sees, so their KL would be a false 0.
 _PAST_THE_LOGITS = ("generate.assistant_ensemble_weight", "generate.watermarking_config")
-_references: WeakKeyDictionary[Executor, Reference] = WeakKeyDictionary()
 
 
 class _NotScored(Exception):
-    """Its message says why."""
+    """A variant could not be scored. The message says why."""
 
 
 def with_quality(header: Header, plan: Plan) -> Header:
@@ -74,38 +71,37 @@ def check_loaded(executor: Executor, step: Step) -> None:
 
 
 def _check_gate(plan: Plan, name: str, obstacle: str | None) -> None:
-    """A variant that cannot be scored is sure to trip --max-kl, so there is no use in timing it first."""
+    """Refuse --max-kl for a variant that cannot be scored, since the gate would trip after all the timing."""
     if obstacle and getattr(plan, "max_kl", None) is not None:
         raise InputError(f"--max-kl cannot score {name}, as {obstacle}. Leave it out, or pass --quality alone.")
 
 
-def record_changes(plan: Plan, header: Header, results: Results) -> None:
-    """Save which scores a resumed run is to try again."""
-    run = results.run
-    if header.experiment.options.get("quality") and not run.experiment.options.get("quality"):
-        raise InputError(f"cannot resume {results.path}: it has a different plan (quality)")
-    if plan.retry_failed:
-        for name in [name for name, score in run.scores.items() if score.error]:
-            results.add(Rescore(name))
+class Scorer:
+    """Scores the variants of one run, and keeps the baseline's predictions from one to the next."""
 
+    def __init__(self) -> None:
+        self._reference: Reference | None = None
 
-def inspect(executor: Executor, inspection: Inspection) -> None:
-    run, (name,) = executor.run, inspection.variants
-    # Those that are known to be beyond scoring need not be loaded again to say so.
-    for other in [other for other in run.loaded if other not in run.scores]:
-        if why := _obstacle(run.loaded[other].settings) or _other_vocabulary(run, other):
-            executor.results.add(Score(other, error=why))
-    try:
-        if name == run.experiment.names[0] and name not in run.scores:
-            _predict(executor)
-        elif name not in run.scores:
-            _compare(executor, name)
-    except _NotScored as error:
-        executor.results.add(Score(name, error=executor.redactor.text(str(error))))
-    executor.pool.stop(name)
+    def inspect(self, executor: Executor, inspection: Inspection) -> None:
+        """Score one variant, and stop its worker."""
+        run, (name,) = executor.run, inspection.variants
+        # Those that are known to be beyond scoring need not be loaded again to say so.
+        for other in [other for other in run.loaded if other not in run.scores]:
+            if why := _obstacle(run.loaded[other].settings) or _other_vocabulary(run, other):
+                executor.results.add(Score(other, error=why))
+        try:
+            if name == run.experiment.names[0] and name not in run.scores:
+                self._reference = _predict(executor)
+            elif name not in run.scores:
+                self._reference = self._reference or _predict_again(executor)
+                _compare(executor, name, self._reference)
+        except _NotScored as error:
+            executor.results.add(Score(name, error=executor.redactor.text(str(error))))
+        executor.pool.stop(name)
 
 
 def _obstacle(settings: Settings) -> str | None:
+    """Why a variant with these settings cannot be scored, if it cannot."""
     if settings.get("engine") not in DECODERS:
         return f"the engine {settings.get('engine')} does not hand over its logits"
     if settings.get("ranks", 1) > 1:
@@ -158,7 +154,6 @@ def _predict(executor: Executor) -> Reference:
     run, name = executor.run, executor.run.experiment.names[0]
     predicted, seconds = _in_worker(executor, name, "predict", _material(executor.plan, run), executor.plan.seed)
     reference: Reference = predicted
-    _references[executor] = reference
     if reference.too_long:
         executor.results.add(notice("rows_skipped.quality", names=[], count=reference.too_long))
     for stale in [one.variant for one in run.scores.values() if one.text not in (None, reference.digest)]:
@@ -169,15 +164,18 @@ def _predict(executor: Executor) -> Reference:
     return reference
 
 
-def _compare(executor: Executor, name: str) -> None:
-    if not (reference := _references.get(executor)):
-        executor.pool.stop_all()  # The two may not fit in memory together.
-        try:
-            reference = _predict(executor)
-        except _NotScored as error:
-            raise _NotScored(f"the baseline could not be scored again: {error}") from None
-        finally:
-            executor.pool.stop_all()
+def _predict_again(executor: Executor) -> Reference:
+    """Have the baseline of a resumed run predict the passages, alone, since two variants may not fit in memory."""
+    executor.pool.stop_all()
+    try:
+        return _predict(executor)
+    except _NotScored as error:
+        raise _NotScored(f"the baseline could not be scored again: {error}") from None
+    finally:
+        executor.pool.stop_all()
+
+
+def _compare(executor: Executor, name: str, reference: Reference) -> None:
     passages, seconds = _in_worker(executor, name, "compare", reference.passages)
     executor.results.add(Score(name, passages, reference.digest, seconds, longest_prefill=reference.longest_prefill))
 

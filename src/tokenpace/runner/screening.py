@@ -8,7 +8,7 @@ from tokenpace.errors import MeasureError
 from tokenpace.policies.costs import may_compile
 from tokenpace.policies.race import Screening
 from tokenpace.policies.standings import TOO_SLOW
-from tokenpace.records import Compilation, Job, Trial
+from tokenpace.records import Job
 from tokenpace.runner.executor import Executor
 from tokenpace.worker.handle import Worker
 
@@ -18,6 +18,7 @@ _COMPILING_TRIES = 3
 
 
 def inspect(executor: Executor, screening: Screening) -> None:
+    """Give a candidate its first trial, unless its weights alone are over --max-memory."""
     (name,), case = screening.variants, screening.case
     executor.display.stage(screening.title)
     with executor.recovery(name, case):
@@ -25,8 +26,7 @@ def inspect(executor: Executor, screening: Screening) -> None:
         if (worker.loaded.weights_bytes or 0) <= screening.most_weights:
             job = executor.workload.job(worker, case, "screening")
             _warm_up(executor, screening, worker, job)
-            trial = _trial(executor, screening, worker, job)
-            executor.results.add(replace(trial, round=screening.round.label, alone=True))
+            _run_trial(executor, screening, worker, job)
 
 
 def _warm_up(executor: Executor, screening: Screening, worker: Worker, job: Job) -> None:
@@ -37,7 +37,7 @@ def _warm_up(executor: Executor, screening: Screening, worker: Worker, job: Job)
     if is_brief and job.ignore_eos and screening.trial_seconds < inf:
         _refuse_if_hopeless(screening, worker, job)
     for warm_up in executor.workload.warm_ups(worker, job.case, "warm-up/screening", max(1, executor.plan.warmup)):
-        _run(executor, worker, warm_up.cut_to(_PROBE_TOKENS) if is_brief else warm_up)
+        executor.run_untimed(worker, warm_up.cut_to(_PROBE_TOKENS) if is_brief else warm_up)
 
 
 def _refuse_if_hopeless(screening: Screening, worker: Worker, job: Job) -> None:
@@ -62,21 +62,12 @@ def _refuse_if_hopeless(screening: Screening, worker: Worker, job: Job) -> None:
         raise MeasureError("timeout", _complaint(screening, f"a trial would take about {seconds:,.0f} s"))
 
 
-def _trial(executor: Executor, screening: Screening, worker: Worker, job: Job) -> Trial:
+def _run_trial(executor: Executor, screening: Screening, worker: Worker, job: Job) -> None:
     seconds = screening.trial_seconds
     executor.pool.time_limit.allow(seconds, _complaint(screening, f"its trial took over {seconds:,.0f} s"))
-    for _ in range(_COMPILING_TRIES):
-        if not (trial := _run(executor, worker, job)).readings.get("compile_s"):
-            return trial
-    raise MeasureError("error", f"it compiled anew in each of {_COMPILING_TRIES} runs of the same trial")
+    for trial in executor.without_compiling(lambda: [worker.run(job)], _COMPILING_TRIES):
+        executor.results.add(replace(trial, round=screening.round.label, alone=True))
 
 
 def _complaint(screening: Screening, fact: str) -> str:
     return TOO_SLOW + fact if screening.is_paced else f"{fact}, more than its share of --budget"
-
-
-def _run(executor: Executor, worker: Worker, job: Job) -> Trial:
-    trial = worker.run(job)
-    if seconds := trial.readings.get("compile_s"):
-        executor.results.add(Compilation(trial.variant, trial.case, seconds))
-    return trial

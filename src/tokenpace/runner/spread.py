@@ -1,6 +1,8 @@
 """`run --ray` and `tune --ray`: each device of a cluster takes the next task when it is free."""
 
+from dataclasses import replace
 from itertools import islice, product
+from time import monotonic
 from typing import Any
 
 from tokenpace.cluster import devices
@@ -9,13 +11,15 @@ from tokenpace.cluster.handle import Cluster
 from tokenpace.errors import InputError
 from tokenpace.plan import grid
 from tokenpace.plan.options import Plan, RunPlan
+from tokenpace.plan.tuning import RacePlan
 from tokenpace.records import Case, End, Notice, Placed, Settings, Variant, first_few
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner import tasks
-from tokenpace.runner.dealer import Dealer, start_on
+from tokenpace.runner.dealer import Dealer
 from tokenpace.runner.display import Display
-from tokenpace.runner.here import Work
+from tokenpace.runner.node_runners import NodeRunners
+from tokenpace.runner.site import Work
 from tokenpace.worker.protocol import Failed, Report, Value
 
 # Each of these lets a variant use GPUs other than the one that Ray would give it.
@@ -23,7 +27,7 @@ _PICK_GPUS = ("load.device_map", "server_args", "env.CUDA_VISIBLE_DEVICES", "env
 
 
 class Spread:
-    """The `Site` that a cluster is."""
+    """The `Site` that measures on the devices of a cluster."""
 
     def __init__(self, plan: RunPlan, display: Display) -> None:
         if grid.has_model_objects(plan):
@@ -33,8 +37,9 @@ class Spread:
         self._display = display
         self._redactor = Redactor(given)
         self._cluster = Cluster(plan.ray, lambda line: display.log(self._redactor.text(line)))
+        self._runners = NodeRunners(self._cluster)
         self._need = _need(given)
-        self._most = len(grid.cases(plan))
+        self._case_count = len(grid.cases(plan))
         self._devices: list[Device] = []
         self._notices: list[Notice] = []
 
@@ -45,34 +50,33 @@ class Spread:
         reserved, busy = self._cluster.reserve(self._need)
         self._devices, self._notices = devices.chosen(reserved)
         self._cluster.release([one.place for one in reserved if one not in self._devices])
-        if busy and len(self._devices) < self._most:
+        if busy and len(self._devices) < self._case_count:
             self._notices.append(Notice("unused_device.busy", first_few(busy)))
         for one in self._notices:
             self._display.warn(one)
 
     def close(self) -> None:
+        self._runners.close()
         self._cluster.close()
 
     def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
-        found: tuple[Plan, list[Variant]] = self._ask("spell_out", plan)
+        self._spelled_out_at = monotonic()
+        found: tuple[Plan, list[Variant]] = self._call(self._devices[0], "ask", "spell_out", plan)
         return found
 
     def check(self, plan: Plan, variants: list[Variant], cases: list[Case]) -> None:
-        self._ask("check", plan, variants, cases)
+        self._call(self._devices[0], "ask", "check", plan, variants, cases)
 
     def describe(self) -> dict[str, Any]:
         return self._devices[0].machine
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        """Put a question to the first device."""
-        runner = start_on(self._cluster, self._devices[0], "ask", method, *arguments)
-        try:
-            while isinstance(reply := runner.receive(), Report):
-                getattr(self._display, reply.news.method)(self._redactor.text(reply.news.text))
-        finally:
-            runner.stop()
+    def _call(self, device: Device, function: str, *arguments: Any) -> Any:
+        """Call a function of `on_node` on a device, and wait for its value."""
+        runner = self._runners.call(device, function, *arguments)
+        while isinstance(reply := runner.receive(), Report):
+            getattr(self._display, reply.news.method)(self._redactor.text(reply.news.text))
         if isinstance(reply, Failed):
-            raise InputError(self._redactor.text(f"on {self._devices[0]}: {reply.message}"))
+            raise InputError(self._redactor.text(f"on {device}: {reply.message}"))
         assert isinstance(reply, Value)
         return reply.value
 
@@ -80,7 +84,11 @@ class Spread:
         used = self._narrowed(list(results.run.placed.values()))
         for one in self._notices:
             results.add(one)
-        dealer = Dealer(self._cluster, used, results, work.redactor(), self._display)
+        if isinstance(work.plan, RacePlan) and used[0] != self._devices[0]:
+            # The first device noted when the tune began, by a clock that means nothing on another host.
+            started = self._call(used[0], "read_clock") - (monotonic() - self._spelled_out_at)
+            work = replace(work, plan=work.plan.model_copy(update={"started": started}))
+        dealer = Dealer(self._runners, used, results, work.redactor(), self._display)
         if all(dealer.do(stage) for stage in tasks.stages(work, results)):
             results.add(End())
 
@@ -90,8 +98,11 @@ class Spread:
             raise InputError(f"cannot resume a run on {other.pop() or 'CPUs'} with {self._devices[0].gpu or 'CPUs'}")
         had = [(one.node, one.gpu_ids) for one in earlier]
         in_order = sorted(self._devices, key=lambda one: (one.node, one.gpu_ids) not in had)
-        self._cluster.release([one.place for one in in_order[self._most :]])
-        return in_order[: self._most]
+        used, spare = in_order[: self._case_count], in_order[self._case_count :]
+        for device in spare:
+            self._runners.stop(device)
+        self._cluster.release([one.place for one in spare])
+        return used
 
 
 def _typed_settings(plan: Plan) -> list[Settings]:

@@ -7,7 +7,7 @@ from tokenpace import policies
 from tokenpace.cluster.devices import Device
 from tokenpace.records import Case, End, Experiment, Failure, Loaded, Placed, Record, Retry, Run
 from tokenpace.results.writing import Results
-from tokenpace.runner.here import Work
+from tokenpace.runner.site import Work
 from tokenpace.worker.interrupts import uninterrupted
 from tokenpace.worker.protocol import Failed
 
@@ -47,7 +47,7 @@ class Scoring(Task):
         super().__init__(replace(work, plan=plan, policy=policies.next_score), results)
 
     def objection(self, record: Record) -> str | None:
-        """A failure here would stand against a row that was measured well elsewhere."""
+        """Object to any failure, which would stand against a row that was measured well elsewhere."""
         return f"{record.variant} failed: {record.message}" if isinstance(record, Failure) else None
 
 
@@ -58,8 +58,8 @@ class Tune(Task):
         run = self.results.run
         (case,) = run.experiment.cases
         before, now = run.placed.get(case), _placed(case, device, run)
-        if run.final and not (before and (before.node, before.gpu_ids) == (now.node, now.gpu_ids)):
-            for name in run.final.variants:  # The figures that are reported must all be from one device.
+        if run.race.final and not (before and (before.node, before.gpu_ids) == (now.node, now.gpu_ids)):
+            for name in run.race.final.variants:  # The figures that are reported must all be from one device.
                 self.results.add(Retry(name, case))
         self.results.add(now)
         return run
@@ -77,11 +77,11 @@ class OneCase(Task):
         self._records: list[Record] = []
         run = self.results.run
         whole = run.experiment
-        share = _Share(whole.command, whole.options, whole.variants, [self._case], whole)
-        return Run(replace(run.header, experiment=share, budget=run.budget))
+        part = _PartOfExperiment(whole.command, whole.options, whole.variants, [self._case], whole)
+        return Run(replace(run.header, experiment=part, budget=run.budget))
 
     def objection(self, record: Record) -> str | None:
-        """A device on which nothing loads fails quickly, and so would take most of the cases."""
+        """Object to a device on which nothing loaded. It fails quickly, and so would take most of the cases."""
         if isinstance(record, End) and not any(isinstance(one, Loaded) for one in self._records):
             return next((one.message for one in self._records if isinstance(one, Failure)), None)
         return None
@@ -117,7 +117,7 @@ class OneCase(Task):
 
 
 @dataclass(frozen=True)
-class _Share(Experiment):
+class _PartOfExperiment(Experiment):
     """Some cases of an experiment. The error rate is still shared among all, so a case stops where it would have."""
 
     whole: Experiment

@@ -15,6 +15,8 @@ from tokenpace.worker.time_limit import OutOfTime
 
 
 class Tuner:
+    """Hands a tune's steps to the executor, each with its limits in time."""
+
     def __init__(self, executor: Executor, plan: RacePlan, variants: list[Variant]) -> None:
         self._executor = executor
         self._plan = plan
@@ -57,7 +59,7 @@ class Tuner:
         settings = self._settings[name]
         for level in self._plan.levels:
             if level.path == settings["model"] and not Path(level.path).exists():
-                self._executor.pool.stop_all()  # to leave llama-quantize the memory
+                self._executor.pool.stop_all()  # llama-quantize needs the memory.
                 self._executor.display.stage(f"Making {level.path}")
                 with suppress(TimeoutError):
                     levels.make(level, levels.quantizer(settings) or levels.QUANTIZER, deadline - monotonic())
@@ -71,8 +73,8 @@ class Tuner:
         self._accounted_until = now
 
     def _refuse_a_baseline_that_never_loaded(self) -> None:
-        """A model or a setting that cannot be loaded at all is bad input, as it is for `tokenpace run`."""
+        """Raise `InputError` if the baseline could not be loaded at all, as `tokenpace run` does."""
         run = self._executor.run
         failure = run.failure(run.experiment.names[0], None)
-        if failure and failure.status == "error" and not run.race_trials:
+        if failure and failure.status == "error" and not run.race.trials:
             raise InputError(failure.message)

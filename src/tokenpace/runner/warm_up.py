@@ -14,6 +14,8 @@ _STALL = 3  # times the usual gap between tokens
 
 
 class WarmUps:
+    """Remembers which workers are warm for which case, and warms up the others."""
+
     def __init__(self, run: Run, workload: Workload, count: int, run_job: Callable[[Worker, Job], Trial]) -> None:
         self._run = run
         self._workload = workload
@@ -46,4 +48,4 @@ class WarmUps:
 def _stalled_late(trial: Trial) -> bool:
     """Whether a warm-up compiled, or had a slow step that a brief one would not reach."""
     gaps = [after - before for trace in trial.traces for before, after in pairwise(trace.ticks[_BRIEF_TOKENS - 1 :])]
-    return bool(trial.readings.get("compile_s")) or (bool(gaps) and max(gaps) > _STALL * median(gaps))
+    return bool(trial.compile_s) or (bool(gaps) and max(gaps) > _STALL * median(gaps))

@@ -24,7 +24,7 @@ def leave_a_guard() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.read(0, 1)
     os.killpg(0, signal.SIGTERM)
-    os.killpg(0, signal.SIGCONT)  # a worker that waits for its turn is stopped, and would not get the first signal
+    os.killpg(0, signal.SIGCONT)  # A worker that waits for its turn is stopped, and would miss the first signal.
     time.sleep(GRACE_SECONDS / 3)
     os.killpg(0, signal.SIGKILL)
 

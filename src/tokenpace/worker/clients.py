@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import wait
 from typing import Any
 
 from tokenpace.engines.outlet import Ending, Tally
@@ -14,6 +13,7 @@ from tokenpace.worker.clocks import Clock, measure_clock
 from tokenpace.worker.handle import LARGEST_PART, LEAST_LOAD_TIMEOUT, LONGEST_ABORT, Listener, Rank, Watcher, Worker
 from tokenpace.worker.interrupts import uninterrupted
 from tokenpace.worker.merging import TraceMerge
+from tokenpace.worker.process import with_replies
 from tokenpace.worker.protocol import EndEarly, Failed, Inspect, Invoke, Progress, Ready, Release, Reply, Traces
 
 CLIENT_ENGINE = "tokenpace.engines.server.clients"
@@ -28,7 +28,7 @@ class ClientGroup(Worker):
     def __init__(
         self, variant: str, leader: Rank, clients: Mapping[Rank, str | None], timeout: float, listener: Listener
     ) -> None:
-        """All have been asked to load. Each client comes with the name of its host, or None on this one."""
+        """Take over workers that have been asked to load. Each client comes with its host's name, or None here."""
         super().__init__(variant, [leader], timeout, listener)
         self._leader, self._hosts = leader, clients
         self._pending: list[Rank] = []  # those that still owe a trial of the job under way
@@ -103,8 +103,7 @@ class ClientGroup(Worker):
     def _follow(self, timeout: float) -> None:
         """Answer the workers until each has sent its trial."""
         while self._pending:
-            ready: list[Any] = wait(self._pending, timeout)  # type: ignore[arg-type]
-            if not ready:
+            if not (ready := with_replies(self._pending, timeout)):
                 raise MeasureError("timeout", f"a client gave no answer within {timeout:g} s", is_lost=True)
             for rank in ready:
                 with uninterrupted():  # A reply that was read and dropped would leave a hole in the trial.

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from multiprocessing.connection import wait
 from typing import Any
 
 from tokenpace import engines
@@ -12,7 +11,7 @@ from tokenpace.records import Job, Loaded, Trial, Variant
 from tokenpace.redaction import Redactor
 from tokenpace.worker.launchers import Launcher
 from tokenpace.worker.link import Message, connect_to_leader
-from tokenpace.worker.process import Log, Process
+from tokenpace.worker.process import Log, Process, with_replies
 from tokenpace.worker.protocol import Failed, Load, Reply
 
 
@@ -32,7 +31,7 @@ class Follower:
         with closing(connect_to_leader(self._launcher)) as self._link:
             try:
                 while True:
-                    ready: Any = wait([self._link, *self._awaited])[0]  # type: ignore[list-item]
+                    ready: Any = with_replies([self._link, *self._awaited])[0]
                     if ready in self._awaited:
                         self._pass_back(self._awaited[ready], ready.receive())
                     elif received := self._link.receive():

@@ -6,13 +6,12 @@ import sys
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Settings
-from tokenpace.worker.process import Log, Process
+from tokenpace.worker.process import Log, Process, with_replies
 from tokenpace.worker.protocol import Call, Failed, Fork, Invoke, Load, Value
 from tokenpace.worker.spawning import Child, process_settings, spawn_anew
 
@@ -42,8 +41,10 @@ def _start_up_settings(settings: Settings) -> Settings:
 
 
 class ForkServer:
+    """A process that imports libraries once, and then forks workers."""
+
     def __init__(self, settings: Settings, log: Log, origin: "ForkServer | None" = None) -> None:
-        """It starts anew, or as a fork of `origin`, whose address layout and hash seed it then has."""
+        """Start it anew, or as a fork of `origin`, whose address layout and hash seed it then has."""
         self._process = Process(origin.spawn if origin else partial(spawn_anew, settings), log, "the fork server")
         self.origin_pid: int = origin.origin_pid if origin and origin.can_fork() else self._process.pid
         self._settings = settings
@@ -63,7 +64,7 @@ class ForkServer:
         """
         while self._can_fork and self._unanswered:
             self._unanswered -= 1
-            has_answered = bool(wait([self._process.fileno()], _LONGEST_IMPORT_SECONDS))
+            has_answered = bool(with_replies([self._process], _LONGEST_IMPORT_SECONDS))
             self._can_fork = has_answered and self._process.receive() == Value(True)
         if not self._can_fork:
             self.stop()

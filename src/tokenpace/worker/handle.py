@@ -4,14 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from multiprocessing.connection import wait
 from typing import Any, Protocol
 
 from tokenpace.errors import MeasureError
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, Trial, merge_trials
 from tokenpace.worker.interrupts import uninterrupted
-from tokenpace.worker.process import Process
+from tokenpace.worker.process import Process, with_replies
 from tokenpace.worker.protocol import (
     Call,
     Encode,
@@ -59,7 +58,7 @@ class Worker:
     loaded: Loaded
 
     def __init__(self, variant: str, ranks: Sequence[Rank], timeout: float, listener: Listener) -> None:
-        """The ranks have already been asked to load, so that several workers can load at once."""
+        """Take over ranks that have already been asked to load, so that several workers can load at once."""
         self.variant = variant
         self.is_loading = True
         self.time_limit = TimeLimit()
@@ -184,9 +183,8 @@ def call_in_worker(settings: Settings, module: str, function: str, *arguments: A
         worker.stop()
 
 
-def _first_to_reply(ranks: list[Any], timeout: float) -> Rank | None:
-    ready: list[Any] = wait(ranks, timeout)  # it takes anything with a fileno, though it is not typed so
-    return ready[0] if ready else None
+def _first_to_reply(ranks: list[Rank], timeout: float) -> Rank | None:
+    return next(iter(with_replies(ranks, timeout)), None)
 
 
 def _root_cause(failure: Failed, others: list[Rank]) -> Failed:

@@ -52,10 +52,13 @@ from tokenpace.worker.protocol import (
 
 _TRACES_A_MESSAGE = 256
 _QUIET_SECONDS = 0.005
-_SETTLING_SECONDS = 0.0003  # before a turn, for the parent and for idle threads that SIGCONT woke to go back to sleep
+# Before a turn, the parent and the idle threads that SIGCONT woke get this long to go back to sleep.
+_SETTLING_SECONDS = 0.0003
 
 
 class Host:
+    """Holds one engine, and answers calls with it."""
+
     engine: Engine
 
     def __init__(
@@ -103,7 +106,7 @@ class Host:
 
     def _load(self, module: str, settings: Settings) -> Loaded:
         started = time.perf_counter()
-        gc.disable()  # collections would take a good part of the libraries' import time
+        gc.disable()  # Collections would take a good part of the libraries' import time.
         try:
             self.engine = import_module(module).load(settings, self._progress)
         except ImportError as error:
@@ -111,7 +114,7 @@ class Host:
         finally:
             gc.enable()
         gc.collect()
-        gc.freeze()  # so that no trial pays for a collection of the libraries' million objects
+        gc.freeze()  # No trial should pay for a collection of the libraries' million objects.
         loaded: Loaded = self.engine.loaded
         energy = energy_meter(loaded)
         self._energy_meters = [energy] if isinstance(energy, EnergyMeter) else []
@@ -139,12 +142,12 @@ class Host:
         outlet = Outlet(save, self._has_room, report, self._ending, self._ready, self._released)
         with _reading(meters) as readings, self._sharing_cores() if job.turns else nullcontext():
             stopwatch = Stopwatch(self._progress, job.turns, self._hand_over, job.deal.origin if job.deal else None)
-            stopwatch.pause()  # until every variant is ready, if they take turns
+            stopwatch.pause()  # If the variants take turns, none begins until all are ready.
             if isinstance(self.engine, LiveEngine) and not job.turns:
                 traces = self.engine.run_live(job, stopwatch, outlet)
             else:
                 traces = self.engine.run(job, stopwatch)
-            stopwatch.pause()  # so that the work below comes after every variant's last turn
+            stopwatch.pause()  # The work below must come after every variant's last turn.
         wait_until_quiet(time.process_time, _QUIET_SECONDS)
         timed = map(stopwatch.timed, traces)
         while some := list(islice(timed, _TRACES_A_MESSAGE)):
@@ -210,8 +213,8 @@ def _reading(meters: list[Meter]) -> Iterator[Readings]:
             readings[name] = readings.get(name, 0) + value
 
 
-def as_ours(error: Exception) -> InputError | MeasureError:
-    """Turn any error into one of our two kinds."""
+def as_failure(error: Exception) -> InputError | MeasureError:
+    """Turn any error into bad input or a failed measurement."""
     if isinstance(error, MeasureError):
         return error
     causes = [cause for cause in (error, error.__cause__) if cause]
@@ -237,7 +240,7 @@ def _fork(parent: Connection) -> Value:
 def serve(descriptor: int) -> None:
     """Answer calls until the parent hangs up."""
     with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, kill this process first
+        Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, this process goes first.
     channel = Connection(descriptor)
     writable = select.poll()
     writable.register(descriptor, select.POLLOUT)
@@ -253,6 +256,6 @@ def serve(descriptor: int) -> None:
             try:
                 channel.send(_fork(channel) if isinstance(call, Fork) else host.answer(call))
             except Exception as error:
-                if not isinstance(error, ChildDied):  # a traceback would bury the child's own last words
+                if not isinstance(error, ChildDied):  # A traceback would bury the child's own last words.
                     traceback.print_exc()
-                channel.send(Failed.of(as_ours(error)))
+                channel.send(Failed.of(as_failure(error)))

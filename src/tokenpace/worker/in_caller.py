@@ -17,7 +17,7 @@ from tokenpace import engines
 from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Variant
-from tokenpace.worker.host import Host, as_ours
+from tokenpace.worker.host import Host, as_failure
 from tokenpace.worker.protocol import Call, Failed, Load, Reply
 
 
@@ -45,8 +45,9 @@ def _keeping_the_collector() -> Iterator[None]:
 
 
 class _HostInCaller(Host):
+    """A host that pins no threads, since all the variants run on the caller's."""
+
     def _sharing_cores(self) -> AbstractContextManager[None]:
-        """All variants run on the same threads, so there is nothing to pin."""
         return nullcontext()
 
 
@@ -79,7 +80,7 @@ class InCaller:
             except Exception as error:
                 if not isinstance(error, InputError | MeasureError):
                     traceback.print_exc()  # It is likely to be in the caller's own code.
-                reply = Failed.of(as_ours(error))
+                reply = Failed.of(as_failure(error))
             self._send(reply)
 
     def stop(self) -> None:

@@ -13,7 +13,7 @@ from tokenpace.errors import InputError, one_line
 from tokenpace.records import Settings
 
 JOIN_SECONDS = 600
-_meetings = count()  # a script may call `run` again and again
+_meetings = count()  # A script may call `run` again and again.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Launcher:
     leader: str
     port: int  # where the framework's rank 0 listens
     defaults: Settings
-    has_store: bool = False  # the port is taken, by a store that the launcher keeps
+    has_store: bool = False  # The port is taken, by a store that the launcher keeps.
 
     @property
     def address(self) -> str:

@@ -39,6 +39,8 @@ def _reader(kind: str) -> TypeAdapter[Message]:
 
 
 class Link:
+    """Sends and receives messages as JSON over one socket."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
@@ -51,7 +53,7 @@ class Link:
     def send(self, worker: int, message: Message) -> None:
         """Send a message to or from the worker with this number. Several workers share one link."""
         kind = type(message).__name__
-        with suppress(OSError):  # receiving will tell that it is gone
+        with suppress(OSError):  # Receiving will tell that it is gone.
             self._channel.send_bytes(json.dumps([worker, kind, asdict(message)]).encode())
 
     def receive(self) -> tuple[int, Message] | None:
@@ -85,7 +87,7 @@ def accept_followers(launcher: Launcher) -> list[Link]:
             if launcher.has_store:
                 launcher.announce(listener.getsockname()[1])
             while expected:
-                with listener.accept()[0] as connection, suppress(OSError, KeyError):  # a stranger is hung up on
+                with listener.accept()[0] as connection, suppress(OSError, KeyError):  # Strangers are dropped.
                     connection.settimeout(_GREETING_SECONDS)
                     rank = expected.pop(connection.recv(len(_greeting(0, 0)), socket.MSG_WAITALL))
                     links[rank] = Link(connection)

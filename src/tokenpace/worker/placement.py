@@ -17,6 +17,8 @@ from tokenpace.worker.spawning import Spawn
 
 
 class Placement:
+    """Starts a variant's ranks, here or through the followers of a launcher."""
+
     def __init__(self, launcher: Launcher | None) -> None:
         self.launcher = launcher
         self._links = accept_followers(launcher) if launcher else []

@@ -4,14 +4,15 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from multiprocessing import Pipe
+from multiprocessing.connection import wait
 from multiprocessing.reduction import send_handle
 from threading import Thread
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import psutil
 
@@ -23,11 +24,18 @@ from tokenpace.worker.protocol import Call, Failed, Load, Paused, Reply, Result,
 from tokenpace.worker.spawning import Spawn, process_settings, spawn_anew
 
 Log = Callable[[str], None]
+T = TypeVar("T")
 
 _LONGEST_STOP_SECONDS = 0.1
 _LINES_KEPT = 40
 _LINES_SHOWN = 5
-_LONGEST_EXIT_SECONDS = 600  # freeing a large model's memory can take a while
+_LONGEST_EXIT_SECONDS = 600  # Freeing a large model's memory can take a while.
+
+
+def with_replies(handles: Iterable[T], seconds: float | None = None) -> list[T]:
+    """Wait until any of these handles has a reply, and return those that do. Each needs only a `fileno` method."""
+    ready: list[Any] = wait(list(handles), seconds)  # type: ignore[arg-type]
+    return ready
 
 
 class Process:
@@ -65,7 +73,7 @@ class Process:
         return self._channel.fileno()
 
     def ask(self, call: Call) -> None:
-        with suppress(OSError):  # waiting for the answer will tell why it is gone
+        with suppress(OSError):  # Waiting for the answer will tell why it is gone.
             self._channel.send(call)
         if isinstance(call, Resume):
             self._signal(signal.SIGCONT)
@@ -79,7 +87,7 @@ class Process:
         if isinstance(reply, Paused):
             self._suspend()
         if isinstance(reply, Result):
-            self._oom_kills = environment.oom_kills()  # it has outlived any so far
+            self._oom_kills = environment.oom_kills()  # It has outlived any so far.
         return self._explained(reply) if isinstance(reply, Failed) and reply.is_death else reply
 
     def _suspend(self) -> None:
@@ -110,7 +118,7 @@ class Process:
         return replace(death, status="out_of_memory", message=f"{death.message} by the kernel, for lack of memory")
 
     def send_descriptors(self, *descriptors: int) -> None:
-        with suppress(OSError):  # waiting for the answer will tell why it is gone
+        with suppress(OSError):  # Waiting for the answer will tell why it is gone.
             for descriptor in descriptors:
                 send_handle(self._channel, descriptor, self.pid)
 
@@ -124,7 +132,7 @@ class Process:
             return
         self._channel.close()
         self._signal_group(signal.SIGTERM)
-        self._signal_group(signal.SIGCONT)  # in case it was waiting for its turn
+        self._signal_group(signal.SIGCONT)  # It may be waiting for its turn.
         # Its output closes once every process of the group is gone, a launched server included.
         self._reader.join(boot.GRACE_SECONDS)
         self._signal_group(signal.SIGKILL)

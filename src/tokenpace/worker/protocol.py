@@ -92,6 +92,8 @@ class Ready:
 
 @dataclass(frozen=True)
 class Progress:
+    """What a worker is doing, for the display."""
+
     text: str
     tally: Tally | None = None  # what a load test's text was made from
 

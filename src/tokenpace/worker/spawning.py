@@ -15,6 +15,8 @@ from tokenpace.worker import boot
 
 @dataclass(frozen=True)
 class Child:
+    """A process that was started, and the way to wait for its end."""
+
     pid: int
     wait: Callable[[float], int | None]  # for so many seconds at most; gives its exit code if it has ended
 

@@ -1,0 +1,57 @@
+"""Whether a command may resume a results file, and finding the one that it means."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tokenpace.errors import InputError
+from tokenpace.records import Experiment, Header
+from tokenpace.records.terms import Terms
+from tokenpace.results.reading import read_header
+
+# Older files lack these options, and were measured as with these values.
+_BEFORE_THEY_EXISTED: dict[str, Any] = {
+    **dict.fromkeys(("quality", "find", "shared_prefix", "turns", "ray")),
+    **{"prefixes": 1, "think_time": 0, "clients": 1},
+}
+_HARDWARE = ("cpu", "cores", "gpus")
+
+
+def differences(saved: Header, new: Header) -> list[str]:
+    """Name what keeps the new header's run from going on where the saved one stopped."""
+    before, now = (Terms().applied_to(header.experiment) for header in (saved, new))
+    old_options, new_options = _binding_options(before), _binding_options(now)
+    # Any other option that an older file lacks is not compared.
+    names = [name for name, value in old_options.items() if new_options.get(name) != value]
+    names += [name for name in ("command", "cases") if getattr(before, name) != getattr(now, name)]
+    names += _changed_settings(before, now)
+    return names + [f"machine ({key})" for key in _HARDWARE if saved.environment.get(key) != new.environment.get(key)]
+
+
+def _binding_options(experiment: Experiment) -> dict[str, Any]:
+    """Return the options as far as they bind a resumed run.
+
+    --perfetto only says where a file goes, and a cluster that was started again has a new address.
+    """
+    options = _BEFORE_THEY_EXISTED | experiment.options
+    return options | {"perfetto": None, "ray": bool(options["ray"])}
+
+
+def _changed_settings(before: Experiment, now: Experiment) -> list[str]:
+    """Return the keys of the settings that differ, or just "variants" if those are not the same ones."""
+    if before.names != now.names:
+        return ["variants"]
+    pairs = [(old.settings, new.settings) for old, new in zip(before.variants, now.variants, strict=True)]
+    return sorted({key for old, new in pairs for key in old | new if old.get(key, ...) != new.get(key, ...)})
+
+
+def latest_like(header: Header, folder: Path) -> Path:
+    """Find the newest file of this experiment. One that was begun with the same gates and prices comes first."""
+    found, terms = [], Terms.of(header.experiment)
+    for path in filter(Path.is_file, folder.glob("*.jsonl")):
+        with suppress(OSError, InputError), path.open("rb") as file:
+            if not differences(saved := read_header(file, path), header):
+                found.append((Terms.of(saved.experiment) == terms, path.stat().st_mtime, path))
+    if not found:
+        raise InputError(f"nothing to resume: no file in {folder}/ has this plan. Name one with -o.")
+    return max(found)[-1]
