@@ -32,6 +32,9 @@ from tokenpace.runner.scoring import DECODERS
 from tokenpace.stats.quality import estimate
 
 PASSAGES, CHUNK_TOKENS = 8, 96
+# From 32 tokens a pass, a llama.cpp with BLAS multiplies in floats. Below that it rounds the activations too, as in
+# decoding, which triples Q8_0's KL. Both sides must do the same to be compared.
+PASS_TOKENS = 16
 # Prose that comes with Python. A model is less sure of it than of its own answers, so more lies in the tail.
 TEXT = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "exceptions")).split())
 
@@ -111,7 +114,7 @@ def logits(files: dict[str, Path], scratch: Path) -> None:
 @contextmanager
 def served(file: Path) -> Iterator[Any]:
     try:
-        yield engines.named("llama.cpp").load({"model": str(file)}, quiet)
+        yield engines.named("llama.cpp").load({"model": str(file), "prefill_step_size": PASS_TOKENS}, quiet)
     finally:
         for server in psutil.Process().children():
             server.kill()
@@ -128,7 +131,8 @@ def perplexity(files: dict[str, Path], scratch: Path) -> None:
     with served(files["f16"]) as engine:
         passages = scoring.predicted(engine, quiet, DECODERS["llama.cpp"], passages, 0)
     for name in ("Q8_0", "Q4_0"):
-        theirs = re.search(r"Mean +KLD: +([\d.]+)", output(*common, "-m", files[name], "--kl-divergence"))
+        printed = output(*common, "--ubatch-size", PASS_TOKENS, "-m", files[name], "--kl-divergence")
+        theirs = re.search(r"Mean +KLD: +([\d.]+)", printed)
         with served(files[name]) as engine:
             print_against(f"{name}, against llama-perplexity", kl_of(engine, "llama.cpp", passages), float(theirs[1]))
 
