@@ -4,6 +4,7 @@ Targets: speeds within 2%, the whole command at most 1.2 times as long, and the 
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +20,7 @@ from tokenpace.results.reading import read_run
 from tokenpace.stats.intervals import figure
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+REST_SECONDS = 0.6
 
 
 def command(output: Path, trials: int) -> list[str]:
@@ -27,18 +29,21 @@ def command(output: Path, trials: int) -> list[str]:
 
 
 def speeds(folder: Path, pairs: int) -> None:
-    """The real command runs with a --delay, and a bare trial is made in each of its pauses."""
+    """The real command is stopped in each --delay, for a bare trial. Both kinds of trial follow the same rest."""
     loop, output, theirs, parent_bytes = bare.Bare(), folder / "speeds.jsonl", [], 0
     loop.trial()
-    start = time.perf_counter()
-    loop.trial()
-    pause = 1.4 * (time.perf_counter() - start) + 0.3
-    with subprocess.Popen([*command(output, pairs + 1), "--delay", f"{pause:.2f}"], **QUIET) as process:
+    with subprocess.Popen([*command(output, pairs + 1), "--delay", str(REST_SECONDS)], **QUIET) as process:
         while len(theirs) < pairs and process.poll() is None:
             time.sleep(0.2)
             if output.exists() and output.read_bytes().count(b'"type":"trial"') > len(theirs):
-                parent_bytes = max(parent_bytes, psutil.Process(process.pid).memory_info().rss)
-                theirs.append(loop.trial())
+                process.send_signal(signal.SIGSTOP)
+                try:
+                    parent_bytes = max(parent_bytes, psutil.Process(process.pid).memory_info().rss)
+                    time.sleep(REST_SECONDS)
+                    theirs.append(loop.trial())
+                    time.sleep(REST_SECONDS)
+                finally:
+                    process.send_signal(signal.SIGCONT)
     run = read_run(output)
     ours = run.trials("default", run.experiment.cases[0])
     for metric in theirs[0]:
