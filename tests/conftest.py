@@ -27,7 +27,17 @@ HOW_TO_GET = {
     "llama-quantize": "it comes with llama-server",
     "mlx": "pip install '.[mlx]'",
     "Chromium": "apt-get install chromium",
+    "the slow tests": "make test-all",
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", default=bool(os.environ.get("CI")), help="run the slow tests too")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("the slow tests: Ray clusters, launchers, compiling and long simulations")
 
 
 def pytest_terminal_summary(terminalreporter):

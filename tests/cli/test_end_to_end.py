@@ -30,6 +30,7 @@ def test_a_padded_batch_of_real_prompts_is_counted_exactly():
     assert row["counts"] == {"requests": 2, "failed": 0, "prompt_tokens": expected, "generated_tokens": 12}
 
 
+@pytest.mark.slow
 def test_really_running_out_of_memory_costs_one_row(tiny):
     vast = [
         "--random-weights",
@@ -49,8 +50,9 @@ def test_an_absent_device_is_bad_input(tiny):
     assert (done.returncode, done.stderr.splitlines()[-1][:31]) == (2, "error: no device 'cuda:99' here")
 
 
+@pytest.mark.slow
 def test_a_variant_can_run_in_a_python_with_old_transformers_and_no_tokenpace(tiny):
-    require(OLD_PYTHON.exists(), "the second environment that `make test` sets up")
+    require(OLD_PYTHON.exists(), "the second environment that `make test-all` sets up")
     assert subprocess.run([OLD_PYTHON, "-c", "import tokenpace"], capture_output=True).returncode == 1
     variants = ["--variant", "name=new", "--variant", f"name=old 'python={OLD_PYTHON}'"]
     summary = cli_json("run", SMOL, "--dtype", "float32", *variants, "-p", "8", "-g", "4", "-b", "2", "-n", "2")

@@ -503,6 +503,7 @@ def test_a_launched_server_does_not_outlive_a_killed_parent():
     wait_until(lambda: is_gone(server), 10)
 
 
+@pytest.mark.slow
 def test_a_real_transformers_server():
     program = Path(sys.executable).with_name("transformers")
     command = f"{shlex.quote(str(program))} serve {SMOL} --host 127.0.0.1 --port {{port}} --dtype float32"

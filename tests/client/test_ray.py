@@ -19,6 +19,8 @@ import tokenpace
 from tokenpace import InputError
 from tokenpace.results.reading import read_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -94,6 +94,7 @@ def test_quantized_activations_that_do_nothing_are_warned_of(tiny, settings):
     assert hosted.settings["quantize_activations"] is False
 
 
+@pytest.mark.slow
 def test_quantized_activations_stay_in_effect_when_sharded(tiny):
     variants = ["name=whole", "ranks=2", "quantize_activations=false"]
     options = ["-qa", "--set", "quantization=mxfp8", "-p", "16", "-g", "12", "-n", "2", "--rounds", "1"]

@@ -153,6 +153,7 @@ def test_packed_mxfp4_is_dequantized_openly(tiny):
     assert not asked.notices and "were dequantized" in unasked.notices
 
 
+@pytest.mark.slow
 def test_compiling_is_real_and_reported_apart(tiny):
     hosted = Hosted(tiny(), compile=True, load__num_hidden_layers=1)
     job = Job(Case(8, 4, 1), [Request(PROMPTS[0], 4)])

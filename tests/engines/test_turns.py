@@ -28,9 +28,10 @@ def check_pausing_changed_no_token(run):
             assert all(0 <= one.sent <= one.ticks[0] <= one.ticks[-1] <= paused.turns[-1].end for one in paused.traces)
 
 
+@pytest.mark.slow
 def test_every_engine_gives_the_same_tokens_when_it_takes_turns(tiny, gguf, no_orphans):
     pytest.importorskip("mlx_lm", reason="needs the mlx extra")
-    require((old := ROOT / ".venv/old/bin/python").exists(), "the environment that `make test` sets up")
+    require((old := ROOT / ".venv/old/bin/python").exists(), "the environment that `make test-all` sets up")
     Path("prompts.txt").write_text("one two three\nfour\nfive six\n")
     variants = [{"model": tiny(), "engine": engine, "device": "cpu"} for engine in ("transformers", "mlx")]
     config = Path(shutil.copytree(tiny(), "older"), "tokenizer_config.json")

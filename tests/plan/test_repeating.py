@@ -44,6 +44,7 @@ def test_options_and_awkward_names_come_back_the_same():
     assert (first.experiment, first.budget) == (again.experiment, again.budget)
 
 
+@pytest.mark.slow
 def test_what_the_engines_chose_holds_where_the_defaults_differ(tiny, gguf, monkeypatch):
     summary = tokenpace.run(variant=[{"model": tiny()}, {"model": gguf}], rounds=1, no_limits=True, **BRIEF)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
@@ -59,6 +60,7 @@ def test_a_page_shows_the_settings_that_were_in_effect():
     assert "threads=" in page[page.index("<pre>") : page.index("</pre>")]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_run_repeats(tiny):
     first, again = repeated(tokenpace.tokenize(tiny(), prompt_tokens=64, batch_size=2, num_trials=1, rounds=1))
     assert in_effect(first) == in_effect(again) and not again.has_notice("no_effect")

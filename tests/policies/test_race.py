@@ -38,6 +38,7 @@ def tasks_of(simulation, name):
 
 # A GPU's trials cannot take turns, but it is far steadier than a shared CPU.
 @pytest.mark.parametrize(("pausing", "wander", "runs"), [("fair", 0.15, 40), (None, 0.03, 20)])
+@pytest.mark.slow
 def test_of_twenty_the_winner_is_within_three_percent_of_the_best_and_its_interval_holds(pausing, wander, runs):
     near = held = 0
     for seed in range(runs):

@@ -87,6 +87,7 @@ def seconds_in_trials(run, case=0):
 
 
 @pytest.mark.parametrize(("hog", "process"), [(False, 0.004), (True, 0.004), (False, 0.04)])
+@pytest.mark.slow
 def test_twins_intervals_hold_together_under_the_stopping_rule(hog, process):
     runs = [by_metric(simulate(seed, hog=hog, process=process)) for seed in range(RUNS)]
     assert sum(not all(holds(one, 1) for one in run.values()) for run in runs) <= 0.1 * RUNS  # 5%, and chance
@@ -94,6 +95,7 @@ def test_twins_intervals_hold_together_under_the_stopping_rule(hog, process):
 
 
 @pytest.mark.parametrize("cost", [even, every_tenth])
+@pytest.mark.slow
 def test_three_percent_counts_in_full_wherever_it_falls(cost):
     found = [by_metric(simulate(seed, cost(0.03)))["decode_tps"] for seed in range(20)]
     assert sum(one["verdict"] == "slower" and holds(one, 1 / 1.03) for one in found) >= 18

@@ -21,6 +21,8 @@ from tokenpace.records import Case
 from tokenpace.results.reading import read_run
 from tokenpace.results.writing import ResultsFile
 
+pytestmark = pytest.mark.slow
+
 SCRIPTED = ["--engine", "scripted", "-p", 8, "-g", 5]
 ON_CPUS = [*SCRIPTED, "--device", "cpu"]
 HOLD_THE_NODE = f"""

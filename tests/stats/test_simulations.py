@@ -17,6 +17,8 @@ from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.schema import Analysis
 from tokenpace.summary.single import paired_speedups
 
+pytestmark = pytest.mark.slow
+
 COMPARE = {"margin": 0.02, "drift": 0.02, "fail_if_slower": None, "fail_if_memory_grows": None}
 RUNS = 200
 

@@ -114,6 +114,7 @@ def assert_scaling(output):
     assert len(list(Path("tokenpace-results").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_under_mlx_launch(tiny):
     require(find_spec("mlx_lm"), "the mlx extra")
     launch = ["mlx.launch", "-n", "2", "--backend", "ring", "--starting-port", str(free_port()), "--"]
@@ -147,6 +148,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name])
 
 
+@pytest.mark.slow
 def test_on_two_hosts_under_torchrun(tiny, two_hosts):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=10.0.0.1"]
     words = ["-m", "tokenpace", "run", tiny(), "--device", "cpu", "--vary", "ranks=1,2", *SMALL]
