@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all check lint flags
+.PHONY: demo test test-all check lint flags bytecode
 
 demo: .venv/installed-for-use
 	$(BIN)/tokenpace run HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 -p 64 -g 16 --vary attention=sdpa,eager
 
 # In CI this runs the slow tests too.
-test: .venv/installed $(if $(CI),.venv/old/installed)
+test: bytecode $(if $(CI),.venv/old/installed)
 	$(BIN)/pytest -n 2 --dist loadfile
 
-test-all: .venv/installed .venv/old/installed
+test-all: bytecode .venv/old/installed
 	$(BIN)/pytest -n 2 --dist loadfile --slow
+
+# The tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile the source anew.
+bytecode: .venv/installed
+	$(BIN)/python -m compileall -q src tests/plugin
 
 # The quicker tests, which load no model and open no browser.
 QUICK := tests/metrics tests/results tests/summary tests/history tests/plan/test_options.py \
