@@ -197,6 +197,30 @@ def test_a_server_that_does_less_work_is_warned_of(serve, ending, code):
     assert {"short_output", "truncated_prompt", "cached_prompt"} & {one["code"] for one in summary.warnings} == {code}
 
 
+@pytest.mark.parametrize(
+    ("counted", "options", "text"),
+    [
+        (53, {}, "a median of 53 tokens in prompts that were meant to have 20."),
+        (21, {}, None),
+        (53, {"prompt_tokens": "20..60"}, None),
+        (53, {"shared_prefix": 30}, None),
+        (90, {"shared_prefix": 30}, "meant to have 20 + 30."),
+    ],
+)
+def test_prompts_far_from_their_row_s_length_are_warned_of(serve, counted, options, text):
+    summary = load(serve(after_probes(lambda _: [delta(content="a"), delta("stop"), usage(counted, 4)])), **options)
+    said = warning(summary, "prompt_length")
+    assert text in said if text else not said
+
+
+def test_the_longer_prompts_of_later_turns_are_no_surprise(serve):
+    def script(body):
+        return [delta(content="a"), delta("stop"), usage(20 * len(body["messages"]), 4)]
+
+    summary = load(serve(after_probes(script)), turns=4)
+    assert summary.rows[0]["lengths"]["prompt_tokens"]["median"] > 40 and not warning(summary, "prompt_length")
+
+
 def test_refused_fields_are_found_before_the_clock_starts(serve):
     def script(body):
         if "max_tokens" in body:

@@ -77,6 +77,10 @@ _SERVERS = {
         "without one (see --tokenizer), from counting chunks and words."
     ),
     "longer_prompt": "With the server's template the shortest prompt is {shortest} tokens, which was sent.",
+    "prompt_length": (
+        "The server counted a median of {counted:,.0f} tokens in prompts that were meant to have {asked}. The figures "
+        "are for the length that it counted."
+    ),
     "truncated_prompt": (
         "The server counted fewer tokens than were sent in {count:,} of {total:,} prompts, such as {counted:,} of "
         "{sent:,}: raise its context, or check --tokenizer."

@@ -23,6 +23,7 @@ _MOST_BUSY = 0.9
 _MOST_WAIT_SECONDS = 0.5
 _TEMPLATE_TOKENS = 64  # A template's opening is in the cache, beyond any sharing that was asked for.
 _UNASKED_HITS = 0.02
+_MOST_LENGTH_ERROR = 0.1
 
 
 def _is_saturated(trial: Trial) -> bool:
@@ -54,6 +55,7 @@ def traffic_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
         trials = [trial for case in run.experiment.cases for trial in run.shown_trials(name, case)]
         found = [
             *_trace_problems(list(map(completed, trials))),
+            *_other_lengths(trials, run.experiment.options.get("shared_prefix") or 0),
             *_saturation(trials),
             *_late_starts(trials),
             *_too_long(trials),
@@ -70,6 +72,22 @@ def traffic_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
             found.append(notice("requests_failed", causes=dict(tolerated)))
         notices += [replace(one, variant=name) for one in found]
     return notices
+
+
+def _other_lengths(trials: Sequence[Trial], shared_prefix: int) -> Iterator[Notice]:
+    """Warn if, by the server's count, synthetic prompts were far from the length that names their row."""
+    for trial in trials:
+        if not (top := trial.case.prompt_tokens):
+            continue
+        requests = completed(trial)
+        # A later turn holds the earlier ones too.
+        lengths = requests.prompt_tokens[~requests.is_estimated & (requests.turn <= 1)]
+        least = (1 - _MOST_LENGTH_ERROR) * ((trial.case.min_prompt_tokens or top) + shared_prefix)
+        most = (1 + _MOST_LENGTH_ERROR) * (top + shared_prefix)
+        if len(lengths) and not least <= (counted := median_count(lengths)) <= most:
+            asked = trial.case.size_text("prompt_tokens") + (f" + {shared_prefix:,}" if shared_prefix else "")
+            yield notice("prompt_length", asked=asked, counted=counted)
+            return
 
 
 def _saturation(trials: Sequence[Trial]) -> Iterator[Notice]:
