@@ -12,6 +12,7 @@ from tokenpace import InputError
 from tokenpace.records import Case, End, Failure, Loaded, Notice, Trace, Trial, Turn
 from tokenpace.report import terminal
 from tokenpace.report.answer import answer, ranked_table
+from tokenpace.report.heading import short_heading
 from tokenpace.report.layout import layout
 from tokenpace.report.settling import what_would_settle
 from tokenpace.summary.names import named, short_names
@@ -254,3 +255,11 @@ def test_variants_are_named_by_what_differs():
     assert named("llama.cpp q8.gguf", variants) == "model=/models/q8.gguf"
     twins = [{"name": f"model={org}/m", "settings": {}} for org in "ab"]
     assert list(short_names(twins).values()) == ["model=a/m", "model=b/m"]
+
+
+@pytest.mark.parametrize(("models", "title"), [("aa", "a on "), ("ab", "a and b on "), ("abc", "3 models on ")])
+def test_the_heading_names_the_models_or_counts_them(models, title):
+    figures = figures_of(race({f"v{place}": [1] for place in range(len(models))}))
+    for variant, model in zip(figures["variants"], models, strict=True):
+        variant["settings"] = {"model": model}
+    assert short_heading(figures)[0].text.startswith(title)

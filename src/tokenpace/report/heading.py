@@ -55,11 +55,13 @@ def _shared(variants: Sequence[VariantInfo]) -> dict[str, Any]:
 
 
 def _title_parts(figures: Figures) -> list[str]:
-    """The model, or both of two, or else the command."""
+    """The model, or both of two, or how many there are, or else the command."""
     variants = figures["variants"]
     if model := _shared(variants).get("model"):
         return [str(model)]
     models = list(dict.fromkeys(str(one["settings"]["model"]) for one in variants if "model" in one["settings"]))
+    if len(models) > 2:
+        return [counted(len(models), "model")]
     return models if len(models) == 2 else [f"tokenpace {figures['command']}"]
 
 
