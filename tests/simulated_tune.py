@@ -28,6 +28,7 @@ class Made:
     hangs_in: str | None = None  # the task
     settings: tuple = ()  # pairs; by default, weights of its own
     mib_in_final: float = 0
+    memory_kind: str | None = None
 
 
 class Machine:
@@ -85,7 +86,8 @@ class Simulation:
         for name in (name for name in step.variants if name not in self.offsets):
             self.offsets[name] = exp(self.machine.random.normal(0, self.machine.process))
             settings = {"engine": "scripted", "model": "made-up"}
-            self.run.add(Loaded(settings, variant=name, pausing=self.pausing, start=WorkerStart(LOAD_S)))
+            known = {"pausing": self.pausing, "memory_kind": self.truths[name].memory_kind}
+            self.run.add(Loaded(settings, variant=name, start=WorkerStart(LOAD_S), **known))
             warm_up = PREFILL_S + STEP_S * (3 if self.pausing else TOKENS)
             seconds += LOAD_S + min(warm_up / self.truths[name].speed, getattr(step, "warm_up_seconds", inf))
         for name in (name for name in step.variants if self.truths[name].hangs_in == move.task):

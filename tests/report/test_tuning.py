@@ -55,6 +55,15 @@ def test_each_kind_of_answer(truths, options, sentence, exit_code):
     assert summary.render(details=True) and summary.render("markdown") and summary._repr_html_()
 
 
+def test_peaks_that_were_counted_in_different_ways_say_so():
+    base = Made(memory_kind="rss")
+    summary = summary_of(simulate({"base": base, "other": Made(0.5, mib=7, memory_kind="mlx")}).run)
+    text = " ".join(summary.render().split())
+    assert "500 MiB rss" in text and "7.00 MiB mlx" in text
+    assert "count memory differently (rss, mlx)" in summary.render("html")
+    assert "rss" not in text_of({"base": base, "other": replace(base, speed=0.5)})
+
+
 def test_a_race_that_was_stopped_crowns_nobody_in_any_format():
     for moves in (0, 5):
         summary = summary_of(Simulation(begun(FIELD), FIELD, Machine(0)).follow(moves))

@@ -85,7 +85,7 @@ class _Result:
     def _candidate(self, variant: Variant, trials: int) -> Candidate:
         name, standings = variant.name, self._standings
         outcome, reason = self._outcome(name)
-        score = standings.quality(name)
+        score, loaded = standings.quality(name), standings.run.loaded.get(name)
         return Candidate(
             name=name,
             settings=variant.settings,
@@ -95,6 +95,7 @@ class _Result:
             speedup=self._speedup(name),
             fresh=name == self._finalist and bool(self._fresh),
             peak_memory_bytes=standings.memory(name),
+            memory_kind=loaded.memory_kind if loaded else None,
             kl=score.kl if score else None,
             race_trials=trials,
         )

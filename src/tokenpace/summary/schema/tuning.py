@@ -20,6 +20,7 @@ class Candidate(TypedDict):
     speedup: Figure | None  # over the baseline; only a fresh one has an interval
     fresh: bool  # Its speedup is from the final, and not from the race.
     peak_memory_bytes: float | None
+    memory_kind: str | None
     kl: Figure | None
     race_trials: int
 

@@ -16,6 +16,7 @@ from tokenpace.report.html.charts.points import (
 )
 from tokenpace.report.html.shapes import Chart, Point, Series
 from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.schema.tuning import Candidate
 
 _MEMORY = "peak_memory_bytes"
 
@@ -31,7 +32,7 @@ def against_speed(figures: Figures, rows: Sequence[Row], metric: str) -> Chart:
     series = [Series(name, points, colours(figures)[name], "dots") for name, points in groups.items()]
     return Chart(
         f"{METRICS[metric].label.capitalize()} speed against memory",
-        f"{INTERVALS} Up and to the left is better.{_caveat(rows)}",
+        f"{INTERVALS} Up and to the left is better.{kinds_caveat(rows)}",
         f"peak memory, {unit}",
         METRICS[metric].unit,
         series if len(series) > 1 else [],
@@ -48,7 +49,7 @@ def sweeps(figures: Figures, rows: Sequence[Row]) -> list[Chart]:
             return point(row, sum(row["case"][key] for key in (along, *added)), _MEMORY, scale=scale)
 
         series = if_swept(lines(figures, rows, along, point_of))
-        caption = f"The peak within a trial.{_caveat(rows)}"
+        caption = f"The peak within a trial.{kinds_caveat(rows)}"
         return Chart(f"Memory against {name}", caption, x_label, unit, series, metrics=(_MEMORY,))
 
     return [
@@ -57,6 +58,6 @@ def sweeps(figures: Figures, rows: Sequence[Row]) -> list[Chart]:
     ]
 
 
-def _caveat(rows: Sequence[Row]) -> str:
+def kinds_caveat(rows: Sequence[Row | Candidate]) -> str:
     kinds = list(dict.fromkeys(row["memory_kind"] for row in rows if row["memory_kind"]))
     return f" These engines count memory differently ({', '.join(kinds)})." if len(kinds) > 1 else ""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from tokenpace.metrics.table import METRICS
+from tokenpace.report.html.charts.memory import kinds_caveat
 from tokenpace.report.html.charts.points import memory_unit
 from tokenpace.report.html.shapes import Bars, Chart, Mark, Point, Series
 from tokenpace.report.numbers import size
@@ -45,7 +46,7 @@ def _against_memory(tuning: Tuning) -> Chart:
     limit = tuning["max_memory_bytes"]
     is_in_view = limit and limit <= max(peaks, default=0)
     marks = [Mark(limit * scale, "--max-memory", f"--max-memory: {size(limit)}")] if limit and is_in_view else []
-    caption = f"Up and to the left is better. {_ROUGH}"
+    caption = f"Up and to the left is better. {_ROUGH}{kinds_caveat(tuning['candidates'])}"
     series = _series(tuning, point)
     return Chart("Speed, memory and quality", caption, f"peak memory, {unit}", _axis(tuning), series, marks=marks)
 
