@@ -28,3 +28,12 @@ def test_a_saved_file_gives_its_figures(name):
     expected = json.loads((SAVED / f"{name}.json").read_text())
     assert expected["rows"]
     assert_holds(tokenpace.read(SAVED / f"{name}.jsonl").to_dict(), expected)
+
+
+@pytest.mark.parametrize("local", ["1-engines", "3-cluster", "3-quality"])
+@pytest.mark.parametrize("load", ["1-load", "2-search"])
+def test_a_local_run_and_a_load_test_share_a_report_in_every_format(local, load):
+    summary = tokenpace.read(SAVED / f"{local}.jsonl", SAVED / f"{load}.jsonl")
+    for format in ("table", "markdown", "csv", "html"):
+        text = summary.render(format, details=True)
+        assert local in text and load in text

@@ -95,7 +95,7 @@ def _warnings(figures: Figures, about_limits: bool, details: bool = True) -> Sec
 
 def _limit_sentences(figures: Figures) -> Section:
     """Say what limits the rows. One gets its own sentence, and several get each advice or reason for a gap once."""
-    limits = [row["limit"] for row in figures["rows"] if row["trials"]]
+    limits = [row["limit"] for row in figures["rows"] if row["trials"] and "limit" in row]
     if len(limits) == 1 and limits[0]["advice"]:
         return [Paragraph(f"{limits[0]['text']} {limits[0]['advice']}")]
     advice = [
