@@ -9,12 +9,15 @@ from helpers import SAVED, cli, figures_of, made_run, scripted
 
 import tokenpace
 from tokenpace import InputError
+from tokenpace.plan.options import CompareOptions
 from tokenpace.records import Case, End, Failure, Loaded, Notice, Trace, Trial, Turn
 from tokenpace.report import terminal
 from tokenpace.report.answer import answer, ranked_table
 from tokenpace.report.heading import short_heading
 from tokenpace.report.layout import layout
 from tokenpace.report.settling import what_would_settle
+from tokenpace.report.warnings import with_warnings
+from tokenpace.summary import across
 from tokenpace.summary.names import named, short_names
 from tokenpace.summary.single import summarize
 
@@ -110,6 +113,13 @@ def test_a_short_run_does_not_say_that_a_verdict_is_out_of_reach():
     text = printed(race({"a": [1], "b": [1.01]}, trials=3, jitter=0.002), details=True)
     assert "unclear: too few trials" in text
     assert "out of reach" not in text
+
+
+def test_many_trials_with_a_useless_interval_are_not_called_too_few():
+    runs = {name: race({"default": [1]}, trials=60, jitter=0.5, seed=seed) for seed, name in enumerate(("old", "new"))}
+    figures = with_warnings(across.overlay(runs, CompareOptions().model_dump(), None))
+    text = terminal.render(layout(figures, details=True), width=200)
+    assert "too noisy" in text and "too few" not in text
 
 
 def test_no_ratio_is_printed_from_one_trial():

@@ -12,7 +12,8 @@ from tokenpace.records import Case
 from tokenpace.stats.intervals import Figure
 from tokenpace.summary.schema import Comparison
 
-TOO_FEW = "too few trials"
+_TOO_FEW = "too few trials"
+_MANY_TRIALS = 10
 _WIDEST = 4  # An interval whose ends are further apart holds a halving and a doubling alike.
 _MOST_LISTED = 4
 _LATENCY_OF = {"prefill_tps": "ttft_ms", "decode_tps": "tpot_ms"}
@@ -88,7 +89,7 @@ def ratio(speedup: Figure, words: str = "") -> str:
     """
     value, low, high = speedup["value"], speedup["low"], speedup["high"]
     if value is None or low is None or high is None or is_vague(speedup):
-        return TOO_FEW
+        return _TOO_FEW
     words = words and f" {words}"
     if high > _WIDEST * low:
         return f"at least {times(low)}{words}" if low > 1 else f"at most {times(high)}{words}"
@@ -102,11 +103,17 @@ def is_vague(speedup: Figure) -> bool:
     return low is None or high is None or (low <= 1 <= high and high > _WIDEST * low)
 
 
+def speedup_of(comparison: Comparison) -> str:
+    """A comparison's speedup, or why it has none. After many trials, that is not their number."""
+    is_noisy = is_vague(comparison["speedup"]) and comparison["trials"] >= _MANY_TRIALS
+    return "too noisy" if is_noisy else ratio(comparison["speedup"])
+
+
 def clause(comparison: Comparison) -> str:
     """One metric's speedup, as in "decode 1.25x as fast (1.21-1.29)"."""
     label = METRICS[comparison["metric"]].label
     if is_vague(comparison["speedup"]):
-        return f"{label} unknown ({TOO_FEW})"
+        return f"{label} unknown ({speedup_of(comparison)})"
     return f"{label} {ratio(comparison['speedup'], 'as fast')}"
 
 

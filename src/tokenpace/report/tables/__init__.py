@@ -10,7 +10,7 @@ from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, duration, number, percent, size, with_interval
 from tokenpace.report.settling import is_too_short, seconds_to_settle
 from tokenpace.summary.schema import Comparison, Figures, Row
-from tokenpace.summary.sentences import is_vague, ratio
+from tokenpace.summary.sentences import is_vague, speedup_of
 
 DIMENSIONS = {
     "prompt_tokens": "prompt",
@@ -232,7 +232,7 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
         [
             column("metric", lines, lambda one: METRICS[one["metric"]].label, is_text=True),
             *key_columns(lines),
-            column("speedup", lines, lambda one: ratio(one["speedup"])),
+            column("speedup", lines, lambda one: speedup_of(one)),
             column("verdict", lines, verdict, is_text=True),
         ]
     )
