@@ -9,6 +9,7 @@ from helpers import SAVED, cli, scripted
 from markdown_it import MarkdownIt
 
 import tokenpace
+from tokenpace.report import formats
 from tokenpace.report.answer import ranked_table
 from tokenpace.report.answers.capacity import service_levels
 from tokenpace.report.html.origin import chart_notes
@@ -102,6 +103,21 @@ def test_a_search_shows_the_percentile_that_its_slo_judges():
     met, missed = columns["judged\nTTFT p80\nms"]
     assert columns["SLO"] == ["met", "no: ttft.p80"] and int(met) < 1000 < int(missed.replace(",", ""))
     assert f"(p80 {missed} ms)" in service_levels(figures)[1].text
+
+
+def test_a_share_within_the_slo_says_that_it_leaves_percentiles_out():
+    figures = tokenpace.read(SAVED / "2-search.jsonl").to_dict()
+    for share, is_said in ((None, False), (1.0, True)):
+        figures["rows"][0]["metrics"]["slo_share"]["value"] = share
+        assert ("leaves its percentiles out" in formats.render(figures, "markdown", False)) == is_said
+
+
+def test_the_lowest_level_that_overloads_a_server_is_named():
+    figures = tokenpace.read(SAVED / "2-search.jsonl").to_dict() | {"service_levels": []}
+    for rate, row in enumerate(figures["rows"], 1):
+        row |= {"case": {"prompt_tokens": 8, "generation_tokens": 4, "rate": rate}, "queue_growing": True}
+        row["metrics"]["steady_tps"]["value"] = 100 * rate
+    assert "did not keep up at rate 1." in formats.render(figures, "markdown", False)
 
 
 def test_names_stay_text_in_every_format():

@@ -115,6 +115,8 @@ def _legend(rows: Sequence[Row]) -> Paragraph:
         text += " Steady figures leave out each trial's ramp-up and drain."
     if any(any(slo["percentiles_ms"].values()) for row in rows if (slo := row.get("slo"))):
         text += " A judged percentile is over the requests that the SLO counts, with failed ones as the slowest."
+        if any(row["metrics"]["slo_share"]["value"] is not None for row in rows if row.get("slo")):
+            text += " The share within the SLO leaves its percentiles out."
     return Paragraph(text, "quiet")
 
 

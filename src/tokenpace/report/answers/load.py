@@ -1,6 +1,7 @@
 """How fast is this server under load? The answer of a load test with no SLO, and the second one of a test with."""
 
 from tokenpace.metrics.table import METRICS
+from tokenpace.records import Case
 from tokenpace.report import tables
 from tokenpace.report.answers.capacity import server_cause
 from tokenpace.report.answers.speed import measured_rows, not_told_apart, value, where
@@ -28,8 +29,9 @@ def answer(figures: Figures) -> Section:
     if levels:
         return [Paragraph(f"{headline} {close}".strip() + _hits(most))]
     notes = [close, f"The lowest is {_told(least, everything)}." if len(rows) > 1 else "", _hits(most).strip()]
-    if most.get("queue_growing"):
-        notes += [f"The server did not keep up{where(most, everything)}.", server_cause(most)]
+    if overloaded := [row for row in everything if row.get("queue_growing")]:
+        lowest = min(overloaded, key=lambda row: Case(**row["case"]).level)
+        notes += [f"The server did not keep up{where(lowest, everything)}.", server_cause(lowest)]
     return [Paragraph(headline, "title"), *([Paragraph(" ".join(filter(None, notes)))] if any(notes) else [])]
 
 
