@@ -10,7 +10,6 @@ import argparse
 import compileall
 import json
 import re
-import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -88,7 +87,7 @@ def watch_a_replay(folder: Path, url: str, seconds: float) -> str:
                 first = arrivals[PROBES + 1] - started
             if first and not is_interrupted and time.perf_counter() - started - first > seconds:
                 is_interrupted = True
-                client.send_signal(signal.SIGINT)
+                client.terminate()  # A background job ignores SIGINT.
             time.sleep(0.25)
     counts = json.loads((folder / "summary.json").read_text())["rows"][0]["counts"]
     each = " + ".join(f"{peak / 1e6:.0f}" for peak in peaks.values())
