@@ -30,6 +30,7 @@ class _Criteria(BaseModel, strict=True, defer_build=True):
     slo_target: float | None = Field(None, gt=0, le=1)
     max_error_rate: float = 0
     dataset_rows: int = 0
+    shared_prefix: int | None = Field(None, ge=0, le=1 << 53)
     clients: int = Field(1, ge=1, le=1 << 16)
     delay: _Amount = 0
     fail_if_slower: float | None = Field(ge=0)
