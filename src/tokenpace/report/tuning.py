@@ -8,7 +8,7 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.report import tables
 from tokenpace.report.answers import cost
 from tokenpace.report.answers.speed import value
-from tokenpace.report.document import Column, Paragraph, Section, Table, column
+from tokenpace.report.document import Paragraph, Section, Table, column
 from tokenpace.report.heading import heading, short_heading
 from tokenpace.report.numbers import NOTHING, rough, size, two_digits, with_interval
 from tokenpace.summary import prices
@@ -155,7 +155,7 @@ def _ranking(tuning: Tuning, details: bool) -> Section:
         column("candidate", shown, lambda one: one["name"], is_text=True),
         column(f"{METRICS[tuning['goal']].label}\nspeedup", shown, lambda one: speedup_text(one, tuning)),
         column("peak\nmemory", shown, lambda one: size(one["peak_memory_bytes"])),
-        *_memory_kinds(shown),
+        *tables.memory_kinds(shown),
         column("KL\nnats", shown, lambda one: nats(one["kl"] and one["kl"]["value"])),
         column("why it lost", shown, lambda one: _reason(one, details), is_text=True),
     ]
@@ -163,12 +163,6 @@ def _ranking(tuning: Tuning, details: bool) -> Section:
         columns.insert(-1, replace(column("race\ntrials", shown, lambda one: one["race_trials"]), is_spare=True))
     table = [Table([columns[0], *tables.filled(columns[1:-1]), columns[-1]])] if shown else []
     return [*table, Paragraph(" ".join([*_legend(tuning), *_untried(untried), *_remedies(tuning)]), "quiet")]
-
-
-def _memory_kinds(candidates: Sequence[Candidate]) -> list[Column]:
-    """Say how each peak was counted, where engines differ in that. An allocator's peak leaves the process out."""
-    kinds = column("memory\nkind", candidates, lambda one: one["memory_kind"] or NOTHING)
-    return [kinds] if len(set(kinds.cells) - {NOTHING}) > 1 else []
 
 
 def speedup_text(candidate: Candidate, tuning: Tuning) -> str:

@@ -1,7 +1,6 @@
 """How fast is this server under load? The answer of a load test with no SLO, and the second one of a test with."""
 
 from tokenpace.metrics.table import METRICS
-from tokenpace.records import Case
 from tokenpace.report import tables
 from tokenpace.report.answers.capacity import server_cause
 from tokenpace.report.answers.speed import measured_rows, not_told_apart, value, where
@@ -11,6 +10,7 @@ from tokenpace.stats.intervals import Figure
 from tokenpace.summary.capacity import is_at_highest
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import listed
+from tokenpace.summary.traffic.notices import overloaded
 
 
 def answer(figures: Figures) -> Section:
@@ -29,9 +29,8 @@ def answer(figures: Figures) -> Section:
     if levels:
         return [Paragraph(f"{headline} {close}".strip() + _hits(most))]
     notes = [close, f"The lowest is {_told(least, everything)}." if len(rows) > 1 else "", _hits(most).strip()]
-    if overloaded := [row for row in everything if row.get("queue_growing")]:
-        lowest = min(overloaded, key=lambda row: Case(**row["case"]).level)
-        notes += [f"The server did not keep up{where(lowest, everything)}.", server_cause(lowest)]
+    if growing := overloaded(everything):
+        notes += [f"The server did not keep up{where(growing[0], everything)}.", server_cause(growing[0])]
     return [Paragraph(headline, "title"), *([Paragraph(" ".join(filter(None, notes)))] if any(notes) else [])]
 
 

@@ -10,6 +10,7 @@ from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, duration, number, percent, size, with_interval
 from tokenpace.report.settling import is_too_short, seconds_to_settle
 from tokenpace.summary.schema import Comparison, Figures, Row
+from tokenpace.summary.schema.tuning import Candidate
 from tokenpace.summary.sentences import is_vague, speedup_of
 
 DIMENSIONS = {
@@ -117,11 +118,19 @@ def main_table(figures: Figures, details: bool = False) -> Table:
 
 def caveats(rows: Sequence[Row]) -> list[Column]:
     """The columns without which rows would look more alike than they are."""
-    kinds = column("memory\nkind", rows, lambda row: row["memory_kind"] or NOTHING)
     verdicts = column("SLO", rows, _verdict, is_text=True)
     devices = column("device", rows, device_of, is_text=True)
-    differing = [one for one in (kinds, devices) if len(set(one.cells) - {NOTHING}) > 1]
+    differing = [*memory_kinds(rows), *_if_differing(devices)]
     return [column("failed", rows, _failed), *_judged_percentiles(rows), verdicts, *differing]
+
+
+def memory_kinds(rows: Sequence[Row | Candidate]) -> list[Column]:
+    """Say how each peak was counted, where engines differ in that. An allocator's peak leaves the process out."""
+    return _if_differing(column("memory\nkind", rows, lambda row: row["memory_kind"] or NOTHING))
+
+
+def _if_differing(one: Column) -> list[Column]:
+    return [one] if len(set(one.cells) - {NOTHING}) > 1 else []
 
 
 def _judged_percentiles(rows: Sequence[Row]) -> list[Column]:

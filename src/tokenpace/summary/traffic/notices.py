@@ -125,6 +125,11 @@ def _too_long(trials: Sequence[Trial]) -> Iterator[Notice]:
         yield Notice("rows_skipped.refused", first_few(list(dict.fromkeys(one.split(": ")[1] for one in refusals))))
 
 
+def overloaded(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows whose queue grew, from the lowest level up."""
+    return sorted((row for row in rows if row.get("queue_growing")), key=lambda row: Case(**row["case"]).level)
+
+
 def _unsettled(run: Run, rows: Sequence[Row]) -> Iterator[Notice]:
     """Warn of rows that have no steady state, or were cut short. A search's failing probes are meant to be so."""
     if partial := [row for row in rows if row["partial"]]:
@@ -134,8 +139,8 @@ def _unsettled(run: Run, rows: Sequence[Row]) -> Iterator[Notice]:
             yield notice("partial_trial.unused", case=str(case), requests=len(finished(parts[-1])))
     if run.experiment.is_search:
         rows = [row for row in rows if row["slo"] and row["slo"]["met"]]
-    if growing := [row for row in rows if row["queue_growing"]]:
-        lowest = min(growing, key=lambda row: Case(**row["case"]).level)
+    if growing := overloaded(rows):
+        lowest = growing[0]
         served = lowest["metrics"]["steady_requests_per_s"]["value"]
         yield notice("queue_growing", case=str(Case(**lowest["case"])), others=len(growing) - 1, served=served)
     measured = [row for row in rows if row["status"] == "ok" and not row["partial"]]
