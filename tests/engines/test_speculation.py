@@ -209,7 +209,8 @@ def test_llama_cpp_refuses_a_foreign_draft_and_flags_that_clash(gguf):
 def test_a_comparison_by_steps_shows_the_drafts_and_warns_of_random_prompts(gguf):
     settings = {"threads": 1, "kv_cache": "f32", "server_args": ENGINES["llama_cpp"]["server_args"]}
     variants = [{"draft_model": "none"}, {"draft_model": gguf, "draft_tokens": DRAFT}]
-    sizes = {"prompt_tokens": 16, "generation_tokens": 41, "num_trials": 2, "no_limits": True}
+    # Drafted answers cannot be matched step by step, so each trial is one sample, and a busy machine leaves some out.
+    sizes = {"prompt_tokens": 16, "generation_tokens": 41, "num_trials": 12, "no_limits": True}
     summary = tokenpace.run(gguf, set=settings, variant=variants, interleave="steps", **sizes)
     plain, twin = summary.rows
     assert (value(plain, "tokens_per_step"), value(twin, "tokens_per_step")) == (None, 4)

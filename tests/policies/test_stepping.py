@@ -123,6 +123,18 @@ def test_a_cost_that_only_pausing_causes_is_not_blamed_on_the_variant():
     assert "steps_disagree" in [one["code"] for one in figures["warnings"]]
 
 
+@pytest.mark.parametrize(("disturbed", "method"), [(0, "steps"), (1, "trials"), (2, "steps")])
+def test_whole_trials_decide_where_a_single_undisturbed_step_is_left(disturbed, method):
+    run = made_run([Case(64, TOKENS, 1)], names="AB", interleave="steps", num_trials=2)
+    follow(run, Machine(0, hog=False), even(0), process=0)
+    for trial in run.stepped_trials("B", run.experiment.cases[0])[:disturbed]:
+        trial.turns[1] = Turn(trial.turns[1].end, lost_s=PREFILL_S / 2)
+        trial.cache.clear()
+    found = by_metric(run)
+    assert (found["prefill_tps"]["method"], found["decode_tps"]["method"]) == (method, "steps")
+    assert found["prefill_tps"]["speedup"]["low"] is not None
+
+
 def test_the_gate_trips_on_a_case_whose_trials_were_never_paired():
     run = simulate(0, even(2), cases=2, num_trials=2, fail_if_slower=10)
     assert figures_of(run)["gate"]["passed"]
