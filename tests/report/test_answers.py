@@ -101,7 +101,10 @@ def test_a_crossover_is_the_headline():
         ({"trials": 2}, "too few trials"),
         ({"trials": 2, "more_seconds": 1e5}, "out of reach"),
         ({"method": "files"}, "one run"),
-        ({"speedup": {"value": 3.86, "low": None, "high": None}}, "too few trials"),
+        ({"trials": 1, "speedup": {"value": 3.86, "low": None, "high": None}}, "too few trials"),
+        ({"speedup": {"value": 3.86, "low": None, "high": None}}, "--rounds 2 or more"),
+        ({"trials": 3, "speedup": {"value": 1, "low": 0.3, "high": 3}}, "too few trials"),
+        ({"trials": 12, "speedup": {"value": 1, "low": 0.3, "high": 3}}, "a quieter machine"),
     ],
 )
 def test_what_would_settle_a_tie(changes, words):
@@ -120,6 +123,12 @@ def test_many_trials_with_a_useless_interval_are_not_called_too_few():
     figures = with_warnings(across.overlay(runs, CompareOptions().model_dump(), None))
     text = terminal.render(layout(figures, details=True), width=200)
     assert "too noisy" in text and "too few" not in text
+
+
+def test_steady_variants_in_one_alternating_round_lack_rounds_and_nothing_else():
+    text = scripted(vary="model=A,B", workers="alternate", rounds=1, num_trials=12).render(details=True)
+    assert "too few rounds" in text and "--rounds 2" in " ".join(text.split())
+    assert "too noisy" not in text and "too few trials" not in text
 
 
 def test_no_ratio_is_printed_from_one_trial():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokenpace.report.numbers import duration
 from tokenpace.stats.speedups import LEAST_TRIALS_FOR_ROUNDS
 from tokenpace.summary.schema import Comparison
-from tokenpace.summary.sentences import is_vague
+from tokenpace.summary.sentences import is_too_noisy, is_vague, lacks_rounds
 
 _WITHIN_REACH_SECONDS = 3600
 _TOO_FEW = "There were too few trials to tell: repeat it with --resume and a higher --max-time or -n."
@@ -21,14 +21,16 @@ def seconds_to_settle(unclear: Sequence[Comparison]) -> float | None:
 def is_too_short(unclear: Comparison) -> bool:
     """Whether the run was too short to say what would settle this. A longer one also has more rounds."""
     is_short = unclear["method"] == "trials" and unclear["trials"] < LEAST_TRIALS_FOR_ROUNDS
-    return is_short and unclear["more_seconds"] is None
+    return is_short and unclear["more_seconds"] is None and not is_too_noisy(unclear)
 
 
 def what_would_settle(unclear: Sequence[Comparison]) -> str:
     """One sentence of advice for these unclear comparisons."""
     if any(one["method"] == "files" for one in unclear):
         return "Separate runs drift apart, so to settle it, measure them as variants of one run."
-    if any(is_vague(one["speedup"]) for one in unclear):
+    if any(map(lacks_rounds, unclear)):
+        return "Variants that are loaded one at a time need two rounds for an interval: use --rounds 2 or more."
+    if any(is_vague(one["speedup"]) and not is_too_noisy(one) for one in unclear):
         return _TOO_FEW
     within_reach = [one for one in unclear if seconds_to_settle([one])]
     if seconds := seconds_to_settle(within_reach):

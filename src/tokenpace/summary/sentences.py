@@ -103,17 +103,29 @@ def is_vague(speedup: Figure) -> bool:
     return low is None or high is None or (low <= 1 <= high and high > _WIDEST * low)
 
 
-def speedup_of(comparison: Comparison) -> str:
-    """A comparison's speedup, or why it has none. After many trials, that is not their number."""
-    is_noisy = is_vague(comparison["speedup"]) and comparison["trials"] >= _MANY_TRIALS
-    return "too noisy" if is_noisy else ratio(comparison["speedup"])
+def speedup_text(comparison: Comparison) -> str:
+    """A comparison's speedup, or why it has none."""
+    if lacks_rounds(comparison):
+        return "too few rounds"
+    return "too noisy" if is_too_noisy(comparison) else ratio(comparison["speedup"])
+
+
+def lacks_rounds(comparison: Comparison) -> bool:
+    """Whether several paired trials gave no interval, as they do for variants loaded one at a time in one round."""
+    return comparison["method"] == "trials" and comparison["trials"] > 1 and comparison["speedup"]["low"] is None
+
+
+def is_too_noisy(comparison: Comparison) -> bool:
+    """Whether an interval says nothing, though it rests on many trials."""
+    speedup = comparison["speedup"]
+    return speedup["low"] is not None and is_vague(speedup) and comparison["trials"] >= _MANY_TRIALS
 
 
 def clause(comparison: Comparison) -> str:
     """One metric's speedup, as in "decode 1.25x as fast (1.21-1.29)"."""
     label = METRICS[comparison["metric"]].label
     if is_vague(comparison["speedup"]):
-        return f"{label} unknown ({speedup_of(comparison)})"
+        return f"{label} unknown ({speedup_text(comparison)})"
     return f"{label} {ratio(comparison['speedup'], 'as fast')}"
 
 

@@ -11,7 +11,7 @@ from tokenpace.report.numbers import NOTHING, duration, number, percent, size, w
 from tokenpace.report.settling import is_too_short, seconds_to_settle
 from tokenpace.summary.schema import Comparison, Figures, Row
 from tokenpace.summary.schema.tuning import Candidate
-from tokenpace.summary.sentences import is_vague, speedup_of
+from tokenpace.summary.sentences import is_vague, speedup_text
 
 DIMENSIONS = {
     "prompt_tokens": "prompt",
@@ -241,7 +241,7 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
         [
             column("metric", lines, lambda one: METRICS[one["metric"]].label, is_text=True),
             *key_columns(lines),
-            column("speedup", lines, lambda one: speedup_of(one)),
+            column("speedup", lines, speedup_text),
             column("verdict", lines, verdict, is_text=True),
         ]
     )
