@@ -33,6 +33,11 @@ def test_the_answer_leads_and_only_the_fresh_speedup_has_an_interval():
     assert re.search(r"near ~1\.\dx 500 MiB \S+ slower base baseline .* broken ~\S+x 200 MiB 0.40 over --max-kl", text)
 
 
+def test_a_kl_that_is_only_rounding_is_not_spelled_out():
+    text = text_of({"base": Made(), "quick": Made(2, kl=3e-13)})
+    assert "a KL from the baseline of <0.000001." in text and "0.0000000" not in text
+
+
 @pytest.mark.parametrize(
     ("truths", "options", "sentence", "exit_code"),
     [

@@ -131,18 +131,12 @@ def _share(share: Figure) -> str:
     return value if share["low"] is None else f"{value} ({percent(share['low'])[:-1]}-{percent(share['high'])[:-1]})"
 
 
-def _kl_cell(kl: Figure, with_interval: bool) -> str:
-    if 0 < (kl["value"] or 0) < LEAST_KL:
-        return f"<{nats(LEAST_KL, 1)}"
-    return kl_text(kl) if with_interval else nats(kl["value"])
-
-
 def kl_columns(figures: Figures, rows: Sequence[Row]) -> list[Column]:
     """The ranked table's column, unless its variants were scored against several baselines."""
     results = [one for one in figures.get("quality", []) if one["tokens"]]
     if len({one["baseline"] for one in results}) != 1:
         return []
-    cells = {one["variant"]: _kl_cell(one["kl"], with_interval=False) for one in results}
+    cells = {one["variant"]: nats(one["kl"]["value"]) for one in results}
     cells[results[0]["baseline"]] = "0"
     title = f"KL from\n{results[0]['baseline']}" if _has_other_baseline(results[0], figures) else "KL\nnats"
     return [column(title, rows, lambda row: cells.get(row["variant"], NOTHING))]
@@ -157,7 +151,7 @@ def details(figures: Figures) -> Section:
         [
             column("variant", results, lambda one: one["variant"], is_text=True),
             column("tokens", results, lambda one: f"{one['tokens']:,}"),
-            column("KL\nnats", results, lambda one: _kl_cell(one["kl"], with_interval=True)),
+            column("KL\nnats", results, lambda one: kl_text(one["kl"])),
             column("same\ntop token", results, lambda one: _share(one["top1_agreement"])),
             column("perplexity", results, lambda one: _ratio(one["perplexity_ratio"])),
             column("change", results, _size, is_text=True),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenpace.records import Run, notice
 from tokenpace.stats.intervals import Figure
-from tokenpace.stats.quality import Quality, is_over, quality
+from tokenpace.stats.quality import LEAST_KL, Quality, is_over, quality
 from tokenpace.summary.quality.gaps import not_covered
 from tokenpace.summary.schema import Analysis, Figures, QualityResult
 
@@ -77,9 +77,11 @@ def lacks_a_score(figures: Figures) -> bool:
 
 
 def nats(value: float | None, digits: int = 2) -> str:
-    """A KL in plain decimals, however small."""
+    """A KL in plain decimals. The digits of one that is only float32's rounding are left out."""
     if value is None:
         return "-"
+    if 0 < value < LEAST_KL:
+        return f"<{nats(LEAST_KL, 1)}"
     rounded = f"{value:.{digits - 1}e}"
     return f"{float(rounded):.{max(0, digits - 1 - int(rounded.partition('e')[2]))}f}" if value else "0"
 
@@ -87,7 +89,10 @@ def nats(value: float | None, digits: int = 2) -> str:
 def kl_text(kl: Figure, words: str = "", digits: int = 2) -> str:
     """A KL with its interval, as in "0.012 (0.010-0.015)". Any `words` go before the interval."""
     value = " ".join(filter(None, [nats(kl["value"], digits), words]))
-    return f"{value} ({nats(kl['low'], digits)}-{nats(kl['high'], digits)})" if kl["low"] and kl["high"] else value
+    low, high = kl["low"], kl["high"]
+    if not (low and high) or (kl["value"] or 0) < LEAST_KL:
+        return value
+    return f"{value} ({nats(low if low >= LEAST_KL else 0, digits)}-{nats(high, digits)})"
 
 
 def unscored_text(result: QualityResult) -> str:
