@@ -64,6 +64,13 @@ def test_a_flat_history_says_so_with_the_drift_that_it_learnt():
     assert not found["changes"]
     assert found["trends"][1]["drift"] == pytest.approx(0.03, rel=0.25)
     assert "No lasting change in speed or memory shows in 40 runs." in text()
+    assert "% halfway through would have shown" in text()
+
+
+def test_runs_that_are_far_apart_are_not_said_to_show_an_absurd_step():
+    for night, speed in enumerate([100, 9, 400, 30, 1000, 15], start=1):
+        save_night(night, speed)
+    assert "even a doubling may not have shown" in text() and "A step of" not in text()
 
 
 def test_the_latest_run_is_unconfirmed_until_another_agrees():

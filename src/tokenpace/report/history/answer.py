@@ -61,8 +61,13 @@ def _no_change(history: History, is_lead: bool) -> Section:
     drifts = sorted(trend["drift"] or 0 for trend in speeds)
     drift = " to ".join(dict.fromkeys(f"{one:.1%}" for one in (drifts[0], drifts[-1])))
     blind_spot = ceil(100 * max(trend["detectable"] or 0 for trend in speeds))
-    limits = f"Speed drifts by {drift} from run to run. A step of {blind_spot}% halfway through would have shown"
-    return [Paragraph(lead, "title" if is_lead else "plain"), Paragraph(f"{limits}; a smaller or later one may not.")]
+    limits = f"A step of {blind_spot}% halfway through would have shown; a smaller or later one may not."
+    if blind_spot > 100:
+        limits = "With so much, even a doubling may not have shown. Check that these runs measure the same thing."
+    return [
+        Paragraph(lead, "title" if is_lead else "plain"),
+        Paragraph(f"Speed drifts by {drift} from run to run. {limits}"),
+    ]
 
 
 def _latest_run(history: History, names: Names) -> Section:
