@@ -37,3 +37,11 @@ def test_a_local_run_and_a_load_test_share_a_report_in_every_format(local, load)
     for format in ("table", "markdown", "csv", "html"):
         text = summary.render(format, details=True)
         assert local in text and load in text
+
+
+def test_a_local_run_beside_a_load_test_is_still_told_as_a_local_run():
+    text = tokenpace.read(SAVED / "1-engines.jsonl", SAVED / "1-load.jsonl").render("markdown")
+    assert "run on AMD EPYC (2 cores) and load-tested from a client there" in text
+    assert "gives different tokens" in text and "opening words" not in text
+    assert "peak memory" in text and text.count(" MiB") == 3
+    assert "peak memory" not in tokenpace.read(SAVED / "1-load.jsonl").render("markdown")

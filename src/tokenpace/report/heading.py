@@ -95,9 +95,12 @@ def short_heading(figures: Figures) -> Section:
     cpu = f"{machine['cpu']} ({counted(machine['cores'], 'core')})"
     devices = {str(one["settings"].get("device")) for one in figures["variants"]}
     hardware = hardware_text(machine) if machine["gpus"] and devices != {"cpu"} else cpu
-    where = f", from a client on {hardware}" if COMMANDS[figures["command"]].measures_a_server else f" on {hardware}"
-    if cluster := _cluster_text(figures):
-        where = f", from {cluster}"
+    where, cluster = f" on {hardware}", _cluster_text(figures)
+    if COMMANDS[figures["command"]].measures_a_server:
+        if tables.has_local_rows(figures):
+            where = f", run on {hardware} and load-tested from {cluster or 'a client there'}"
+        else:
+            where = f", from {cluster}" if cluster else f", from a client on {hardware}"
     if spread := _spread_text(figures):
         where += f", on {spread}"
     if any(warning["code"] == "environment_differs" for warning in figures["warnings"]):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenpace.commands import COMMANDS
 from tokenpace.metrics.table import METRICS
+from tokenpace.report.tables import is_served
 from tokenpace.summary.schema import Comparison, Figures
 from tokenpace.summary.sentences import cases_text, clause, distinct, listed, memory_text
 
@@ -41,6 +42,13 @@ def memory_and_outputs(figures: Figures, variant: str, baseline: str) -> str:
         parts.append(f"needs {memory_text(ratios)}")
     if outputs := [one["outputs"] for one in findings if one["outputs"]]:
         is_same = all(one["identical_share"] == 1 for one in outputs)
-        noun = _OUTPUT_NOUNS[COMMANDS[figures["command"]].output_unit]
+        noun = _OUTPUT_NOUNS[_output_unit(figures, variant)]
         parts.append(f"gives {'the same' if is_same else 'different'} {noun}")
     return listed(parts)
+
+
+def _output_unit(figures: Figures, variant: str) -> str:
+    """What a variant's outputs were compared by. A local run keeps its tokens in a report that has a load test too."""
+    command = COMMANDS[figures["command"]]
+    is_local = not any(is_served(row) for row in figures["rows"] if row["variant"] == variant)
+    return (COMMANDS["run"] if command.measures_a_server and is_local else command).output_unit

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tokenpace.commands import COMMANDS
 from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.naming import device_name
 from tokenpace.records import Case, CommandName
@@ -27,6 +28,15 @@ _UNITS_IN_CELLS: dict[str, Callable[[Any], str]] = {"bytes": size, "share": perc
 def is_unfilled(item: Any) -> bool:
     """Whether a data set had too few rows for this row's batch."""
     return bool(0 < (item.get("counts", {}).get("requests") or 0) < item["case"].get("batch_size", 0))
+
+
+def is_served(row: Row) -> bool:
+    """Whether a load test measured this row. One report can hold such rows beside those of a local run."""
+    return "batch_size" not in row["case"]
+
+
+def has_local_rows(figures: Figures) -> bool:
+    return not all(map(is_served, figures["rows"]))
 
 
 def _size(item: Any, key: str) -> str:
@@ -86,6 +96,8 @@ def leading_speed(row: Row) -> str:
 def main_metrics(figures: Figures, with_whole_trials: bool = True) -> list[Metric]:
     """The metrics of the main table. A steady figure goes before that of whole trials, or else in its place."""
     shown = [metric for metric in METRICS.values() if figures["command"] in metric.column_in]
+    if COMMANDS[figures["command"]].measures_a_server and has_local_rows(figures):
+        shown.append(METRICS["peak_memory_bytes"])
     names = [metric.name for metric in shown]
     shown.sort(key=lambda metric: (names.index(metric.steady_form_of or metric.name), not metric.steady_form_of))
     # A search's failing probes are often cut short, and their throughput is not the point.

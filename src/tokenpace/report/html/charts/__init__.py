@@ -11,7 +11,7 @@ from tokenpace.report.html.charts import latency, memory, profile, speed, trials
 from tokenpace.report.html.charts.over_time import Longest, over_time
 from tokenpace.report.html.charts.points import value
 from tokenpace.report.html.shapes import Bars, Chart
-from tokenpace.report.tables import is_steady, is_unfilled
+from tokenpace.report.tables import is_served, is_steady, is_unfilled
 from tokenpace.summary.schema import Figures, Row
 
 _MOST_LEADING_BARS = 8  # With more rows than this, a sweep's lines are the quicker to read.
@@ -23,8 +23,8 @@ AnyChart = Chart | Bars
 def charts(figures: Figures, details: trials.Details, longest: Longest) -> tuple[list[AnyChart], list[AnyChart]]:
     """Return the few charts that bear on the answer, and then the rest. A failed row is in none of them."""
     rows = [row for row in figures["rows"] if row["status"] == "ok" and not is_unfilled(row)]
-    local = [row for row in rows if "batch_size" in row["case"]]
-    served = [row for row in rows if "batch_size" not in row["case"]]
+    local = [row for row in rows if not is_served(row)]
+    served = [row for row in rows if is_served(row)]
     timelines = over_time(figures, longest)
     if not (metrics := _speed_metrics(figures, rows)):
         return _filled(timelines), []
