@@ -64,6 +64,18 @@ def test_a_large_slowdown_on_too_few_trials_does_not_pass_the_gate():
     assert scripted({"jitter": 0.1}, vary="token_s=0.01,0.05", num_trials=2, fail_if_slower="5%").exit_code == 3
 
 
+@pytest.mark.parametrize("baseline", [None, "plain"])
+def test_a_report_of_several_files_keeps_each_files_gate(baseline):
+    scripted(output="plain.jsonl")
+    for name, variant in (("fine", "name=new"), ("slow", "name=new prefill_s=2")):
+        scripted(variant=["name=old", variant], num_trials=8, fail_if_slower="10%", output=f"{name}.jsonl")
+    summary = tokenpace.read("plain.jsonl", "fine.jsonl", "slow.jsonl", baseline=baseline)
+    (reason,) = summary.to_dict()["gate"]["reasons"]
+    assert reason.startswith("slow: new against old: prefill 0.50x") and summary.exit_code == 3
+    assert all("The gate tripped" in summary.render(format) for format in ("table", "markdown", "html"))
+    assert tokenpace.read("plain.jsonl", "fine.jsonl", baseline=baseline).to_dict()["gate"]["passed"]
+
+
 def test_a_gate_needs_something_to_compare():
     with pytest.raises(InputError, match="needs variants"):
         scripted(fail_if_slower="5%")

@@ -46,6 +46,13 @@ def add_gate(
     figures["gate"] = GateResult(passed=not reasons, reasons=reasons, doubts=doubts)
 
 
+def joined(gates: Mapping[str, GateResult]) -> GateResult:
+    """Several runs' gates, by their labels, as one that passes only if all of them do."""
+    reasons = [f"{label}: {reason}" for label, gate in gates.items() for reason in gate["reasons"]]
+    doubts = [f"{label}: {doubt}" for label, gate in gates.items() for doubt in gate["doubts"]]
+    return GateResult(passed=not reasons, reasons=reasons, doubts=doubts)
+
+
 def _by_variant(items: Sequence[T]) -> list[list[T]]:
     groups: dict[str, list[T]] = {}
     for item in items:
