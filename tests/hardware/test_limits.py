@@ -2,16 +2,20 @@
 
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from helpers import SMOL, cli, cli_json, scripted, value
+from profiles import STEP, profile_run
 
 import tokenpace
 from tokenpace.errors import MeasureError
 from tokenpace.hardware import disturbances, limits
-from tokenpace.records import DeviceLimits
+from tokenpace.records import DeviceLimits, Loaded
+from tokenpace.runner import limits as of_a_run
 
 DEVICE = DeviceLimits("cpu", 100e9, {"float32": 1e12, "bfloat16": 4e12}, threads=8)
 
@@ -73,3 +77,15 @@ def test_no_limits_measures_none(monkeypatch, no_limits):
     monkeypatch.setattr("tokenpace.runner.here.find_limits", lambda *given: searches.append(given) or {})
     assert scripted(no_limits=no_limits).to_dict()["variants"][0]["limits"] is None
     assert len(searches) == (0 if no_limits else 1)
+
+
+@pytest.mark.parametrize(("device", "probes"), [("cpu", 1), ("cuda:0", 2)])
+def test_variants_in_two_interpreters_are_held_against_one_cpu(monkeypatch, device, probes):
+    bandwidths = count(1)
+    monkeypatch.setattr(of_a_run, "limits_of", lambda *_: replace(DEVICE, bandwidth=next(bandwidths)))
+    run = profile_run({"a": STEP, "b": STEP})
+    for variant in run.experiment.variants:
+        variant.settings["python"] = f"{variant.name}/bin/python"
+        run.loaded[variant.name] = Loaded({}, {"torch": "2"}, hardware=device, weights_bytes=10**10)
+    found = of_a_run.find_limits(Mock(run=run), run.experiment.variants, Mock())
+    assert found.keys() == {"a", "b"} and len({one.bandwidth for one in found.values()}) == probes

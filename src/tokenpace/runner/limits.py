@@ -39,6 +39,8 @@ def find_limits(results: Results, variants: list[Variant], display: Display) -> 
 
 def _device_settings(variant: Variant, loaded: Loaded) -> list[tuple[str, str]]:
     """The settings that decide which device and which torch a name such as cuda:0 stands for."""
+    if loaded.hardware == "cpu":
+        return []  # Measuring it once for each interpreter would show the probe's noise as a gap between variants.
     has_torch = "torch" in loaded.libraries
     pairs = variant.settings.items()
     return [(key, value) for key, value in pairs if key.endswith("_VISIBLE_DEVICES") or (key == "python" and has_torch)]
