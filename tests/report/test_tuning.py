@@ -33,6 +33,21 @@ def test_the_answer_leads_and_only_the_fresh_speedup_has_an_interval():
     assert re.search(r"near ~1\.\dx 500 MiB \S+ slower base baseline .* broken ~\S+x 200 MiB 0.40 over --max-kl", text)
 
 
+def test_a_winner_is_only_the_best_of_those_tried_when_time_ran_out():
+    text = text_of(
+        {"base": Made(), "quick": Made(2)} | {f"slow{number}": Made(0.6) for number in range(30)}, budget=100
+    )
+    assert "Best of those tried: quick, output" in text and "for lack of time" in text
+
+
+def test_a_phase_that_the_winner_loses_is_in_the_answer():
+    variants = ["name=old", "name=new prefill_s=0.25 token_s=0.02"]
+    options = {"engine": "scripted", "prompt_tokens": 8, "generation_tokens": 4, "num_trials": 8, "max_kl": "none"}
+    text = " ".join(tokenpace.tune(variant=variants, **options).render().split())
+    assert "Best: new, output 3." in text and "But it has decode 0.50x as fast" in text
+    assert "But it has" not in text_of(FIELD)
+
+
 def test_a_kl_that_is_only_rounding_is_not_spelled_out():
     text = text_of({"base": Made(), "quick": Made(2, kl=3e-13)})
     assert "a KL from the baseline of <0.000001." in text and "0.0000000" not in text

@@ -8,6 +8,7 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.report import tables
 from tokenpace.report.answers import cost
 from tokenpace.report.answers.speed import value
+from tokenpace.report.answers.tradeoffs import clear_phases
 from tokenpace.report.document import Paragraph, Section, Table, column
 from tokenpace.report.heading import heading, short_heading
 from tokenpace.report.numbers import NOTHING, rough, size, two_digits, with_interval
@@ -61,6 +62,7 @@ def _answer(figures: Figures, tuning: Tuning) -> Section:
         title, more = _baseline_stands(tuning)
     else:
         title, more = _winner(tuning, best)
+        sentences += _slower_phase(figures, tuning)
     return [Paragraph(title, "title"), Paragraph(" ".join([*sentences, *more])), *_what_was_passed_over(tuning)]
 
 
@@ -69,10 +71,17 @@ def _winner(tuning: Tuning, best: str) -> tuple[str, list[str]]:
     is_known = speedup is not None and not is_vague(speedup)
     speed = f", {label} {ratio(speedup, 'as fast as the baseline')}" if speedup and is_known else ""
     more = [] if is_known else [f"There was no time to measure its speedup: {_MORE_TIME}."]
+    title = "Best of those tried" if _ran_out(tuning) else "Best"
     if baseline["outcome"] != "memory":
-        return f"Best: {best}{speed}.", more
+        return f"{title}: {best}{speed}.", more
     over = f"The baseline, {baseline['name']}, is over --max-memory, at {size(baseline['peak_memory_bytes'])}."
-    return f"Best within {size(tuning['max_memory_bytes'])}: {best}{speed}.", [over, *more]
+    return f"{title} within {size(tuning['max_memory_bytes'])}: {best}{speed}.", [over, *more]
+
+
+def _slower_phase(figures: Figures, tuning: Tuning) -> list[str]:
+    """Name any phase in which the winner is slower than the baseline, though it is faster by the goal."""
+    slower = clear_phases(figures["comparisons"], ["slower"], set()) if tuning["verdict"] == "faster" else []
+    return [f"But it has {listed(slower)}, so other lengths may have another winner."] if slower else []
 
 
 def _baseline_stands(tuning: Tuning) -> tuple[str, list[str]]:
