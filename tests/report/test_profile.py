@@ -1,12 +1,13 @@
 """What a profile's report says."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from profiles import STEP, profile_run
 
 import tokenpace
-from tokenpace.records import Case
+from tokenpace.records import Case, ModelShape
 from tokenpace.summary.single import summarize
 
 
@@ -63,3 +64,13 @@ def test_markdown_and_csv_have_the_parts():
         r"\| mlp \| 50.0 \(50%\) \| 70.0 \(58%\) \| \\?\+20.0 \(.*\) \| slower \|", found.render("markdown")
     )
     assert [row["decode_mlp_ms"] for row in found.flat_rows()] == pytest.approx([50, 70])
+
+
+def test_prefills_share_of_the_bandwidth_comes_with_its_share_of_the_compute():
+    run = profile_run()
+    shape = ModelShape(6 * 10**8, 0, 0, 10**7, 10**8, 1, 1024, 0, 0, [None] * 10)
+    run.loaded["a"] = replace(run.loaded["a"], shape=shape, arithmetic="float32")
+    found = tokenpace.Summary(summarize(run), runs={"": run})
+    (row,) = found.rows
+    assert f"it uses {row['metrics']['compute_use']['value']:.0%} of the device's compute" in prose(found)
+    assert row["limit"]["bound"] == "overhead" and "tokenpace profile" not in prose(found, details=True)

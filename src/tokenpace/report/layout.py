@@ -96,6 +96,8 @@ def _warnings(figures: Figures, about_limits: bool, details: bool = True) -> Sec
 def _limit_sentences(figures: Figures) -> Section:
     """Say what limits the rows. One gets its own sentence, and several get each advice or reason for a gap once."""
     limits = [row["limit"] for row in figures["rows"] if row["trials"] and "limit" in row]
+    if figures.get("profile"):
+        limits = [limit for limit in limits if limit["bound"] != "overhead"]  # Its advice is to make a profile.
     if len(limits) == 1 and limits[0]["advice"]:
         return [Paragraph(f"{limits[0]['text']} {limits[0]['advice']}")]
     advice = [
@@ -111,6 +113,8 @@ def _legend(rows: Sequence[Row]) -> Paragraph:
     kinds = [_MEMORY_KINDS.get(kind, kind) for kind in dict.fromkeys(row["memory_kind"] for row in rows) if kind]
     memory = f" Memory is {', or '.join(kinds)}." if kinds and "prefill_tps" in rows[0]["metrics"] else ""
     text = f"Medians over trials, with 95% intervals.{memory}"
+    if any(tables.is_served(row) and row["trials"] == 1 for row in rows):
+        text += " A load test's row of one trial takes its intervals from its requests."
     if any(map(tables.is_steady, rows)):
         text += " Steady figures leave out each trial's ramp-up and drain."
     if any(any(slo["percentiles_ms"].values()) for row in rows if (slo := row.get("slo"))):

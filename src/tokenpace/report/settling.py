@@ -36,7 +36,8 @@ def what_would_settle(unclear: Sequence[Comparison]) -> str:
     if seconds := seconds_to_settle(within_reach):
         each = " a case" if any(one["case"] != unclear[0]["case"] for one in unclear) else ""
         what = "it" if len(within_reach) == len(unclear) else "some of it"
-        return f"About {duration(seconds)} more{each} may settle {what}: --resume with a higher --max-time or -n."
+        how = "--resume with that added to --max-time, or with a higher -n"
+        return f"About {duration(seconds)} more{each} may settle {what}, if the estimate holds: {how}."
     if any(map(is_too_short, unclear)):
         return _TOO_FEW
     return (

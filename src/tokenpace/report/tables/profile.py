@@ -31,7 +31,8 @@ def opening(figures: Figures) -> list[Section]:
     tables: list[Section] = [
         [_caption(group), _side_by_side(group) if has_variants else _by_kind(group)] for group in found
     ]
-    return [*tables, [Paragraph(text, "quiet") for text in _notes(found, has_variants) if text]]
+    notes = [*_notes(found, has_variants), *([] if has_variants else _compute_note(figures))]
+    return [*tables, [Paragraph(text, "quiet") for text in notes if text]]
 
 
 def details(figures: Figures) -> list[Section]:
@@ -155,3 +156,10 @@ def _notes(found: Sequence[Group], has_variants: bool) -> Iterator[str]:
     wholes = [one.whole for group in found for one in group.breakdowns]
     if files := list(dict.fromkeys(one["perfetto"] for one in wholes if one["perfetto"])):
         yield f"To open at ui.perfetto.dev: {listed(files)}"
+
+
+def _compute_note(figures: Figures) -> list[str]:
+    """Give prefill's use of the other limit, since a small share of the bandwidth alone would look like headroom."""
+    uses = sorted(use for row in figures["rows"] if (use := row["metrics"]["compute_use"]["value"]))
+    shares = " to ".join(dict.fromkeys(map(share_text, uses[:1] + uses[-1:])))
+    return [f"Bandwidth is not prefill's only limit: it uses {shares} of the device's compute."] if uses else []

@@ -177,10 +177,11 @@ _COMPARISONS = {
 }
 
 _RUN = {
-    "single_trial.asked": "{rows_have} one trial, and so no interval. Raise -n.",
-    "single_trial.stopped": "{rows_have} one trial so far, and so no interval.",
+    "single_trial.asked": "{rows_have} one whole trial, and so no interval for a row's own speeds. Raise -n.",
+    "single_trial.stopped": "{rows_have} one whole trial so far, and so no interval for a row's own speeds.",
     "single_trial.no_time": (
-        "{rows_have} one trial, and so no interval. There was time for only one: raise --max-time, or set -n."
+        "{rows_have} one whole trial, and so no interval for a row's own speeds. There was time for only one: raise "
+        "--max-time, or set -n."
     ),
     "noisy": "{rows_have} an interval wider than ±{limit}; the widest is of {metric} at {where}. {cause}",
     "incomplete": "The run stopped early, with {begun} of {planned} rows begun. Repeat it with --resume.",
