@@ -131,6 +131,13 @@ def test_steady_variants_in_one_alternating_round_lack_rounds_and_nothing_else()
     assert "too noisy" not in text and "too few trials" not in text
 
 
+def test_the_versions_that_differ_between_variants_head_the_report():
+    run = race({"old": [1], "new": [0.9]})
+    for name, version in (("old", "4.57.6"), ("new", "5.27.1")):
+        run.loaded[name].libraries.update(transformers=version, torch="2.13")
+    assert "transformers 4.57.6 in old; transformers 5.27.1 in new\n" in printed(run) and "torch" not in printed(run)
+
+
 def test_no_ratio_is_printed_from_one_trial():
     text = printed(race({"a": [3.86], "b": [1]}, trials=1), details=True)
     assert "No clear winner" in text and "too few trials" in text and not re.search(r"3\.\d+x", text)

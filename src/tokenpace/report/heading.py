@@ -10,7 +10,7 @@ from tokenpace.report.document import Paragraph, Section, Table, column
 from tokenpace.report.numbers import NOTHING, number, size
 from tokenpace.summary.names import base_name
 from tokenpace.summary.schema import Figures, VariantInfo
-from tokenpace.summary.sentences import counted, fixed_sizes_text
+from tokenpace.summary.sentences import counted, fixed_sizes_text, listed
 
 # Settings at these values are not worth a reader's time.
 _USUAL = {"quantization": "none", "kv_cache": "dynamic", "batching": "static", "logits": "last"}
@@ -88,7 +88,7 @@ def heading(figures: Figures) -> Section:
 
 
 def short_heading(figures: Figures) -> Section:
-    """The model, the hardware and the work, on one line."""
+    """The model, the hardware and the work on one line, and then any library whose version varies."""
     machine, shared = _machine(figures), _shared(figures["variants"])
     title = " and ".join(map(base_name, _title_parts(figures)))
     how = ", ".join(str(shared[key]) for key in ("engine", "dtype") if key in shared)
@@ -103,10 +103,27 @@ def short_heading(figures: Figures) -> Section:
             where = f", from {cluster}" if cluster else f", from a client on {hardware}"
     if spread := _spread_text(figures):
         where += f", on {spread}"
+    versions = _differing_versions(figures["variants"])
     if any(warning["code"] == "environment_differs" for warning in figures["warnings"]):
-        where = ""  # The hardware is that of the first file alone.
+        where = versions = ""  # The hardware is that of the first file alone, and the warning lists what differs.
     what = f"{title} ({how})" if how else title
-    return [Paragraph("; ".join(filter(None, [what + where, _fixed_sizes(figures)])), "quiet")]
+    lines = ["; ".join(filter(None, [what + where, _fixed_sizes(figures)])), versions]
+    return [Paragraph(line, "quiet") for line in lines if line]
+
+
+def _differing_versions(variants: Sequence[VariantInfo]) -> str:
+    """Say which variants have which version of a library, where they differ, as with `python=`."""
+    owners: dict[str, dict[str, list[str]]] = {}
+    for variant in variants:
+        for library, version in variant["libraries"].items():
+            if not version.startswith("sha256:"):
+                owners.setdefault(library, {}).setdefault(version, []).append(variant["name"])
+    return "; ".join(
+        f"{library} {version} in {listed(names)}"
+        for library, by_version in owners.items()
+        if len(by_version) > 1
+        for version, names in by_version.items()
+    )
 
 
 def _cluster_text(figures: Figures) -> str:
