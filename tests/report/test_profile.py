@@ -73,4 +73,4 @@ def test_prefills_share_of_the_bandwidth_comes_with_its_share_of_the_compute():
     found = tokenpace.Summary(summarize(run), runs={"": run})
     (row,) = found.rows
     assert f"it uses {row['metrics']['compute_use']['value']:.0%} of the device's compute" in prose(found)
-    assert row["limit"]["bound"] == "overhead" and "tokenpace profile" not in prose(found, details=True)
+    assert row["limit"]["bound"] == "overhead" and row["limit"]["advice"] not in prose(found, details=True)
