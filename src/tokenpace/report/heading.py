@@ -89,26 +89,31 @@ def heading(figures: Figures) -> Section:
 
 def short_heading(figures: Figures) -> Section:
     """The model, the hardware and the work on one line, and then any library whose version varies."""
-    machine, shared = _machine(figures), _shared(figures["variants"])
+    shared = _shared(figures["variants"])
     title = " and ".join(map(base_name, _title_parts(figures)))
     how = ", ".join(str(shared[key]) for key in ("engine", "dtype") if key in shared)
-    cpu = f"{machine['cpu']} ({counted(machine['cores'], 'core')})"
-    devices = {str(one["settings"].get("device")) for one in figures["variants"]}
-    hardware = hardware_text(machine) if machine["gpus"] and devices != {"cpu"} else cpu
-    where, cluster = f" on {hardware}", _cluster_text(figures)
-    if COMMANDS[figures["command"]].measures_a_server:
-        if tables.has_local_rows(figures):
-            where = f", run on {hardware} and load-tested from {cluster or 'a client there'}"
-        else:
-            where = f", from {cluster}" if cluster else f", from a client on {hardware}"
-    if spread := _spread_text(figures):
-        where += f", on {spread}"
-    versions = _differing_versions(figures["variants"])
+    where, versions = _where(figures), _differing_versions(figures["variants"])
     if any(warning["code"] == "environment_differs" for warning in figures["warnings"]):
-        where = versions = ""  # The hardware is that of the first file alone, and the warning lists what differs.
+        where = versions = ""  # The hardware is the first file's alone, and versions would be only part of the gap.
     what = f"{title} ({how})" if how else title
     lines = ["; ".join(filter(None, [what + where, _fixed_sizes(figures)])), versions]
     return [Paragraph(line, "quiet") for line in lines if line]
+
+
+def _where(figures: Figures) -> str:
+    """Say where the rows were measured, in words that follow the model's name."""
+    machine = _machine(figures)
+    cpu = f"{machine['cpu']} ({counted(machine['cores'], 'core')})"
+    devices = {str(one["settings"].get("device")) for one in figures["variants"]}
+    hardware = hardware_text(machine) if machine["gpus"] and devices != {"cpu"} else cpu
+    cluster, spread = _cluster_text(figures), _spread_text(figures)
+    if not COMMANDS[figures["command"]].measures_a_server:
+        where = f" on {hardware}"
+    elif tables.has_local_rows(figures):
+        where = f", run on {hardware} and load-tested from {cluster or 'a client there'}"
+    else:
+        where = f", from {cluster}" if cluster else f", from a client on {hardware}"
+    return f"{where}, on {spread}" if spread else where
 
 
 def _differing_versions(variants: Sequence[VariantInfo]) -> str:

@@ -15,7 +15,7 @@ from tokenpace.stats.multiplicity import shared_alpha
 from tokenpace.stats.speedups import Speedup, unpaired
 from tokenpace.summary import capacity
 from tokenpace.summary.comparisons import Estimator, VariantResults, add_comparisons
-from tokenpace.summary.gate import add_gate, joined
+from tokenpace.summary.gate import add_gate, has_gate, joined
 from tokenpace.summary.names import named
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures, MetricValue, Row
@@ -36,7 +36,8 @@ def overlay(runs: dict[str, Run], options: Mapping[str, Any], baseline: str | No
     is_mixed = {run.experiment.command for run in runs.values()} == {"run", "load"}
     if not is_mixed:
         _require_one_command(runs)
-    own = {label: summarize(run) for label, run in runs.items()}
+    # With another baseline, a run's own comparisons are needed only for its gate.
+    own = {label: summarize(run) for label, run in runs.items() if baseline is None or has_gate(run.experiment.options)}
     runs = {label: as_reported(run) for label, run in runs.items()}
     analysis = _merged(own if baseline is None else {label: describe(run) for label, run in runs.items()})
     if gates := {label: part.figures["gate"] for label, part in own.items() if "gate" in part.figures}:

@@ -13,13 +13,18 @@ from tokenpace.summary.schema import Comparison, Figures, Finding, GateResult
 T = TypeVar("T", Comparison, Finding)
 
 
+def has_gate(options: Mapping[str, Any]) -> bool:
+    """Whether these options set any limit for the gate."""
+    return any(options.get(name) is not None for name in ("fail_if_slower", "fail_if_memory_grows", "max_kl"))
+
+
 def add_gate(
     figures: Figures, pairs: Sequence[tuple[VariantResults, VariantResults | None]], options: Mapping[str, Any]
 ) -> None:
     """Add the gate's result, if the options ask for one. `pairs` holds each baseline with its counterpart."""
-    slower, memory, max_kl = options["fail_if_slower"], options["fail_if_memory_grows"], options.get("max_kl")
-    if slower is None and memory is None and max_kl is None:
+    if not has_gate(options):
         return
+    slower, memory, max_kl = options["fail_if_slower"], options["fail_if_memory_grows"], options.get("max_kl")
     varying = sentences.varying_sizes(row["case"] for row in figures["rows"])
     reasons = [reason for baseline, variant in pairs for reason in _lost_rows(baseline, variant)]
     doubts: list[str] = []

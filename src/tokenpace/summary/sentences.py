@@ -103,7 +103,7 @@ def is_vague(speedup: Figure) -> bool:
     return low is None or high is None or (low <= 1 <= high and high > _WIDEST * low)
 
 
-def speedup_text(comparison: Comparison) -> str:
+def speedup_or_reason(comparison: Comparison) -> str:
     """A comparison's speedup, or why it has none."""
     if lacks_rounds(comparison):
         return "too few rounds"
@@ -125,7 +125,7 @@ def clause(comparison: Comparison) -> str:
     """One metric's speedup, as in "decode 1.25x as fast (1.21-1.29)"."""
     label = METRICS[comparison["metric"]].label
     if is_vague(comparison["speedup"]):
-        return f"{label} unknown ({speedup_text(comparison)})"
+        return f"{label} unknown ({speedup_or_reason(comparison)})"
     return f"{label} {ratio(comparison['speedup'], 'as fast')}"
 
 

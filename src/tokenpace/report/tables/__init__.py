@@ -12,7 +12,7 @@ from tokenpace.report.numbers import NOTHING, duration, number, percent, size, w
 from tokenpace.report.settling import is_too_short, seconds_to_settle
 from tokenpace.summary.schema import Comparison, Figures, Row
 from tokenpace.summary.schema.tuning import Candidate
-from tokenpace.summary.sentences import is_vague, speedup_text
+from tokenpace.summary.sentences import is_vague, speedup_or_reason
 
 DIMENSIONS = {
     "prompt_tokens": "prompt",
@@ -253,7 +253,7 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
         [
             column("metric", lines, lambda one: METRICS[one["metric"]].label, is_text=True),
             *key_columns(lines),
-            column("speedup", lines, speedup_text),
+            column("speedup", lines, speedup_or_reason),
             column("verdict", lines, verdict, is_text=True),
         ]
     )

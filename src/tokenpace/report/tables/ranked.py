@@ -10,7 +10,7 @@ from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, rough
 from tokenpace.summary import prices
 from tokenpace.summary.schema import Comparison, Figures, Ranking, Row
-from tokenpace.summary.sentences import distinct, listed, speedup_text
+from tokenpace.summary.sentences import distinct, listed, speedup_or_reason
 
 TIE_MARK = "="
 _UNTIMED_UNITS = ("bytes", "share", "tok/step")  # Timing noise does not touch these, so they are never rough.
@@ -77,7 +77,7 @@ def _changed_phases(figures: Figures, rows: Sequence[Row]) -> list[Column]:
         own = [one for one in figures["comparisons"] if one["metric"] == name]
         is_ranked = all(ranking["metric"] == name for ranking in figures["rankings"])
         if METRICS[name].phase and not is_ranked and any(one["verdict"] in ("faster", "slower") for one in own):
-            speedups = {(one["variant"], str(one["case"])): speedup_text(one) for one in own}
+            speedups = {(one["variant"], str(one["case"])): speedup_or_reason(one) for one in own}
             cells = [speedups.get((row["variant"], str(row["case"])), NOTHING) for row in rows]
             columns.append(Column(f"{METRICS[name].label}\nspeedup", cells))
     return columns
@@ -107,7 +107,7 @@ def _lines(figures: Figures) -> list[_Line]:
     baselines, speedups = {one["baseline"] for one in figures["comparisons"]}, shown_speedups(figures)
     for ranking in figures["rankings"]:
         shown, case = speedups(ranking), str(ranking["case"])
-        cells = {one["variant"]: speedup_text(one) for one in shown}
+        cells = {one["variant"]: speedup_or_reason(one) for one in shown}
         cells |= {one["baseline"]: "baseline" if one["baseline"] in baselines else "1x" for one in shown}
         is_rough = any(one["method"] == "steps" for one in shown)
         for place, name in enumerate(ranking["order"], start=1):

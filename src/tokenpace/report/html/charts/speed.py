@@ -7,7 +7,7 @@ from tokenpace.report.html.charts.points import INTERVALS, colours, full_name, i
 from tokenpace.report.html.shapes import Bar, Bars, Chart
 from tokenpace.report.numbers import with_interval
 from tokenpace.summary.schema import Comparison, Figures, Row
-from tokenpace.summary.sentences import is_vague, ratio, speedup_text
+from tokenpace.summary.sentences import is_vague, ratio, speedup_or_reason
 
 _AXES = {
     "batch_size": "batch size",
@@ -58,7 +58,7 @@ def _speedup_chart(baseline: str, metric: str, comparisons: list[Comparison]) ->
     label, found = METRICS[metric].label, []
     for name, one in zip(names(comparisons), comparisons, strict=True):
         speedup, verdict = one["speedup"], one["verdict"]
-        text = speedup_text(one) if is_vague(speedup) else f"{ratio(speedup)}, {verdict}"
+        text = speedup_or_reason(one) if is_vague(speedup) else f"{ratio(speedup)}, {verdict}"
         exact = f"{full_name(one)}\n{label} against {baseline}: {text}"
         found.append(Bar(name or one["variant"], speedup, text, exact, verdict=verdict))
     subject = comparisons[0]["variant"] if len({one["variant"] for one in comparisons}) == 1 else "Each variant"
