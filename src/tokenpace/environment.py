@@ -5,14 +5,14 @@ import re
 import subprocess
 from datetime import UTC, datetime
 from importlib.metadata import version
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from tokenpace.meters import cpu
+from tokenpace.meters import cgroups, cpu
 
-_CGROUP = Path("/sys/fs/cgroup")
 # The flags of x86 and Arm under Linux, and the features under macOS, any of which means real arithmetic in a dtype.
 _NATIVE = {
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16", "FEAT_BF16"},
@@ -28,7 +28,7 @@ def describe() -> dict[str, Any]:
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "os": platform.platform(),
         "cpu": _cpu_info("model name") or _sysctl("-n", "machdep.cpu.brand_string") or platform.machine(),
-        "cores": usable_cores(),
+        "cores": ceil(cpu.cpu_capacity()),
         "cpu_cache_bytes": cpu_cache_bytes(),
         "memory_bytes": _memory_limit(),
         "gpus": [{"name": name, "memory_bytes": int(mib) << 20 if mib.isdigit() else None} for name, mib, _ in gpus],
@@ -43,7 +43,7 @@ def git_commit() -> str | None:
 
 
 def available_memory() -> int:
-    return min(psutil.virtual_memory().available, _memory_limit())
+    return min([psutil.virtual_memory().available, *(available for _, available in cgroups.memory_limits())])
 
 
 def oom_kills() -> int | None:
@@ -61,10 +61,9 @@ def physical_cores() -> int:
 
 
 def cpu_quota() -> float | None:
-    """How many cores' worth of time a container allows, if it has a quota."""
-    older = [_text(_CGROUP / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
-    allowed, period = _text(_CGROUP / "cpu.max").split() or older
-    return int(allowed) / int(period) if allowed.isdigit() else None
+    """How many cores' worth of time a CPU quota allows, if that is less than the usable cores."""
+    capacity = cpu.cpu_capacity()
+    return capacity if capacity < usable_cores() else None
 
 
 def cpu_cache_bytes() -> int | None:
@@ -91,9 +90,8 @@ def nvidia_smi(subject: str, *fields: str) -> list[list[str]]:
 
 
 def _memory_limit() -> int:
-    """The machine's memory, or the container's share of it."""
-    caps = [_text(_CGROUP / name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().total, *(int(cap) for cap in caps if cap.isdigit())])
+    """The machine's memory, or this process's share of it."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in cgroups.memory_limits())])
 
 
 def _cpu_info(key: str) -> str:

@@ -49,21 +49,17 @@ def test_a_run_warns_of_a_busy_machine_before_it_starts():
 
 
 def test_other_disturbances(monkeypatch, tmp_path):
-    Path("cpu.max").write_text("150000 100000\n")
     Path("nvidia-smi").write_text(
         '#!/bin/sh\ncase $1 in *apps*) echo "GPU-b, 1";; *) echo "GPU-a, 0"; echo "GPU-b, 1";; esac\n'
     )
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(environment, "_CGROUP", tmp_path)
-    monkeypatch.setattr(environment, "usable_cores", lambda: 8)
     monkeypatch.setattr(psutil, "sensors_battery", lambda: SimpleNamespace(power_plugged=False))
     found = {notice.code: wording(notice) for notice in disturbances.found()}
-    assert "allows 1.5 of the 8 cores" in found["cpu_quota"] and "GPU 1:" in found["shared_gpu"] and found["on_battery"]
+    assert "GPU 1:" in found["shared_gpu"] and found["on_battery"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    Path("cpu.max").write_text("max 100000\n")
-    assert not {"shared_gpu", "cpu_quota"} & {notice.code for notice in disturbances.found()}
+    assert "shared_gpu" not in {notice.code for notice in disturbances.found()}
 
 
 def test_only_a_dtype_that_the_cpu_lacks_is_emulated(monkeypatch):

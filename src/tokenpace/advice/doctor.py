@@ -15,7 +15,8 @@ from tokenpace.worker.handle import call_in_worker
 
 def examine(stage: Callable[[str], None]) -> dict[str, Any]:
     """Examine this machine. Its limits are measured anew, and replace the kept ones where they are higher."""
-    warnings = disturbances.found() + [notice("emulated_dtype", dtype=one) for one in environment.emulated_dtypes()]
+    warnings = disturbances.found() + disturbances.over_quota(environment.usable_cores())
+    warnings += [notice("emulated_dtype", dtype=one) for one in environment.emulated_dtypes()]
     devices = []
     try:
         for device in call_in_worker({}, PROBE, "present"):

@@ -13,7 +13,7 @@ from threading import Event, Thread
 from time import perf_counter
 
 from tokenpace.meters.contention import Contention
-from tokenpace.meters.cpu import usable_cores
+from tokenpace.meters.cpu import cpu_capacity
 from tokenpace.records import Trace, Turn, TurnPlan
 
 _LEAST_TIMED_TURN_SECONDS = 0.02  # Stopping another process costs more than pausing this one.
@@ -43,8 +43,7 @@ class Stopwatch:
         self._plan = plan
         self._hand_over = hand_over
         self._at_rest: AtRest = nullcontext
-        self._cores = len(usable_cores())
-        self._contention = Contention(os.getpid(), self._cores) if plan else None
+        self._contention = Contention(os.getpid(), cpu_capacity()) if plan else None
         self._steps = 0
         self._is_paused = False
         # When each turn began, and the time on this stopwatch then.
@@ -81,7 +80,7 @@ class Stopwatch:
         """Set the context manager that halts background work during a pause, and the process that does that work."""
         self._at_rest = at_rest
         if self._plan and pid:
-            self._contention = Contention(pid, self._cores)
+            self._contention = Contention(pid, cpu_capacity())
 
     @contextmanager
     def pausing_on_a_timer(self) -> Iterator[None]:

@@ -9,13 +9,13 @@ from tokenpace import environment
 from tokenpace.meters.cpu import usable_cores
 from tokenpace.records import Loaded, Notice, notice
 
-CODES = ("busy_machine", "shared_gpu", "cpu_quota", "on_battery")  # of what `found` gives
+CODES = ("busy_machine", "shared_gpu", "on_battery")  # of what `found` gives
 _SAMPLE_SECONDS = (0.1, 0.4)  # The longer sample is taken only if the short one found the cores busy.
 
 
 def found(with_gpus: bool = True) -> list[Notice]:
     """Look for disturbances. Call it while none of tokenpace's own workers runs, or it finds those."""
-    checks = [_busy_cores(), _shared_gpus() if with_gpus else None, _quota(), _battery()]
+    checks = [_busy_cores(), _shared_gpus() if with_gpus else None, _battery()]
     return [one for one in checks if one]
 
 
@@ -44,9 +44,11 @@ def _shared_gpus() -> Notice | None:
     return notice("shared_gpu", gpus=shared) if shared else None
 
 
-def _quota() -> Notice | None:
-    quota, cores = environment.cpu_quota(), environment.usable_cores()
-    return notice("cpu_quota", quota=quota, cores=cores) if quota and quota < cores else None
+def over_quota(threads: int) -> list[Notice]:
+    """Warn if a CPU quota would throttle so many threads. Nothing can use fewer than one."""
+    quota = environment.cpu_quota()
+    is_over = quota and threads > max(1, quota)
+    return [notice("cpu_quota", quota=quota, cores=environment.usable_cores())] if is_over else []
 
 
 def _battery() -> Notice | None:
@@ -59,4 +61,5 @@ def _battery() -> Notice | None:
 def of_variant(loaded: Loaded) -> list[Notice]:
     """What would slow this variant in particular."""
     is_emulated = loaded.hardware == "cpu" and loaded.arithmetic in environment.emulated_dtypes()
-    return [notice("emulated_dtype", dtype=loaded.arithmetic)] if is_emulated else []
+    emulated = [notice("emulated_dtype", dtype=loaded.arithmetic)] if is_emulated else []
+    return emulated + over_quota(loaded.settings.get("threads") or 1)

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from tokenpace import environment
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware import disturbances
+from tokenpace.meters.cpu import threads_for
 from tokenpace.records import DeviceLimits, Settings
 from tokenpace.worker.handle import call_in_worker
 
@@ -43,7 +44,7 @@ def limits_of(device: str, settings: Settings, anew: bool = False) -> DeviceLimi
 
 def _measure(device: str, settings: Settings) -> DeviceLimits:
     """Measure the limits, and mark them as disturbed if the device was busy before or after."""
-    threads, was_busy = environment.physical_cores(), disturbances.is_busy(device)
+    threads, was_busy = threads_for(environment.physical_cores()), disturbances.is_busy(device)
     limits = _probe(device, settings, threads)
     if not (was_busy or disturbances.is_busy(device)):
         return limits

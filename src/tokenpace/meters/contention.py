@@ -37,7 +37,7 @@ def _opening_words(path: str) -> list[bytes]:
 class Contention:
     """Measures one turn at a time, from when it is made."""
 
-    def __init__(self, pid: int, cores: int) -> None:
+    def __init__(self, pid: int, cores: float) -> None:
         self._pid = pid
         self._cores = cores
         self.start()
@@ -52,6 +52,6 @@ class Contention:
             ran_before, waited_before = self._before.get(thread, (0, 0))
             if running - ran_before > _LEAST_WORK * seconds:  # The waiting of an idle thread holds nothing up.
                 ran, waited = ran + running - ran_before, waited + waiting - waited_before
-        # A process with more threads than cores waits for itself, and that is part of its own speed.
+        # A process with more threads than cores or quota waits for itself, and that is part of its own speed.
         waited_for_others = max(0.0, min(waited, self._cores * seconds - ran))
         return round(waited_for_others + _stolen_seconds() - self._stolen, 6)

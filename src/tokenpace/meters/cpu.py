@@ -5,12 +5,24 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from tokenpace.meters import cgroups
 from tokenpace.records import Readings
 
 
 def usable_cores() -> set[int]:
     """The cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def cpu_capacity() -> float:
+    """Return how many cores' worth of time this process may use: its usable cores, or its CPU quota if that is less."""
+    cores = len(usable_cores())
+    return min(cores, cgroups.cpu_quota() or cores)
+
+
+def threads_for(cores: int) -> int:
+    """Return a thread for each of so many cores, or as many as the CPU quota keeps running, and at least one."""
+    return max(1, min(cores, int(cpu_capacity())))
 
 
 class Growth:

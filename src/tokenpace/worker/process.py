@@ -57,7 +57,8 @@ class Process:
     @classmethod
     def loading(cls, load: Load, log: Log, place: Place | None = None, spawn: Spawn | None = None) -> "Process":
         """Start a worker, by default anew, and ask it to load an engine."""
-        process = cls(spawn or partial(spawn_anew, load.settings), log, f"rank {place.rank}" if place else "the worker")
+        spawn = spawn or partial(spawn_anew, load.settings, ranks=place.local_size if place else 1)
+        process = cls(spawn, log, f"rank {place.rank}" if place else "the worker")
         own = {key: value for key, value in load.settings.items() if key not in process_settings(load.settings)}
         process.ask(replace(load, settings=own | {"place": place} if place else own))
         return process

@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenpace import environment
 from tokenpace.errors import InputError
+from tokenpace.meters.cpu import threads_for
 from tokenpace.records import Settings
 from tokenpace.worker import boot
 
@@ -31,7 +33,19 @@ def process_settings(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if key == "python" or key.startswith("env.")}
 
 
-def spawn_anew(settings: Settings, channel: int, lifeline: int, output: int) -> Child:
+def _thread_variables(ranks: int) -> dict[str, str]:
+    """Return the variables that size the libraries' thread pools, where their own defaults would be too large.
+
+    They count the machine's cores, and know neither of a CPU quota nor of the other ranks on this host.
+    """
+    # torch, the BLAS libraries and vLLM take a thread for each physical core, and tokenizers for each logical one.
+    defaults = {"OMP_NUM_THREADS": environment.physical_cores(), "RAYON_NUM_THREADS": environment.usable_cores()}
+    allowed = {name: max(1, threads_for(cores) // ranks) for name, cores in defaults.items()}
+    return {name: str(threads) for name, threads in allowed.items() if threads < defaults[name]}
+
+
+def spawn_anew(settings: Settings, channel: int, lifeline: int, output: int, ranks: int = 1) -> Child:
+    """Start a worker, as one of so many `ranks` on this host. The user's own variables win over the defaults."""
     python = settings.get("python", sys.executable)
     variables = {key.removeprefix("env."): value for key, value in settings.items() if key.startswith("env.")}
     # As if its environment were activated: libraries build extensions with the ninja in there.
@@ -42,7 +56,7 @@ def spawn_anew(settings: Settings, channel: int, lifeline: int, output: int) -> 
             stdin=lifeline,
             stdout=output,
             stderr=output,
-            env=os.environ | {"PATH": path} | variables,
+            env=_thread_variables(ranks) | os.environ | {"PATH": path} | variables,
             pass_fds=[channel],
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )

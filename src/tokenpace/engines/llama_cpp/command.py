@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenpace.engines.llama_cpp import INSTALL, SERVER
-from tokenpace.engines.llama_cpp.cores import performance_cores
+from tokenpace.engines.llama_cpp.cores import default_threads
 from tokenpace.engines.ranks import LOOPBACK
 from tokenpace.engines.server_command import as_words, extra_arguments, find_program, value_of
 from tokenpace.errors import InputError
@@ -56,7 +56,7 @@ class Command:
         self._program = program = find_program(settings, SERVER, INSTALL)
         self.extra = extra_arguments(settings, _RESERVED_FLAGS)
         self.gpus = _chosen(settings.get("device", "auto"), _gpus(program))
-        self.threads: int = settings.get("threads") or performance_cores()
+        self.threads: int = settings.get("threads") or default_threads()
         self.kv_type: str = settings.get("kv_cache", "f16").replace("quantized", "q8_0")
         self.step_tokens: int = settings.get("prefill_step_size", STEP_TOKENS)
         own_batch = value_of(self.extra, "-b", "--batch-size") or ""

@@ -11,6 +11,15 @@ from pathlib import Path
 from tokenpace.environment import physical_cores
 
 
+def default_threads() -> int:
+    """Return a thread for each performance core, or fewer if OMP_NUM_THREADS says so.
+
+    That is how a worker learns of a CPU quota, and llama.cpp does not read the variable itself.
+    """
+    cores, allowed = performance_cores(), os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, int(allowed) or cores) if allowed.isdecimal() else cores
+
+
 def performance_cores() -> int:
     """Count the physical cores that this process may use, without the efficiency cores of a hybrid CPU."""
     if sys.platform == "darwin":

@@ -17,7 +17,7 @@ from tokenpace.engines.private_server import PrivateServerEngine
 from tokenpace.engines.speculation import Drafting, drafting, warn_of_idle_length
 from tokenpace.errors import InputError
 from tokenpace.meters import Meter
-from tokenpace.meters.cpu import Growth
+from tokenpace.meters.cpu import Growth, cpu_capacity
 from tokenpace.meters.memory import resident_memory
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.prompts.templates import template_notices
@@ -82,7 +82,7 @@ class LlamaCppEngine(PrivateServerEngine):
             shape=model.shape(command.kv_type),
             hardware=command.hardware(),
             arithmetic="float" if model.quantization() in ("F32", "F16", "BF16") else None,
-            pausing="possible" if command.gpus else "fair",
+            pausing="possible" if command.gpus or command.threads > cpu_capacity() else "fair",
         )
 
     def _start(self, sizes: tuple[int, int]) -> None:

@@ -130,9 +130,11 @@ class Command:
         variables["PATH"] = os.pathsep.join([str(Path(self._program).parent), *os.get_exec_path()])
         if not (self.has_own_draft or self._settings.get("trust_remote_code")):
             variables.setdefault("HF_HUB_OFFLINE", "1")  # All of its files have been downloaded.
+        # Where vLLM binds its threads to cores, it also sets their number.
         if threads := self._settings.get("threads"):
-            # Where vLLM binds its threads to cores, it also sets their number.
             variables |= {"OMP_NUM_THREADS": str(threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        elif "OMP_NUM_THREADS" in variables:  # It is the user's own, or follows a CPU quota.
+            variables.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         if self._visible_gpu:
             variables["CUDA_VISIBLE_DEVICES"] = self._visible_gpu
         return variables | _PRIVATE
