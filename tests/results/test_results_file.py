@@ -132,7 +132,7 @@ def test_a_file_cut_anywhere_gives_its_whole_trials():
     [
         (lambda text: "", "not a tokenpace results file"),
         (lambda text: '{"prompt": "hello"}\n', "not a tokenpace results file"),
-        (lambda text: text.replace('"format":3', '"format":4'), "format 4.*upgrade"),
+        (lambda text: text.replace('"format":4', '"format":5'), "format 5.*upgrade"),
         (lambda text: text.replace('"ticks":[', '"ticks":["x",', 1), "line 3, is damaged"),
         (lambda text: text.replace('"ticks":[', '"ticks":[NaN,', 1), "line 3, is damaged"),
         (lambda text: text.replace('"ticks":[', '"ticks":[1e9,', 1), "line 3, is damaged"),

@@ -19,7 +19,7 @@ from tokenpace.records.trial import Trial
 from tokenpace.records.tuning import Final, Race, Spent
 from tokenpace.records.work import Case
 
-FORMAT = 3
+FORMAT = 4
 Status = Literal["ok", "out_of_memory", "too_long", "timeout", "error"]
 
 
