@@ -1,0 +1,69 @@
+"""Where OPENAI_API_KEY goes. No test here opens a connection beyond loopback or a network namespace of its own."""
+
+import pytest
+
+from tokenpace.client.http import api_root
+from tokenpace.engines.server.api_key import with_api_key
+
+KEY = "sk-meant-for-openai"
+
+
+@pytest.fixture(autouse=True)
+def default_key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+
+
+def gets_the_key(url, variable=None):
+    return KEY in str(with_api_key({}, variable, api_root(url)))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("https://api.openai.com/v1", "https://eu.api.openai.com", "https://API.OpenAI.com./v1"),
+        "https://mine.openai.azure.com/openai/deployments/a?api-version=1",
+        *("https://mine.cognitiveservices.azure.com/openai/v1", "https://mine.services.ai.azure.com/models"),
+        *("localhost:8000", "127.0.0.1:8000", "127.3.2.1", "[::1]:8000", "0.0.0.0:8000", "[::ffff:127.0.0.1]"),
+    ],
+)
+def test_the_default_key_goes_to_openai_azure_and_loopback(url):
+    assert gets_the_key(url)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("https://other.test", "10.0.0.2:8000", "[2001:db8::1]", "[::ffff:10.0.0.2]"),
+        *("https://api.openai.com.other.test", "https://myapi.openai.com", "https://api-openai.com"),
+        *(
+            "https://api.openai.com@other.test",
+            "https://other.test/api.openai.com",
+            "https://other.test#.api.openai.com",
+        ),
+        *("https://other.test?host=api.openai.com", "https://api.\N{CYRILLIC SMALL LETTER O}penai.com"),
+        *("https://mine.eastus.cloudapp.azure.com", "https://mine.azurewebsites.net", "https://notopenai.azure.com"),
+        *("https://other.test/openai/deployments/a?api-version=1", "127.0.0.1.other.test", "localhost.other.test"),
+        *("http://api.openai.com", "api.openai.com"),
+    ],
+)
+def test_any_other_host_gets_it_only_when_it_is_named(url):
+    assert not gets_the_key(url)
+    assert gets_the_key(url, "OPENAI_API_KEY") or "@" in url
+
+
+@pytest.mark.parametrize(
+    ("base", "url", "expected"),
+    [
+        ("https://gateway.test/v1", "https://Gateway.test/other/v1", True),
+        ("http://gateway.test:8000/v1", "gateway.test:8001", True),
+        ("https://gateway.test/v1", "http://gateway.test/v1", False),
+        ("https://gateway.test/v1", "https://sub.gateway.test", False),
+        ("https://gateway.test/v1", "https://gateway.test.other.test", False),
+        ("https://[broken", "https://gateway.test", False),
+        ("", "https://gateway.test", False),
+    ],
+)
+def test_the_host_in_openai_base_url_gets_it(monkeypatch, base, url, expected):
+    monkeypatch.setenv("OPENAI_BASE_URL", base)
+    assert gets_the_key(url) == expected
