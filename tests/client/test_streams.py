@@ -193,8 +193,25 @@ def test_an_answer_that_is_all_hidden_reasoning_is_complete_and_has_no_ttft(open
     assert [metric(name, (0.1, opening), (2, ending)) for name in names] == [None] * 5 + [2000, 50]
 
 
-def test_an_answer_with_no_tokens_is_a_failure():
-    assert read((1, delta("stop") + usage(8, 0)))[0].error.startswith("empty answer")
+@pytest.mark.parametrize("finish", ["stop", "length"])
+@pytest.mark.parametrize("counted_prompt", [8, 0])
+def test_an_answer_with_no_tokens_is_a_failure(finish, counted_prompt):
+    trace = read((1, delta(finish) + usage(counted_prompt, 0)))[0]
+    assert trace.error.startswith("empty answer") and trace.generated_tokens == 0
+
+
+@pytest.mark.parametrize(
+    "hits",
+    [
+        {"prompt_tokens_details": {"cached_tokens": 192}},
+        {"prompt_cache_hit_tokens": 192, "prompt_cache_miss_tokens": 64},
+        {"cached_tokens": 192},
+        {"cache_read_input_tokens": 192, "prompt_tokens_details": {"cached_tokens": 0}},
+    ],
+)
+def test_cache_hits_are_read_wherever_usage_puts_them(hits):
+    trace = read((1, delta("length", content="a") + usage(256, 1, **hits)))[0]
+    assert (trace.prompt_tokens, trace.cached_tokens) == (256, 192)
 
 
 @pytest.mark.parametrize(

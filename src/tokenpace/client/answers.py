@@ -9,6 +9,16 @@ from tokenpace.client.events import StreamError, events
 from tokenpace.client.repeats import Repeat
 
 _REASONING_PARTS = ("thinking", "reasoning")
+# Where APIs report prompt tokens that came from their cache: OpenAI's place first, then DeepSeek's, Moonshot's,
+# Mistral's, and those of gateways to the Messages and Responses APIs.
+_CACHE_HIT_PATHS = (
+    ("prompt_tokens_details", "cached_tokens"),
+    ("prompt_cache_hit_tokens",),
+    ("cached_tokens",),
+    ("num_cached_tokens",),
+    ("cache_read_input_tokens",),
+    ("input_tokens_details", "cached_tokens"),
+)
 _STAND_IN = "<the text of a chunk>"
 _MOST_WRONG_GUESSES = 4  # in a row, after which a stream's chunks are taken never to repeat
 
@@ -29,6 +39,12 @@ class Answer:
     generated_tokens: int | None = None  # reasoning included
     cached_tokens: int | None = None
     hidden_tokens: int = 0  # reasoning that was counted and never streamed
+    counted_nothing: bool = False  # The server's usage says that it generated no token.
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing shows that a token was generated. With no usage, reaching the length limit does show it."""
+        return not (self.times or self.generated_tokens) and (self.counted_nothing or self.finish != "length")
 
     @property
     def text(self) -> str:
@@ -160,8 +176,9 @@ class AnswerReader:
         # Some servers report zero where they have not counted.
         answer.prompt_tokens = _count(usage, "prompt_tokens") or None
         answer.generated_tokens = generated or None
-        if json_field(usage, "prompt_tokens_details", "cached_tokens") is not None:
-            answer.cached_tokens = _count(usage, "prompt_tokens_details", "cached_tokens")
+        answer.counted_nothing = not generated and json_field(usage, "completion_tokens") == 0
+        hits = [_count(usage, *path) for path in _CACHE_HIT_PATHS if json_field(usage, *path) is not None]
+        answer.cached_tokens = max(hits, default=None)
         answer.hidden_tokens = 0 if self._streamed_reasoning else reasoning
         return answer
 

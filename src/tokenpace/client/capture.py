@@ -20,7 +20,7 @@ class Capture:
     """Collects one response's bytes cheaply, and moves them to a spool file as they pile up."""
 
     __slots__ = (
-        *("max_tokens", "due", "sent", "status", "error", "is_over", "request", "number", "turn"),
+        *("max_tokens", "due", "sent", "status", "error", "is_over", "request", "number", "turn", "resume_at"),
         *("_spool", "_blocks", "_times", "_chunks", "_size", "_allowed", "_packed_reads"),
     )
 
@@ -31,6 +31,7 @@ class Capture:
         self.status: int | None = None
         self.error: str | None = None
         self.is_over = False
+        self.resume_at = 0.0  # If the server refused it, when its user may send another request.
         self.request: Any = None  # what its sender wants to remember of the request
         self.number = 0  # its place in the job, or that of its conversation
         self.turn: int | None = None

@@ -35,5 +35,7 @@ def next_turn(request: Request, answer: Answer) -> Request:
     turn, *later = request.later_turns
     so_far, new = Conversation.of(request.prompt), Conversation.of(turn.prompt)
     messages = [*so_far.messages, {"role": "assistant", "content": answer.reply}, *new.messages]
-    shared = (answer.prompt_tokens or 0) + (answer.generated_tokens or 0)
+    # Reasoning comes first and is not sent back, so the next prompt then parts from the cached text where it began.
+    is_sent_whole = answer.reply == answer.text and not answer.hidden_tokens
+    shared = (answer.prompt_tokens or 0) + ((answer.generated_tokens or 0) if is_sent_whole else 0)
     return Request(Conversation(messages, so_far.tools), turn.max_tokens, None, shared, tuple(later))

@@ -93,6 +93,7 @@ def ask(client: Client, dialect: Dialect, prompt: Prompt) -> tuple[Capture, Answ
 
     for pause in _PROBE_PAUSES:
         time.sleep(pause)
+        client.backoff.wait(client.timeout)
         capture = Capture(dialect.probe_tokens)
         uvloop.run(send(capture))
         if capture.status not in (429, 502, 503):  # A busy or starting server says nothing of its dialect.

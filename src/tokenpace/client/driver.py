@@ -118,6 +118,7 @@ class Driver:
 
         `choose_start` is awaited once the first wave has connected, and gives the moment at which the job starts.
         """
+        self._client.backoff.reset_attempts()
         uvloop.run(self._run(progress, beside, around or nullcontext(), choose_start))
 
     def drain(self) -> None:
@@ -178,15 +179,29 @@ class Driver:
         return not (self._is_draining or (self._job.duration and perf_counter() - self._start >= self._job.duration))
 
     async def _pause_until(self, moment: float) -> bool:
-        """Wait for a moment at which a request is to start, and return whether it still may."""
-        is_past_the_end = self._job.duration and moment - self._start >= self._job.duration
-        if is_past_the_end or not self._may_start():
-            return False
-        if (seconds := moment - perf_counter()) > 0:
-            self._pauses.add(pause := asyncio.ensure_future(asyncio.sleep(seconds)))
-            await asyncio.wait([pause])
-            self._pauses.remove(pause)
-        return self._may_start()
+        """Wait for a moment at which a request is to start, and for the end of any wait that the server asked for.
+
+        Return whether the request may still start.
+        """
+        while self._may_start():
+            moment = max(moment, self._client.backoff.not_before)
+            if self._job.duration and moment - self._start >= self._job.duration:
+                return False
+            if (seconds := moment - perf_counter()) > 0:
+                self._pauses.add(pause := asyncio.ensure_future(asyncio.sleep(seconds)))
+                await asyncio.wait([pause])
+                self._pauses.remove(pause)
+            if self._client.backoff.not_before <= moment:
+                return self._may_start()
+        return False
+
+    def _give_up_if_only_refused(self) -> None:
+        """Start no more requests if the server keeps refusing them, or asks for a wait longer than the timeout."""
+        backoff = self._client.backoff
+        is_hopeless = backoff.is_always_refused and not any(capture.status == 200 for capture in self.under_way)
+        if is_hopeless or backoff.seconds_left > self._client.timeout:
+            self._lag.gave_up = True
+            self.drain()
 
     async def _send(self, built: _Built, capture: Capture, hold: Hold | None) -> None:
         capture.request = built.description
@@ -201,9 +216,11 @@ class Driver:
         self._unpacked.append(capture)
         self.finished, self.failed = self.finished + 1, self.failed + bool(capture.error)
         self.latest_finished, self._finished_reads = capture, self._finished_reads + capture.reads
+        if capture.resume_at:
+            self._give_up_if_only_refused()
 
-    async def _converse(self, number: int, hold: Hold | None = None, due: float | None = None) -> Capture:
-        """Send one of the job's requests, and the rest of its conversation. Return the first one's capture."""
+    async def _converse(self, number: int, hold: Hold | None = None, due: float | None = None) -> list[Capture]:
+        """Send one of the job's requests, and the rest of its conversation. Return the first and last captures."""
         built = self._prebuilt.pop(number, None) or self._build(self._job.requests[number])
         first = capture = Capture(built.max_tokens, due, self._spool)
         capture.number, capture.turn = number, 1 if built.conversation else None
@@ -214,7 +231,7 @@ class Driver:
                 answer = await read_in_slices(capture)
             except StreamError:
                 break
-            if not (answer.times or answer.generated_tokens or answer.finish == "length"):
+            if answer.is_empty:
                 break  # An empty answer is a failure too.
             built = self._build(next_turn(built.conversation, answer))
             if not await self._pause_until(ready):
@@ -222,7 +239,7 @@ class Driver:
             capture = Capture(built.max_tokens, None, self._spool)
             capture.number, capture.turn = number, turn
             await self._send(built, capture, None)
-        return first
+        return [first, capture]
 
     async def _closed_loop(self) -> None:
         """Keep a fixed number of users at work. Each starts a request, or a conversation, as its last one ends."""
@@ -240,33 +257,45 @@ class Driver:
         def has_more() -> bool:
             return self._next_number is not None
 
+        async def converse(ready: float, hold: Hold | None = None) -> float:
+            """Send a user's next request or conversation, and return when that user is ready for another."""
+            first, last = await self._converse(self._take_number(), hold)
+            self._lag.waits.append(max(0.0, first.sent - max(ready, self._start)))
+            thought = perf_counter() + self._job.think_time
+            self._lag.backoff_s += max(0.0, last.resume_at - thought)
+            return max(thought, last.resume_at)
+
         async def user(number: int) -> None:
             if self._job.stagger:
                 await self._go.wait()
                 ready = self._start + self._job.stagger * number / self._concurrency
             else:
-                first = await self._converse(self._take_number(), partial(join_first_wave, number))
-                self._lag.waits.append(max(0.0, first.sent - self._start))
-                ready = perf_counter() + self._job.think_time
+                ready = await converse(0.0, partial(join_first_wave, number))
             while has_more() and await self._pause_until(ready):
+                allowed = max(ready, self._client.backoff.not_before)
+                self._lag.backoff_s += allowed - ready
                 await throttle.wait()
                 if has_more() and self._may_start():
-                    first = await self._converse(self._take_number())
-                    self._lag.waits.append(max(0.0, first.sent - ready))
-                ready = perf_counter() + self._job.think_time
+                    ready = await converse(allowed)
 
         await asyncio.gather(*map(user, self._users))
 
     async def _open_loop(self) -> None:
         """Start each request when it is due, however many are still under way."""
         assert self._job.due is not None
+
+        async def hold(due: float) -> None:
+            """Wait until a connected request is due. The server may have asked for a pause since it connected."""
+            await until(due)
+            await self._pause_until(due)
+
         await self._go.wait()
         async with asyncio.TaskGroup() as tasks:
             while self._next_number is not None:
                 due = self._start + _CONNECT_AHEAD + self._job.due[self._next_number]
                 if not await self._pause_until(due - _CONNECT_AHEAD):
                     break
-                tasks.create_task(self._converse(self._take_number(), partial(until, due), due))
+                tasks.create_task(self._converse(self._take_number(), partial(hold, due), due))
                 await asyncio.sleep(0)  # Many may be due at once, and the streams must be read between them.
 
     async def _watch(self, progress: Callable[[str], None]) -> None:

@@ -17,9 +17,11 @@ from yarl import URL
 
 from tokenpace.client import first_reads, tap
 from tokenpace.client.answers import error_text
+from tokenpace.client.backoff import Backoff, retry_after_seconds
 from tokenpace.client.capture import Capture
 from tokenpace.client.events import StreamError
 from tokenpace.errors import InputError
+from tokenpace.records.trace import REFUSALS
 
 Hold = Callable[[], Awaitable[None]]
 
@@ -69,6 +71,7 @@ class Client:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     timeout: float = 600
     reuses_connections: bool = True
+    backoff: Backoff = field(default_factory=Backoff, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         # The proxy is looked up once. aiohttp's trust_env would do it in a thread for every request.
@@ -107,6 +110,7 @@ class Client:
                     url, data=body, proxy=self.proxy, allow_redirects=False, trace_request_ctx=context
                 ) as response:
                     capture.status = response.status
+                    self._note_status(response, capture)
                     if response.status != 200 or response.content_type in ("text/html", "application/json"):
                         raise StreamError(await _refusal(response))
                     await tap.record(response, capture)
@@ -122,6 +126,14 @@ class Client:
             capture.error = f"connection: {str(error) or type(error).__name__}"
         except TimeoutError:
             capture.error = f"timeout: not finished within {self.timeout:g} s"
+
+    def _note_status(self, response: aiohttp.ClientResponse, capture: Capture) -> None:
+        if response.status == 200:
+            self.backoff.reset_attempts()
+            return
+        retry_after = retry_after_seconds(response.headers.get("Retry-After"))
+        if response.status in REFUSALS or retry_after is not None:
+            capture.resume_at = self.backoff.note_refusal(capture.sent, retry_after)
 
     async def check_reuse(self, session: aiohttp.ClientSession) -> None:
         """Find out whether the connection of a stream that has just ended can be used again.

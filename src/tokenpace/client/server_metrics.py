@@ -26,6 +26,7 @@ _NAMES = {
         "sglang:cached_tokens_total",
         "vllm:gpu_prefix_cache_hits_total",
     ),
+    "external_hit_tokens": ("vllm:external_prefix_cache_hits_total",),
     "prefix_query_tokens": (
         "vllm:prefix_cache_queries_total",
         "sglang:prompt_tokens_total",
@@ -89,6 +90,9 @@ def parse_page(page: bytes) -> ServerReading:
     for reading, names in _NAMES.items():
         if series := next(filter(None, (samples[name.replace(":", "_")] for name in names)), None):
             values[reading] = _combine(reading, series)
+    # An external cache is asked only for what the local one missed, so its hits add to them and its queries do not.
+    if external := values.pop("external_hit_tokens", None):
+        values["prefix_hit_tokens"] = values.get("prefix_hit_tokens", 0) + external
     return ServerReading(**values)
 
 

@@ -23,7 +23,7 @@ def to_trace(capture: Capture, count: TokenCounter | None, answer: Answer | None
     except StreamError as error:
         return replace(failed, error=str(error)), ""
     total = answer.generated_tokens or _estimated_tokens(answer, capture.max_tokens, count)
-    if not total:
+    if answer.is_empty or not total:
         return replace(failed, error="empty answer: the server generated nothing"), ""
     arrivals = ticks(answer, total, capture.sent, count)
     held_back = delivery(answer, arrivals, capture.sent)
@@ -47,7 +47,7 @@ def to_trace(capture: Capture, count: TokenCounter | None, answer: Answer | None
 def _estimated_tokens(answer: Answer, max_tokens: int, count: TokenCounter | None) -> int:
     """Estimate the length of an answer that came with no usage."""
     if not answer.times:
-        return max_tokens if answer.finish == "length" else 0
+        return max_tokens
     if count:
         return count(answer.text)  # Its chunks, counted one by one, would come to more tokens.
     return max(len(answer.times), len(answer.text.split()))

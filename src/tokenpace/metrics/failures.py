@@ -1,11 +1,12 @@
 """Failed requests, and when they make a row a failure."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from tokenpace.metrics.formulas import finished
 from tokenpace.metrics.requests import Requests
 from tokenpace.records import Case, Failure, Run, Trial
+from tokenpace.records.trace import REFUSALS
 
 
 def errors(trial: Trial) -> Iterator[str]:
@@ -38,6 +39,18 @@ def row_failure(run: Run, variant: str, case: Case) -> Failure | None:
     failed = sum(causes.values())
     if not failed or (failed < sent and failed <= run.experiment.options.get("max_error_rate", 0) * sent):
         return None
+    return Failure(variant, case, "error", failures_text(trials))
+
+
+def failures_text(trials: Sequence[Trial]) -> str:
+    """Say how many of these trials' requests failed, and why."""
+    causes, sent = failed_requests(trials), sum(len(finished(trial)) for trial in trials)
     first = next(error for trial in trials for error in errors(trial))
-    message = f"{failed:,} of {sent:,} requests failed ({causes_text(causes)}). The first was {first}"
-    return Failure(variant, case, "error", message)
+    return f"{sum(causes.values()):,} of {sent:,} requests failed ({causes_text(causes)}). The first was {first}"
+
+
+def was_only_refused(trial: Trial) -> bool:
+    """Whether the client gave a trial up, or the server turned all of its requests away as too many."""
+    causes = failed_requests([trial])
+    refused = sum(causes.get(f"HTTP {status}", 0) for status in REFUSALS)
+    return bool(causes) and ("gave_up" in trial.readings or refused == len(trial.traces))

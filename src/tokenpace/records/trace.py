@@ -9,6 +9,7 @@ from typing import Literal
 MARK_WIDTH = 4
 # The causes of failure of a conversation's later turn, and of a trace's row, that the server found too long.
 OUTGREW_CONTEXT, PAST_CONTEXT = "outgrew the context", "past the context"
+REFUSALS = (429, 503)  # the HTTP statuses by which a server says that it takes no more requests for now
 
 # How a server held an answer back. "buffered": it came in one chunk or one burst. "hidden": no text came at
 # all, and the only tick is the answer's end.

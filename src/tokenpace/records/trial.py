@@ -13,7 +13,7 @@ Readings = dict[str, float]
 Series = dict[str, list[float | None]]
 
 # Each process has its own amount of these. Any other reading is of something that the processes share.
-_ADDED_UP = frozenset({"peak_memory_bytes", "worker_cpu_s"})
+_ADDED_UP = frozenset({"peak_memory_bytes", "worker_cpu_s", "backoff_s"})
 
 
 @dataclass(frozen=True)

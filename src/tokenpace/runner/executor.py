@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenpace.commands import COMMANDS
 from tokenpace.errors import InputError, MeasureError
+from tokenpace.metrics.failures import failures_text, was_only_refused
 from tokenpace.metrics.values import of_trial
 from tokenpace.plan.options import Plan
 from tokenpace.policies.step import Inspection, Round, Step
@@ -124,6 +125,9 @@ class Executor:
         if self._measures_a_server:
             time.sleep(self.plan.delay)
             LongTrial(worker, job, lambda part: self._save([part], step), step.must_meet).run()
+            if was_only_refused((trials := self.run.trials(worker.variant, step.case))[-1]):
+                message = f"stopped, as the server kept refusing: {failures_text(trials)}"
+                self.results.add(Failure(worker.variant, step.case, "error", message))
         else:
             self._save(self.without_compiling(attempt), step)
 

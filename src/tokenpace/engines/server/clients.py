@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from socket import gethostname
 
+from tokenpace.client.backoff import Backoff
 from tokenpace.client.ticks import TokenCounter
 from tokenpace.engines import Progress
 from tokenpace.engines.notices import Notices
@@ -37,6 +38,7 @@ class ClientEngine:
 
     def __init__(self) -> None:
         self._file_limit = set_process_up()
+        self.backoff = Backoff()  # It outlives each job's target, and holds times of this host's clock.
         self.loaded, self.notices = Loaded({}), Notices({})
 
     def prepare(self, job: Job) -> None:
@@ -89,4 +91,5 @@ def join(engine: ClientEngine, progress: Progress, count: bytes) -> None:
 def aim(engine: ClientEngine, progress: Progress, target: bytes) -> None:
     """Take the server's address, key and dialect."""
     found: Target = pickle.loads(target)
-    engine.target = replace(found, client=replace(found.client))  # A new client looks up this host's proxy.
+    # A new client looks up this host's proxy.
+    engine.target = replace(found, client=replace(found.client, backoff=engine.backoff))

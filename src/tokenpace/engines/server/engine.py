@@ -195,6 +195,7 @@ class ServerEngine:
 def pickled_target(engine: ServerEngine, progress: Progress, template_args: dict[str, Any]) -> bytes:
     """Pickle what the clients must know of the server to send a job that has these arguments. It holds the key."""
     engine._use_template_args(template_args)
+    engine._client.backoff.wait(engine._client.timeout)
     return pickle.dumps(engine._target())
 
 

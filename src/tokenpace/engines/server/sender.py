@@ -52,6 +52,7 @@ class Sender:
         client, dialect = target.client, target.dialect
         if job.turns:  # The client's timeout runs on through the other variants' turns, so it must allow for them.
             client = replace(client, timeout=client.timeout * job.turns.variants)
+        client.backoff.wait(client.timeout)
         is_greedy = "temperature" not in (*dialect.refused, *dialect.extra)
         self._tracer = Tracer(count, target.redactor, job.ignore_eos, is_greedy, job.deal)
         body = partial(dialect.body, ignore_eos=job.ignore_eos)

@@ -11,12 +11,14 @@ from tokenpace.client.conversation import read_in_slices
 from tokenpace.client.events import StreamError
 from tokenpace.client.ticks import TokenCounter
 from tokenpace.client.traces import to_trace
+from tokenpace.engines.server.echoes import without_echoes
 from tokenpace.records import Conversation, Deal, Prompt, Request, Trace
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT, begin_fingerprint, finish_fingerprint
 from tokenpace.redaction import Redactor
 
 _COMPARED_WORDS = 64
 _REST_SECONDS = 0.001
+_ERROR_CHARACTERS = 300
 _TOO_LONG = re.compile(
     r"(HTTP (400|413|422|500)|error event):.*(context[ _](size|length|window)|max_model_len|too long)", re.IGNORECASE
 )
@@ -78,7 +80,7 @@ class Tracer:
         trace, text = to_trace(capture, self.count, answer)
         trace.conversation, trace.turn = capture.number if capture.turn else None, capture.turn
         if trace.error:
-            trace.error = self.redactor.text(_with_cause(trace.error, capture.turn, sent.line))[:300]
+            trace.error = self._safe_error(trace.error, capture)
             return trace
         trace.least_prompt_tokens = self._count_prompt(sent)
         trace.prompt_tokens = trace.prompt_tokens or trace.least_prompt_tokens
@@ -87,6 +89,13 @@ class Tracer:
         if sent.fingerprint and trace.delivery != "hidden":
             trace.fingerprint = finish_fingerprint(sent.fingerprint, text.split()[:_COMPARED_WORDS])
         return trace
+
+    def _safe_error(self, error: str, capture: Capture) -> str:
+        """Return an error as it may be saved: short, and without secrets or the user's prompt."""
+        sent: _Sent = capture.request
+        cause, colon, detail = self.redactor.text(error).partition(": ")
+        detail = without_echoes(detail[: 2 * _ERROR_CHARACTERS], sent.uncounted_prompt or "")
+        return (_length_cause(error, capture.turn, sent.line) + cause + colon + detail)[:_ERROR_CHARACTERS]
 
     def _count_prompt(self, sent: _Sent) -> int:
         if not sent.prompt_tokens:
@@ -101,10 +110,10 @@ def _text(prompt: Prompt) -> str:
     return str(prompt)
 
 
-def _with_cause(error: str, turn: int | None, line: int | None) -> str:
-    """Reword an error if its cause is that a conversation or a trace's row was too long for the server."""
+def _length_cause(error: str, turn: int | None, line: int | None) -> str:
+    """Return the words to put before an error if a conversation or a trace's row was too long for the server."""
     if not _TOO_LONG.match(error):
-        return error
+        return ""
     if line:
-        return f"{PAST_CONTEXT}: line {line}: {error}"
-    return f"{OUTGREW_CONTEXT}: at turn {turn}: {error}" if turn and turn > 1 else error
+        return f"{PAST_CONTEXT}: line {line}: "
+    return f"{OUTGREW_CONTEXT}: at turn {turn}: " if turn and turn > 1 else ""
