@@ -15,7 +15,7 @@ import tokenpace
 from tokenpace import InputError, engines
 from tokenpace.client.capture import Capture
 from tokenpace.client.events import StreamError
-from tokenpace.engines.llama_cpp import completion, cores, files, header
+from tokenpace.engines.llama_cpp import completion, cores, files, header, scoring
 from tokenpace.engines.llama_cpp.command import _chosen
 from tokenpace.engines.llama_cpp.model import Model
 from tokenpace.records import Case, Job, Request, fingerprint
@@ -254,3 +254,17 @@ def test_only_performance_cores_are_counted(siblings, capacities, intel_list, al
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert cores.on_linux(tmp_path, set(allowed)) == expected
+
+
+def test_every_request_samples_from_one_token_whatever_the_servers_own_samplers(gguf, host):
+    plain = host(gguf, "llama_cpp", threads=1).run(limits=24, batch=1)
+    hosted = host(gguf, "llama_cpp", threads=1, server_args="--mirostat 2 --repeat-penalty 9 --top-k 0 --temp 3")
+
+    def last_samplers():
+        used = hosted.engine.fetch("/slots")[1][0]["params"]
+        return used["samplers"], used["top_k"], used["mirostat"]
+
+    assert [one.fingerprint for one in hosted.run(limits=24, batch=1)] == [one.fingerprint for one in plain]
+    assert last_samplers() == (["top_k"], 1, 0)
+    scoring.end_tokens(hosted.engine)
+    assert last_samplers() == (["top_k"], 1, 0)

@@ -13,13 +13,10 @@ from tokenpace.records import Job, Request, Trace, fingerprint
 
 Stream = list[tuple[float, Any]]  # one request's events, each with its time of arrival
 
-GREEDY: dict[str, Any] = {
-    "stream": True,
-    "return_tokens": True,
-    "cache_prompt": False,
-    "temperature": 0,
-    "samplers": ["temperature"],  # A model's own default samplers could add penalties.
-}
+# A model's own default samplers could add penalties. Without top-k, the server takes a softmax over the whole
+# vocabulary for each token, even at a temperature of 0. Mirostat would replace the list of samplers.
+GREEDY: dict[str, Any] = {"samplers": ["top_k"], "top_k": 1, "temperature": 0, "mirostat": 0}
+GENERATING: dict[str, Any] = GREEDY | {"stream": True, "return_tokens": True, "cache_prompt": False}
 # The server parses even a plain completion as a chat message, and cancels it at the first byte that is not UTF-8.
 # This parser accepts anything.
 UNPARSED = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}

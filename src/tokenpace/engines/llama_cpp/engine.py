@@ -82,7 +82,7 @@ class LlamaCppEngine(PrivateServerEngine):
             shape=model.shape(command.kv_type),
             hardware=command.hardware(),
             arithmetic="float" if model.quantization() in ("F32", "F16", "BF16") else None,
-            pausing="possible" if command.gpus or command.threads > cpu_capacity() else "fair",
+            pausing="possible" if command.gpus or command.threads > max(1, cpu_capacity()) else "fair",
         )
 
     def _start(self, sizes: tuple[int, int]) -> None:
@@ -102,7 +102,7 @@ class LlamaCppEngine(PrivateServerEngine):
 
     def _accepted_fields(self) -> dict[str, Any]:
         """Return the request fields that this build accepts. Some builds refuse a custom parser."""
-        for fields in (completion.GREEDY | completion.UNPARSED, completion.GREEDY):
+        for fields in (completion.GENERATING | completion.UNPARSED, completion.GENERATING):
             status, answer = self.fetch("/completion", fields | {"prompt": [0], "n_predict": 1, "stream": False})
             if status == 200:
                 return fields

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenpace.engines.llama_cpp.completion import GREEDY
 from tokenpace.engines.passages import Batch
 from tokenpace.engines.predictions import DEPTH, Distribution
 from tokenpace.errors import MeasureError
@@ -18,7 +19,7 @@ from tokenpace.records import Case, Job, Request
 
 _LISTED = 2 * DEPTH  # so that the baseline's tokens are still in the list where this model ranks them lower
 _LIST_GROWTH = 4  # the factor by which a list is lengthened to find an unlikely token
-_ONE_TOKEN = {"n_predict": 1, "temperature": 0, "samplers": ["temperature"], "cache_prompt": True}
+_ONE_TOKEN = GREEDY | {"n_predict": 1, "cache_prompt": True}
 _FORCING_BIAS = 1e4  # added to a logit, it outweighs any other
 
 
