@@ -1,6 +1,8 @@
-"""Reads the parts of a model's files that describe it. Standard library only."""
+"""Reads the parts of a model's files that describe it, and reports faults in them. Standard library only."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,3 +30,17 @@ def safetensors_header(file: Path) -> dict[str, Any]:
             return dict(json.loads(opened.read(min(length, _MOST_HEADER_BYTES))))
         except (ValueError, TypeError, RecursionError):
             raise InputError(f"{file} is not a safetensors file, or is damaged") from None
+
+
+@contextmanager
+def refusals(what: str) -> Iterator[None]:
+    """Turn the ways in which libraries refuse a model or an option into input errors."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, OSError, KeyError) as error:
+        cause = one_line(error)
+        if "trust_remote_code=True" in str(error):
+            cause = "it comes with its own code. If you trust that, pass --trust-remote-code"
+        raise InputError(f"cannot load {what}: {cause}") from error

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tokenpace.engines import hub
+from tokenpace.engines import downloads
 from tokenpace.engines.model_files import read_json
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.speculation import draft_settings, tokenizers_differ
@@ -44,15 +44,15 @@ def _check(settings: Settings, same_size_for: str | None, digest: Callable[[Sett
 
 
 def _vocabulary_size(settings: Settings) -> int | None:
-    config = read_json(hub.model_config(settings))
+    config = read_json(downloads.model_config(settings))
     size = (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size")
     return size if isinstance(size, int) else None
 
 
 def _digest(settings: Settings) -> str | None:
     """The digest of the vocabulary in a model's tokenizer.json, if it has one. That needs no slow import."""
-    file = hub.download(settings, None, "tokenizer.json") / "tokenizer.json"
-    vocabulary = read_json(file).get("model", {}).get("vocab") if file.is_file() else None
+    file = downloads.find(settings, "tokenizer.json")
+    vocabulary = read_json(file).get("model", {}).get("vocab") if file else None
     if isinstance(vocabulary, list):  # A unigram model lists its pieces with their scores.
         vocabulary = {piece: token for token, (piece, _) in enumerate(vocabulary)}
     return vocabulary_digest(vocabulary) if vocabulary else None

@@ -5,7 +5,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engines import hub
+from tokenpace.engines import downloads
+from tokenpace.engines.model_files import refusals
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.objects import Object, has_model_object
 from tokenpace.engines.tokens import id_set, vocabulary_digest
@@ -14,9 +15,14 @@ from tokenpace.prompts.synthetic import Alphabet, Vocabulary
 from tokenpace.prompts.templates import template_messages, template_notices
 from tokenpace.records import Conversation, Prompt, Settings
 
-_VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
-_OTHER_FILES = ("config.json", "*tokens*.json", "merges*", "*.codes", "chat_template*", "additional_chat_templates/*")
-_CUSTOM_CODE_FILES = ("*.py", "*.json", "*.txt", "*.tiktoken")
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+)
 
 
 def tokenizer_source(settings: Settings) -> Settings:
@@ -24,19 +30,10 @@ def tokenizer_source(settings: Settings) -> Settings:
     return settings | {"model": settings["tokenizer"], "revision": None} if "tokenizer" in settings else settings
 
 
-def download_tokenizer(settings: Settings) -> Path | None:
+def tokenizer_folder(settings: Settings) -> Path | None:
     """Return the folder with the tokenizer's files, or None if the model has none, as synthetic prompts need none."""
     source = tokenizer_source(settings)
-    custom = _CUSTOM_CODE_FILES if settings.get("trust_remote_code") else ()
-    # The vocabulary is asked for alone first, so that a slow Hub is waited for if the cache has only the other files.
-    hub.download(source, None, *_VOCABULARY_FILES)
-    folder = hub.download(source, None, *_VOCABULARY_FILES, *_OTHER_FILES, *custom)
-    if any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
-        return folder
-    hub.check_reachable(source)
-    if "tokenizer" in settings:
-        raise InputError(f"{settings['tokenizer']} holds no tokenizer")
-    return None
+    return next((file.parent for name in _TOKENIZER_FILES if (file := downloads.find(source, name))), None)
 
 
 def import_tokenizers() -> None:
@@ -44,17 +41,19 @@ def import_tokenizers() -> None:
     import_module("transformers.models.auto.tokenization_auto")
 
 
-def load_tokenizer(settings: Settings, folder: Path) -> Any:
-    """Load the tokenizer whose files `download_tokenizer` put in this folder."""
+def load_tokenizer(settings: Settings) -> Any:
+    """Load the tokenizer that the settings name, or else the model's."""
     from transformers import AutoTokenizer
 
-    name = settings.get("tokenizer") or settings["model"]
-    with hub.refusals(f"the tokenizer of {name}"):
-        if settings.get("trust_remote_code"):  # Custom code may live in another repository, which must be fetched.
-            return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=True, token=settings.get("load.token"))
-        # transformers picks the class of some tokenizers by their Hub id, so it gets the id and the snapshot's commit.
-        commit = None if Path(name).is_dir() else folder.name
-        return AutoTokenizer.from_pretrained(name, revision=commit, local_files_only=True, trust_remote_code=False)
+    source = tokenizer_source(settings)
+    name, trusted = source["model"], source.get("trust_remote_code", False)
+    with refusals(f"the tokenizer of {name}"):
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=source.get("revision"), token=source.get("load.token"), trust_remote_code=trusted
+        )
+    if not tokenizer_folder(settings):  # transformers makes an empty one from a config alone.
+        raise InputError(f"{name} holds no tokenizer")
+    return tokenizer
 
 
 def special_ids(tokenizer: Any) -> set[int]:
@@ -86,8 +85,7 @@ def _tokenizer_of(settings: Settings) -> Any:
         return given.value
     if has_model_object(settings) and not given:
         return None
-    folder = download_tokenizer(settings)
-    return load_tokenizer(settings, folder) if folder else None
+    return load_tokenizer(settings) if given or tokenizer_folder(settings) else None
 
 
 class Text:

@@ -12,7 +12,6 @@ from typing import Any, Literal
 from tokenpace.engines import Engine, Progress
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.stopwatch import Stopwatch
-from tokenpace.errors import InputError
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import usable_cores
 from tokenpace.meters.memory import resident_memory
@@ -52,16 +51,16 @@ class TokenizerEngine:
         from tokenpace.engines import text
 
         self._text = text
-        folder = text.download_tokenizer(settings)
-        if not folder:
-            raise InputError(f"{settings['model']} holds no tokenizer")
-        text.import_tokenizers()  # Imports are not part of `load_s`.
+        self._tokenizer = text.load_tokenizer(settings)
         self._batched = settings.get("mode") == "batch"
+        # A second load, from the files alone, leaves imports and downloads out of `load_s`.
+        local = settings | {"tokenizer": str(text.tokenizer_folder(settings))}
         started = perf_counter()
-        self._tokenizer = text.load_tokenizer(settings, folder)
+        text.load_tokenizer(local)
+        load_s = perf_counter() - started
         found = {"mode": settings.get("mode", "sequential"), "threads": _threads() if self._tokenizer.is_fast else 1}
         libraries = {name: version(name) for name in ("transformers", "tokenizers")}
-        self.loaded = Loaded(settings | found, libraries, perf_counter() - started, memory_kind="rss")
+        self.loaded = Loaded(settings | found, libraries, load_s, memory_kind="rss")
         self.alphabet: Alphabet = self._lexicon()
         self.notices = Notices(settings)
         if settings.get("threads", 1) > 1 and not (self._batched and self._tokenizer.is_fast):

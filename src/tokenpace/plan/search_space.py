@@ -87,7 +87,7 @@ def _name(start: str, settings: Settings) -> str:
 
 
 def _config(settings: Settings) -> dict[str, Any]:
-    from tokenpace.engines.hub import model_config  # It imports huggingface_hub, which --help must not wait for.
+    from tokenpace.engines.downloads import model_config  # --help must not wait for huggingface_hub.
 
     path = model_config(settings)
     with suppress(ValueError):  # Loading the baseline will say what is wrong with it.

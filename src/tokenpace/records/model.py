@@ -145,13 +145,18 @@ class Loaded:
     pausing: Pausing | None = None
     start: WorkerStart = WorkerStart()
     energy: EnergySource | str | None = None  # or why there is none
+    # What identifies the model: for each of its parts, such as "model/config.json", a digest or a name.
+    model_digests: dict[str, str] | None = None
 
     @property
     def is_on_cpu(self) -> bool:
         return "cpu" in (self.hardware, self.settings.get("device"))
 
     def changes_from(self, earlier: "Loaded") -> str:
-        """List the settings and libraries that are not as they were. It is empty if all are."""
+        """List the settings, libraries and parts of the model that are not as they were. It is empty if all are."""
         before, now = earlier.settings | earlier.libraries, self.settings | self.libraries
+        if earlier.model_digests and self.model_digests:
+            absent = dict.fromkeys(earlier.model_digests | self.model_digests, "absent")
+            before, now = before | absent | earlier.model_digests, now | absent | self.model_digests
         changed = (key for key in before if before[key] != now.get(key))
         return "; ".join(f"{key} was {before[key]}, now {now.get(key)}" for key in changed)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tokenpace.engines import Progress, hub
+from tokenpace.engines import Progress, downloads
 from tokenpace.engines.llama_cpp import HUB_NAME
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
@@ -33,15 +33,10 @@ def _download(settings: Settings, quant: str, progress: Progress) -> Path:
     """Download the files of one quantization, and return the first."""
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in quant)
     patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
-    folder = hub.download(settings, progress, *(f"*{one}" for one in patterns), leave_out="*mmproj*")
+    folder = downloads.download_matching(settings, patterns, "*mmproj*", progress)
     found = {_first_part(path) for one in patterns for path in folder.rglob(one) if "mmproj" not in path.name}
     if not found:
-        missing = f"no GGUF file of the quantization {quant}"
-        try:
-            hub.check_reachable(settings)
-        except InputError as error:
-            raise InputError(f"the cache has {missing}: {error}") from None
-        raise InputError(f"{settings['model']} has {missing}")
+        raise InputError(f"found no GGUF file of the quantization {quant} in {settings['model']}")
     # The shortest name wins, so that Q4_0 does not mean UD-Q4_0.
     first, *others = sorted(found, key=lambda path: (len(path.name), path.name))
     if others and len(others[0].name) == len(first.name):

@@ -66,7 +66,7 @@ def load(settings: Settings, progress: Progress) -> Engine:
 
         return AdoptedEngine(settings, progress)
 
-    from tokenpace.engines.hub import model_config
+    from tokenpace.engines.downloads import model_config
 
     if remedy := missing():
         raise InputError(f"the mlx engine needs mlx-lm: {remedy}")
@@ -86,7 +86,7 @@ def load(settings: Settings, progress: Progress) -> Engine:
 
 def preload(settings: Settings) -> None:
     """Import transformers, which is most of the wait. MLX starts threads as it is imported, so each fork imports it."""
-    from tokenpace.engines import hub, text
+    from tokenpace.engines import downloads, text
 
-    hub.model_config(settings)
+    downloads.model_config(settings)
     text.import_tokenizers()

@@ -11,10 +11,11 @@ from mlx import nn
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 
-from tokenpace.engines import Progress, hub
+from tokenpace.engines import Progress
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
 from tokenpace.engines.mlx.speculation import Draft
+from tokenpace.engines.model_files import refusals
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.setup import CHANGED_WEIGHTS, Setup
 from tokenpace.engines.speculation import warn_of_idle_length
@@ -49,7 +50,7 @@ class MlxEngine:
         self._group: Any = None
         self._draft = Draft(settings, progress) if "draft_model" in settings else None
         warn_of_idle_length(settings, self.notices)
-        with hub.refusals(settings["model"]):
+        with refusals(settings["model"]):
             self._load(settings, progress)
 
     def _load(self, settings: Settings, progress: Progress) -> None:

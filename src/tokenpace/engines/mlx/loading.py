@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,9 +11,10 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.utils import load_config, load_model
 
-from tokenpace.engines import Progress, hub, page_cache
+from tokenpace.engines import Progress, downloads, page_cache
 from tokenpace.engines.dtypes import assumed_dtype
 from tokenpace.engines.mlx import quantization
+from tokenpace.engines.model_files import read_json
 from tokenpace.records import Settings
 
 _WEIGHTS = "model*.safetensors"
@@ -20,17 +22,23 @@ _WEIGHTS = "model*.safetensors"
 
 def download_config(settings: Settings, progress: Progress) -> Path:
     """Return the model's folder, with all that `skeleton` needs in it."""
-    return hub.download(settings, progress, "*config.json", "*.index.json", "*.py")
+    config = downloads.model_config(settings)
+    for name in filter(None, ["generation_config.json", "hf_quant_config.json", read_json(config).get("model_file")]):
+        downloads.find(settings, name, progress)
+    return config.parent
 
 
 def download_model(settings: Settings, progress: Progress) -> Path:
     """Return the model's folder, with all that `build` needs in it and its weights in the page cache."""
     folder = download_config(settings, progress)
-    if not settings.get("random_weights"):
-        folder = hub.download(settings, progress, _WEIGHTS)
-        if not (weights := sorted(folder.glob(_WEIGHTS))):
-            hub.check_reachable(settings)
-        page_cache.warm(weights, progress)
+    if settings.get("random_weights"):
+        return folder
+    weights: list[Path] = []
+    with suppress(downloads.NotFound):
+        weights = downloads.weights(settings, progress, [downloads.SAFETENSORS])
+    if not weights:  # mlx-lm reads no index, so a converted model may have none, or that of its source.
+        folder = downloads.download_matching(settings, [_WEIGHTS], None, progress)
+    page_cache.warm(sorted(folder.glob(_WEIGHTS)), progress)
     return folder
 
 

@@ -9,9 +9,10 @@ import mlx.core as mx
 from mlx_lm.generate import speculative_generate_step
 from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache
 
-from tokenpace.engines import Progress, hub
+from tokenpace.engines import Progress
 from tokenpace.engines.mlx import loading
 from tokenpace.engines.mlx.generation import Answer, one_by_one
+from tokenpace.engines.model_files import refusals
 from tokenpace.engines.pairs import check_pair
 from tokenpace.engines.speculation import draft_settings
 from tokenpace.engines.stopwatch import Stopwatch
@@ -32,7 +33,7 @@ class Draft:
 
     def load(self, model: Any) -> None:
         """Read the draft's weights, once it is clear that it and the model can both take back a token."""
-        with hub.refusals(self._settings["model"]):
+        with refusals(self._settings["model"]):
             self._model = loading.build(self._folder, self._settings)[0]
         caches = [*make_prompt_cache(model), *make_prompt_cache(self._model)]
         if not can_trim_prompt_cache(caches):

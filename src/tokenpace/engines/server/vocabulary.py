@@ -1,5 +1,6 @@
 """Counts a server's tokens on the client: with its tokenizer if that can be had, and else by a guess."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -7,6 +8,7 @@ from tokenizers import Tokenizer
 from tokenpace.errors import InputError, one_line
 from tokenpace.prompts.lexicon import Lexicon, build_lexicon
 
+_FILE = "tokenizer.json"
 # Each is one token after a space in nearly any vocabulary.
 _COMMON = """
 about after again air also animal answer area back before best between black body book both bring call
@@ -49,13 +51,18 @@ class FileTokenizer:
 def find_counter(named: str | None, model: str) -> FileTokenizer | None:
     """Load the tokenizer that the user named. With none named, try the model's, and return None if it has none."""
     if named:
-        from tokenpace.engines import hub  # It imports huggingface_hub, which is slow and often not needed.
+        return FileTokenizer(Path(named) if Path(named).is_file() else _download(named))
+    if "/" in model and not model.endswith((".gguf", ".json")):
+        from huggingface_hub import file_exists, try_to_load_from_cache
 
-        file = Path(named) if Path(named).is_file() else hub.fetch(named, "tokenizer.json")
-        if not file:
-            raise InputError(f"{named} has no tokenizer.json")
-        return FileTokenizer(file)
-    try:
-        return find_counter(model, model) if "/" in model and not model.endswith((".gguf", ".json")) else None
-    except InputError:
-        return None
+        with suppress(Exception):  # The kinds of network error differ between releases of huggingface_hub.
+            # A download would retry for a long time where there is no network, and nobody asked for this one.
+            if Path(model).is_dir() or try_to_load_from_cache(model, _FILE) or file_exists(model, _FILE):
+                return FileTokenizer(_download(model))
+    return None
+
+
+def _download(model: str) -> Path:
+    from tokenpace.engines import downloads  # It imports huggingface_hub, which is slow and often not needed.
+
+    return downloads.download({"model": model}, _FILE)

@@ -59,7 +59,7 @@ def load(settings: Settings, progress: Progress) -> Engine:
 
         return AdoptedEngine(settings, progress)
 
-    from tokenpace.engines.hub import model_config
+    from tokenpace.engines.downloads import model_config
 
     model_config(settings)  # This comes before torch is imported, so that a mistyped model fails in a second.
 
@@ -70,9 +70,9 @@ def load(settings: Settings, progress: Progress) -> Engine:
 
 def preload(settings: Settings) -> None:
     """Import all that `load` will, the model's own architecture included."""
-    from tokenpace.engines import hub, text
+    from tokenpace.engines import downloads, text
 
-    local = hub.localized(settings)
+    downloads.model_config(settings)
     import_module("tokenpace.engines.transformers.engine")
     text.import_tokenizers()
     if "adapter" in settings:
@@ -80,4 +80,4 @@ def preload(settings: Settings) -> None:
 
     from tokenpace.engines.transformers.config import import_architecture, load_config
 
-    import_architecture(load_config(local)[0])
+    import_architecture(load_config(settings)[0])

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engines import Progress, hub
+from tokenpace.engines import Progress, downloads
 from tokenpace.engines.adapters import CONFIG
 from tokenpace.errors import InputError, one_line, tells_of_no_memory
 from tokenpace.records import Settings
@@ -23,11 +23,13 @@ def download(settings: Settings, progress: Progress) -> Path:
     if "place" in settings:
         raise InputError("an adapter cannot be loaded onto a sharded model: merge it and save the result first")
     source = {"model": name, "load.token": settings.get("load.token")}
-    folder = hub.download(source, progress, CONFIG, *_WEIGHTS)
-    if not ((folder / CONFIG).is_file() and any((folder / file).is_file() for file in _WEIGHTS)):
-        hub.check_reachable(source)
+    try:
+        config = downloads.download(source, CONFIG)
+    except downloads.NotFound as error:
+        raise InputError(f"{name} is not a peft adapter that can be loaded: {error}") from error
+    if not downloads.weights(source, progress, _WEIGHTS):
         raise InputError(f"{name} is not a peft adapter: that has {CONFIG} and {_WEIGHTS[0]}")
-    return folder
+    return config.parent
 
 
 def attach(model: Any, folder: Path, settings: Settings) -> Any:

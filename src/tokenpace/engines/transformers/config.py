@@ -54,6 +54,12 @@ def model_class(config: Any) -> Any:
     return AutoModelForImageTextToText if _is_vision_wrapper(config) else AutoModelForCausalLM
 
 
+def own_class(settings: Settings, config: Any) -> str | None:
+    """Return the class in the model's own code that builds it, if it has one and that code is trusted."""
+    classes = getattr(config, "auto_map", None) or {}
+    return classes.get(model_class(config).__name__) if settings.get("trust_remote_code") else None
+
+
 def _is_vision_wrapper(config: Any) -> bool:
     """Whether the text model can only be built together with its vision tower."""
     own_classes = getattr(config, "auto_map", None) or {}
@@ -89,5 +95,7 @@ def from_config(settings: Settings, config: Any, options: dict[str, Any]) -> Any
     # Some wrappers, such as llama4, build only their text model, and transformers 4 would hand it the wrong config.
     if getattr(auto_class._model_mapping.get(type(config), None), "config_class", None) is type(text_config):
         config = text_config
+    if (reference := own_class(settings, config)) and "--" not in reference:  # After `--`, it is another repository's.
+        options = {"code_revision": settings.get("revision")} | options
     trusted = settings.get("trust_remote_code", False)
     return auto_class.from_config(config, dtype=dtype, trust_remote_code=trusted, **options)

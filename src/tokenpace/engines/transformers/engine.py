@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import transformers
 
-from tokenpace.engines import Progress, hub
+from tokenpace.engines import Progress
+from tokenpace.engines.model_files import refusals
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.setup import CHANGED_WEIGHTS, Setup
 from tokenpace.engines.stopwatch import Stopwatch
@@ -36,7 +37,7 @@ class TransformersEngine:
         self._settings = settings
         self.notices = Notices(settings)
         self._speculation = Speculation(settings, self.notices)
-        with hub.refusals(settings["model"]):
+        with refusals(settings["model"]):
             self._load(settings, progress)
 
     def _load(self, settings: Settings, progress: Progress) -> None:
@@ -49,21 +50,20 @@ class TransformersEngine:
         loading.check_options(settings)
         setup = Setup(settings["setup"]) if "setup" in settings else None
         adapter_folder = adapter.download(settings, progress) if "adapter" in settings else None
-        local = hub.localized(settings)
-        config, load_options = load_config(local)
-        device = loading.choose_device(local, config)
+        config, load_options = load_config(settings)
+        device = loading.choose_device(settings, config)
         stored = quantization.checkpoint_method(config)
         quantize = quantization.config_for(settings, stored, device)
         if "place" in settings:
             sharding.join(settings["place"], device)
         self.text = Text(settings, self.notices)
         self._speculation.download(progress)
-        source = loading.download_weights(settings, progress)
+        load_options |= loading.download_weights(settings, config, progress)
 
         progress("loading the weights")
         import_architecture(config)
         started = perf_counter()
-        self.model = loading.load_model(source, config, load_options, device, quantize)
+        self.model = loading.load_model(settings, config, load_options, device, quantize)
         self._speculation.load(device)
         devices.synchronize(devices.holding(self.model))
         load_s = perf_counter() - started

@@ -4,9 +4,16 @@ from typing import Any
 
 import torch
 
-from tokenpace.engines import Progress, hub, page_cache
+from tokenpace.engines import Progress, adapters, downloads, page_cache
 from tokenpace.engines.transformers import devices, quantization, sharding
-from tokenpace.engines.transformers.config import dtype_of, from_config, model_class, skeleton, source_options
+from tokenpace.engines.transformers.config import (
+    dtype_of,
+    from_config,
+    model_class,
+    own_class,
+    skeleton,
+    source_options,
+)
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Settings
 
@@ -27,15 +34,19 @@ def check_options(settings: Settings) -> None:
             raise InputError(f"{option} and {key} set the same thing: give only one")
 
 
-def download_weights(settings: Settings, progress: Progress) -> Settings:
-    """Bring the weights into the page cache, and return the settings to load them with."""
-    if settings.get("random_weights"):
-        return hub.localized(settings)
-    picks_its_own_files = any(option in settings for option in _FILE_OPTIONS)
-    weights = [] if picks_its_own_files else hub.download_weights(settings, progress)
+def download_weights(settings: Settings, config: Any, progress: Progress) -> dict[str, Any]:
+    """Bring the weights into the page cache, and return the options that keep requests out of their timed load.
+
+    Weights under unusual names, a model's own code and an adapter beside it are left to `from_pretrained`.
+    """
+    picks_its_own_files = settings.keys() & _FILE_OPTIONS or getattr(config, "transformers_weights", None)
+    if settings.get("random_weights") or picks_its_own_files:
+        return {}
+    weights = downloads.weights(settings, progress)
+    downloads.find(settings, "generation_config.json")
     page_cache.warm(weights, progress)
-    # Weights under unusual names are left for transformers to find by the model's id.
-    return hub.localized(settings) if weights else settings
+    needs_more = own_class(settings, config) or downloads.find(settings, adapters.CONFIG)
+    return {"local_files_only": True} if weights and not needs_more else {}
 
 
 def _bytes_per_weight(settings: Settings, config: Any) -> float:

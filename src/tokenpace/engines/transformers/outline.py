@@ -5,7 +5,8 @@ from typing import Any
 import psutil
 import torch
 
-from tokenpace.engines import hub
+from tokenpace.engines.downloads import model_config
+from tokenpace.engines.model_files import refusals
 from tokenpace.engines.transformers import devices, dry_run, packing
 from tokenpace.engines.transformers.config import dtype_of, load_config, skeleton
 from tokenpace.engines.transformers.shape import main_dtype, model_shape, tensors_of
@@ -21,10 +22,10 @@ _KEPT_BY_MALLOC = 2  # On a CPU, freed activations stay resident between the cac
 
 def outline(settings: Settings) -> ModelOutline:
     """Size a model's weights and its memory for each sequence, and find the room on its device."""
-    local = hub.localized(settings)
-    with hub.refusals(settings["model"]):
-        config = load_config(local)[0]
-        model = skeleton(local, config)
+    model_config(settings)
+    with refusals(settings["model"]):
+        config = load_config(settings)[0]
+        model = skeleton(settings, config)
     device = devices.choose(settings.get("device", "auto")).replace(devices.ALL_GPUS, "cuda:0")
     process_bytes = psutil.Process().memory_info().rss + _STILL_TO_LOAD_BYTES if device == "cpu" else 0
     tensors, packing_note = packing.as_loaded(tensors_of(model), config, device)

@@ -8,7 +8,8 @@ from typing import Any
 
 import transformers
 
-from tokenpace.engines import Progress, hub
+from tokenpace.engines import Progress
+from tokenpace.engines.model_files import refusals
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.pairs import check_pair
 from tokenpace.engines.speculation import draft_settings, drafting, warn_of_idle_length, with_drafts
@@ -44,17 +45,17 @@ class Speculation:
         if "draft_model" not in self._settings:
             return
         check_pair(self._settings, same_size_for="transformers")
-        settings = draft_settings(self._settings)
-        with hub.refusals(settings["model"]):
-            self._config, self._load_options = load_config(hub.localized(settings))
-            self._source = loading.download_weights(settings, progress)
+        self._source = settings = draft_settings(self._settings)
+        with refusals(settings["model"]):
+            self._config, self._load_options = load_config(settings)
+            self._load_options |= loading.download_weights(settings, self._config, progress)
             import_architecture(self._config)
 
     def load(self, device: str) -> None:
         """Load the draft model onto the model's device, or the first of its GPUs."""
         if "draft_model" in self._settings:
             device = "cuda:0" if device == devices.ALL_GPUS else device
-            with hub.refusals(self._settings["draft_model"]):
+            with refusals(self._settings["draft_model"]):
                 self._draft = loading.load_model(self._source, self._config, self._load_options, device, None)
 
     def batches(self, model: Any, options: dict[str, Any], eos: set[int]) -> StaticBatches:

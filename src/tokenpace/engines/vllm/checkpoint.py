@@ -5,7 +5,7 @@ from copy import deepcopy
 from math import prod
 from typing import Any
 
-from tokenpace.engines import Progress, hub, page_cache
+from tokenpace.engines import Progress, downloads, page_cache
 from tokenpace.engines.dtypes import assumed_dtype
 from tokenpace.engines.model_files import read_json, safetensors_header
 from tokenpace.engines.shape import Tensor, dimensions, shape_of
@@ -23,15 +23,20 @@ class Checkpoint:
     """A model in a local folder, so that vLLM need not ask the Hub for it."""
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
-        self._config = read_json(hub.model_config(settings))
+        config = downloads.model_config(settings)
+        self.folder, self._config = config.parent, read_json(config)
         self._stated: dict[str, Any] = self._config | (self._config.get("text_config") or {})
         self._sizes = self._stated | _with_the_familys_defaults(self._config)
         code = ["*.py"] if settings.get("trust_remote_code") else []
-        # With Mistral's params.json beside them, vLLM would look for weights in Mistral's own format.
-        self.folder = hub.download(settings, progress, "*.json", *code, leave_out="params.json")
-        self._files = [] if settings.get("random_weights") else hub.download_weights(settings, progress)
+        with suppress(downloads.NotFound):  # Offline, the cache may lack some that vLLM does not read.
+            # With Mistral's params.json beside them, vLLM would look for weights in Mistral's own format.
+            downloads.download_matching(settings, ["*.json", *code], "params.json", progress)
+        downloads.find(settings, "generation_config.json")
+        self._files = [] if settings.get("random_weights") else downloads.weights(settings, progress)
         if not (self._files or settings.get("random_weights")):
-            raise InputError(f"{settings['model']} has no weights. To measure without them, pass --random-weights.")
+            raise InputError(
+                f"found no weights of {settings['model']}. To measure without them, pass --random-weights."
+            )
         page_cache.warm(self._files, progress)
         asked = settings.get("dtype", "auto")
         self.dtype: str = assumed_dtype(self._config) if asked == "auto" else asked

@@ -7,13 +7,14 @@ from time import perf_counter
 from typing import Any
 
 from tokenpace.client.capture import Capture
-from tokenpace.engines import Progress, hub
+from tokenpace.engines import Progress
 from tokenpace.engines.launch import raise_file_limit
+from tokenpace.engines.model_files import refusals
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.pairs import check_pair
 from tokenpace.engines.private_server import PrivateServerEngine
 from tokenpace.engines.speculation import draft_settings, drafting, warn_of_idle_length
-from tokenpace.engines.text import Text, download_tokenizer
+from tokenpace.engines.text import Text, tokenizer_folder
 from tokenpace.engines.vllm import completion, devices
 from tokenpace.engines.vllm.checkpoint import Checkpoint
 from tokenpace.engines.vllm.command import Command, Sizes
@@ -38,7 +39,7 @@ class VllmEngine(PrivateServerEngine):
         self.notices = Notices(settings)
         warn_of_idle_length(settings, self.notices)
         self._command = Command(settings)
-        with hub.refusals(settings["model"]):
+        with refusals(settings["model"]):
             self._read_files(settings, progress)
         self.eos = self._model.token_ids("eos") or self.text.eos
         special = self.eos | self._model.token_ids("bos") | self._model.token_ids("pad")
@@ -53,11 +54,11 @@ class VllmEngine(PrivateServerEngine):
         self._draft = None
         if "draft_model" in settings:
             check_pair(settings, same_size_for="vLLM")
-        self._tokenizer = download_tokenizer(settings)
+        self._model = Checkpoint(settings, progress)
+        self.text = Text(settings, self.notices)
+        self._tokenizer = tokenizer_folder(settings)
         if not self._tokenizer:
             raise InputError(f"vLLM needs a tokenizer, and {settings['model']} has none: pass --tokenizer")
-        self.text = Text(settings, self.notices)
-        self._model = Checkpoint(settings, progress)
         if "draft_model" in settings:
             self._draft = Checkpoint(draft_settings(settings) | {"dtype": self._model.dtype}, progress)
         self._checkpoints = list(filter(None, [self._model, self._draft]))
