@@ -20,7 +20,7 @@ from tokenpace.runner.display import Display
 from tokenpace.summary import across
 from tokenpace.summary.capacity import unmeasured_rows
 from tokenpace.summary.quality import lacks_a_score
-from tokenpace.summary.schema import Analysis, Comparison, Row, Warning
+from tokenpace.summary.schema import Analysis, Row, Warning
 from tokenpace.summary.single import summarize
 
 StrPath = str | PathLike[str]
@@ -35,7 +35,7 @@ class Summary:
         self.path = path
         self.environment: dict[str, Any] = figures["environment"]
         self.rows: list[Row] = figures["rows"]
-        self.comparisons: list[Comparison] = figures["comparisons"]
+        self.comparisons = figures["comparisons"]
         self.warnings: list[Warning] = figures["warnings"]
 
     @property

@@ -13,7 +13,8 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
     judged: dict[tuple[str, str], dict[str, Any]] = {}
     for one in figures["comparisons"]:
         columns = judged.setdefault((one["variant"], str(one["case"])), {"baseline": one["baseline"]})
-        columns |= _spread(f"{one['metric']}_speedup", one["speedup"]) | {f"{one['metric']}_verdict": one["verdict"]}
+        speedup = one["speedup"] or dict.fromkeys(("value", "low", "high"))
+        columns |= _spread(f"{one['metric']}_speedup", speedup) | {f"{one['metric']}_verdict": one["verdict"]}
     rows = []
     for row in figures["rows"]:
         flat = {"variant": row["variant"], **row["case"], "status": row["status"], "trials": row["trials"]}
