@@ -16,6 +16,7 @@ from tokenpace.engines.passages import Passage
 from tokenpace.errors import MeasureError
 from tokenpace.prompts.quality import PROMPTS
 from tokenpace.records import Conversation
+from tokenpace.results.reading import read_run
 from tokenpace.runner.scoring import _obstacle
 from tokenpace.stats.quality import estimate
 
@@ -241,3 +242,18 @@ def test_what_shows_on_loading_is_refused_before_anything_is_timed(tiny, fault, 
     with pytest.raises(tokenpace.InputError, match=cause):
         tokenpace.run(variant=variants, quality="chats.jsonl", max_kl=1, output="run.jsonl", **SMALL)
     assert not Path("run.jsonl").exists()
+
+
+def test_passages_are_long_enough_for_a_quantized_cache_to_take_in_generated_tokens(tiny, quanto_in_python):
+    cache = {"kv_cache": "quantized", "generate.cache_config": {"nbits": 2, "q_group_size": 16}}
+    variants = [{"name": "plain"}, {"name": "quantized"} | cache]
+    variants = [one | {"model": tiny_models.load(tiny())} for one in variants]
+    summary = tokenpace.run(variant=variants, tokenizer=tiny_models.tokenizer(), max_kl=0.01, **SMALL)
+    (score,) = summary.to_dict()["quality"]
+    assert max(one.tokens for one in read_run(summary.path).scores["quantized"].passages) == 128 + 48
+    assert score["not_covered"] == [] and score["kl"]["low"] > 0.01 and summary.exit_code == 3
+
+
+def test_passages_are_lengthened_only_as_far_as_the_context(plain):
+    (passage,) = scoring._passages(plain.engine, scoring.Material(ANSWERS.items[:1], extra_tokens=10_000))
+    assert len(passage.context) + passage.length == plain.loaded.context_tokens

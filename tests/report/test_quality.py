@@ -77,19 +77,29 @@ QUANTIZED = {"engine": "transformers", "kv_cache": "quantized"}
 
 @pytest.mark.parametrize(
     ("settings", "gap"),
-    [
-        ({"batching": "continuous"}, "scored in static batches"),
-        (QUANTIZED, "most of the quantized cache"),
-        ({"prefill_step_size": 512}, "a prefill in steps"),
-        ({"generate.do_sample": True, "generate.temperature": 3}, "how its sampling differs"),
-    ],
+    [({"batching": "continuous"}, "scored in static batches"), ({"prefill_step_size": 512}, "a prefill in steps")],
 )
-def test_what_a_score_does_not_cover_is_a_warning_and_a_doubt(settings, gap):
+def test_an_unscored_order_of_the_same_arithmetic_is_a_warning_and_a_doubt(settings, gap):
     options = {"race": {"a": (2, 0), "b": (1, 0.001)}, "quality": "built-in", "settings": settings, "max_kl": 0.01}
     found = summary(**options)
     assert gap in warning(found, "scored_otherwise") and gap in found.to_dict()["gate"]["doubts"][0]
     assert "leaves out part of what was timed" in said(found) and "Its KL says" not in said(found)
     assert found.exit_code == 0 and summary(**options, fail_if_unclear=True).exit_code == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "gap"),
+    [
+        (QUANTIZED, "most of the quantized cache"),
+        ({"generate.do_sample": True, "generate.temperature": 3}, "how its sampling differs"),
+        ({"server_args": "-fa off --grammar-file=digits.gbnf"}, "how its sampling differs"),
+        ({"server_args": "-l 15+9"}, "how its sampling differs"),
+    ],
+)
+def test_a_change_that_the_score_does_not_cover_does_not_pass(settings, gap):
+    found = summary({"a": (2, 0), "b": (1, 0.001)}, quality="built-in", settings=settings, max_kl=0.01)
+    assert gap in warning(found, "scored_otherwise") and gap in found.to_dict()["gate"]["reasons"][0]
+    assert found.exit_code == 3 and "first place goes to a." in said(found)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +110,7 @@ def test_what_a_score_does_not_cover_is_a_warning_and_a_doubt(settings, gap):
         QUANTIZED | {"engine": "mlx"},
         {"prefill_step_size": 16},
         {"generate.temperature": 3},
+        {"server_args": "--jinja -lv 1"},
     ],
 )
 def test_a_path_that_scoring_takes_too_raises_no_doubt(settings):

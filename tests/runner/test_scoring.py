@@ -133,3 +133,10 @@ def test_what_cannot_work_is_refused_before_anything_is_timed(options, cause):
     with pytest.raises(InputError, match=cause):
         scored(**options)
     assert not Path("tokenpace-results").exists()
+
+
+def test_a_flawless_score_does_not_pass_a_variant_whose_timed_outputs_differ_at_once():
+    variants = ["name=base", "name=broken parts_at=1", "name=drifting parts_at=15"]
+    summary = scored(variants, max_kl=0.01, generation_tokens=16, num_trials=10)
+    assert [(one["kl"]["value"], one["within_limit"]) for one in results(summary).values()] == [(0, False), (0, True)]
+    assert summary.exit_code == 3

@@ -30,6 +30,7 @@ class Material:
     items: Sequence[str | Conversation]
     without_template: Sequence[str] = ()  # what a model with no chat template is to continue instead
     template_args: dict[str, Any] | None = None
+    extra_tokens: int = 0  # to score of each passage, as far as the model's context allows
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,17 @@ def _passages(engine: Engine, material: Material) -> list[Passage]:
         if not material.without_template:
             raise
         encoded = engine.encode(material.without_template, {})
+
+    def length_after(start: int) -> int:
+        wanted, context = SCORED_TOKENS + material.extra_tokens, engine.loaded.context_tokens
+        return max(SCORED_TOKENS, min(wanted, context - start)) if context else wanted
+
     if not isinstance(material.items[0], str):
-        return [Passage(ids, SCORED_TOKENS) for ids in encoded if ids]
+        return [Passage(ids, length_after(len(ids))) for ids in encoded if ids]
     passages = []
     for ids in (ids for ids in encoded if len(ids) > 1):
         start = min(_CONTEXT_TOKENS, len(ids) // 2)
-        tokens = ids[start : start + SCORED_TOKENS]
+        tokens = ids[start : start + length_after(start)]
         passages.append(Passage(ids[:start], len(tokens), tokens))
     return passages
 

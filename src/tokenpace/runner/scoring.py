@@ -15,8 +15,8 @@ from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import BUILT_IN, Plan, RunPlan
 from tokenpace.policies.step import Inspection, Step
 from tokenpace.prompts.quality import PROMPTS, TextSample, read_sample
-from tokenpace.records import Conversation, Header, Run, Settings, notice
-from tokenpace.records.quality import PassageScore, Rescore, Score
+from tokenpace.records import Conversation, Experiment, Header, Run, Settings, notice
+from tokenpace.records.quality import PassageScore, Rescore, Score, unquantized_tokens
 from tokenpace.runner.executor import Executor
 
 # For each engine that can be scored, the module that feeds passages through its decoding.
@@ -27,6 +27,7 @@ DECODERS = {
 }
 # These change the answer only after the logits that scoring sees, so their KL would be a false 0.
 _PAST_THE_LOGITS = ("generate.assistant_ensemble_weight", "generate.watermarking_config")
+_MOST_EXTRA_TOKENS = 512  # Each costs a step of decoding, and a kept prediction for each passage.
 
 
 class _NotScored(Exception):
@@ -136,17 +137,23 @@ def _is_same_file(one: str, other: str | None) -> bool:
         return False
 
 
+def _extra_tokens(experiment: Experiment) -> int:
+    """Return how much longer the passages must be for every variant's cache to quantize some of their tokens."""
+    return min(max(unquantized_tokens(variant.settings) for variant in experiment.variants), _MOST_EXTRA_TOKENS)
+
+
 def _material(plan: Plan, run: Run) -> Material:
     template_args = {name: json_or_text(value) for name, value in plan.template_arg.items()}
+    extra_tokens = _extra_tokens(run.experiment)
     try:
         sample = _sample(plan)
     except InputError as error:
         raise _NotScored(f"its text can no longer be read ({error})") from None
     if not sample:
-        return Material(list(map(Conversation.of, PROMPTS)), PROMPTS, template_args)
+        return Material(list(map(Conversation.of, PROMPTS)), PROMPTS, template_args, extra_tokens)
     if sample.digest != run.experiment.options.get("quality_digest", sample.digest):
         raise _NotScored("the file of --quality changed during the run")
-    return Material(sample.items, (), template_args)
+    return Material(sample.items, (), template_args, extra_tokens)
 
 
 def _predict(executor: Executor) -> Reference:

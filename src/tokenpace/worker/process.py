@@ -16,7 +16,7 @@ from typing import IO, Any, TypeVar
 
 import psutil
 
-from tokenpace import environment
+from tokenpace import environment, pauses
 from tokenpace.engines.ranks import Place
 from tokenpace.errors import KILLED, ChildDied, tells_of_no_memory
 from tokenpace.worker import boot
@@ -33,9 +33,17 @@ _LONGEST_EXIT_SECONDS = 600  # Freeing a large model's memory can take a while.
 
 
 def with_replies(handles: Iterable[T], seconds: float | None = None) -> list[T]:
-    """Wait until any of these handles has a reply, and return those that do. Each needs only a `fileno` method."""
-    ready: list[Any] = wait(list(handles), seconds)  # type: ignore[arg-type]
-    return ready
+    """Wait until any of these handles has a reply, and return those that do. Each needs only a `fileno` method.
+
+    A pause by Ctrl-Z does not count towards `seconds`.
+    """
+    awaited: list[Any] = list(handles)
+    began = pauses.monotonic()
+    while True:
+        count, waited = pauses.count(), pauses.monotonic() - began
+        ready: list[Any] = wait(awaited, seconds and max(0, seconds - waited))
+        if ready or count == pauses.count():
+            return ready
 
 
 class Process:
@@ -53,6 +61,7 @@ class Process:
         with channel, lifeline, os.fdopen(output, "wb"):
             self._child = spawn(channel.fileno(), lifeline.fileno(), output)
         self.pid = self._child.pid
+        pauses.include(self.pid)
 
     @classmethod
     def loading(cls, load: Load, log: Log, place: Place | None = None, spawn: Spawn | None = None) -> "Process":
@@ -132,6 +141,7 @@ class Process:
         if self._channel.closed:
             return
         self._channel.close()
+        pauses.exclude(self.pid)
         self._signal_group(signal.SIGTERM)
         self._signal_group(signal.SIGCONT)  # It may be waiting for its turn.
         # Its output closes once every process of the group is gone, a launched server included.

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from tokenpace.records import Run, notice
+from tokenpace.stats.coverage import unscored_changes, unscored_paths
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.quality import LEAST_KL, Quality, is_over, quality
-from tokenpace.summary.quality.gaps import not_covered
+from tokenpace.summary import outputs
 from tokenpace.summary.schema import Analysis, Figures, QualityResult
 
 _UNKNOWN = Figure(value=None, low=None, high=None)
+_TIMED_OUTPUTS = "why its timed outputs differ at once from the baseline's, although every scored token agreed"
 
 
 def add_quality(analysis: Analysis, run: Run) -> None:
@@ -25,8 +27,26 @@ def add_quality(analysis: Analysis, run: Run) -> None:
             analysis.notices[number] = replace(one, kind="outputs_differ.scored")  # There is no more need to guess.
     for name in run.experiment.names:
         analysis.notices += [
-            replace(notice("scored_otherwise", gap=gap), variant=name) for gap in not_covered(run, name)
+            replace(notice("scored_otherwise", gap=gap), variant=name) for gap in _not_covered(run, name)
         ]
+
+
+def _not_covered(run: Run, variant: str) -> list[str]:
+    return [*_unscored_changes(run, variant), *unscored_paths(run, variant)]
+
+
+def _unscored_changes(run: Run, variant: str) -> list[str]:
+    """Name what changes a variant's outputs and is not in its score, going by its settings and by its timed outputs.
+
+    The outputs show what no setting does, such as a patch that acts only on prompts longer than those scored.
+    """
+    changes, score, baseline = list(unscored_changes(run, variant)), run.scores.get(variant), run.experiment.names[0]
+    is_flawless = score and score.passages and all(one.agreed == one.tokens for one in score.passages)
+    if changes or not is_flawless or not outputs.is_repeatable(run.loaded[variant].settings):
+        return changes
+    trials = ((run.trials(baseline, case), run.trials(variant, case)) for case in run.experiment.cases)
+    differences = (outputs.difference(outputs.fingerprints(*pair), "token") for pair in trials)
+    return [_TIMED_OUTPUTS] if any(one and one.kind == "outputs_differ.fault" for one in differences) else []
 
 
 def _result(run: Run, variant: str) -> QualityResult:
@@ -42,12 +62,12 @@ def _result(run: Run, variant: str) -> QualityResult:
         top1_agreement=scored.top1_agreement,
         perplexity_ratio=scored.perplexity_ratio,
         within_limit=None,
-        not_covered=list(not_covered(run, variant)),
+        not_covered=_not_covered(run, variant),
         message=found if isinstance(found, str) else None,
     )
     if (limit := options.get("max_kl")) is not None:
         is_too_unclear = options.get("fail_if_unclear") and doubt_text(result, limit)
-        result["within_limit"] = not (excess_text(result, limit) or is_too_unclear)
+        result["within_limit"] = not (excess_text(result, limit) or _unscored_changes(run, variant) or is_too_unclear)
     return result
 
 
