@@ -1,17 +1,18 @@
 """What is particular to the MLX engine. test_contract.py has the rest."""
 
 import shutil
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, cli_json, require, value
-from hosted import PROMPTS, Hosted
+from hosted import PROMPTS, Hosted, job
 from tiny_models import edit_config, greedy
 
 from tokenpace import InputError, engines
 from tokenpace.errors import MeasureError
-from tokenpace.records import fingerprint
+from tokenpace.records import TurnPlan, fingerprint
 
 
 @pytest.fixture(autouse=True)
@@ -167,3 +168,27 @@ def test_a_row_that_has_ended_leaves_the_batch_before_the_last_position(step):
     prompts, limits = [list(range(5, 34)), [6, 7], list(range(9, 37))], [4, 31, 5]
     expected = [fingerprint(one, greedy("model", one, limit)) for one, limit in zip(prompts, limits, strict=True)]
     assert marks(mlx("model", prefill_step_size=step), prompts=prompts, limits=limits) == expected
+
+
+@pytest.mark.parametrize("takes_turns", [False, True])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_tokens_have_the_times_at_which_they_were_computed(tiny, monkeypatch, batch, takes_turns):
+    """On a clock that only the model moves, a prefill takes 10 s and a step 1 s. The prompt's last token is a step."""
+    hosted, now = mlx(tiny()), [100.0]
+    model = type(hosted.engine.model)
+    forward = model.__call__
+
+    def timed_forward(self, ids, **options):
+        now[0] += 10 if ids.shape[1] > 1 else 1
+        return forward(self, ids, **options)
+
+    def hand_over():
+        now[0] += 1000
+
+    monkeypatch.setattr(model, "__call__", timed_forward)
+    monkeypatch.setattr(hosted.host, "_hand_over", hand_over)
+    for module in ("stopwatch", "mlx.generation"):
+        monkeypatch.setattr(f"tokenpace.engines.{module}.perf_counter", lambda: now[0])
+    work = replace(job(limits=[4, 1, 3], batch=batch), turns=TurnPlan(1, 1, 1, 1, 2) if takes_turns else None)
+    times = [[tick - trace.sent for tick in trace.ticks] for trace in hosted.do(work).traces]
+    assert times == [[11, 12, 13, 14], [11], [11, 12, 13]]

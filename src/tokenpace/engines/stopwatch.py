@@ -112,6 +112,16 @@ class Stopwatch:
             self._times_at_start.append(ended)
             self._turn_starts.append(perf_counter())
 
+    def between(self, earlier: float, later: float) -> float:
+        """Return the seconds from one moment to another, without the pauses."""
+        return self._elapsed(later) - self._elapsed(earlier)
+
+    def before(self, moment: float, seconds: float) -> float:
+        """Return the moment that was so many seconds before another, without the pauses."""
+        elapsed = self._elapsed(moment) - seconds
+        turn = max(0, bisect_right(self._times_at_start, elapsed) - 1)
+        return self._turn_starts[turn] + elapsed - self._times_at_start[turn]
+
     # What the worker reads.
 
     def timed(self, trace: Trace) -> Trace:

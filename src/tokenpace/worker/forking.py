@@ -22,7 +22,7 @@ from tokenpace.records import Settings
 from tokenpace.worker.boot import leave_a_guard
 
 _PAGE_IS_PRESENT = 1 << 63
-_THREAD_PATIENCE = 0.5  # for one that is about to end, such as the one that asked the Hub
+_THREAD_PATIENCE = 0.5  # for one that is about to end
 _resident_library_pages: list[int] = []
 
 

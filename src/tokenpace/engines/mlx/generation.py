@@ -1,9 +1,16 @@
-"""Runs a job's requests through mlx-lm's own loops, which yield a token once it has reached the host."""
+"""Runs a job's requests through mlx-lm's own loops.
+
+They queue the next step before they yield a token, and queueing waits for most of that step, so every token is yielded
+up to a step late. Waiting for each token would slow decoding. So only a request's first is waited for, and how late
+that one is then yielded is taken off the times of the others.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from statistics import median
+from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +31,7 @@ class Answer:
     times: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     drafted: int | None = None  # with speculative decoding
+    first_computed: float = 0  # when the first token was ready, before any further step was queued
 
     def add(self, time: float, token: int) -> None:
         self.times.append(time)
@@ -85,14 +93,22 @@ def unbatched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], st
     def answer_to(request: Request) -> Answer:
         prompt = mx.array(request.prompt)
         answer = Answer(stopwatch.start())
-        with closing(generate_step(prompt, model, max_tokens=request.max_tokens, **options)) as steps:
+
+        def greedy(log_probs: Any) -> Any:
+            token = mx.argmax(log_probs, axis=-1)
+            if not answer.first_computed:
+                mx.eval(token)
+                answer.first_computed = perf_counter()
+            return token
+
+        with closing(generate_step(prompt, model, max_tokens=request.max_tokens, sampler=greedy, **options)) as steps:
             for token, _ in steps:
                 answer.add(stopwatch.tick(), token)
                 if token in stops:
                     break
         return answer
 
-    return one_by_one(model, job, stopwatch, answer_to)
+    return _backdated(one_by_one(model, job, stopwatch, answer_to), stopwatch)
 
 
 def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], stopwatch: Stopwatch) -> list[Answer]:
@@ -112,10 +128,28 @@ def batched(model: Any, job: Job, stops: Set[int], options: dict[str, Any], stop
                 sent = stopwatch.start()
                 names = generator.insert([one.prompt for one in entering], [one.max_tokens for one in entering])
                 answers |= {name: Answer(sent) for name in names}
-            responses, now = generator.next_generated(), stopwatch.tick()
+            prompts, responses = generator.next()
+            if prefilled := [answers[prompt.uid] for prompt in prompts if prompt.end_of_prompt]:
+                mx.synchronize(generation_stream)  # The step that gives their first tokens has just been queued.
+                computed = perf_counter()
+                for answer in prefilled:
+                    answer.first_computed = computed
+            if not responses:
+                continue
+            now = stopwatch.tick()
             for response in responses:
                 answers[response.uid].add(now, response.token)
                 if response.finish_reason is not None:
                     finished += 1
     mx.synchronize(generation_stream)
-    return list(answers.values())
+    return _backdated(list(answers.values()), stopwatch)
+
+
+def _backdated(answers: list[Answer], stopwatch: Stopwatch) -> list[Answer]:
+    """Move each token's time back from when it was yielded to when it was computed."""
+    lags = [stopwatch.between(answer.first_computed, answer.times[0]) for answer in answers]
+    # A first token may also have waited for another request's prefill, which does not delay the later ones again.
+    usual = median(lags)
+    for answer, lag in zip(answers, lags, strict=True):
+        answer.times = [answer.first_computed, *(stopwatch.before(time, min(lag, usual)) for time in answer.times[1:])]
+    return answers
