@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from tokenpace import InputError
 from tokenpace.engines import downloads
+from tokenpace.engines.digests import model_digests
 from tokenpace.engines.llama_cpp import files as gguf_files
 from tokenpace.engines.server.vocabulary import find_counter
 from tokenpace.engines.transformers.outline import outline
@@ -224,9 +225,11 @@ def test_a_file_that_is_not_cached_is_an_error_offline(hub, monkeypatch, missing
 
 def test_a_new_commit_replaces_the_cached_one(hub, tiny):
     Hosted("a/tiny")
+    assert list(model_digests({"model": "a/tiny"}).values()) == ["a" * 40]
     serve(hub, tiny("qwen2"))
     hub.commit = "b" * 40
     assert Hosted("a/tiny").engine.model.config.model_type == "qwen2"
+    assert list(model_digests({"model": "a/tiny"}).values()) == ["b" * 40]
 
 
 @pytest.mark.parametrize("random_weights", [False, True])

@@ -1,6 +1,7 @@
 """Reads the parts of a model's files that describe it, and reports faults in them. Standard library only."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from tokenpace.errors import InputError, one_line
 
 _MOST_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_GGUF_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -30,6 +32,14 @@ def safetensors_header(file: Path) -> dict[str, Any]:
             return dict(json.loads(opened.read(min(length, _MOST_HEADER_BYTES))))
         except (ValueError, TypeError, RecursionError):
             raise InputError(f"{file} is not a safetensors file, or is damaged") from None
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """Return all the parts of a split GGUF model in order, given any one, and any other file alone."""
+    split = _GGUF_PART.search(path.name)
+    if not split:
+        return [path]
+    return [path.with_name(_GGUF_PART.sub(rf"-{n + 1:05}-of-\1.gguf", path.name)) for n in range(int(split[1]))]
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokenpace import engines, environment
+from tokenpace.commands import COMMANDS
 from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
 from tokenpace.hardware import disturbances
@@ -19,7 +20,7 @@ from tokenpace.worker.fork_servers import ForkServers
 from tokenpace.worker.handle import Rank, Worker
 from tokenpace.worker.in_caller import InCaller
 from tokenpace.worker.placement import Placement
-from tokenpace.worker.protocol import Load, Progress
+from tokenpace.worker.protocol import Invoke, Load, Progress
 from tokenpace.worker.time_limit import TimeLimit
 
 _MOST_MEMORY_FOR_WEIGHTS = 0.8  # of what was free as the run began
@@ -65,6 +66,9 @@ class WorkerPool:
             loaded = worker.finish_loading()
             if has_model_object(settings):
                 loaded = worker.loaded = self._as_an_object(loaded)
+            elif not (loaded.model_digests or COMMANDS[self._plan.command].measures_a_server):
+                digests = worker.ask_first_rank(Invoke("tokenpace.engines.digests", "model_digests", (settings,)))
+                loaded = replace(loaded, model_digests=digests or None)
             start = replace(loaded.start, fork_server=self._forked_from.get(name))
             self._record(replace(loaded, start=start, settings=self._redactor.value(settings | loaded.settings)))
         return worker

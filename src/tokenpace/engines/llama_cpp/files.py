@@ -1,14 +1,12 @@
 """Finds a model's GGUF files, at a path or on the Hub."""
 
-import re
 from pathlib import Path
 
 from tokenpace.engines import Progress, downloads
 from tokenpace.engines.llama_cpp import HUB_NAME
+from tokenpace.engines.model_files import gguf_parts
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
-
-_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
 def find(settings: Settings, progress: Progress) -> list[Path]:
@@ -17,9 +15,9 @@ def find(settings: Settings, progress: Progress) -> list[Path]:
     if Path(model).is_file():
         if "revision" in settings:
             raise InputError(f"revision applies to models on the Hub, and {model} is a file")
-        return _parts(Path(model))
+        return gguf_parts(Path(model))
     if named := HUB_NAME.fullmatch(model):
-        return _parts(_download(settings | {"model": named[1]}, named[2], progress))
+        return gguf_parts(_download(settings | {"model": named[1]}, named[2], progress))
     if model.lower().endswith(".gguf"):
         raise InputError(f"there is no file {model}")
     raise InputError(f"llama.cpp takes a .gguf file or a Hub `repo:quant`, and {model} is neither")
@@ -34,7 +32,7 @@ def _download(settings: Settings, quant: str, progress: Progress) -> Path:
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in quant)
     patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
     folder = downloads.download_matching(settings, patterns, "*mmproj*", progress)
-    found = {_first_part(path) for one in patterns for path in folder.rglob(one) if "mmproj" not in path.name}
+    found = {gguf_parts(path)[0] for one in patterns for path in folder.rglob(one) if "mmproj" not in path.name}
     if not found:
         raise InputError(f"found no GGUF file of the quantization {quant} in {settings['model']}")
     # The shortest name wins, so that Q4_0 does not mean UD-Q4_0.
@@ -42,14 +40,3 @@ def _download(settings: Settings, quant: str, progress: Progress) -> Path:
     if others and len(others[0].name) == len(first.name):
         raise InputError(f"{quant} could mean {first.name} or {others[0].name}: give more of the name")
     return first
-
-
-def _first_part(path: Path) -> Path:
-    return path.with_name(_PART.sub(r"-00001-of-\1.gguf", path.name))
-
-
-def _parts(path: Path) -> list[Path]:
-    split = _PART.search(path.name)
-    if not split:
-        return [path]
-    return [path.with_name(_PART.sub(rf"-{n + 1:05}-of-\1.gguf", path.name)) for n in range(int(split[1]))]
