@@ -23,7 +23,7 @@ from tokenpace.plan.tuning import TunePlan
 def sixteen_cores(monkeypatch):
     monkeypatch.setattr(environment, "physical_cores", lambda: 16)
     monkeypatch.setattr(environment, "emulated_dtypes", lambda: ["bfloat16"])
-    monkeypatch.setattr(environment, "cpu_quota", lambda: None)
+    monkeypatch.setattr("tokenpace.meters.cpu.cpu_capacity", lambda: 16)
     monkeypatch.setattr(search_space, "find_spec", lambda name: name == "torchao")
     monkeypatch.setattr(search_space, "which", lambda name: name)
     monkeypatch.setattr(mlx, "missing", lambda: None)
@@ -48,6 +48,11 @@ def test_a_cpu_gets_each_kind_of_setting_and_no_two_candidates_are_alike():
     assert plan.builds_on["dtype=float32 threads=4"] == ["dtype=float32 threads=8"]
     assert "quantization=int8 dtype=float32 compile=true" in found.keys() - plan.builds_on.keys()
     assert "engine=mlx" not in plan.builds_on and "quantization=int4" not in found and not plan.left_out
+
+
+def test_threads_are_halved_from_the_cpu_quota(monkeypatch):
+    monkeypatch.setattr("tokenpace.meters.cpu.cpu_capacity", lambda: 4.5)
+    assert {one.get("threads") for one in worked_out(device="cpu")[1].values()} == {None, 2}
 
 
 def test_a_gpu_gets_no_threads_and_no_float32():

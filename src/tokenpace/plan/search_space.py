@@ -20,6 +20,7 @@ from tokenpace.engines.dtypes import named_dtype
 from tokenpace.engines.llama_cpp.cores import performance_cores
 from tokenpace.engines.llama_cpp.levels import QUANTIZER, Level, levels_below, quantizer
 from tokenpace.errors import InputError
+from tokenpace.meters.cpu import threads_for
 from tokenpace.plan.tuning import LeftOut
 from tokenpace.plan.values import pair_texts
 from tokenpace.records import Case, Settings
@@ -107,9 +108,8 @@ def _device(fixed: Settings) -> str:
 
 
 def _fewer_threads(cores: int) -> list[int]:
-    """Half the cores, or as many as a container's quota pays for, and on a large machine half of that again."""
-    quota = environment.cpu_quota()
-    first = max(1, int(quota)) if quota and quota < cores else cores // 2
+    """Return half of the default number of threads, and on a large machine half of that again."""
+    first = threads_for(cores) // 2
     if 2 * first >= _CORES_FOR_A_QUARTER:
         return [first, first // 2]
     return [first] if first else []
