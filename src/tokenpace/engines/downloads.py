@@ -69,6 +69,13 @@ def model_config(settings: Settings) -> Path:
     raise InputError(f"{settings['model']} has no config.json. For a GGUF model, name the file or `repo:quant`.")
 
 
+def quantization_beside(settings: Settings) -> dict[str, Any] | None:
+    """Return the `quantization_config` of an older ModelOpt export, which has it in a file of its own."""
+    file = find(settings, "hf_quant_config.json")
+    scheme = read_json(file).get("quantization") if file else None
+    return {"quant_method": "modelopt", **scheme} if isinstance(scheme, dict) and scheme.get("quant_algo") else None
+
+
 def weights(
     settings: Settings, progress: Progress, names: Sequence[str] = (SAFETENSORS, "pytorch_model.bin")
 ) -> list[Path]:

@@ -9,7 +9,7 @@ from tokenpace.engines import downloads
 from tokenpace.engines.model_files import refusals
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.objects import Object, has_model_object
-from tokenpace.engines.tokens import id_set, vocabulary_digest
+from tokenpace.engines.tokens import added_start, id_set, vocabulary_digest, with_one_start
 from tokenpace.errors import InputError, one_line
 from tokenpace.prompts.synthetic import Alphabet, Vocabulary
 from tokenpace.prompts.templates import template_messages, template_notices
@@ -60,6 +60,11 @@ def special_ids(tokenizer: Any) -> set[int]:
     """Return the ids of the special and added tokens, which synthetic prompts avoid."""
     added = getattr(tokenizer, "added_tokens_decoder", {})
     return {*tokenizer.all_special_ids, *added}
+
+
+def start_ids(tokenizer: Any) -> list[int]:
+    """Return the tokens that the tokenizer puts before every text."""
+    return added_start(tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False))
 
 
 def render(tokenizer: Any, conversation: Conversation, template_args: dict[str, Any]) -> str:
@@ -114,9 +119,10 @@ class Text:
         tokenizer = self._tokenizer
         if tokenizer is None:
             raise InputError("real prompts need a tokenizer, and the model came with none: pass --tokenizer")
+        start = start_ids(tokenizer)
         # A template writes its own BOS, so the tokenizer must not add a second.
         encoded = [
-            tokenizer.encode(prompt)
+            with_one_start(tokenizer.encode(prompt), start)
             if isinstance(prompt, str)
             else tokenizer.encode(render(tokenizer, prompt, template_args), add_special_tokens=False)
             for prompt in prompts

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from tokenpace.engines import Engine, Progress
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.stopwatch import Stopwatch
+from tokenpace.engines.tokens import with_one_start
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import usable_cores
 from tokenpace.meters.memory import resident_memory
@@ -52,6 +53,7 @@ class TokenizerEngine:
 
         self._text = text
         self._tokenizer = text.load_tokenizer(settings)
+        self._start = text.start_ids(self._tokenizer)
         self._batched = settings.get("mode") == "batch"
         # A second load, from the files alone, leaves imports and downloads out of `load_s`.
         local = settings | {"tokenizer": str(text.tokenizer_folder(settings))}
@@ -81,8 +83,8 @@ class TokenizerEngine:
 
     def prepare(self, job: Job) -> None:
         prompts: list[Any] = [request.prompt for request in job.requests]
-        # A chat template writes its own special tokens.
-        self._adds_special = all(isinstance(one, str) for one in prompts)
+        # A chat template writes its own special tokens, and a call can only add them to all of its texts or none.
+        self._adds_special = any(isinstance(one, str) for one in prompts)
         texts = [p if isinstance(p, str) else self._text.render(self._tokenizer, p, job.template_args) for p in prompts]
         size = (job.case.batch_size or 1) if self._batched else 1
         self._calls = [texts[start : start + size] for start in range(0, len(texts), size)]
@@ -100,7 +102,8 @@ class TokenizerEngine:
         traces = []
         for sent, done, texts, encoded in timed:
             rows = encoded["input_ids"] if self._batched else [encoded["input_ids"]]
-            for text, ids in zip(texts, rows, strict=True):
+            for text, row in zip(texts, rows, strict=True):
+                ids = with_one_start(row, self._start) if self._adds_special else row
                 mark = fingerprint(text, [ids])
                 traces.append(Trace(sent, [done], len(ids), 0, fingerprint=mark, prompt_bytes=len(text.encode())))
         return traces

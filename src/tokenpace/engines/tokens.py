@@ -23,6 +23,16 @@ def vocabulary_digest(ids: Mapping[str, int]) -> str:
     return blake2b(repr(words).encode(), digest_size=8).hexdigest()
 
 
+def added_start(with_special: list[int], without: list[int]) -> list[int]:
+    """Return the tokens, such as BOS, that a tokenizer puts before a text, given it encoded with and without them."""
+    return with_special[: with_special.index(without[0])] if without and without[0] in with_special else []
+
+
+def with_one_start(ids: list[int], start: list[int]) -> list[int]:
+    """Take the tokenizer's `added_start` off a text that has its own, as one that has been through a template does."""
+    return ids[len(start) :] if ids[len(start) : 2 * len(start)] == start else ids
+
+
 def token_trace(
     sent: float, times: Sequence[float], prompt: list[int], output: list[int], eos: Set[int], ignore_eos: bool
 ) -> Trace:

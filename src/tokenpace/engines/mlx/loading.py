@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
@@ -14,7 +15,8 @@ from mlx_lm.utils import load_config, load_model
 from tokenpace.engines import Progress, downloads, page_cache
 from tokenpace.engines.dtypes import assumed_dtype
 from tokenpace.engines.mlx import quantization
-from tokenpace.engines.model_files import read_json
+from tokenpace.engines.model_files import read_json, refusals, safetensors_header
+from tokenpace.errors import InputError
 from tokenpace.records import Settings
 
 _WEIGHTS = "model*.safetensors"
@@ -63,12 +65,34 @@ def build(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
         dtype = dtype if dtype != "auto" else assumed_dtype(config)
         scheme = scheme or quantization.named_in(config)
     else:
-        trusted, overrides = settings.get("trust_remote_code", False), _overrides(load_config(folder))
-        model, config = load_model(folder, lazy=True, model_config=overrides, trust_remote_code=trusted)
+        model, config = _pretrained(folder, settings)
     if dtype != "auto":
         _cast(model, getattr(mx, dtype))
     quantization.quantize_weights(model, scheme)
     return model, config
+
+
+def _pretrained(folder: Path, settings: Settings) -> tuple[Any, dict[str, Any]]:
+    """Load the checkpoint, unless mlx-lm would misread it. mlx-lm itself refuses missing and unused weights."""
+    config = load_config(folder)
+    overrides = _overrides(config)
+    stored = (config.get("text_config", {}) | config).get("quantization_config")
+    if not stored and (stored := downloads.quantization_beside({"model": folder})):
+        overrides["quantization_config"] = stored
+    method = (stored or {}).get("quant_method")
+    what = f"{settings['model']}, which is quantized with {method}" if method else settings["model"]
+    trusted = settings.get("trust_remote_code", False)
+    with refusals(what), patch.object(mx, "from_fp8", wraps=mx.from_fp8) as decoding:
+        model, config = load_model(folder, lazy=True, model_config=overrides, trust_remote_code=trusted)
+    # MLX reads 8-bit floats as their bytes, and only some models decode those, or keep them packed.
+    if _has_fp8(folder) and not (decoding.called or config.get("quantization")):
+        raise InputError(f"cannot load {what}: mlx-lm would read its FP8 weights as integers")
+    return model, config
+
+
+def _has_fp8(folder: Path) -> bool:
+    entries = (entry for file in folder.glob(_WEIGHTS) for entry in safetensors_header(file).values())
+    return any(entry and str(entry.get("dtype")).startswith("F8") for entry in entries)
 
 
 def _overrides(config: dict[str, Any]) -> dict[str, Any]:

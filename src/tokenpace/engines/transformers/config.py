@@ -13,7 +13,8 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from tokenpace.engines import family
+from tokenpace.engines import downloads, family
+from tokenpace.engines.context import context_tokens
 from tokenpace.engines.dtypes import assumed_dtype, named_dtype
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
@@ -30,6 +31,8 @@ def load_config(settings: Settings) -> tuple[Any, dict[str, Any]]:
     for key in options.keys() & {"dtype", "torch_dtype", "revision", "trust_remote_code"}:
         raise InputError(f"use the setting {key.removeprefix('torch_')} in place of load.{key}")
     config = AutoConfig.from_pretrained(name, token=options.get("token"), **source_options(settings))
+    if not getattr(config, "quantization_config", None) and (beside := downloads.quantization_beside(settings)):
+        config.quantization_config = beside
     for key in [key for key in options if key != "quantization_config"]:
         # A wrapper keeps sizes such as num_hidden_layers in the config of its text model.
         if owners := [part for part in (config, config.get_text_config()) if hasattr(part, key)]:
@@ -38,6 +41,13 @@ def load_config(settings: Settings) -> tuple[Any, dict[str, Any]]:
                 setattr(owner, key, value)
     _check_generates_text(name, config)
     return config, options
+
+
+def context_of(config: Any) -> int | None:
+    """Return the length of the model's context."""
+    text = config.get_text_config()
+    # A family may have a name of its own for this, which only the attribute maps.
+    return context_tokens(text.to_dict() | {"max_position_embeddings": getattr(text, "max_position_embeddings", None)})
 
 
 def _check_generates_text(name: str, config: Any) -> None:

@@ -1,6 +1,5 @@
 """The transformers engine, which puts this package's parts together."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,14 +18,14 @@ from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set
 from tokenpace.engines.transformers import adapter, devices, in_effect, loading, options, quantization, sharding
 from tokenpace.engines.transformers.compiling import compile_seconds
-from tokenpace.engines.transformers.config import import_architecture, load_config
+from tokenpace.engines.transformers.config import context_of, import_architecture, load_config
 from tokenpace.engines.transformers.continuous import ContinuousBatches
 from tokenpace.engines.transformers.own_model import generating_model
 from tokenpace.engines.transformers.shape import model_shape, tensors_of
 from tokenpace.engines.transformers.speculation import Speculation
 from tokenpace.engines.transformers.static import StaticBatches
 from tokenpace.meters import Meter
-from tokenpace.meters.cpu import Growth, usable_cores
+from tokenpace.meters.cpu import Growth, cpu_capacity
 from tokenpace.records import SHARDED, Conversation, Job, Loaded, ModelShape, Pausing, Prompt, Settings, Trace
 
 
@@ -43,9 +42,6 @@ class TransformersEngine:
     def _load(self, settings: Settings, progress: Progress) -> None:
         if "threads" in settings:
             torch.set_num_threads(settings["threads"])
-        elif "place" in settings and "OMP_NUM_THREADS" not in os.environ:
-            # The ranks on one host divide its cores among them.
-            torch.set_num_threads(max(1, torch.get_num_threads() // settings["place"].local_size))
         generate = options.generate_options(settings)
         loading.check_options(settings)
         setup = Setup(settings["setup"]) if "setup" in settings else None
@@ -101,7 +97,7 @@ class TransformersEngine:
             self._settings | found,
             in_effect.libraries(model, self._settings),
             weights_bytes=quantization.weights_bytes(model),
-            context_tokens=getattr(sizes, "max_position_embeddings", None),
+            context_tokens=context_of(model.config),
             memory_kind=memory_kind,
             vocabulary=self.text.digest,
             shape=self._shape(found),
@@ -143,7 +139,7 @@ class TransformersEngine:
         if "place" in self._settings or found["batching"] == "continuous":
             return None
         # Pinning would crowd the surplus threads together, and so slow a variant that has more of them than cores.
-        return "fair" if found["device"] == "cpu" and found["threads"] <= len(usable_cores()) else "possible"
+        return "fair" if found["device"] == "cpu" and found["threads"] <= max(1, cpu_capacity()) else "possible"
 
     def encode(self, prompts: Sequence[str | Conversation], template_args: dict[str, Any]) -> list[Prompt]:
         return self.text.encode(prompts, template_args)

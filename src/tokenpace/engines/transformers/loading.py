@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tokenpace.engines import Progress, adapters, downloads, page_cache
-from tokenpace.engines.transformers import devices, quantization, sharding
+from tokenpace.engines.transformers import checkpoint, devices, quantization, sharding
 from tokenpace.engines.transformers.config import (
     dtype_of,
     from_config,
@@ -39,6 +39,7 @@ def download_weights(settings: Settings, config: Any, progress: Progress) -> dic
 
     Weights under unusual names, a model's own code and an adapter beside it are left to `from_pretrained`.
     """
+    checkpoint.check_quantization(settings, config)
     picks_its_own_files = settings.keys() & _FILE_OPTIONS or getattr(config, "transformers_weights", None)
     if settings.get("random_weights") or picks_its_own_files:
         return {}
@@ -75,7 +76,7 @@ def choose_device(settings: Settings, config: Any) -> str:
 
 def load_model(settings: Settings, config: Any, options: dict[str, Any], device: str, quantize: Any) -> Any:
     """Build the model on its device, from its checkpoint or with random weights."""
-    options = dict(options)
+    options = {name: value for name, value in options.items() if name != checkpoint.IGNORE_UNUSED}
     _switch_off_extra_outputs(settings, config)
     if "attention" in settings:
         options["attn_implementation"] = settings["attention"]
@@ -114,18 +115,15 @@ def _pretrained_model(settings: Settings, config: Any, options: dict[str, Any], 
     }
     if quantize:
         options["quantization_config"] = quantize
-    model, report = model_class(config).from_pretrained(
-        settings["model"],
-        config=config,
-        dtype=dtype_of(settings, config) or "auto",
-        output_loading_info=True,
-        **source_options(settings) | defaults | options,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. "
-            "To measure without them, pass --random-weights."
+    with checkpoint.with_causes():
+        model, report = model_class(config).from_pretrained(
+            settings["model"],
+            config=config,
+            dtype=dtype_of(settings, config) or "auto",
+            output_loading_info=True,
+            **source_options(settings) | defaults | options,
         )
+    checkpoint.check_whole(settings, model, report)
     return model
 
 

@@ -8,7 +8,7 @@ import torch
 from tokenpace.engines.downloads import model_config
 from tokenpace.engines.model_files import refusals
 from tokenpace.engines.transformers import devices, dry_run, packing
-from tokenpace.engines.transformers.config import dtype_of, load_config, skeleton
+from tokenpace.engines.transformers.config import context_of, dtype_of, load_config, skeleton
 from tokenpace.engines.transformers.shape import main_dtype, model_shape, tensors_of
 from tokenpace.records import CacheLayer, ModelOutline, ModelShape, SequenceMemory, Settings
 
@@ -40,7 +40,7 @@ def outline(settings: Settings) -> ModelOutline:
         shape=shape,
         sequence=sequence,
         dtype=dtype,
-        context_tokens=getattr(config.get_text_config(), "max_position_embeddings", None),
+        context_tokens=context_of(config),
         device=device,
         free_bytes=_free_bytes(device, every_gpu=settings.get("device") == devices.ALL_GPUS),
         process_bytes=process_bytes,
