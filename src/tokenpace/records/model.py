@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tokenpace.records.hidden import may_be_same
 from tokenpace.records.work import Settings
 
 _USUAL_CACHE_BYTES = 32 << 20
@@ -147,6 +148,7 @@ class Loaded:
     energy: EnergySource | str | None = None  # or why there is none
     # What identifies the model: for each of its parts, such as "model/config.json", a digest or a name.
     model_digests: dict[str, str] | None = None
+    gpus: list[str] | None = None  # the name of each GPU that holds the model, where the engine can tell
 
     @property
     def is_on_cpu(self) -> bool:
@@ -158,5 +160,5 @@ class Loaded:
         if earlier.model_digests and self.model_digests:
             absent = dict.fromkeys(earlier.model_digests | self.model_digests, "absent")
             before, now = before | absent | earlier.model_digests, now | absent | self.model_digests
-        changed = (key for key in before if before[key] != now.get(key))
+        changed = (key for key in before if not may_be_same(before[key], now.get(key)))
         return "; ".join(f"{key} was {before[key]}, now {now.get(key)}" for key in changed)
