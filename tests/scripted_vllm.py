@@ -23,6 +23,13 @@ VALUED = (
     "kv-cache-memory-bytes gpu-memory-utilization generation-config load-format speculative-config "
     "per-request-spec-decode-metrics tensor-parallel-size"
 )
+METRICS = """# TYPE vllm:num_preemptions_total counter
+vllm:num_preemptions_total{engine="0"} %d.0
+# TYPE vllm:num_preemptions_created gauge
+vllm:num_preemptions_created{engine="0"} 1.7e+09
+# TYPE vllm:cache_config_info gauge
+vllm:cache_config_info{block_size="16",engine="0",kv_cache_size_tokens="%s"} 1.0
+"""
 
 
 def install(folder):
@@ -55,11 +62,15 @@ def answer_to(body, options):
 
 
 def application(options):
-    slots, fault = asyncio.Semaphore(int(options.max_num_seqs)), os.environ.get("SCRIPTED_FAULT")
+    slots, fault = asyncio.Semaphore(int(options.max_num_seqs or 128)), os.environ.get("SCRIPTED_FAULT")
     draft_tokens = json.loads(options.speculative_config or "{}").get("num_speculative_tokens")
 
+    preemptions = 0
+
     async def complete(request):
+        nonlocal preemptions
         body = await request.json()
+        preemptions += fault == "preempted" and len(body["prompt"]) > 5
         tokens, width = answer_to(body, options), 2 if draft_tokens else 1
         tokens = tokens[:-1] if fault == "short" else tokens
         steps = [tokens[:1], *(tokens[start : start + width] for start in range(1, len(tokens), width))]
@@ -93,7 +104,11 @@ def application(options):
     async def describe(_):
         return web.json_response({"version": "0.32.0", "data": []})
 
+    async def metrics(_):
+        return web.Response(text=METRICS % (preemptions, 1000 if options.gpu_memory_utilization == "0.5" else None))
+
     app = web.Application()
+    app.add_routes([web.get("/metrics", metrics)])
     app.add_routes(
         [web.post("/v1/completions", complete), web.get("/v1/models", describe), web.get("/version", describe)]
     )

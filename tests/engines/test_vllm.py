@@ -79,7 +79,7 @@ def test_the_server_is_private_and_has_its_settings(served, monkeypatch):
     (start,) = starts()
     assert (start["host"], start["enable_prefix_caching"], start["generation_config"]) == ("127.0.0.1", False, "vllm")
     assert (start["dtype"], start["kv_cache_dtype"], start["max_num_batched_tokens"]) == ("bfloat16", "fp8", "8")
-    assert start["enforce_eager"] and start["max_num_seqs"] == "8" and "VLLM_API_KEY" not in start["variables"]
+    assert start["enforce_eager"] and "VLLM_API_KEY" not in start["variables"]
     expected = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "OMP_NUM_THREADS": "3"}
     assert start["variables"].items() >= expected.items()
     assert start["variables"]["NCCL_SOCKET_IFNAME"].startswith("lo")
@@ -124,7 +124,8 @@ def test_a_wrappers_config_may_leave_its_sizes_to_its_family():
     text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}  # as in Gemma 3 4B's file
     Path("model/config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
     checkpoint = Checkpoint({"model": "model", "random_weights": True}, print)
-    assert (checkpoint.context_tokens, checkpoint.cache_bytes_per_token(2)) == (131_072, 34 * 2 * 4 * 256 * 2)
+    # Its 5 layers of full attention make a group, and its 29 with a window make 6 more.
+    assert (checkpoint.context_tokens, checkpoint.cache_bytes_per_token(2)) == (131_072, 35 * 2 * 4 * 256 * 2)
 
 
 def test_a_cache_that_the_user_sizes_is_left_alone(served):
@@ -194,6 +195,7 @@ def test_other_work_than_was_asked_for_is_a_failure(served, monkeypatch, fault, 
     [
         ({"server": "./absent"}, "server=./absent is no program: run `pip install vllm`"),
         ({"server_args": "--enable_prefix_caching"}, "cannot hold --enable-prefix-caching"),
+        ({"server_args": "--disable-log-stats"}, "cannot hold --disable-log-stats"),
         ({"server_args": "--host=0.0.0.0"}, "cannot hold --host"),
         ({"server_args": "--max-model-len 2k"}, "a plain number"),
         ({"server_args": "--speculative-config.method mtp", "prompt_lookup": 3}, "the setting prompt_lookup sets it"),
@@ -237,3 +239,38 @@ def test_on_a_gpu_the_memory_is_that_of_its_own_processes(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     assert devices.HeldOnGpus({1, 2}).stop() == {"peak_memory_bytes": 300}
     assert devices.HeldOnGpus({5}).stop() == {}
+
+
+@pytest.mark.parametrize(
+    ("libraries", "kind"),
+    [("libnvidia-ml.so.1 libcuda.so.1", "cuda"), ("libnvidia-ml.so.1", "cpu"), ("libamdhip64.so.7", "accelerator")],
+)
+def test_under_wsl_the_libraries_tell_the_device(tmp_path, libraries, kind):
+    (tmp_path / "1/fd").mkdir(parents=True)
+    (tmp_path / "1/fd/5").symlink_to("/dev/dxg")
+    (tmp_path / "1/maps").write_text("".join(f"0-1 r-xp 0 0:0 1 /usr/lib/{name}\n" for name in libraries.split()))
+    assert devices.kind_of([SimpleNamespace(pid=1)], tmp_path) == kind
+
+
+@pytest.mark.parametrize(("settings", "slots"), [({}, "512"), ({"prefill_step_size": 200}, "200")])
+def test_the_batch_does_not_shrink_the_steps_that_are_captured_in_cuda_graphs(served, settings, slots):
+    hosted = served(**settings)
+    for batch in (1, 128, 129):
+        hosted.run([[5]], 1, batch=batch)
+    assert [start["max_num_seqs"] for start in starts()] == [None, None, slots]
+
+
+def test_a_trial_with_a_preempted_request_gives_no_figure(served, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_FAULT", "preempted")
+    hosted = served()
+    with pytest.raises(MeasureError, match=r"preempted .*\(1 in") as failure:
+        hosted.run()
+    assert failure.value.status == "out_of_memory" and hosted.run([[5, 6]])[0].generated_tokens == 6
+
+
+def test_a_batch_whose_prompts_overfill_the_users_cache_is_not_run_in_parts(served):
+    hosted = served(server_args="--gpu-memory-utilization 0.5")
+    assert hosted.run([[5] * 100], 2, batch=9)
+    with pytest.raises(MeasureError, match=r"holds 1,000 tokens, .* have 1,100") as failure:
+        hosted.run([[5] * 100], 2, batch=11)
+    assert failure.value.status == "out_of_memory"

@@ -97,12 +97,13 @@ def test_the_users_own_variable_wins_over_the_quota(quota, monkeypatch):
 
 def test_the_ranks_on_a_host_share_its_quota(quota):
     quota(6)
-    rank = Process.loading(Load("one", "scripted_engine", {"model": "any"}), print, Place(0, 2, 0, 2, [0, 0]))
-    rank.receive()
+    load = Load("one", engine="scripted_engine", settings={"model": "any"})
+    rank = Process.loading(load, print, Place(0, 2, 0, 2, [0, 0]))
+    loaded = rank.receive()
     rank.ask(Invoke("os", "getenv", ("OMP_NUM_THREADS",)))
     threads = rank.receive().value
     rank.stop()
-    assert threads == "3"
+    assert isinstance(loaded, Loaded) and threads == "3"
 
 
 def test_each_engines_default_threads_follow_the_quota(quota, tiny, gguf):

@@ -1,6 +1,5 @@
 """The meter of energy: NVIDIA's counter for a GPU, and Linux's RAPL for a CPU. Nothing is ever estimated."""
 
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import Any
 
+from tokenpace.meters.gpus import device_names, nvml_handles
 from tokenpace.records import EnergySource, Loaded, Readings
 
 POWERCAP = Path("/sys/class/powercap")
@@ -70,7 +70,7 @@ def _growth(values: Sequence[float], wraps_at: float) -> float:
 
 def energy_meter(loaded: Loaded) -> EnergyMeter | str:
     """Return the meter for the devices that hold a variant's model, or say why there is none."""
-    devices = [loaded.hardware] if loaded.hardware else str(loaded.settings.get("device")).split(",")
+    devices = device_names(loaded)
     if loaded.settings.get("ranks", 1) > 1:
         return "energy is not read for a model that is sharded over ranks"
     if devices == ["cpu"]:
@@ -119,14 +119,7 @@ def nvml(devices: Sequence[str]) -> EnergyMeter | str:
         return float(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)) / 1e3
 
     try:
-        pynvml.nvmlInit()
-        # CUDA and NVML number GPUs differently, so only a UUID tells which is meant.
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            uuids = (getattr(torch.cuda.get_device_properties(device), "uuid", "") for device in devices)
-            handles = [pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}") for uuid in uuids]
-        elif pynvml.nvmlDeviceGetCount() == 1:
-            handles = [pynvml.nvmlDeviceGetHandleByIndex(0)]
-        else:
+        if not (handles := nvml_handles(devices)):
             return "this engine does not tell which of the GPUs it uses"
         counters = [Counter(partial(joules, handle)) for handle in handles]
         for counter in counters:

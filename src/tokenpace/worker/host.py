@@ -25,6 +25,7 @@ from tokenpace.errors import ChildDied, InputError, MeasureError, one_line, tell
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import CoreUse, Growth
 from tokenpace.meters.energy import EnergyMeter, energy_meter
+from tokenpace.meters.gpus import overflow
 from tokenpace.meters.memory import release_freed_memory
 from tokenpace.records import Case, Job, Loaded, Readings, Settings, Trace, Trial, WorkerStart
 from tokenpace.worker.forking import fork_worker
@@ -148,6 +149,8 @@ class Host:
             else:
                 traces = self.engine.run(job, stopwatch)
             stopwatch.pause()  # The work below must come after every variant's last turn.
+        if reason := overflow(self.engine.loaded, readings):
+            raise MeasureError("out_of_memory", f"out of memory: {reason}")
         wait_until_quiet(time.process_time, _QUIET_SECONDS)
         timed = map(stopwatch.timed, traces)
         while some := list(islice(timed, _TRACES_A_MESSAGE)):

@@ -1,8 +1,9 @@
 """A Hugging Face checkpoint's files, and what they say of the model. No weight is read."""
 
+from collections import Counter
 from contextlib import suppress
 from copy import deepcopy
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 from tokenpace.engines import Progress, downloads, page_cache
@@ -59,7 +60,10 @@ class Checkpoint:
         sizes = dimensions(self._sizes)
         if isinstance(sizes, str) or any(key in self._sizes for key in _UNUSUAL_CACHES):
             return None
-        return len(sizes.windows) * 2 * sizes.kv_heads * sizes.head_width * element_bytes
+        # vLLM puts layers with the same window into groups of one size, the rarest kind's count, and pads the last.
+        counts = Counter(sizes.windows).values()
+        layers = sum(ceil(count / min(counts)) * min(counts) for count in counts)
+        return layers * 2 * sizes.kv_heads * sizes.head_width * element_bytes
 
     def weights_bytes(self) -> int | None:
         return sum(tensor.stored_bytes for tensor in self._tensors()) or None

@@ -28,6 +28,7 @@ _RESERVED = {
     "--enable-prefix-caching": "each trial of a data set would then be served from the last one's cache",
     "--generation-config --override-generation-config": "decoding is greedy, as on every engine",
     "--stream-interval": "each step's tokens must be sent as they come, to be timed",
+    "--disable-log-stats": "its statistics tell whether a request was preempted",
     "--max-num-seqs": "-b sets the batch size",
     "--dtype": "use the setting dtype",
     "-q --quantization": "use the setting quantization",
@@ -56,7 +57,7 @@ _LEAST_FREE_SHARE = 0.05
 class Sizes:
     """What one server has room for."""
 
-    requests: int  # under way at once
+    requests: int | None  # under way at once; None leaves it to vLLM
     context_tokens: int
     cache_bytes: int | None  # None leaves it to vLLM, which takes most of the device
 

@@ -8,6 +8,7 @@ from typing import Literal
 import psutil
 
 from tokenpace.meters import Meter
+from tokenpace.meters.gpus import WSL_GPU
 from tokenpace.meters.memory import resident_memory
 from tokenpace.records import Readings
 
@@ -24,6 +25,12 @@ def kind_of(processes: Sequence[psutil.Process], proc: Path = Path("/proc")) -> 
             opened.append(str(descriptor.readlink()))
     if _CUDA_FILE in opened:
         return "cuda"
+    if str(WSL_GPU) in opened:  # Every maker's GPU has this file, so the libraries in use tell which it is.
+        libraries = "".join(maps.read_text() for process in processes for maps in proc.glob(f"{process.pid}/maps"))
+        if "/libcuda.so" in libraries:
+            return "cuda"
+        if "/libnvidia-ml.so" not in libraries:  # With that, it has only asked about the GPUs.
+            return "accelerator"
     return "accelerator" if any(name.startswith(_OTHER_ACCELERATORS) for name in opened) else "cpu"
 
 

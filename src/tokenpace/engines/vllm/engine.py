@@ -1,10 +1,12 @@
 """The vLLM engine: a private `vllm serve`, whose cache is sized for the work and not for the device."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import ceil
 from time import perf_counter
 from typing import Any
+
+import uvloop
 
 from tokenpace.client.capture import Capture
 from tokenpace.engines import Progress
@@ -14,17 +16,22 @@ from tokenpace.engines.notices import Notices
 from tokenpace.engines.pairs import check_pair
 from tokenpace.engines.private_server import PrivateServerEngine
 from tokenpace.engines.speculation import draft_settings, drafting, warn_of_idle_length
+from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text, tokenizer_folder
 from tokenpace.engines.vllm import completion, devices
+from tokenpace.engines.vllm.cache import cache_state
 from tokenpace.engines.vllm.checkpoint import Checkpoint
 from tokenpace.engines.vllm.command import Command, Sizes
-from tokenpace.errors import InputError
+from tokenpace.errors import InputError, MeasureError
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import Growth
-from tokenpace.records import Conversation, Job, Loaded, Prompt, Settings, Trace
+from tokenpace.records import Case, Conversation, Job, Loaded, Prompt, Settings, Trace
 
 # A start takes minutes, so sizes go up in steps that are large enough for small cases to share one server.
-_CACHE_STEP, _REQUESTS_STEP = 4096, 16
+_CACHE_STEP = 4096
+# vLLM captures CUDA graphs for steps of up to twice as many tokens as it has room for requests, and at most 1,024. So
+# a batch that every default of its own has room for is left to that, and a larger one gets room in steps of 512.
+_LEAST_DEFAULT_REQUESTS, _REQUESTS_STEP = 128, 512
 _BLOCK_TOKENS = 128  # vLLM hands its cache out in blocks of at most so many tokens, and keeps one back.
 
 
@@ -74,7 +81,9 @@ class VllmEngine(PrivateServerEngine):
         is_ours_to_size = all(token_bytes) and not self._command.vllm_sizes_the_cache
         slots = _rounded_up(requests, _REQUESTS_STEP)
         slots = min(slots, self._settings.get("prefill_step_size", slots))  # A step must have a token for each.
-        return Sizes(slots, context, cache_bytes if is_ours_to_size else None)
+        return Sizes(
+            slots if requests > _LEAST_DEFAULT_REQUESTS else None, context, cache_bytes if is_ours_to_size else None
+        )
 
     def _start(self, sizes: Sizes) -> None:
         self._sizes, draft = sizes, self._draft.folder if self._draft else None
@@ -130,17 +139,35 @@ class VllmEngine(PrivateServerEngine):
             self._server.stop()
             self._start(sizes)
         self._warn_of_the_cache()
+        self._server.check()
+        self._cache_before = uvloop.run(cache_state(self.client))
+        self._check_room(case)
         stops = set() if job.ignore_eos else self.eos
         self._prepare_posts(job, completion.PATH, [completion.as_post(request, stops) for request in job.requests])
 
+    def _cache_bytes(self) -> int | None:
+        """Return the size that the cache was given, or None if vLLM chose it."""
+        gibibytes = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "")  # It overrides the flag.
+        return int(gibibytes) << 30 if self._device == "cpu" and gibibytes.isdecimal() else self._sizes.cache_bytes
+
     def _warn_of_the_cache(self) -> None:
-        gibibytes = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "")
-        if self._device == "cpu" and gibibytes.isdecimal():  # It overrides the flag.
-            self.notices.add("reserved_memory.sized", mebibytes=int(gibibytes) << 10)
-        elif self._sizes.cache_bytes:
-            self.notices.add("reserved_memory.sized", mebibytes=self._sizes.cache_bytes / 2**20)
+        if cache_bytes := self._cache_bytes():
+            self.notices.add("reserved_memory.sized", mebibytes=cache_bytes / 2**20)
         else:
             self.notices.add("reserved_memory")
+
+    def _check_room(self, case: Case) -> None:
+        """Fail a case whose prompts do not all fit in the cache, since vLLM would run a smaller batch in its place."""
+        is_sized_for_it = self._sizes.cache_bytes and self._cache_bytes() == self._sizes.cache_bytes
+        needed, room = (case.batch_size or 1) * (case.prompt_tokens or 0), self._cache_before.tokens
+        if room and needed > room and not is_sized_for_it:
+            raise _too_small(f"it holds {room:,} tokens, and the batch's prompts have {needed:,}")
+
+    def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
+        traces = super().run(job, stopwatch)
+        if preemptions := uvloop.run(cache_state(self.client)).preemptions - self._cache_before.preemptions:
+            raise _too_small(f"requests were preempted and computed again ({preemptions:,} in one trial)")
+        return traces
 
     def meters(self) -> list[Meter]:
         memory = devices.memory_meters(self._device, self._server.processes())
@@ -152,6 +179,11 @@ class VllmEngine(PrivateServerEngine):
 
     def reset(self) -> None:
         pass
+
+
+def _too_small(fact: str) -> MeasureError:
+    remedy = "Use a smaller case, or give it more with --kv-cache-memory-bytes in server_args"
+    return MeasureError("out_of_memory", f"vLLM's KV cache is too small: {fact}. {remedy}")
 
 
 def _rounded_up(count: int, step: int) -> int:
