@@ -12,7 +12,7 @@ from hypothesis import settings
 
 PLUGIN = str(Path(__file__).with_name("plugin"))
 sys.path.append(PLUGIN)
-os.environ["PYTHONPATH"] = PLUGIN
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGIN, os.environ.get("PYTHONPATH")]))
 os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # as in a worker
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools/llama/bin")  # where .ci/run puts it
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side

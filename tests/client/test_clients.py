@@ -62,7 +62,7 @@ def echo(body):
 )
 def test_the_server_is_sent_what_one_client_would_send(serve, traffic):
     servers = serve(echo), serve(echo)
-    one, three = (load(server, seed=1, clients=n, **traffic) for server, n in zip(servers, (1, 3), strict=True))
+    one, three = (load(server, salt="one", clients=n, **traffic) for server, n in zip(servers, (1, 3), strict=True))
     assert sorted_bodies(servers[0]) == sorted_bodies(servers[1]) and len(servers[0].bodies) == len(servers[1].bodies)
     assert one.rows[0]["counts"] == three.rows[0]["counts"] and three.rows[0]["trials"] == 1
     assert servers[1].most_open <= traffic.get("concurrency", 20)

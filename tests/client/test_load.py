@@ -96,15 +96,17 @@ def test_prompts_are_exact_with_the_servers_template(serve, tiny):
     assert not warning(summary, "estimated_tokens") and "shortest prompt" in warning(summary, "longer_prompt")
 
 
-def test_a_server_never_sees_a_prompt_twice_unless_seeded(serve, monkeypatch):
+def test_a_server_never_sees_a_prompt_twice_unless_the_salt_is_fixed(serve, monkeypatch):
     server, machine = serve(), environment.describe()
     monkeypatch.setattr(environment, "describe", lambda: machine)  # The runs then begin within the same second.
     load(server, vary="body.user=a,b")
     load(server)
     assert len({body["messages"][0]["content"] for body in server.measured}) == 12
-    load(server, seed=0)
-    load(server, seed=0)
-    assert server.measured[-4:] == server.measured[-8:-4]
+    for options, repeats in [({"seed": 0}, False), ({"salt": "none"}, True), ({"salt": "mine"}, True)]:
+        load(server, **options)
+        load(server, **options)
+        assert (server.measured[-4:] == server.measured[-8:-4]) == repeats
+    assert len({body["messages"][0]["content"] for body in server.measured}) == 12 + 8 + 4 + 4
 
 
 def test_the_server_sees_all_256_streams_open(serve):
@@ -198,19 +200,20 @@ def test_a_server_that_does_less_work_is_warned_of(serve, ending, code):
 
 
 @pytest.mark.parametrize(
-    ("counted", "options", "text"),
+    ("counted", "options", "planned"),
     [
-        (53, {}, "a median of 53 tokens in prompts that were meant to have 20."),
+        (53, {}, 20),
         (21, {}, None),
         (53, {"prompt_tokens": "20..60"}, None),
         (53, {"shared_prefix": 30}, None),
-        (90, {"shared_prefix": 30}, "meant to have 20 + 30."),
+        (90, {"shared_prefix": 30}, 50),
     ],
 )
-def test_prompts_far_from_their_row_s_length_are_warned_of(serve, counted, options, text):
+def test_prompts_far_from_their_row_s_length_are_warned_of(serve, counted, options, planned):
     summary = load(serve(after_probes(lambda _: [delta(content="a"), delta("stop"), usage(counted, 4)])), **options)
-    said = warning(summary, "prompt_length")
-    assert text in said if text else not said
+    assert bool(warning(summary, "prompt_length")) == bool(planned)
+    deviation = {"kind": "prompt_tokens", "planned": planned, "actual": counted}
+    assert summary.rows[0]["deviations"] == ([deviation] if planned else [])
 
 
 def test_the_longer_prompts_of_later_turns_are_no_surprise(serve):
@@ -331,12 +334,13 @@ def test_real_prompts_go_as_they_are_and_may_end_early(serve):
     rows = [{"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}], "max_tokens": 2}, "hi"]
     Path("p.jsonl").write_text("\n".join(map(json.dumps, rows)))
     server = serve()
-    summary = load(server, dataset="p.jsonl", prompt_tokens=None, requests=None, template_arg="think=false")
+    options = {"dataset": "p.jsonl", "prompt_tokens": None, "salt": "none"}
+    summary = load(server, **options, requests=None, template_arg="think=false")
     first, second = server.measured
     assert (first["messages"], first["max_tokens"], second["max_tokens"]) == (rows[0]["messages"], 2, 4)
     assert "ignore_eos" not in first and first["chat_template_kwargs"] == {"think": False}
     assert not warning(summary, "cached_prompt")
-    assert "more than once" in warning(load(server, dataset="p.jsonl", prompt_tokens=None), "cached_prompt")
+    assert "more than once" in warning(load(server, **options), "cached_prompt")
 
 
 def test_template_arguments_are_sent_in_every_round(serve):
@@ -458,7 +462,7 @@ def test_timed_trials_go_on_through_the_rows(serve):
     Path("p.txt").write_text("\n".join(f"row {number}" for number in range(1000)))
     server = serve()
     summary = load(server, dataset="p.txt", prompt_tokens=None, requests=None, duration=0.1, num_trials=3)
-    assert [body["messages"][0]["content"] for body in server.measured] == [
+    assert [body["messages"][0]["content"].partition("\n")[2] for body in server.measured] == [
         f"row {n}" for n in range(len(server.measured))
     ]
     assert not warning(summary, "cached_prompt")

@@ -39,6 +39,7 @@ def server(cluster):
 
 def start(cluster, url, *options, address=ADDRESS, **variables):
     options = ["--ray", address, "--clients", 2, "--warmup", 0, "-n", 1, "-o", "run.jsonl", *options]
+    options += ["--api-key-env", "OPENAI_API_KEY"] if "OPENAI_API_KEY" in variables else []
     command = cluster.command(HEAD, *COMMAND, "load", url, *options, **variables)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 

@@ -42,6 +42,13 @@ vllm:num_requests_waiting NaN
     assert parse_page(page) == ServerReading(running=7, kv_cache_share=0.5)
 
 
+def test_hits_in_an_external_cache_add_to_the_local_ones():
+    counts = {"prefix_cache_queries": 64, "prefix_cache_hits": 16}
+    counts |= {"external_prefix_cache_queries": 48, "external_prefix_cache_hits": 32}
+    reading = parse_page("".join(f"vllm:{name}_total {count}\n" for name, count in counts.items()).encode())
+    assert reading.prefix_hit_tokens / reading.prefix_query_tokens == 0.75
+
+
 def test_sglangs_ranks_and_priorities_count_each_request_once():
     page = b"""sglang:num_running_reqs{dp_rank="0",tp_rank="0",priority=""} 5
 sglang:num_running_reqs{dp_rank="0",tp_rank="0",priority="1"} 5

@@ -202,7 +202,7 @@ def test_a_data_sets_conversations(serve, turns, sent):
     ]
     Path("p.jsonl").write_text(json.dumps({"turns": ["a", "b", "c"]}) + "\n" + json.dumps({"messages": recorded}))
     server = serve(Chat())
-    summary = load(server, dataset="p.jsonl", turns=turns, prompt_tokens=None, requests=None)
+    summary = load(server, dataset="p.jsonl", turns=turns, prompt_tokens=None, requests=None, salt="none")
     assert [one["messages"][-1]["content"] for one in server.measured] == sent and "old" not in str(server.measured)
     assert not warning(summary, "unused_columns") and not warning(summary, "cached_prompt")
 

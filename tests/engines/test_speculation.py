@@ -206,7 +206,7 @@ def test_llama_cpp_refuses_a_foreign_draft_and_flags_that_clash(gguf):
         Hosted(gguf, "llama_cpp", prompt_lookup=4, server_args="--spec-type ngram-mod")
 
 
-def test_a_comparison_by_steps_shows_the_drafts_and_warns_of_random_prompts(gguf):
+def test_a_comparison_by_steps_shows_the_drafts_on_real_text(gguf):
     settings = {"threads": 1, "kv_cache": "f32", "server_args": ENGINES["llama_cpp"]["server_args"]}
     variants = [{"draft_model": "none"}, {"draft_model": gguf, "draft_tokens": DRAFT}]
     # Drafted answers cannot be matched step by step, so each trial is one sample, and a busy machine leaves some out.
@@ -216,6 +216,6 @@ def test_a_comparison_by_steps_shows_the_drafts_and_warns_of_random_prompts(gguf
     assert (value(plain, "tokens_per_step"), value(twin, "tokens_per_step")) == (None, 4)
     assert summary.to_dict()["findings"][0]["outputs"]["identical_share"] == 1
     assert {one["method"] for one in summary.to_dict()["comparisons"]} == {"steps"}
-    assert "the prompts are random tokens" in warning(summary, "unreal_acceptance")
+    assert "random" not in warning(summary, "unreal_acceptance")
     assert "gives 4.00 tokens a step, with 100% of drafted tokens accepted" in summary.render("markdown")
     assert tokenpace.read(summary.path).rows == summary.rows

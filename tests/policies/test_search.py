@@ -14,7 +14,7 @@ from tokenpace.metrics.slo import EVERY_LIMIT, Slo, judge
 from tokenpace.metrics.table import METRICS
 from tokenpace.plan.options import LoadPlan
 from tokenpace.policies import next_step
-from tokenpace.records import Case, End, Failure, Run, Trace
+from tokenpace.records import Case, End, Failure, Retry, Run, Trace
 from tokenpace.report import formats
 from tokenpace.summary.single import summarize
 from tokenpace.workloads import sizing
@@ -51,6 +51,37 @@ def test_it_finds_a_known_capacity_in_at_most_12_probes():
         assert level["lowest_failing"] <= max(1 + level["highest"], 1.05 * level["highest"])
         assert level["search"]["probes"] <= 12 and level["confirmed"] and level["requests"] >= 299
         assert (level["limited_by"], level["search"]["stopped_by"]) == ("ttft", None)
+
+
+def search_with_slow_clients(cores, slots=100, streams_a_client=20):
+    """Search a server from clients that each use up a core at so many streams, and then read tokens late."""
+    first, slo = with_users(8), {"ttft": 0.2}
+    plan = LoadPlan.model_construct(find="concurrency", slo=slo)
+    run = made_run([first], command="load", find="concurrency", slo=slo, **RATES)
+    run.environment["cores"] = cores
+    while step := next_step(run):
+        if step.afresh:
+            run.add(Retry("a", step.case))
+        count = sizing.next_count(plan, run, ["a"], step.case, sizing.usual_count(plan, run, step.case))
+        busy = min(1.0, step.case.level / step.clients / streams_a_client)
+        trial = simulate(Slots(slots, prefill=0.3 if busy == 1 else 0.1), step.case, [LENGTH] * count)
+        readings = {"client_cores": busy, "cores": cores, "wall_s": 1, "machine_cpu_s": busy * step.clients}
+        readings |= {"client_lag_mean_s": 0, "client_lag_p99_s": 0}
+        run.add(replace(trial, readings=readings, part_readings=[readings] * step.clients))
+    run.add(End())
+    return run
+
+
+def test_more_clients_are_started_where_there_are_cores():
+    level = level_of(search_with_slow_clients(cores=16))
+    assert 95 <= level["highest"] <= 100 and (level["limited_by"], level["confirmed"]) == ("ttft", True)
+
+
+def test_with_no_core_to_spare_the_client_s_limit_is_only_a_lower_bound():
+    run = search_with_slow_clients(cores=2)
+    level = level_of(run)
+    assert 38 <= level["highest"] < 40 and level["limited_by"] == "client"
+    assert f"at least {level['highest']} users" in Summary(summarize(run)).render()
 
 
 def test_a_rate_is_never_found_above_capacity_however_lax_the_slo():

@@ -31,9 +31,8 @@ def race(seconds, trials=12, jitter=0.002, seed=0, records=(), steps=0, **option
 
     def trial(name, case, time, index, **more):
         ticks = [time / 2, time * 0.75, time]
-        return Trial(
-            name, case, [Trace(0, ticks, 64, 3)], index=index, cost_s=1, readings={"peak_memory_bytes": 2**29}, **more
-        )
+        traces = [Trace(0, ticks, 64, 3)] * case.batch_size
+        return Trial(name, case, traces, index=index, cost_s=1, readings={"peak_memory_bytes": 2**29}, **more)
 
     for name, times in seconds.items():
         for case, time in zip(cases, times, strict=True):

@@ -6,9 +6,9 @@ import pytest
 from helpers import figures_of, made_run, value
 
 from tokenpace.records import Case, End, Loaded, Trace, Trial, Turn
+from tokenpace.records.speculation import speculative_setting
 from tokenpace.report.answer import answer, ranked_table
 from tokenpace.results.checks import check_record
-from tokenpace.summary.speculation import speculative_setting
 
 REAL = Case(None, 13, 1)
 PLAIN = Trace(0, [1 + step / 10 for step in range(13)], 8, 13)

@@ -32,6 +32,7 @@ class Answer:
     contents: list[Any] = field(default_factory=list)  # each chunk's content, without reasoning or tool calls
     blanks: list[float] = field(default_factory=list)  # when each chunk with empty text arrived
     running_counts: list[tuple[float, int]] = field(default_factory=list)  # tokens so far, where a chunk says
+    model: str | None = None  # as the server names it
     finish: str | None = None
     finished_at: float | None = None  # set only if the finish reason came in a chunk with no text
     ended_at: float = 0.0  # when the last event arrived
@@ -130,6 +131,7 @@ class AnswerReader:
             event = json.loads(chunk)
             if name == b"error" or event.get("error") or event.get("object") == "error":
                 raise StreamError(f"error event: {error_text(event)}")
+            self._answer.model = self._answer.model or event.get("model")
             for choice in event.get("choices") or ():
                 self._streamed_reasoning |= _add_choice(self._answer, time, choice)
             if event.get("usage"):

@@ -19,7 +19,10 @@ from tokenpace.errors import InputError
 from tokenpace.records import Conversation, Prompt, Request
 
 OPTIONAL: dict[str, Any] = {"ignore_eos": True, "stream_options": {"include_usage": True}, "temperature": 0}
-_KEY_HINT = "Set OPENAI_API_KEY, name another variable with --api-key-env, or pass --header."
+_KEY_HINT = (
+    "OPENAI_API_KEY is sent only to OpenAI, Azure, loopback and the host in OPENAI_BASE_URL. For any other server, "
+    "name the key's variable, as in --api-key-env OPENAI_API_KEY, or pass --header."
+)
 _LISTING_SECONDS = 15
 _PROBE_PAUSES = (0, 1, 2)
 _API_MINIMUM = 16  # Some APIs refuse to generate fewer tokens.

@@ -20,12 +20,14 @@ from tokenpace.client.answers import error_text
 from tokenpace.client.backoff import Backoff, retry_after_seconds
 from tokenpace.client.capture import Capture
 from tokenpace.client.events import StreamError
+from tokenpace.client.loopback import is_loopback
 from tokenpace.errors import InputError
 from tokenpace.records.trace import REFUSALS
 
 Hold = Callable[[], Awaitable[None]]
 
 _COMPLETIONS = ("/chat/completions", "/completions")
+_NEVER_PROXIED = ("127.0.0.1", "localhost", "::1")
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 2  # Servers usually allow 5, and no request must meet a connection as it closes.
 _MAX_DOCUMENT_BYTES = 16 << 20
@@ -75,7 +77,9 @@ class Client:
 
     def __post_init__(self) -> None:
         # The proxy is looked up once. aiohttp's trust_env would do it in a thread for every request.
-        is_direct = self.root.host in ("127.0.0.1", "localhost", "::1") or proxy_bypass(self.root.host or "")
+        host = self.root.host or ""
+        # A key that was let through for being on loopback must not leave this machine for a proxy.
+        is_direct = host in _NEVER_PROXIED or (self.headers and is_loopback(host)) or proxy_bypass(host)
         self.proxy = None if is_direct else getproxies().get(self.root.scheme)
 
     def url(self, path: str) -> URL:

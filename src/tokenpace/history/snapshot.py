@@ -9,18 +9,17 @@ from statistics import fmean, median
 from typing import Any
 
 from tokenpace.errors import InputError
-from tokenpace.metrics.comparable import mixes_phases
+from tokenpace.metrics.comparable import dependencies, mixes_phases
+from tokenpace.metrics.deviations import Work, work_done
 from tokenpace.metrics.failures import row_failure
 from tokenpace.metrics.table import Metric, judged, reported
 from tokenpace.metrics.values import values
 from tokenpace.naming import flag_name
 from tokenpace.policies import final
-from tokenpace.records import Case, CommandName, Experiment, Loaded, Run, Settings, Status, Trial, Variant
+from tokenpace.records import Case, CommandName, Loaded, Run, Settings, Status, Trial, Variant
 from tokenpace.records.experiment import WORK_OPTIONS
 
 MEMORY = "peak_memory_bytes"
-# The number of requests in a trial may change along a history, as the number of trials may.
-_TRIAL_SIZES = ("requests", "duration")
 # The beginnings of the options that only judge the figures, say where files are, or are a tune's own notes.
 _NO_BEARING = (
     *("margin", "fail_if_", "slo", "max_error_rate", "quality", "max_kl"),
@@ -83,7 +82,7 @@ def snapshot(run: Run, path: Path) -> Snapshot:
         label=_text(environment.get("label")),
         commit=_text(environment.get("commit")),
         command=experiment.command,
-        work={key: value for key, value in _work(experiment).items() if value != WORK_OPTIONS[key]},
+        work={key: value for key, value in experiment.traffic.items() if value != WORK_OPTIONS[key]},
         machine=environment,
         variants=variants,
         failures=failures,
@@ -101,10 +100,6 @@ def followed(command: CommandName, case: Case) -> list[Metric]:
 def canonical(value: Any) -> str:
     """Spell a setting's value so that equal values are equal texts."""
     return json.dumps(value, sort_keys=True)
-
-
-def _work(experiment: Experiment) -> dict[str, Any]:
-    return {key: value for key, value in experiment.work.items() if key not in _TRIAL_SIZES}
 
 
 def _text(value: Any) -> str | None:
@@ -126,14 +121,14 @@ def _variant(run: Run, variant: Variant) -> VariantSnapshot:
     options = {
         flag_name(key): "a cluster" if key == "ray" and value else value  # Its address has no bearing.
         for key, value in (run.experiment.options | asdict(run.budget)).items()
-        if key not in _work(run.experiment) and not key.startswith(_NO_BEARING)
+        if key not in run.experiment.traffic and not key.startswith(_NO_BEARING)
     }
     readings = {
         case: found
         for case in run.experiment.cases
         if (trials := run.trials(variant.name, case))
         and not row_failure(run, variant.name, case)
-        and (found := _readings(run.experiment.command, trials, loaded))
+        and (found := _readings(run.experiment.command, trials, loaded, work_done(run, variant.name, case)))
     }
     return VariantSnapshot(
         model=str(settings.get("model", "")).rstrip("/").rpartition("/")[2],
@@ -154,12 +149,14 @@ def _machine_facts(environment: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _readings(command: CommandName, trials: list[Trial], loaded: Loaded) -> dict[str, Reading]:
+def _readings(command: CommandName, trials: list[Trial], loaded: Loaded, work: Work) -> dict[str, Reading]:
     case, readings = trials[0].case, {}
     phases = "overlapping phases" if (case.batch_size or 1) > 1 and mixes_phases(trials[:1]) else "separate phases"
     for metric in followed(command, case):
         if found := [value for value in values(metric.name, trials) if 0 < value < float("inf")]:
             kind = loaded.memory_kind if metric.name == MEMORY else metric.phase and phases
+            if deviating := [amount for amount in dependencies(metric, case) if work.deviates_in(amount)]:
+                kind = f"{kind}, deviating in {', '.join(deviating)}"
             readings[metric.name] = Reading(median(found), len(found), _scatter(found), kind)
     return readings
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from math import ceil, isclose
 from statistics import median
 
+from tokenpace.metrics.deviations import Kind
 from tokenpace.metrics.formulas import arrivals, completed, decode_seconds, prefill_seconds, total_s
 from tokenpace.metrics.table import METRICS, Metric, judged
-from tokenpace.records import CommandName, Trial
+from tokenpace.records import Case, CommandName, Trial
 
 _MOST_UNEQUAL = 0.05  # between the sizes of two open loops' trials
 _MOST_OVERLAP = 1.1  # of the two phases' times together, over the trial's duration
@@ -23,6 +24,13 @@ def comparable(command: CommandName, first: Sequence[Trial], second: Sequence[Tr
     if METRICS["tokenize_tps"] in metrics and _prompt_lengths(first[0]) != _prompt_lengths(second[0]):
         return [METRICS["tokenize_mb_per_s"]]  # cutting the same text into more tokens is not being faster
     return metrics
+
+
+def dependencies(metric: Metric, case: Case) -> tuple[Kind, ...]:
+    """Return the amounts of work that a metric depends on in this case."""
+    # Where requests share a server they wait for each other's answers, so shorter answers bring first tokens sooner.
+    are_queued = metric.phase == "prefill" and bool(case.rate or case.speed or (case.concurrency or 1) > 1)
+    return (*metric.depends_on, "generated_tokens") if are_queued else metric.depends_on
 
 
 def phases_differ(first: Sequence[Trial], second: Sequence[Trial]) -> bool:

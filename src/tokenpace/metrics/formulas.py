@@ -10,6 +10,8 @@ from tokenpace.records import Trace, Trial
 
 Floats = NDArray[np.float64]
 
+_NEGLIGIBLE_SHARING = 0.1  # of the prompts' tokens
+
 
 def _sent(trial: Trial) -> Requests:
     """Return all of a trial's requests. They are kept with it, so that its formulas share their columns."""
@@ -70,9 +72,21 @@ def _rate(amount: float, seconds: float | None) -> float | None:
 
 
 def prefill_tps(trial: Trial) -> float | None:
-    """Return prompt tokens per second of prefill."""
+    """Return the prompt tokens that were computed, per second of prefill.
+
+    It is unknown if the prompts share much of their text, and the server does not say what its cache hit.
+    """
     traces = _streamed(trial)
-    return _rate(traces.prompt_tokens.sum(), prefill_seconds(traces))
+    may_be_cached = np.nansum(traces.shared_tokens) > _NEGLIGIBLE_SHARING * traces.prompt_tokens.sum()
+    if may_be_cached and np.isnan(traces.cached_tokens).all():
+        return None
+    return _rate(computed_tokens(traces).sum(), prefill_seconds(traces))
+
+
+def computed_tokens(requests: Requests) -> Floats:
+    """Return how many of each prompt's tokens did not come from the server's cache."""
+    computed: Floats = np.maximum(0, requests.prompt_tokens - np.nan_to_num(requests.cached_tokens))
+    return computed
 
 
 def decode_tps(trial: Trial) -> float | None:

@@ -8,21 +8,27 @@ from math import ceil, floor, isfinite, log
 import numpy as np
 from scipy.special import bdtrc
 
+from tokenpace.metrics.deviations import work_done
 from tokenpace.metrics.failures import failed_requests, row_failure
-from tokenpace.metrics.formulas import Floats, finished
+from tokenpace.metrics.formulas import Floats, arrivals, finished
 from tokenpace.metrics.requests import Requests
+from tokenpace.metrics.saturation import is_out_of_cpu, is_saturated
 from tokenpace.metrics.steady import is_overloaded, steady_state
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case, Experiment, Run, Trace, Trial
 
 # What a level can break, beside the limits themselves.
 ERRORS, QUEUE_GROWING, NOT_STEADY = "errors", "queue_growing", "not_steady"
+CLIENT, TOO_FEW_USERS = "client", "too_few_users"
+NOT_APPLIED = (CLIENT, TOO_FEW_USERS)  # The server was not under the load that the level names.
+INCONCLUSIVE = (NOT_STEADY, *NOT_APPLIED)  # The server may well hold a level that missed for these reasons.
 EVERY_LIMIT = "every limit"  # the key under which requests that missed any limit on each request are counted
 
 _DOUBT = 0.05  # the greatest chance that a sure judgement is luck
 _LEAST_HOPELESS_MISSES = 8
 _LOOK_AHEAD = 4  # times the requests so far
 _ROUNDING = 1e-9
+_LAGS_A_REQUEST = 2  # The client's event loop can delay the sending of a request, and then the reading of a token.
 
 
 @dataclass(frozen=True)
@@ -63,11 +69,20 @@ class Slo:
         """
         return ceil(log(_DOUBT) / log(1 - min(0.99, max(0.001, min(self.allowed().values())))))
 
-    def misses(self, traces: Sequence[Trace]) -> Counter[str]:
-        """Count the requests that missed each limit. A failed request misses them all."""
-        missed = {name: _seconds(Requests.of(traces), name) > limit for name, limit in self.limits.items()}
+    def misses(self, traces: Sequence[Trace], grace: float = 0) -> Counter[str]:
+        """Count the requests that missed each limit, given `grace` seconds more. A failed request misses them all."""
+        requests = Requests.of(traces)
+        for_each_token = grace and grace / np.maximum(1, requests.decoded_tokens)
+        missed = {
+            name: _seconds(requests, name) > limit + (for_each_token if name.startswith("tpot") else grace)
+            for name, limit in self.limits.items()
+        }
         missed[EVERY_LIMIT] = np.any([flags for name, flags in missed.items() if "." not in name], axis=0)
         return Counter({name: int(np.count_nonzero(flags)) for name, flags in missed.items()})
+
+    def broken(self, misses: Counter[str], requests: int) -> dict[str, float]:
+        """Return the limits that so many misses break, each with the share of requests that may miss it."""
+        return {name: share for name, share in self.allowed().items() if misses[name] > share * requests + _ROUNDING}
 
     def percentile_ms(self, name: str, trials: Sequence[Trial]) -> float | None:
         """The latency that a limit such as "ttft.p90" is held against, or None if the request at that rank has none.
@@ -96,11 +111,16 @@ class Slo:
 class Judgement:
     """How one row did against the limits."""
 
-    limited_by: str | None  # the limit that it broke, or ERRORS, QUEUE_GROWING or NOT_STEADY
+    limited_by: str | None  # the limit that it broke, or ERRORS, QUEUE_GROWING or one of INCONCLUSIVE
     is_sure: bool  # It had enough requests for this not to be luck.
     requests: int
     within: dict[str, float]  # the share of requests that were within each limit
     held_back: int = 0  # If it broke a limit on TPOT, how many answers had none, being buffered or hidden.
+    deviates: bool = False  # It met the limits, but on other work than was planned.
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.is_sure and not self.deviates
 
     @property
     def is_met(self) -> bool:
@@ -119,12 +139,13 @@ def judge(run: Run, variant: str, case: Case) -> Judgement | None:
     if row_failure(run, variant, case):
         sent = sum(len(finished(trial)) for trial in trials)
         return Judgement(ERRORS, _has_too_many_errors(run, variant, case, sent), sent, within)
-    broken = {name: share for name, share in slo.allowed().items() if misses[name] > share * requests + _ROUNDING}
-    if broken:
+    if broken := slo.broken(misses, requests):
         # The chance of so many misses from a server that just meets the limit.
         luck = {name: float(bdtrc(misses[name] - 1, requests, share)) for name, share in broken.items()}
         worst = min(luck, key=luck.__getitem__)
         is_sure = luck[worst] < _DOUBT or requests >= slo.requests_needed()
+        if _may_be_the_client(trials, slo, requests):
+            return Judgement(CLIENT, is_sure, requests, within)
         if worst == EVERY_LIMIT:
             worst = max((name for name in slo.limits if "." not in name), key=misses.__getitem__)
         judged = (Requests.of(slo.judged(trial)) for trial in trials if worst.startswith("tpot"))
@@ -132,9 +153,28 @@ def judge(run: Run, variant: str, case: Case) -> Judgement | None:
         return Judgement(worst, is_sure, requests, within, held_back)
     problem = _load_problem(trials)
     if problem and not (problem == NOT_STEADY and run.header.format == 1):  # Its trials were never sized for that.
-        return Judgement(problem, False, requests, within)
+        is_client = problem == QUEUE_GROWING and any(map(is_out_of_cpu, trials))
+        return Judgement(CLIENT if is_client else problem, False, requests, within)
+    work = work_done(run, variant, case)
+    if work.deviates_in("concurrency"):
+        was_refused = any("backoff_s" in trial.readings for trial in trials)
+        is_client = len(arrivals(trials[-1])) >= case.level and not was_refused
+        return Judgement(CLIENT if is_client else TOO_FEW_USERS, True, requests, within)
     is_whole = not trials[0].partial  # The requests that a trial never finished may have been the slow ones.
-    return Judgement(None, is_whole and requests >= slo.requests_needed(), requests, within)
+    is_sure = is_whole and requests >= slo.requests_needed()
+    return Judgement(None, is_sure, requests, within, deviates=bool(work.deviations))
+
+
+def _may_be_the_client(trials: Sequence[Trial], slo: Slo, requests: int) -> bool:
+    """Return whether a row may have missed its limits only because the client fell behind."""
+    if not any(map(is_saturated, trials)):
+        return False
+    misses = Counter[str]()
+    for trial in trials:
+        # A client that is out of CPU leaves data unread in its sockets, so its timers do not show how late it is.
+        grace = trial.cost_s if is_out_of_cpu(trial) else _LAGS_A_REQUEST * trial.readings.get("client_lag_p99_s", 0)
+        misses += slo.misses(slo.judged(trial), grace)
+    return not slo.broken(misses, requests)
 
 
 def _has_too_many_errors(run: Run, variant: str, case: Case, sent: int) -> bool:

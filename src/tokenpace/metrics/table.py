@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenpace.metrics import formulas
+from tokenpace.metrics.deviations import Kind
 from tokenpace.metrics.requests import Requests
 from tokenpace.records import CommandName, Trial
 
@@ -12,6 +13,10 @@ _RUN: Commands = ("run", "profile", "tune")
 _LOAD: Commands = ("load",)
 _TOKENIZE: Commands = ("tokenize",)
 _GENERATING = _RUN + _LOAD
+# The amounts of work that a figure depends on. Decoding tolerates answers that end at different places.
+_DECODING: tuple[Kind, ...] = ("prompt_tokens", "concurrency", "batch_size", "rows")
+_FIRST_TOKEN: tuple[Kind, ...] = (*_DECODING, "cached_tokens")
+WHOLE_REQUESTS: tuple[Kind, ...] = (*_FIRST_TOKEN, "generated_tokens")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Metric:
     column_in: Commands = ()  # these show it in their main table
     judged_by: Commands = ()  # these give it verdicts, and stop on its precision
     phase: str | None = None  # "prefill" or "decode", if it times only that part of a request
+    depends_on: tuple[Kind, ...] = ()  # Two rows that differ in one of these amounts get no verdict on it.
     charted_against: tuple[str, ...] = ()  # sizes of a case
     steady_form_of: str | None = None  # the metric that it stands in for, where a trial has a steady part
 
@@ -37,20 +43,20 @@ class Metric:
 _TABLE = (
     Metric(
         "prefill_tps", "prefill", "tok/s",
-        "prompt tokens, over the time that some request was waiting for its first token",
+        "prompt tokens that were computed, over the time that some request was waiting for its first token",
         _GENERATING, per_trial=formulas.prefill_tps, column_in=_RUN, judged_by=_GENERATING,
-        phase="prefill", charted_against=("batch_size", "prompt_tokens"),
+        phase="prefill", depends_on=(*_FIRST_TOKEN, "computed_tokens"), charted_against=("batch_size", "prompt_tokens"),
     ),
     Metric(
         "decode_tps", "decode", "tok/s",
         "tokens after the first, over the time that some request was decoding; for the whole batch",
         _GENERATING, per_trial=formulas.decode_tps, column_in=_RUN, judged_by=_GENERATING,
-        phase="decode", charted_against=("batch_size", "prompt_tokens", "generation_tokens"),
+        phase="decode", depends_on=_DECODING, charted_against=("batch_size", "prompt_tokens", "generation_tokens"),
     ),
     Metric(
         "output_tps", "output", "tok/s", "generated tokens, over the trial's duration",
         _GENERATING, per_trial=formulas.per_second(lambda requests: requests.generated_tokens.sum()),
-        column_in=_GENERATING, judged_by=_GENERATING,
+        column_in=_GENERATING, judged_by=_GENERATING, depends_on=WHOLE_REQUESTS,
         charted_against=("batch_size", "prompt_tokens", "concurrency", "rate"),
     ),
     Metric(
@@ -75,12 +81,12 @@ _TABLE = (
     Metric(
         "ttft_ms", "TTFT", "ms", "from a request's start to its first token",
         _GENERATING, per_request=formulas.ttft, lower_is_better=True, column_in=_GENERATING, judged_by=_LOAD,
-        phase="prefill",
+        phase="prefill", depends_on=_FIRST_TOKEN,
     ),
     Metric(
         "tpot_ms", "TPOT", "ms", "from a request's first token to its last, over the tokens after the first",
         _GENERATING, per_request=formulas.tpot, lower_is_better=True, column_in=_LOAD, judged_by=_LOAD,
-        phase="decode",
+        phase="decode", depends_on=_DECODING,
     ),
     Metric(
         "itl_ms", "ITL", "ms", "the gaps between a request's tokens",

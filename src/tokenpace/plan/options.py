@@ -42,6 +42,7 @@ GROUPS = (  # the sections of --help
 CASES, TRAFFIC, PROMPTS, SETTINGS, METHOD, GATE, OUTPUT = GROUPS
 SWITCH = ""  # the metavar of a flag that takes no value
 BUILT_IN = "built-in"  # what --quality is with no file
+NO_SALT = "none"
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ class Plan(Gate):
     cold_starts: Annotated[bool, Flag(METHOD, SWITCH, "Start each worker anew, with its imports; never fork.")] = False
 
     output: Annotated[Path | None, Flag(
-        OUTPUT, "FILE", "The results file. Default: a new one in tokenpace-results/.", ("-o",))] = None
+        OUTPUT, "FILE", "A report if it ends in .html, .md, .csv or .json; else the results file.", ("-o",))] = None
     label: Annotated[str | None, Flag(OUTPUT, "TEXT", "A name for this run, which `tokenpace history` shows.")] = None
     resume: Annotated[bool, Flag(
         OUTPUT, SWITCH, "Measure what the results file lacks; a larger -n or --max-time adds trials.")] = False
@@ -217,6 +218,7 @@ class RunPlan(LocalPlan, GeneratingPlan):
     ranks: Annotated[Any, Setting(SETTINGS, "N", "Shard the model over so many processes, by tensors.")] = None
     pipeline: Annotated[Any, Setting(SETTINGS, SWITCH, "Shard it by layers instead.")] = None
 
+    corpus: Literal["built-in"] | None = None  # Synthetic prompts are cut from real text. Speculation sets it.
     no_limits: Annotated[bool, Flag(METHOD, SWITCH, "Do not measure the device's limits; give no roofline.")] = False
     ray: Annotated[str | None, Field(min_length=1), Flag(
         METHOD, "ADDRESS", "Measure on the nodes or GPUs of a running Ray cluster: HOST:PORT, or auto.")] = None
@@ -272,11 +274,14 @@ class LoadPlan(GeneratingPlan):
     url: Annotated[Any, Setting(SETTINGS, "URL", "The server.")] = None
     endpoint: Annotated[Any, Setting(SETTINGS, "chat|completions", "The endpoint. Default: chat.")] = None
     api_key_env: Annotated[str | None, Flag(
-        SETTINGS, "NAME", "The variable that holds the key. Default: OPENAI_API_KEY.")] = None
+        SETTINGS, "NAME", "The key's variable. Default: OPENAI_API_KEY, for OpenAI, Azure and loopback only.")] = None
     header: Annotated[Headers, Flag(SETTINGS, "'NAME: VALUE'", "A header for every request.", repeats=True)] = {}
 
     warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed requests before each case.")] = 1
-    seed: Annotated[int, Flag(METHOD, "N", "Fixes the prompts, which are otherwise new in each run.")] = 0
+    seed: Annotated[int, Flag(METHOD, "N", "Seeds the lengths, the arrivals and the order of trials.")] = 0
+    salt: Annotated[str | None, Field(min_length=1), Flag(
+        METHOD, "TEXT|none", "Keeps prompts out of the server's cache. Default: new in each run. none repeats them.")
+    ] = None
     timeout: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "A request that takes longer has failed.")] = 600
     clients: Annotated[Size, Flag(METHOD, "N", "Send the load from so many processes; each needs a core.")] = 1
     ray: Annotated[str | None, Field(min_length=1), Flag(

@@ -5,7 +5,9 @@ from math import sqrt
 from typing import Literal
 
 from tokenpace.metrics.failures import failed_requests
-from tokenpace.metrics.slo import Judgement, Slo, judge
+from tokenpace.metrics.formulas import arrivals
+from tokenpace.metrics.saturation import client_count, idle_cores
+from tokenpace.metrics.slo import CLIENT, Judgement, Slo, judge
 from tokenpace.policies.budget import seconds_spent
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
@@ -15,6 +17,7 @@ MAX_SEARCH_SECONDS = 1800
 _CLOSE_ENOUGH = 1.05
 _LOWEST = 1 / 64  # of a rate or speed, against the first that was tried
 _TRIALS_FOR_A_DOUBTFUL_MISS = 3
+_NEARLY_A_CORE = 0.25  # A core counts as free if no more than this share of it was used.
 
 # Why a search ended with no narrow bracket, or without confirming it.
 Shortfall = Literal["max_level", "max_search_time", "lowest_level", "outage", "lost_client"]
@@ -85,6 +88,8 @@ class Search:
         if not probes:
             return self._rounded(min(self.first.level, self.max_level))
         met, missed = bracket(probes)
+        if missed and self.more_clients(missed):
+            return missed
         if missed and not probes[missed].is_sure and self._trials(missed) < _TRIALS_FOR_A_DOUBTFUL_MISS:
             return missed
         if met and self._trials(met) < (self.run.budget.num_trials or 1):
@@ -92,6 +97,23 @@ class Search:
         if new := self._untried_level(met, missed):
             return new
         return met if met and not probes[met].is_sure else None
+
+    @property
+    def clients(self) -> int:
+        """The most clients that a probe has had."""
+        trials = (trial for case in self._cases() for trial in self.run.trials(self.variant, case))
+        return max([self.run.experiment.options.get("clients", 1), *map(client_count, trials)])
+
+    def more_clients(self, level: float) -> int | None:
+        """Return how many clients to try a level with, if its own were the limit and there are cores for more."""
+        case = self.first.at_level(level)
+        trials, found = self.run.trials(self.variant, case), judge(self.run, self.variant, case)
+        if not (trials and found and found.limited_by == CLIENT) or self.run.experiment.options.get("ray"):
+            return None
+        used, free = client_count(trials[-1]), int(idle_cores(trials[-1]) + _NEARLY_A_CORE)
+        most = min(self.run.environment["cores"], case.concurrency or len(arrivals(trials[-1])))
+        wanted = min(max(self.clients, used + min(used, free)), most)
+        return wanted if wanted > used else None
 
     def _untried_level(self, met: float | None, missed: float | None) -> float | None:
         if met and missed:
@@ -131,12 +153,15 @@ def next_step(run: Run, one_at_a_time: bool = False) -> Step | None:
             if search.seconds < search.max_seconds and (level := search.next_level()):
                 round = Round(0, 1, 0, alone=search.variant if one_at_a_time else None)
                 step = step_for(run, [search.variant], first.at_level(level), round)
-                return replace(step, must_meet=Slo.of(run.experiment), title=_title(search, level))
+                more, slo, title = search.more_clients(level), Slo.of(run.experiment), _title(search, level)
+                return replace(step, must_meet=slo, clients=more or search.clients, afresh=bool(more), title=title)
     return None
 
 
 def _title(search: Search, level: float) -> str:
     probes, name = search.probes(), f"{search.variant}: " if len(search.run.experiment.names) > 1 else ""
     action = "Confirming" if level in probes else f"Probe {len(probes) + 1}:"
+    if more := search.more_clients(level):
+        action = f"The client was the limit. Trying {more} clients at"
     spent = f"{search.seconds:,.0f} of {search.max_seconds:,g} s used"
     return f"{name}{action} {search.first.level_kind} {level:,.10g} (at most {search.max_level:,.10g}; {spent})"

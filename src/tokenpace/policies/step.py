@@ -32,6 +32,8 @@ class Step:
     prefill_only: bool = False  # each request stops at its first token
     must_meet: Slo | None = None  # A load test that has clearly missed these limits ends early.
     brief_warm_up: bool = False  # A few tokens will do.
+    clients: int | None = None  # how many processes send a load test's requests, if not as many as the plan says
+    afresh: bool = False  # The rows' earlier trials no longer count.
     title: str | None = None  # what the user is told, if not the case's number
 
     @property

@@ -13,7 +13,9 @@ CommandName = Literal["run", "tokenize", "load", "profile", "tune"]
 WORK_OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("dataset_digest", "samples", "requests", "duration", "trace_digest", "shared_prefix", "turns")),
     **{"chat": False, "template_arg": {}, "ignore_eos": False, "arrivals": "poisson", "prefixes": 1, "think_time": 0},
+    "corpus": None,
 }
+_TRIAL_SIZES = ("requests", "duration")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Experiment:
     def work(self) -> dict[str, Any]:
         """The options that must agree for the same case of two runs to be the same work."""
         return {key: self.options.get(key, idle) for key, idle in WORK_OPTIONS.items()}
+
+    @property
+    def traffic(self) -> dict[str, Any]:
+        """The options that say what the requests are, without those that only say how many a trial has."""
+        return {key: value for key, value in self.work.items() if key not in _TRIAL_SIZES}
 
     @cached_property
     def case_numbers(self) -> dict[Case, int]:

@@ -86,6 +86,7 @@ class Request:
     # What a user goes on to say, each time after the server's answer. None if this is not a conversation.
     later_turns: "tuple[Request, ...] | None" = None
     line: int | None = None  # in a trace's file
+    shared_fraction: float | None = None  # of a data set's row, the part of its text that begins another row too
 
     @property
     def ids(self) -> list[int]:
@@ -139,6 +140,7 @@ class Job:
     think_time: float = 0.0  # how long a user waits after each answer
     stagger: float = 0.0  # in a closed loop, the seconds over which the users' first requests are spread
     deal: Deal | None = None  # set if several clients share it
+    salt_tokens: int = 0  # the most that were put before each prompt to keep it out of the server's cache
 
     def cut_to(self, max_tokens: int) -> "Job":
         """This job with no answer longer than so many tokens."""

@@ -2,12 +2,12 @@
 
 from tokenpace.commands import COMMANDS
 from tokenpace.report import quality, tables
-from tokenpace.report.answers import capacity, change, cost, load, profile, speculation, speed, winner
+from tokenpace.report.answers import capacity, change, cost, load, profile, real_work, speculation, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
 from tokenpace.report.short_names import with_short_names
 from tokenpace.report.tables import ranked
 from tokenpace.summary.capacity import unmeasured_rows
-from tokenpace.summary.schema import Figures
+from tokenpace.summary.schema import Figures, not_comparable
 
 
 def answer(figures: Figures) -> Section:
@@ -18,8 +18,11 @@ def answer(figures: Figures) -> Section:
     if failed == len(rows):
         return [Paragraph("Nothing was measured." if not rows else "No result: every row failed.", "bad")]
     failures = [Paragraph(f"{failed:,} of {len(rows):,} rows failed.", "bad")] if failed else []
-    speeds = quality.with_reading(_speeds(figures), figures)
-    return [*capacity.service_levels(figures), *speeds, *speculation.answer(figures), *cost.answer(figures), *failures]
+    levels, refusals, speeds = capacity.service_levels(figures), real_work.refusals(figures), _speeds(figures)
+    if not (levels or refusals):  # Those state the real work themselves.
+        speeds = real_work.with_real_work(speeds, figures)
+    speeds = quality.with_reading([*refusals, *speeds], figures)
+    return [*levels, *speeds, *speculation.answer(figures), *cost.answer(figures), *failures]
 
 
 def _speeds(figures: Figures) -> Section:
@@ -29,6 +32,8 @@ def _speeds(figures: Figures) -> Section:
         return change.answer(figures)
     if any(len(ranking["order"]) > 1 for ranking in figures["rankings"]):
         return winner.answer(figures)
+    if not_comparable(figures):  # To name the highest speed would be to rank them after all.
+        return []
     return load.answer(figures) if COMMANDS[figures["command"]].measures_a_server else speed.answer(figures)
 
 

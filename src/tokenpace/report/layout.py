@@ -12,7 +12,7 @@ from tokenpace.report.numbers import number
 from tokenpace.report.short_names import with_short_names
 from tokenpace.report.tables import profile, ranked, traffic
 from tokenpace.summary.roofline import BOUNDS
-from tokenpace.summary.schema import Figures, Row
+from tokenpace.summary.schema import Figures, Row, with_speedups
 from tokenpace.summary.sentences import case_text, crossovers, lower_first
 
 _ABOUT_LIMITS = ("disturbed_limits", "no_limits")
@@ -137,7 +137,7 @@ def row_notes(figures: Figures) -> Section:
 
 def speedups(figures: Figures) -> Section:
     """Every metric's speedup and verdict, and how they were measured."""
-    if not (comparisons := figures["comparisons"]):
+    if not (comparisons := with_speedups(figures)):
         return []
     baselines = " or ".join(dict.fromkeys(one["baseline"] for one in comparisons))
     title = Paragraph(f"Against {baselines} (above 1 is faster)", "title")
@@ -149,7 +149,7 @@ def verdicts(figures: Figures) -> Section:
     """Each variant's memory and outputs against its baseline's, and every crossover in any metric."""
     pairs = dict.fromkeys((one["variant"], one["baseline"]) for one in figures["findings"])
     costs = [f"{pair[0]} {text}." for pair in pairs if (text := memory_and_outputs(figures, *pair))]
-    return list(map(Paragraph, costs + crossovers(figures["comparisons"])))
+    return list(map(Paragraph, costs + crossovers(with_speedups(figures))))
 
 
 def gate(figures: Figures) -> Section:

@@ -67,7 +67,10 @@ def _table(columns: list[Column]) -> RichTable:
     )
     for one in columns:
         drawn.add_column(
-            Text(one.title), justify="left" if one.is_text else "right", no_wrap=not one.is_text, overflow="fold"
+            Text("\n".join(map(printable, one.title.split("\n")))),
+            justify="left" if one.is_text else "right",
+            no_wrap=not one.is_text,
+            overflow="fold",
         )
     for row in Table(columns).rows():
         drawn.add_row(*(Text(cell, _VERDICT_STYLES.get(cell, "")) for cell in row))

@@ -14,7 +14,7 @@ from tokenpace.report.heading import heading, short_heading
 from tokenpace.report.numbers import NOTHING, rough, size, two_digits, with_interval
 from tokenpace.summary import prices
 from tokenpace.summary.quality import kl_text, nats
-from tokenpace.summary.schema import Figures
+from tokenpace.summary.schema import Figures, with_speedups
 from tokenpace.summary.schema.tuning import STOPPED_FIRST, Candidate, Tuning
 from tokenpace.summary.sentences import is_vague, listed, ratio
 
@@ -80,7 +80,7 @@ def _winner(tuning: Tuning, best: str) -> tuple[str, list[str]]:
 
 def _slower_phase(figures: Figures, tuning: Tuning) -> list[str]:
     """Name any phase in which the winner is slower than the baseline, though it is faster by the goal."""
-    slower = clear_phases(figures["comparisons"], ["slower"], set()) if tuning["verdict"] == "faster" else []
+    slower = clear_phases(with_speedups(figures), ["slower"], set()) if tuning["verdict"] == "faster" else []
     return [f"But it has {listed(slower)}, so other lengths may have another winner."] if slower else []
 
 
@@ -91,7 +91,9 @@ def _baseline_stands(tuning: Tuning) -> tuple[str, list[str]]:
     title = f"Nothing {'was shown to beat' if is_open else 'beats'} the baseline, {baseline}."
     if not finalist:
         return title, []
-    speedup = _named(tuning, finalist)["speedup"]
+    if (closest := _named(tuning, finalist))["outcome"] == "incomparable":
+        return title, [f"{finalist} cannot be compared with it, as {closest['reason']}: add --ignore-eos."]
+    speedup = closest["speedup"]
     if not speedup or is_vague(speedup):
         return title, [f"{finalist} may be faster, but had too few fresh trials to tell: {_MORE_TIME}."]
     advice = [f"To settle that, {_MORE_TIME} and --max-time."] if tuning["verdict"] == "unclear" else []

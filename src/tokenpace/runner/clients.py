@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+from tokenpace.client.loopback import is_loopback
 from tokenpace.cluster.handle import Cluster
 from tokenpace.errors import InputError
 from tokenpace.plan.options import LoadPlan, Plan
@@ -25,6 +25,12 @@ class Clients:
         self._count, self._address = (plan.clients, plan.ray) if isinstance(plan, LoadPlan) else (1, None)
         self._variants, self._log = variants, log
         self._cluster: Cluster | None = None
+        self._counts = {variant.name: self._count for variant in variants}
+
+    def resize(self, variant: str, count: int) -> bool:
+        """Give a variant so many clients from its next start on, and return whether that is a change."""
+        before, self._counts[variant] = self._counts[variant], count
+        return before != count
 
     def join_cluster(self, display: Display) -> None:
         """Join any cluster and check its nodes, so that what is wrong with it is found before a server is touched."""
@@ -41,12 +47,13 @@ class Clients:
 
     def start(self, variant: str, settings: Settings) -> dict[Rank, str | None]:
         """Start a variant's clients, if it has any, and ask each to load. Each comes with its host, or None here."""
-        names = [f"client {number + 1} of {self._count}" for number in range(self._count)]
+        count = self._counts[variant]
+        names = [f"client {number + 1} of {count}" for number in range(count)]
         clients: dict[Rank, str | None] = {}
         if self._cluster:
             for place, node in enumerate(self._cluster.nodes(self._count, len(self._variants))):
                 clients[self._cluster.start(place, settings, f"{names[place]} on {node.address}")] = node.id
-        elif self._count > 1:
+        elif count > 1:
             clients = {Process(partial(spawn_anew, settings), self._log, name): None for name in names}
         for client in clients:
             client.ask(Load(variant, engine=CLIENT_ENGINE))
@@ -59,7 +66,7 @@ class Clients:
 
 def _is_on_loopback(settings: Settings) -> bool:
     url = settings.get("url", "")
-    with suppress(ValueError):  # It is a name, or a bad URL, of which the engine will say more.
+    with suppress(ValueError):  # It is a bad URL, of which the engine will say more.
         host = urlsplit(url if "://" in url else f"//{url}").hostname or ""
-        return "launch" in settings or host == "localhost" or ip_address(host).is_loopback or host in ("0.0.0.0", "::")
+        return "launch" in settings or is_loopback(host)
     return False

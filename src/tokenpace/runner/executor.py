@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from tokenpace import pauses
 from tokenpace.commands import COMMANDS
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.metrics.failures import failures_text, was_only_refused
 from tokenpace.metrics.values import of_trial
 from tokenpace.plan.options import Plan
 from tokenpace.policies.step import Inspection, Round, Step
-from tokenpace.records import Case, Compilation, Failure, Job, Run, Trial, WarmUp, notice
+from tokenpace.records import Case, Compilation, Failure, Job, Retry, Run, Trial, WarmUp, notice
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner.display import Display
@@ -73,10 +74,22 @@ class Executor:
             if isinstance(step, Inspection):
                 if self._load(step):
                     self._inspectors[step.task](self, step)
-            elif self._load(step) and self.warm(step):
+                return
+            self._prepare(step)
+            if self._load(step) and self.warm(step):
                 (self._run_interleaved if step.turns else self._run_in_order)(step)
         except _DoNotFitTogether:
             self.results.add(notice("alternating"))
+        except pauses.SpannedPause:
+            pass  # The policy asks again for what the step still lacks.
+
+    def _prepare(self, step: Step) -> None:
+        """Give a step's variants the number of clients that it asks for, and drop any trials that it replaces."""
+        for name in step.variants:
+            if step.clients and self.pool.clients.resize(name, step.clients):
+                self.pool.stop(name)
+            if step.afresh:
+                self.results.add(Retry(name, step.case))
 
     def _load(self, step: Step | Inspection) -> bool:
         """Load all the step's workers, so that no loading comes between its trials. False if one failed."""

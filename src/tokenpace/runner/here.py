@@ -8,9 +8,10 @@ from tokenpace.commands import COMMANDS
 from tokenpace.hardware import disturbances
 from tokenpace.plan import grid
 from tokenpace.plan.candidates import with_candidates
-from tokenpace.plan.options import Plan
+from tokenpace.plan.options import BUILT_IN, Plan, RunPlan
 from tokenpace.plan.tuning import RacePlan, TunePlan
 from tokenpace.records import Case, End, Notice, Run, Variant
+from tokenpace.records.speculation import speculative_setting
 from tokenpace.results.writing import Results
 from tokenpace.runner import profiling, scoring, screening
 from tokenpace.runner.display import Display
@@ -30,10 +31,16 @@ class Here:
         self._display = display
 
     def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
-        if isinstance(plan, TunePlan):
-            return with_candidates(plan, self._display.stage)
         launcher = self._placement.launcher
-        return plan, grid.variants(plan, launcher.defaults if launcher else {})
+        if isinstance(plan, TunePlan):
+            plan, variants = with_candidates(plan, self._display.stage)
+        else:
+            variants = grid.variants(plan, launcher.defaults if launcher else {})
+        # After random tokens a model writes nonsense or repeats itself, and drafts are accepted as they never would be.
+        speculates = any(speculative_setting(variant.settings) for variant in variants)
+        if isinstance(plan, RunPlan) and speculates and not plan.dataset:
+            plan = plan.model_copy(update={"corpus": BUILT_IN})
+        return plan, variants
 
     def check(self, plan: Plan, variants: list[Variant], cases: list[Case]) -> None:
         for variant in variants:

@@ -14,12 +14,13 @@ from tokenpace.records import Case, CommandName, Notice, Run, first_few, notice
 from tokenpace.stats.multiplicity import shared_alpha
 from tokenpace.stats.speedups import Speedup, unpaired
 from tokenpace.summary import capacity
-from tokenpace.summary.comparisons import Estimator, VariantResults, add_comparisons
+from tokenpace.summary.comparisons import Estimator, add_comparisons
 from tokenpace.summary.gate import add_gate, has_gate, joined
 from tokenpace.summary.names import named
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures, MetricValue, Row
 from tokenpace.summary.single import describe, paired_speedups, step_notices, summarize
+from tokenpace.summary.variant_results import VariantResults
 
 # Facts of the environment that change by themselves, or are compared as a variant's settings.
 _INCIDENTAL = ("date", "label", "commit", "load_average", "threads", "libraries", "cpu_cache_bytes")
@@ -142,7 +143,7 @@ def _compare_capacities(
         levels = [one for one in analysis.figures["service_levels"] if one["variant"] in labels]
         if len({repr([one["limits"], one["target"]]) for one in levels}) > 1:
             raise InputError("these runs have different SLOs, so the loads that they hold cannot be compared")
-        capacity.add_ratios(levels, baseline.label)
+        capacity.add_ratios(levels, baseline, variant)
         analysis.notices += _changes(baseline.label, variant.label, _setup(baseline), _setup(variant))
 
 

@@ -1,14 +1,19 @@
 """The highest load at which each variant met the SLO."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from tokenpace.metrics.slo import NOT_STEADY, Judgement, Slo, judge
+from tokenpace.metrics.deviations import unequal_amounts
+from tokenpace.metrics.slo import INCONCLUSIVE, Judgement, Slo, judge
+from tokenpace.metrics.table import WHOLE_REQUESTS
 from tokenpace.policies.search import Search, bracket
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Figure
 from tokenpace.summary import prices
+from tokenpace.summary.deviations import difference_text
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.schema.traffic import SearchResult, ServiceLevel
+from tokenpace.summary.variant_results import VariantResults, other_traffic
 
 
 def service_levels(run: Run, rows: Sequence[Row]) -> list[ServiceLevel]:
@@ -45,12 +50,25 @@ def unmeasured_rows(figures: Figures) -> list[Row]:
     return [row for row in figures["rows"] if row["status"] != "ok" and not any(is_above(row, one) for one in answers)]
 
 
-def add_ratios(levels: list[ServiceLevel], baseline: str) -> None:
-    """Say how much each variant holds against the baseline."""
-    own = {(level["kind"], str(level["case"])): level for level in levels if level["variant"] == baseline}
+def add_ratios(levels: list[ServiceLevel], baseline: VariantResults, variant: VariantResults) -> None:
+    """Say how much a variant holds against the baseline or, if the two did different work, why that is unknown."""
+    own = {(level["kind"], str(level["case"])): level for level in levels if level["variant"] == baseline.label}
     for level in levels:
-        if level["variant"] != baseline and (other := own.get((level["kind"], str(level["case"])))):
-            level["baseline"], level["ratio"] = baseline, _ratio(level, other)
+        if level["variant"] != variant.label or not (other := own.get((level["kind"], str(level["case"])))):
+            continue
+        level["baseline"] = baseline.label
+        if level["highest"] and other["highest"]:
+            works = baseline.work(_highest_case(other)), variant.work(_highest_case(level))
+            unequal = unequal_amounts(*works, WHOLE_REQUESTS)
+            level["reason"] = other_traffic(baseline, variant) or (
+                difference_text(unequal, *works) if unequal else None
+            )
+        level["ratio"] = None if level["reason"] else _ratio(level, other)
+
+
+def _highest_case(level: ServiceLevel) -> Case:
+    sizes: dict[str, Any] = level["case"] | {level["kind"]: level["highest"]}
+    return Case(**sizes)
 
 
 def _service_level(run: Run, slo: Slo, variant: str, cases: list[Case]) -> ServiceLevel | None:
@@ -73,12 +91,13 @@ def _service_level(run: Run, slo: Slo, variant: str, cases: list[Case]) -> Servi
         highest=met,
         requests=probes[met].requests if met else None,
         limits=slo.limits,
-        confirmed=bool(met and probes[met].is_sure),
+        confirmed=bool(met and probes[met].is_confirmed),
         requests_needed=slo.requests_needed(),
         lowest_failing=missed,
         limited_by=probes[missed].limited_by if missed else None,
         baseline=None,
         ratio=None,
+        reason=None,
         search=_search_result(search, probes) if search else None,
         dollars_per_million_tokens=None,
     )
@@ -108,5 +127,5 @@ def _ratio(level: ServiceLevel, baseline: ServiceLevel) -> Figure | None:
 
 def _most(level: ServiceLevel) -> float | None:
     """The most that a variant may hold, or None if it was never seen to fail."""
-    missed = None if level["limited_by"] == NOT_STEADY else level["lowest_failing"]
+    missed = None if level["limited_by"] in INCONCLUSIVE else level["lowest_failing"]
     return missed - 1 if missed and level["kind"] == "concurrency" else missed

@@ -1,37 +1,16 @@
 """Each variant against its baseline, case by case."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from statistics import median
 
 from tokenpace.commands import COMMANDS
 from tokenpace.metrics.comparable import phases_differ
-from tokenpace.metrics.failures import row_failure
 from tokenpace.metrics.values import values
-from tokenpace.records import Case, Loaded, Notice, Run, Trial, notice
+from tokenpace.records import Case, Notice, notice
 from tokenpace.stats.speedups import Speedup
 from tokenpace.summary import outputs, sentences
-from tokenpace.summary.schema import Analysis, Comparison, Finding
-
-
-@dataclass(frozen=True)
-class VariantResults:
-    """One variant of one run, and its name in the summary."""
-
-    run: Run
-    variant: str
-    label: str
-
-    @property
-    def loaded(self) -> Loaded:
-        return self.run.loaded.get(self.variant) or Loaded({})
-
-    def trials(self, case: Case) -> list[Trial]:
-        return self.run.trials(self.variant, case)
-
-    def was_measured(self, case: Case) -> bool:
-        return bool(self.trials(case)) and not row_failure(self.run, self.variant, case)
-
+from tokenpace.summary.schema import Analysis, Comparison, Finding, NotComparable
+from tokenpace.summary.variant_results import VariantResults, why_not_comparable
 
 # Gives a variant's speedups over the baseline in one case, by metric.
 Estimator = Callable[[VariantResults, VariantResults, Case], dict[str, Speedup]]
@@ -51,11 +30,12 @@ def add_comparisons(
     repeatable = all(outputs.is_repeatable(one.loaded.settings) for one in both)
     one_vocabulary = not cases or len({one.loaded.vocabulary for one in both} - {None}) < 2
     for case in cases:
-        speedups = estimate(baseline, variant, case)
-        found = [comparison(baseline, variant, case, name, one, margin) for name, one in speedups.items()]
-        if not found:
+        if not (speedups := estimate(baseline, variant, case)):
             continue
-        marks = outputs.fingerprints(baseline.trials(case), variant.trials(case))
+        reasons = why_not_comparable(baseline, variant, case)
+        judged = (comparison(baseline, variant, case, name, one, margin) for name, one in speedups.items())
+        found = [_refused(one, reasons[one["metric"]]) if one["metric"] in reasons else one for one in judged]
+        marks = variant.fingerprints(baseline, case)
         all_marks |= marks
         memory = _memory_ratio(baseline, variant, case)
         analysis.figures["comparisons"] += found
@@ -94,6 +74,23 @@ def comparison(
         trials=speedup.trials,
         more_trials=more_trials,
         more_seconds=more_trials and spent * more_trials / speedup.trials,
+    )
+
+
+def _refused(judged: Comparison, reason: str) -> NotComparable:
+    """Return what takes a comparison's place if the two rows did different work."""
+    return NotComparable(
+        baseline=judged["baseline"],
+        variant=judged["variant"],
+        case=judged["case"],
+        metric=judged["metric"],
+        speedup=None,
+        verdict="not_comparable",
+        reason=reason,
+        method=judged["method"],
+        trials=judged["trials"],
+        more_trials=None,
+        more_seconds=None,
     )
 
 

@@ -6,11 +6,19 @@ from typing import Any, TypeVar
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case
 from tokenpace.summary import sentences
-from tokenpace.summary.comparisons import VariantResults
 from tokenpace.summary.quality import doubt_text, excess_text
-from tokenpace.summary.schema import Comparison, Figures, Finding, GateResult
+from tokenpace.summary.schema import (
+    Comparison,
+    Figures,
+    Finding,
+    GateResult,
+    NotComparable,
+    not_comparable,
+    with_speedups,
+)
+from tokenpace.summary.variant_results import VariantResults
 
-T = TypeVar("T", Comparison, Finding)
+T = TypeVar("T", Comparison, NotComparable, Finding)
 
 
 def has_gate(options: Mapping[str, Any]) -> bool:
@@ -32,9 +40,12 @@ def add_gate(
         reasons.append("There is nothing to compare.")
     else:
         reasons += [text for baseline, variant in pairs if variant for text in _uncompared(figures, baseline, variant)]
+    unexcused = [one for one in not_comparable(figures) if not _is_covered_by_phases(one, figures)]
+    for refused in _by_variant(unexcused):
+        reasons.append(_told(refused[0], f"not comparable, as {sentences.fullest_reason(refused)}", refused, varying))
     if slower is not None:
         least_speedup = 1 / (1 + slower)
-        for own in _by_variant(figures["comparisons"]):
+        for own in _by_variant(with_speedups(figures)):
             unsure = [one for one in own if (one["speedup"]["low"] or 0) < least_speedup]
             if too_slow := [one for one in own if _is_too_slow(one, least_speedup)]:
                 reasons.append(_slowdown(too_slow, varying))
@@ -63,6 +74,19 @@ def _by_variant(items: Sequence[T]) -> list[list[T]]:
     for item in items:
         groups.setdefault(item["variant"], []).append(item)
     return list(groups.values())
+
+
+def _is_covered_by_phases(refused: NotComparable, figures: Figures) -> bool:
+    """Return whether a gate can do without a comparison, as neither row deviates and each phase has a verdict.
+
+    That is so where a change in rounding makes a model end its answers at other places.
+    """
+    names, case = (refused["baseline"], refused["variant"]), refused["case"]
+    if any(row["deviations"] for row in figures["rows"] if row["variant"] in names and row["case"] == case):
+        return False
+    own = [one for one in figures["comparisons"] if (one["variant"], one["case"]) == (refused["variant"], case)]
+    phases = {METRICS[one["metric"]].phase for one in own} - {None}
+    return bool(phases) and phases <= {METRICS[one["metric"]].phase for one in own if one["speedup"]}
 
 
 def _is_too_slow(comparison: Comparison, least_speedup: float) -> bool:

@@ -5,10 +5,17 @@ from dataclasses import replace
 from itertools import islice
 from os.path import commonprefix
 
+from scipy.special import bdtrc
+
 from tokenpace.records import MARK_WIDTH, Notice, Settings, Trace, Trial
 from tokenpace.summary.schema import Outputs
 
 Fingerprints = set[tuple[str, str]]
+
+# How often a token may differ when all before it were the same: by rounding at a near tie, and by a fault.
+_ROUNDING_RATE, _FAULT_RATE = 0.2, 0.6
+_DOUBT = 0.05
+_LEAST_COMPARED = 8  # tokens
 
 
 def is_repeatable(settings: Settings) -> bool:
@@ -79,6 +86,19 @@ def agreement(pairs: Fingerprints) -> Outputs | None:
     )
 
 
+def _partings(pairs: Fingerprints) -> tuple[int, int]:
+    """Return how many outputs part, and how many tokens had the chance to be the first that differs."""
+    differing = sum(one != other for one, other in pairs)
+    return differing, differing + sum(map(_agreed, pairs))
+
+
+def part_at_once(pairs: Fingerprints) -> bool:
+    """Return whether outputs for the same prompts part so soon, and so often, that rounding cannot be the cause."""
+    differing, compared = _partings(pairs)
+    is_frequent = same_prompts(pairs) and differing > _FAULT_RATE * compared
+    return is_frequent and float(bdtrc(differing - 1, compared, _ROUNDING_RATE)) < _DOUBT
+
+
 def difference(pairs: Fingerprints, unit: str) -> Notice | None:
     """Warn of outputs that differ, and tell rounding from a fault.
 
@@ -87,9 +107,12 @@ def difference(pairs: Fingerprints, unit: str) -> Notice | None:
     outputs = agreement(pairs)
     if not outputs or outputs["first_parting"] is None:
         return None
-    differing = sum(one != other for one, other in pairs)
-    compared = differing + sum(map(_agreed, pairs))
-    rate = differing / compared
-    cause = "too_few" if compared < 8 else "fault" if rate > 0.6 else "suspect" if rate > 0.2 else "rounding"
+    differing, compared = _partings(pairs)
+    if part_at_once(pairs):
+        cause = "fault"
+    elif compared < _LEAST_COMPARED:
+        cause = "too_few"
+    else:
+        cause = "suspect" if differing > _ROUNDING_RATE * compared else "rounding"
     facts = {"differing": differing, "requests": len(pairs), "first": outputs["first_parting"], "unit": unit}
     return Notice(f"outputs_differ.{cause}", facts | {"share": outputs["token_share"]})

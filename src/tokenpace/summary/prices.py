@@ -6,8 +6,9 @@ from math import log
 
 from tokenpace.records import Case, Settings
 from tokenpace.stats.speedups import Speedup
-from tokenpace.summary.comparisons import Estimator, VariantResults
+from tokenpace.summary.comparisons import Estimator
 from tokenpace.summary.schema import CostRanking, CostRatio, MetricValue, Row
+from tokenpace.summary.variant_results import VariantResults, why_not_comparable
 
 METRIC = "dollars_per_million_tokens"
 _SECONDS_AN_HOUR = 3600
@@ -42,7 +43,8 @@ def cost_ranking(
 
     def saving(variant: VariantResults, baseline: VariantResults) -> Speedup | None:
         """A variant's speedup in tokens for a dollar."""
-        if not (speedup := estimate(baseline, variant, case).get("output_tps")):
+        speedup = estimate(baseline, variant, case).get("output_tps")
+        if not speedup or "output_tps" in why_not_comparable(baseline, variant, case):
             return None
         shift = log(prices[baseline.label] / prices[variant.label])
         return replace(speedup, overall=replace(speedup.overall, centre=speedup.overall.centre + shift))

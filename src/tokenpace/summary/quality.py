@@ -45,8 +45,7 @@ def _unscored_changes(run: Run, variant: str) -> list[str]:
     if changes or not is_flawless or not outputs.is_repeatable(run.loaded[variant].settings):
         return changes
     trials = ((run.trials(baseline, case), run.trials(variant, case)) for case in run.experiment.cases)
-    differences = (outputs.difference(outputs.fingerprints(*pair), "token") for pair in trials)
-    return [_TIMED_OUTPUTS] if any(one and one.kind == "outputs_differ.fault" for one in differences) else []
+    return [_TIMED_OUTPUTS] if any(outputs.part_at_once(outputs.fingerprints(*pair)) for pair in trials) else []
 
 
 def _result(run: Run, variant: str) -> QualityResult:

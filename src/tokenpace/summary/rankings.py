@@ -10,12 +10,16 @@ from dataclasses import replace
 from functools import cache
 
 from tokenpace.commands import COMMANDS
+from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case, CommandName
 from tokenpace.stats.intervals import Estimate
 from tokenpace.stats.speedups import Speedup
-from tokenpace.summary.comparisons import Estimator, VariantResults, comparison
+from tokenpace.summary.comparisons import Estimator, comparison
 from tokenpace.summary.prices import cost_ranking
 from tokenpace.summary.schema import Ranking
+from tokenpace.summary.variant_results import VariantResults, why_not_comparable
+
+_BY_DECODING = "decode_tps"  # It still ranks variants whose models chose to end their answers at different places.
 
 
 def rankings(
@@ -30,15 +34,16 @@ def rankings(
 
 
 def _ranking(variants: Sequence[VariantResults], case: Case, estimate: Estimator, margin: float) -> Ranking | None:
-    first, *others = variants
+    group, metrics = _comparable_group(variants, case)
+    if len(group) == 1 < len(variants):
+        return None
+    first, *others = variants = group
 
     @cache
     def over_first(variant: VariantResults) -> dict[str, Speedup]:
         return estimate(first, variant, case)
 
-    shared = (
-        name for name in _metrics(first.run.experiment.command, case) if all(name in over_first(one) for one in others)
-    )
+    shared = (name for name in metrics if all(name in over_first(one) for one in others))
     if not (metric := next(shared, None)):
         return None
     best, *rest = sorted(variants, key=lambda one: 0 if one is first else -over_first(one)[metric].overall.centre)
@@ -58,6 +63,23 @@ def _ranking(variants: Sequence[VariantResults], case: Case, estimate: Estimator
         against_best=gaps,
         cost=cost_ranking(variants, case, estimate, margin),
     )
+
+
+def _comparable_group(variants: Sequence[VariantResults], case: Case) -> tuple[list[VariantResults], list[str]]:
+    """Return the most variants that did the same work, and the metrics that all of them can be ranked by.
+
+    All are held against the baseline or, if that deviates from its plan, against the first that does not.
+    """
+    deviates = {one.label: bool(one.work(case).deviations) for one in variants}
+    first, *others = sorted(variants, key=lambda one: deviates[one.label])
+    metrics = _metrics(first.run.experiment.command, case)
+    reasons = {one.label: why_not_comparable(first, one, case) for one in others}
+    groups = {name: [first, *(one for one in others if name not in reasons[one.label])] for name in metrics}
+    if len(groups[metrics[0]]) < len(variants) and not any(deviates.values()):
+        groups[_BY_DECODING] = [first, *(one for one in others if _BY_DECODING not in reasons[one.label])]
+    known = {name: group for name, group in groups.items() if first.run.experiment.command in METRICS[name].reported_by}
+    largest = max(known.values(), key=len)
+    return [one for one in variants if one in largest], [name for name, group in known.items() if group == largest]
 
 
 def _metrics(command: CommandName, case: Case) -> list[str]:

@@ -9,10 +9,10 @@ from typing import Literal, cast
 from tokenpace.metrics.comparable import phases_overlap
 from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds
 from tokenpace.records import Case, DeviceLimits, Loaded, ModelShape, Run, Trace, Trial
+from tokenpace.records.speculation import speculative_setting
 from tokenpace.stats.intervals import figure
 from tokenpace.summary import costs, repeats
 from tokenpace.summary.schema import Limit, MetricValue
-from tokenpace.summary.speculation import speculative_setting
 
 Bound = Literal["memory", "compute", "overhead"]
 

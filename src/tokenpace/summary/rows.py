@@ -4,6 +4,7 @@ from dataclasses import asdict
 from statistics import median
 from typing import cast
 
+from tokenpace.metrics.deviations import work_done
 from tokenpace.metrics.failures import failed_requests, row_failure
 from tokenpace.metrics.formulas import completed, finished
 from tokenpace.metrics.requests import median_count
@@ -12,13 +13,13 @@ from tokenpace.metrics.values import pooled, values
 from tokenpace.records import Case, Loaded, Run, Trial, Variant
 from tokenpace.stats.intervals import figure
 from tokenpace.summary import energy, footprint, prices, roofline
-from tokenpace.summary.schema import Hardware, MetricValue, Row, VariantInfo
+from tokenpace.summary.schema import Hardware, MetricValue, Row, RowDeviation, VariantInfo
 from tokenpace.summary.traffic.rows import add_traffic
 
 
 def variant_info(run: Run, variant: Variant) -> VariantInfo:
     loaded = run.loaded.get(variant.name, Loaded(variant.settings))
-    return VariantInfo(
+    info = VariantInfo(
         name=variant.name,
         settings=loaded.settings,
         libraries=loaded.libraries,
@@ -27,6 +28,9 @@ def variant_info(run: Run, variant: Variant) -> VariantInfo:
         context_tokens=loaded.context_tokens,
         limits=asdict(run.limits[variant.name]) if variant.name in run.limits else None,
     )
+    if loaded.gpus is not None:
+        info["gpus"] = loaded.gpus
+    return info
 
 
 def all_rows(run: Run) -> list[Row]:
@@ -67,6 +71,10 @@ def _row(run: Run, variant: Variant, case: Case, sweeps_batches: bool) -> Row:
         counts=_counts(shown),
         failures=failed_requests(trials),
         lengths={key: _spread(shown, key) for key in ("prompt_tokens", "generated_tokens")},
+        deviations=[
+            RowDeviation(kind=one.kind, planned=round(one.planned, 2), actual=round(one.actual, 2))
+            for one in work_done(run, name, case).deviations
+        ],
         compile_s=sum(compilations) / len({trial.round for trial in trials} or {0}) if compilations else None,
         metrics=metrics,
     )

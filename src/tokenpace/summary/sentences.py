@@ -10,7 +10,7 @@ from typing import Any
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case
 from tokenpace.stats.intervals import Figure
-from tokenpace.summary.schema import Comparison
+from tokenpace.summary.schema import Comparison, NotComparable
 
 _TOO_FEW = "too few trials"
 _MANY_TRIALS = 10
@@ -144,11 +144,22 @@ def memory_text(ratios: Sequence[float]) -> str:
     return " to ".join(dict.fromkeys(map(times, (min(ratios), max(ratios))))) + " the memory"
 
 
-def finding(comparisons: Sequence[Comparison], memory_ratio: float | None) -> str:
+def metrics_text(comparisons: Iterable[NotComparable]) -> str:
+    """List the metrics of some comparisons by their labels."""
+    return listed(dict.fromkeys(METRICS[one["metric"]].label for one in comparisons))
+
+
+def fullest_reason(refused: Sequence[NotComparable]) -> str:
+    """Return the reason that names the most amounts, of those in the first case that has any."""
+    return max((one["reason"] for one in refused if one["case"] == refused[0]["case"]), key=len)
+
+
+def finding(comparisons: Sequence[Comparison | NotComparable], memory_ratio: float | None) -> str:
     """All that is known of one variant against its baseline in one case."""
-    clauses = [
-        clause(one) + ("" if is_vague(one["speedup"]) else f", {one['verdict']}") for one in distinct(comparisons)
-    ]
+    judged = distinct([one for one in comparisons if one["verdict"] != "not_comparable"])
+    clauses = [clause(one) + ("" if is_vague(one["speedup"]) else f", {one['verdict']}") for one in judged]
+    if refused := [one for one in comparisons if one["verdict"] == "not_comparable"]:
+        clauses.append(f"{metrics_text(refused)} not comparable, as {fullest_reason(refused)}")
     memory = [memory_text([memory_ratio])] if memory_ratio else []
     return f"{comparisons[0]['variant']} against {comparisons[0]['baseline']}: {'; '.join(clauses + memory)}."
 

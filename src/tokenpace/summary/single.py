@@ -10,7 +10,8 @@ from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.stats.speedups import Speedup
 from tokenpace.stats.within_run import speedups, steps_disagree
 from tokenpace.summary import capacity, rows, tuning
-from tokenpace.summary.comparisons import VariantResults, add_comparisons
+from tokenpace.summary.comparisons import add_comparisons
+from tokenpace.summary.deviations import deviation_notices
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
 from tokenpace.summary.noise import noise_notices
@@ -20,6 +21,7 @@ from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
 from tokenpace.summary.speculation import speculation_notices
 from tokenpace.summary.traffic.notices import traffic_notices
+from tokenpace.summary.variant_results import VariantResults
 
 FORMAT = 1  # of the summary's JSON, which is not that of the results file
 
@@ -43,7 +45,7 @@ def describe(run: Run) -> Analysis:
         warnings=[],
         service_levels=capacity.service_levels(run, found),
     )
-    notices = [*run.notices, *_run_notices(run, len(found)), *traffic_notices(run, found)]
+    notices = [*run.notices, *_run_notices(run, len(found)), *deviation_notices(found), *traffic_notices(run, found)]
     return Analysis(figures, _once_each(notices, len(variants)) + noise_notices(run, found))
 
 
@@ -61,12 +63,13 @@ def _compared(run: Run, baseline: str | None) -> Analysis:
     analysis, experiment = describe(run), run.experiment
     chosen = experiment.names[0] if baseline is None else named(baseline, analysis.figures["variants"])
     names = sorted(experiment.names, key=lambda name: name != chosen)
-    capacity.add_ratios(analysis.figures["service_levels"], chosen)
+    first, *others = variants = [VariantResults(run, name, name) for name in names]
+    for other in others:
+        capacity.add_ratios(analysis.figures["service_levels"], first, other)
     if experiment.command == "profile":
         add_profile(analysis, run, chosen)
     if experiment.is_search:
         return analysis  # Each variant had probes of its own, so what is compared is the load that each holds.
-    first, *others = variants = [VariantResults(run, name, name) for name in names]
     estimate, margin = cache(paired_speedups), experiment.options["margin"]
     for other in others:
         add_comparisons(analysis, first, other, experiment.cases, estimate, margin)

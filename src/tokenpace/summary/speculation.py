@@ -1,35 +1,15 @@
-"""Whether a variant speculates, and when its acceptance says nothing of real use."""
+"""Warns where a speculating variant's acceptance says nothing of real use."""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
-from tokenpace.records import Notice, Run, Settings, Trace, notice
+from tokenpace.records import Loaded, Notice, Run, Trace, notice
+from tokenpace.records.speculation import speculative_setting
 
-_KEYS = ("draft_model", "prompt_lookup")
-_TRANSFORMERS_KEYS = ("generate.prompt_lookup_num_tokens", "generate.assistant_early_exit", "generate.use_mtp")
-# llama-server's flags that name a draft model or a method, in old and new spellings, and then vLLM's.
-_SERVER_FLAG = re.compile(
-    r"""(?<![^\s'"])(
-        (-md|-hfd|-hfrd|--model-draft|--hf-repo-draft|--spec-draft-(model|hf)|--spec-default|--fim-\S+-spec)(?![\w-])
-        | --spec-type(?![\s='"]+none(?![\w,]))
-        | (-sc|--speculative-config|--spec-method|--spec-model)(?![\w-])
-    )""",
-    re.VERBOSE,
-)
-_LLAMA_VARIABLE = re.compile(r"env\.LLAMA_ARG_(SPEC_TYPE|SPEC_DRAFT_MODEL|SPEC_DRAFT_HF_REPO|MODEL_DRAFT|HFD_REPO)")
 # The servers' methods that draft from the answers to earlier requests.
 _REMEMBERING = re.compile(r"ngram[-_]mod\b(?!-)|ngram[-_]cache|--spec[-_]default|\bsuffix\b")
-
-
-def speculative_setting(settings: Settings) -> str | None:
-    """The setting or flag that switches speculation on, if there is one."""
-    for key, value in settings.items():
-        if (key in _KEYS + _TRANSFORMERS_KEYS or _LLAMA_VARIABLE.fullmatch(key)) and value and value != "none":
-            return key
-    flag = _SERVER_FLAG.search(str(settings.get("server_args", "")).replace("_", "-"))
-    return f"{flag[1]} in server_args" if flag else None
 
 
 def speculation_notices(run: Run) -> Iterator[Notice]:
@@ -39,17 +19,21 @@ def speculation_notices(run: Run) -> Iterator[Notice]:
             groups = [trial.traces for case in run.experiment.cases for trial in run.trials(name, case)]
             if any(groups) and all(trace.drafted_tokens == 0 for trace in chain(*groups)):
                 yield replace(notice("no_effect.no_drafts", setting=setting), variant=name)
-            if any(groups) and (unreal := _unreal_acceptance(run, loaded.settings, chain(*groups))):
+            if any(groups) and (unreal := _unreal_acceptance(run, loaded, chain(*groups))):
                 yield replace(unreal, variant=name)
 
 
-def _unreal_acceptance(run: Run, settings: Settings, traces: Iterable[Trace]) -> Notice | None:
+def _unreal_acceptance(run: Run, loaded: Loaded, traces: Iterable[Trace]) -> Notice | None:
+    settings = loaded.settings
     if settings.get("random_weights"):
         return notice("unreal_acceptance.random_weights")
-    if any(case.prompt_tokens for case in run.experiment.cases):
+    is_synthetic = any(case.prompt_tokens for case in run.experiment.cases)
+    if is_synthetic and not (run.experiment.options.get("corpus") and loaded.vocabulary):
         return notice("unreal_acceptance.random_prompts")
     if method := _REMEMBERING.search(f"{settings.get('server_args')} {settings.get('env.LLAMA_ARG_SPEC_TYPE')}"):
         return notice("unreal_acceptance.remembered", method=method[0])
+    if is_synthetic and any(trace.ignored_eos_at is not None for trace in traces):
+        return notice("unreal_acceptance.past_eos")
     if run.experiment.options.get("ignore_eos") and any(map(_may_have_passed_eos, traces)):
         return notice("unreal_acceptance.past_eos")
     return None

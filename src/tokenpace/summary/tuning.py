@@ -12,7 +12,7 @@ from tokenpace.stats.intervals import Figure
 from tokenpace.summary import recipes, rows
 from tokenpace.summary.names import named
 from tokenpace.summary.quality import add_quality
-from tokenpace.summary.schema import Analysis, Comparison, Figures
+from tokenpace.summary.schema import Analysis, Comparison, Figures, not_comparable, with_speedups
 from tokenpace.summary.schema.tuning import STOPPED_FIRST, Candidate, Outcome, Tuning
 
 _ORDER: dict[Outcome, int] = {"best": 0, "close": 1, "slower": 1, "unfinished": 1, "untried": 3}
@@ -40,8 +40,10 @@ class _Result:
         self._standings, self._run, self._baseline = standings, standings.run, standings.baseline
         finalists = self._run.final.variants if self._run.final else []
         self._finalist = next((name for name in finalists[1:] if name not in standings.bars), None)
-        fresh = (one for one in figures["comparisons"] if one["metric"] == standings.goal and self._finalist)
+        fresh = (one for one in with_speedups(figures) if one["metric"] == standings.goal and self._finalist)
         self._fresh: Comparison | None = next(fresh, None)
+        refusals = (one["reason"] for one in not_comparable(figures) if one["metric"] == standings.goal)
+        self._refusal = next(refusals, None)
         has_tried_another = bool((standings.screened.keys() | standings.bars.keys()) - {self._baseline})
         self._is_decided = bool(finalists) and has_tried_another and not standings.has_no_reference
         self._best = self._choose() if self._is_decided else None
@@ -130,6 +132,8 @@ class _Result:
             return "untried", "the budget ran out" if is_out_of_time else STOPPED_FIRST
         if not self._best:
             return ("unscored", "no time to score it") if self._is_decided else ("unfinished", "the race did not end")
+        if name == self._finalist and self._refusal:
+            return "incomparable", self._refusal
         if name == self._finalist:
             verdict = self._fresh["verdict"] if self._fresh else "unclear"
             words = {"same": "as fast as the baseline", "unclear": "not shown to beat the baseline"}

@@ -40,8 +40,6 @@ class DatasetWorkload:
         if self._plan.samples == "batch":
             check_batch_tokens(size * min(lengths))
             requests, lengths = list(Cycle(requests, 0, size)), lengths[:size]
-        elif len(requests) < size:
-            self._notify(Notice("few_requests.batch", {"count": len(requests), "batch": size}, worker.variant))
         ignore_eos = getattr(self._plan, "ignore_eos", False)
         return Job(case, requests, ignore_eos, longest_prompt=max(lengths), template_args=self.template_args)
 

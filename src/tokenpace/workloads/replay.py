@@ -34,7 +34,7 @@ class Replay:
             self._notify(Notice("longer_prompt.trace", {"count": short, "shortest": lexicon.least}, worker.variant))
         arrivals = np.asarray(trace.arrivals.read())[rows]
         due = array("d", ((arrivals - arrivals[0]) / case.level).tobytes())
-        requests = TraceRequests(trace, rows, lexicon, self._prompts.seed(worker, case, key))
+        requests = TraceRequests(trace, rows, lexicon, self._prompts.new_seed(worker, case, key))
         return Job(case, requests, due=due)
 
     def _fitting_rows(self, worker: Worker) -> "array[int]":

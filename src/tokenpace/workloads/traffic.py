@@ -1,11 +1,13 @@
 """The workload of `load`: what a trial's requests are, and when each is sent."""
 
 from collections.abc import Sequence
+from math import ceil
 from random import Random
 
 from tokenpace.errors import MeasureError
 from tokenpace.plan.options import LoadPlan
 from tokenpace.prompts.chats import Prefixed
+from tokenpace.prompts.salt import SALT_TOKENS, Salted, with_sharing
 from tokenpace.prompts.synthetic import Cycle
 from tokenpace.prompts.traffic_trace import TrafficTrace
 from tokenpace.records import Case, Job, Request, Run, notice
@@ -48,19 +50,18 @@ class Traffic:
         # The variants of a step get the same work, though each one's trial changes what would be chosen for the next.
         self._first_rows: dict[tuple[Case, str], int] = {}
         self._counts: dict[tuple[Case, str], int] = {}
+        self._rows: dict[tuple[str, Case], list[Request]] = {}
 
     def warm_ups(self, worker: Worker, case: Case, key: str, count: int) -> list[Job]:
         requests = self._prompts.warm_up(worker, case, key, count)
         return [Job(case, requests, template_args=self._template_args)] if count else []
 
     def job(self, worker: Worker, case: Case, key: str) -> Job:
-        plan, rows = self._plan, self._dataset.requests(worker, case) if self._dataset else None
+        plan, rows = self._plan, self._dataset_rows(worker, case)
         duration = None if case.rate else plan.duration
         count = MAX_REQUESTS if duration else self._count(worker, case, key, rows)
         if count > MAX_REQUESTS:
             raise MeasureError("error", f"{count:,} requests in one trial is past the limit of {MAX_REQUESTS:,}")
-        if count < (case.concurrency or 0):
-            self._notify(notice("few_requests.concurrency", count=count, concurrency=case.concurrency))
         if rows and plan.turns and not any(row.later_turns for row in rows) and plan.turns != 1:
             self._notify(notice("no_effect.turns"))
         return Job(
@@ -72,7 +73,15 @@ class Traffic:
             template_args=self._template_args,
             think_time=plan.think_time,
             stagger=self._stagger(case),
+            salt_tokens=SALT_TOKENS if rows and self._prompts.is_salted else 0,
         )
+
+    def _dataset_rows(self, worker: Worker, case: Case) -> list[Request] | None:
+        """Return the data set's rows as requests, if there is one. They are the same at every level of load."""
+        key = (worker.variant, case.at_level(None))
+        if self._dataset and key not in self._rows:
+            self._rows[key] = with_sharing(self._dataset.requests(worker, case))
+        return self._rows.get(key)
 
     def _count(self, worker: Worker, case: Case, key: str, rows: Sequence[Request] | None) -> int:
         """How many requests, or conversations, a trial has."""
@@ -86,7 +95,9 @@ class Traffic:
         if plan.find:  # Each variant has a search of its own, and a probe's size follows from its level.
             return sizing.next_count(plan, run, [worker.variant], case, sizing.usual_count(plan, run, case))
         if (case, key) not in self._counts:
-            first = len(rows) if rows else sizing.usual_count(plan, run, case)
+            first = sizing.usual_count(plan, run, case)
+            if rows:  # One pass, unless it has too few rows to give every user a request.
+                first = len(rows) * (ceil(first / len(rows)) if len(rows) < (case.concurrency or 0) else 1)
             self._counts[case, key] = sizing.next_count(plan, run, run.working(case), case, first)
         return self._counts[case, key]
 
@@ -98,8 +109,12 @@ class Traffic:
     def _cycled(self, worker: Worker, rows: list[Request], case: Case, key: str, count: int) -> Sequence[Request]:
         """So many of the rows, from where the last trial stopped."""
         rows_sent = max(map(self._run.requests_sent, self._run.experiment.names))
-        if self._prompts.variants_share_a_server:
+        requests: Sequence[Request] = Cycle(rows, self._first_rows.setdefault((case, key), rows_sent), count)
+        if self._prompts.is_salted:
+            requests = Salted(requests, self._prompts.new_seed(worker, case, key), rows)
+        elif self._prompts.variants_share_a_server:
             self._notify(notice("cached_prompt.shared_server"))
-        requests = Cycle(rows, self._first_rows.setdefault((case, key), rows_sent), count)
+        elif rows_sent + (0 if self._plan.duration and not case.rate else count) > len(rows):
+            self._notify(notice("cached_prompt.repeated"))
         prefixes = self._prompts.prefixes(worker, case)
         return Prefixed(requests, prefixes) if prefixes else requests

@@ -15,6 +15,7 @@ from typing import Any
 import uvloop
 
 from tokenpace.client import dialect
+from tokenpace.client.answers import Answer
 from tokenpace.client.http import Client, api_root
 from tokenpace.client.metrics_sampler import MetricsSampler, metrics_url
 from tokenpace.engines import Progress, family
@@ -23,8 +24,8 @@ from tokenpace.engines.notices import Notices
 from tokenpace.engines.outlet import Ending, Outlet
 from tokenpace.engines.server import clients, template, vocabulary
 from tokenpace.engines.server.api_key import with_api_key
-from tokenpace.engines.server.context import context_tokens
 from tokenpace.engines.server.sender import Sender, Target, set_process_up
+from tokenpace.engines.server.served_model import context_tokens, identity
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError
 from tokenpace.meters import Meter
@@ -67,7 +68,7 @@ class ServerEngine:
         self.notices = Notices(settings)
         if access.get("conversations") and not chat:
             raise InputError(_NEEDS_CHAT)
-        self._probe(dialect.Dialect(model, chat, family(settings, "body.")))
+        answer = self._probe(dialect.Dialect(model, chat, family(settings, "body.")))
         if access.get("system_prompts") and chat:
             self._probe_system_prompt()
         self.alphabet: Alphabet = self._lexicon
@@ -78,9 +79,12 @@ class ServerEngine:
         # A server may work on a GPU or wait on timers, and neither stops with its process.
         pausing: Pausing | None = "possible" if self._server else None
         self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s, None, context, pausing=pausing)
+        if answer:  # A server that is refusing requests would seem to have changed its model.
+            parts = identity(self._client, model, answer.model)
+            self.loaded = replace(self.loaded, model_digests=self._redactor.value(parts))
 
-    def _probe(self, wanted: dialect.Dialect) -> None:
-        """Find the dialect that the server accepts, and how many tokens it adds to a prompt."""
+    def _probe(self, wanted: dialect.Dialect) -> Answer | None:
+        """Find the dialect that the server accepts and how many tokens it adds to a prompt, and return an answer."""
         lexicon = self._count.lexicon() if self._count else vocabulary.GUESS
         short, long = (lexicon.draw(Random(), tokens) for tokens in _PROBE_TOKENS)
         self._dialect, first = dialect.negotiate(self._client, wanted, short)
@@ -93,10 +97,13 @@ class ServerEngine:
         counted = [answer.prompt_tokens if answer else None for answer in (first, second)]
         added = {(tokens or 0) - sent for tokens, sent in zip(counted, _PROBE_TOKENS, strict=True)}
         self._is_exact = bool(self._count) and len(added) == 1
-        overhead = max(0, added.pop()) if len(added) == 1 else 0
+        overhead = max(0, *added) if len(added) == 1 else 0
+        # Failing that, what the second probe found in the cache can only be the template's opening.
+        self._template_tokens = overhead if len(added) == 1 else second.cached_tokens if second else None
         self._lexicon = ServerLexicon(
             lexicon.openers, lexicon.least + overhead, lexicon.words, lenient=True, added=overhead
         )
+        return first
 
     def _probe_system_prompt(self) -> None:
         """Find how many tokens the template adds with a system prompt, which often replaces one of its own."""
@@ -129,7 +136,8 @@ class ServerEngine:
         self._sender = None if job.deal else Sender(job, self._target(), self._count, self._file_limit)
 
     def _target(self) -> Target:
-        return Target(self._client, self._dialect, self._redactor)
+        tokens = self._lexicon.added_with_system or self._template_tokens
+        return Target(self._client, self._dialect, self._redactor, tokens)
 
     def _use_template_args(self, template_args: dict[str, Any]) -> None:
         """Send these with every request from now on, and warn of any that the server ignores."""

@@ -33,6 +33,7 @@ class Target:
     client: Client
     dialect: Dialect
     redactor: Redactor
+    template_tokens: int | None  # how many its chat template adds to a prompt, if the probes could tell
 
 
 def set_process_up() -> int:
@@ -53,6 +54,8 @@ class Sender:
         if job.turns:  # The client's timeout runs on through the other variants' turns, so it must allow for them.
             client = replace(client, timeout=client.timeout * job.turns.variants)
         client.backoff.wait(client.timeout)
+        known = target.template_tokens
+        self._opening = {} if known is None else {"opening_tokens": known + job.salt_tokens}
         is_greedy = "temperature" not in (*dialect.refused, *dialect.extra)
         self._tracer = Tracer(count, target.redactor, job.ignore_eos, is_greedy, job.deal)
         body = partial(dialect.body, ignore_eos=job.ignore_eos)
@@ -62,7 +65,7 @@ class Sender:
         pass
 
     def stop(self) -> Readings:
-        return self.driver.lag()
+        return self.driver.lag() | self._opening
 
     def send(self, progress: Progress) -> Iterator[Trace]:
         """Send the requests now, and return their traces, which are made as they are read."""

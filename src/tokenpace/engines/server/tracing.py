@@ -31,6 +31,7 @@ class _Sent:
     prompt_tokens: int | None
     uncounted_prompt: Prompt | None
     shared_tokens: int | None
+    shared_fraction: float | None
     line: int | None
     fingerprint: blake2b | None
 
@@ -53,7 +54,8 @@ class Tracer:
         fingerprint = begin_fingerprint(hashed) if is_comparable else None
         if tokens and not self.count:
             tokens = _text(prompt).count(" ") + 1  # Its length is a guess, but a word is at least a token.
-        return _Sent(tokens, None if tokens else prompt, request.shared_tokens, request.line, fingerprint)
+        uncounted = None if tokens else prompt
+        return _Sent(tokens, uncounted, request.shared_tokens, request.shared_fraction, request.line, fingerprint)
 
     async def trace_in_slices(self, capture: Capture) -> Trace:
         """Make a trace while other requests are streaming, without holding them up."""
@@ -84,7 +86,7 @@ class Tracer:
             return trace
         trace.least_prompt_tokens = self._count_prompt(sent)
         trace.prompt_tokens = trace.prompt_tokens or trace.least_prompt_tokens
-        trace.shared_tokens = sent.shared_tokens and min(sent.shared_tokens, trace.prompt_tokens)
+        trace.shared_tokens = _shared_tokens(sent, trace.prompt_tokens)
         trace.asked_tokens = capture.max_tokens if self.ignores_eos else None
         if sent.fingerprint and trace.delivery != "hidden":
             trace.fingerprint = finish_fingerprint(sent.fingerprint, text.split()[:_COMPARED_WORDS])
@@ -102,6 +104,14 @@ class Tracer:
             text = _text(sent.uncounted_prompt or "")
             sent.prompt_tokens = self.count(text) if self.count else len(text.split())
         return sent.prompt_tokens
+
+
+def _shared_tokens(sent: _Sent, prompt_tokens: int) -> int | None:
+    """Return what a perfect cache would hit: any prefix or history, and what the row shares with other rows."""
+    if sent.shared_tokens is None and sent.shared_fraction is None:
+        return None
+    known = min(sent.shared_tokens or 0, prompt_tokens)
+    return known + round((sent.shared_fraction or 0) * (prompt_tokens - known))
 
 
 def _text(prompt: Prompt) -> str:

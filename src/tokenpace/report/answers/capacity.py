@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenpace.metrics.slo import ERRORS, NOT_STEADY, QUEUE_GROWING
+from tokenpace.metrics.slo import CLIENT, ERRORS, INCONCLUSIVE, NOT_APPLIED, NOT_STEADY, QUEUE_GROWING, TOO_FEW_USERS
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, percent, time_taken
 from tokenpace.report.tables import limit_name
+from tokenpace.summary.deviations import deviations_text, lengths_text
 from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.schema.traffic import ServiceLevel
 from tokenpace.summary.sentences import cases_text, counted, listed, varying_sizes
@@ -24,18 +25,19 @@ def service_levels(figures: Figures) -> Section:
     section: Section = [
         Paragraph(_ratio(level, figures, cases_text([level["case"]], varying)), "title")
         for level in levels
-        if level["ratio"]
+        if level["ratio"] or level["reason"]
     ]
     has_ratios, said = bool(section), None
+    has_unequal_work = any(level["reason"] for level in levels)
     for level in levels:
         variant = level["variant"] if has_variants else ""
         names = ", ".join(filter(None, [variant, cases_text([level["case"]], varying)]))
         rows = _rows_by_level(level, figures["rows"])
         slo = f"The SLO is {_slo(level)}." if _slo(level) != said else ""
         said = _slo(level)
-        notes = [slo, _above(level, rows), _search_end(level), _doubt(level)]
-        headline = Paragraph(_headline(level, rows, names or "It"), "plain" if has_ratios else "title")
-        section += [headline, Paragraph(" ".join(filter(None, notes)))]
+        notes = [slo, _above(level, rows), _search_end(level), _doubt(level, rows)]
+        headline = _headline(level, rows, names or "It", has_unequal_work)
+        section += [Paragraph(headline, "plain" if has_ratios else "title"), Paragraph(" ".join(filter(None, notes)))]
     return section
 
 
@@ -53,17 +55,27 @@ def _amount(kind: str, level: float, row: Row | None) -> str:
     return f"{counted(level, 'new conversation' if row and row['turns'] else 'request')} a second"
 
 
-def _headline(level: ServiceLevel, rows: dict[float, Row], subject: str) -> str:
+def _headline(level: ServiceLevel, rows: dict[float, Row], subject: str, states_lengths: bool) -> str:
+    """Say what a variant holds, and of what work if that was not the plan's or `states_lengths` asks for it."""
+    client = "; the client was the limit" if level["limited_by"] == CLIENT else ""
     if not (highest := level["highest"]):
+        if level["limited_by"] in NOT_APPLIED:
+            return f"{subject} was not shown to meet the SLO, as no level of load was applied in full{client}."
         return f"{subject} met the SLO at no {level['kind']} that was tried."
     is_unfinished = level["search"] and not level["search"]["finished"]
-    is_the_limit = level["lowest_failing"] and level["limited_by"] != NOT_STEADY and not is_unfinished
-    least = "" if is_the_limit else "at least "
+    is_the_limit = level["lowest_failing"] and level["limited_by"] not in INCONCLUSIVE and not is_unfinished
+    least, row = "" if is_the_limit else "at least ", rows[highest]
     verb = "holds" if level["confirmed"] else "seems to hold"
-    return f"{subject} {verb} {least}{_amount(level['kind'], highest, rows.get(highest))} within the SLO."
+    lengths = f" at {lengths_text(row)}" if states_lengths or row["deviations"] else ""
+    deviations = f"; {deviations_text(row['deviations'])}" if row["deviations"] else ""
+    amount = least + _amount(level["kind"], highest, row)
+    return f"{subject} {verb} {amount} within the SLO{lengths}{deviations}{client}."
 
 
 def _ratio(level: ServiceLevel, figures: Figures, where: str) -> str:
+    if level["reason"]:
+        place = f" at {where}" if where else ""
+        return f"What {level['variant']} holds is not comparable with {level['baseline']}{place}: {level['reason']}."
     ratio = level["ratio"]
     assert ratio and ratio["value"]
     of_baseline = f"the {_NOUNS[level['kind']]} of {level['baseline']}" + (f" at {where}" if where else "")
@@ -90,7 +102,7 @@ def _above(level: ServiceLevel, rows: dict[float, Row]) -> str:
     if not (missed := level["lowest_failing"]):
         return "" if level["search"] else "That is the highest level tried, so the server may hold more."
     row = rows[missed]
-    cause = _unstreamed(row) or server_cause(row)
+    cause = "" if level["limited_by"] in NOT_APPLIED else _unstreamed(row) or server_cause(row)
     return " ".join(filter(None, [f"At {_amount(level['kind'], missed, row)}, {_miss(row)}.", cause]))
 
 
@@ -112,6 +124,10 @@ def _miss(row: Row) -> str:
         return "the queue kept growing"
     if name == NOT_STEADY:
         return "the trial was too short to tell whether the server keeps up"
+    if name == CLIENT:
+        return "the client fell behind, which says nothing of the server: use --clients on a machine with more cores"
+    if name == TOO_FEW_USERS:
+        return deviations_text([one for one in row["deviations"] if one["kind"] == "concurrency"])
     metric, _, rank = name.partition(".")
     figure: dict[str, Any] = dict(row["metrics"][f"{metric}_ms"])
     if rank:
@@ -168,13 +184,15 @@ def _search_end(level: ServiceLevel) -> str:
     return f"The search took {counted(search['probes'], 'probe')} and {time_taken(search['seconds'])}."
 
 
-def _doubt(level: ServiceLevel) -> str:
+def _doubt(level: ServiceLevel, rows: dict[float, Row]) -> str:
     """Say how many requests the answer rests on, and whether those are enough."""
     if not level["highest"]:
         return ""
     sent, needed = level["requests"] or 0, level["requests_needed"]
     if level["confirmed"]:
         return f"The answer rests on {sent:,} requests."
+    if rows[level["highest"]]["deviations"]:
+        return "The SLO is not confirmed, as the work was not what was asked for."
     if sent >= needed:
         return "The answer is not yet shown, as it rests on part of a trial."
     remedy = "" if level["search"] else ": add trials or requests"

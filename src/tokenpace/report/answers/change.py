@@ -6,7 +6,7 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.report.answers.tradeoffs import at, clear_phases, memory_and_outputs, speedup_of
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.settling import what_would_settle
-from tokenpace.summary.schema import Comparison, Figures
+from tokenpace.summary.schema import Comparison, Figures, with_speedups
 from tokenpace.summary.sentences import clause, crossovers, distinct, listed, varying_sizes
 
 
@@ -14,7 +14,7 @@ def answer(figures: Figures) -> Section:
     """A verdict for each pair, the greatest slowdown first."""
     varying = varying_sizes(row["case"] for row in figures["rows"])
     pairs: dict[tuple[str, str], list[Comparison]] = {}
-    for one in figures["comparisons"]:
+    for one in with_speedups(figures):
         pairs.setdefault((one["variant"], one["baseline"]), []).append(one)
     section: Section = []
     open_questions = []

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from tokenpace.records.speculation import speculative_setting
 from tokenpace.report.answers.speed import measured_rows
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import percent
-from tokenpace.summary.schema import Figures, Row
-from tokenpace.summary.speculation import speculative_setting
+from tokenpace.summary.schema import Figures, Row, with_speedups
 
 _DRAFTING = {"draft_model", "draft_tokens", "prompt_lookup"}
 _MOST_NAMED = 3  # The table has the rest.
@@ -39,7 +39,7 @@ def _span(rows: Sequence[Row], metric: str, show: Callable[[float], str]) -> str
 def _break_even(figures: Figures, row: Row) -> list[str]:
     """Say why a variant decodes slower than a baseline that differs only in not speculating."""
     own, others = row["settings"], {one["name"]: one["settings"] for one in figures["variants"]}
-    for one in figures["comparisons"]:
+    for one in with_speedups(figures):
         is_this_rows = (one["variant"], one["case"], one["metric"]) == (row["variant"], row["case"], "decode_tps")
         if not is_this_rows or one["verdict"] != "slower" or speculative_setting(baseline := others[one["baseline"]]):
             continue

@@ -8,7 +8,7 @@ from tokenpace.report.answers.tradeoffs import at, clear_phases, memory_and_outp
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.settling import what_would_settle
 from tokenpace.report.tables.ranked import contests, shown_speedups
-from tokenpace.summary.schema import Comparison, Figures, Ranking
+from tokenpace.summary.schema import Comparison, Figures, Ranking, with_speedups
 from tokenpace.summary.sentences import cases_text, crossovers, is_vague, listed, ratio, varying_sizes
 
 _MOST_CROSSOVERS = 2
@@ -112,7 +112,7 @@ class _Contest:
     def _comparisons(self) -> list[Comparison]:
         """Every metric's comparisons, for the pairs that the table shows."""
         pairs = {(one["variant"], one["baseline"]) for one in self.shown}
-        return [one for one in self.figures["comparisons"] if (one["variant"], one["baseline"]) in pairs]
+        return [one for one in with_speedups(self.figures) if (one["variant"], one["baseline"]) in pairs]
 
     def _costs(self, name: str, subject: str, verdicts: Sequence[str] = ("slower",)) -> list[str]:
         """A variant's memory and outputs, and any phase that goes against the headline."""

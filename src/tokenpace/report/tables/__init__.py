@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenpace.commands import COMMANDS
+from tokenpace.metrics.slo import NOT_APPLIED
 from tokenpace.metrics.table import METRICS, Metric
 from tokenpace.naming import device_name
 from tokenpace.records import Case, CommandName
@@ -102,7 +103,9 @@ def main_metrics(figures: Figures, with_whole_trials: bool = True) -> list[Metri
     shown.sort(key=lambda metric: (names.index(metric.steady_form_of or metric.name), not metric.steady_form_of))
     # A search's failing probes are often cut short, and their throughput is not the point.
     is_search = any(level["search"] for level in figures["service_levels"])
-    measured = [row for row in figures["rows"] if row["trials"] and not (is_search and _verdict(row) != "met")]
+    measured = [
+        row for row in figures["rows"] if row["trials"] and not (is_search and not _verdict(row).startswith("met"))
+    ]
     if with_whole_trials or not all(map(is_steady, measured)):
         return shown
     left_out = {"goodput_per_s", *(metric.steady_form_of for metric in shown)}
@@ -113,7 +116,9 @@ def _verdict(row: Row) -> str:
     """Whether a row met the SLO or, if not, what it broke."""
     if not (slo := row.get("slo")):
         return NOTHING
-    return "met" if slo["met"] else f"no: {slo['limited_by']}"
+    if slo["met"]:
+        return "met, on other work" if row["deviations"] else "met"
+    return f"{'unknown' if slo['limited_by'] in NOT_APPLIED else 'no'}: {slo['limited_by']}"
 
 
 def _trials(row: Row) -> str:

@@ -9,7 +9,7 @@ from tokenpace.report import quality, tables
 from tokenpace.report.document import Column, Table, column
 from tokenpace.report.numbers import NOTHING, rough
 from tokenpace.summary import prices
-from tokenpace.summary.schema import Comparison, Figures, Ranking, Row
+from tokenpace.summary.schema import Comparison, Figures, Ranking, Row, not_comparable, with_speedups
 from tokenpace.summary.sentences import distinct, listed, speedup_or_reason
 
 TIE_MARK = "="
@@ -44,7 +44,7 @@ def contests(figures: Figures) -> list[list[Ranking]]:
 
 def shown_speedups(figures: Figures) -> Callable[[Ranking], list[Comparison]]:
     """Give a ranking's speedups: against the baseline or, if its variants have none in common, against the best."""
-    known = {(one["variant"], str(one["case"]), one["metric"]): one for one in figures["comparisons"]}
+    known = {(one["variant"], str(one["case"]), one["metric"]): one for one in with_speedups(figures)}
 
     def speedups(ranking: Ranking) -> list[Comparison]:
         keys = ((name, str(ranking["case"]), ranking["metric"]) for name in ranking["order"])
@@ -73,8 +73,8 @@ def table(figures: Figures) -> Table:
 def _changed_phases(figures: Figures, rows: Sequence[Row]) -> list[Column]:
     """A speedup for each phase that changed, since that is a regression even where the whole hides it."""
     columns = []
-    for name in dict.fromkeys(one["metric"] for one in distinct(figures["comparisons"])):
-        own = [one for one in figures["comparisons"] if one["metric"] == name]
+    for name in dict.fromkeys(one["metric"] for one in distinct(with_speedups(figures))):
+        own = [one for one in with_speedups(figures) if one["metric"] == name]
         is_ranked = all(ranking["metric"] == name for ranking in figures["rankings"])
         if METRICS[name].phase and not is_ranked and any(one["verdict"] in ("faster", "slower") for one in own):
             speedups = {(one["variant"], str(one["case"])): speedup_or_reason(one) for one in own}
@@ -114,8 +114,12 @@ def _lines(figures: Figures) -> list[_Line]:
             is_tied = name in ranking["tied"] or (place == 1 and ranking["tied"])
             mark = f"{TIE_MARK}1" if is_tied else str(place)
             by_case[case].append(_Line(rows.pop((name, case)), mark, cells.get(name, NOTHING), is_rough))
-    for (_, case), row in rows.items():
-        by_case[case].append(_Line(row, speedup=NOTHING if row["status"] == "ok" else row["status"]))
+    refused = {
+        (name, str(one["case"])) for one in not_comparable(figures) for name in (one["variant"], one["baseline"])
+    }
+    for (name, case), row in rows.items():
+        unranked = "not comparable" if (name, case) in refused else NOTHING
+        by_case[case].append(_Line(row, speedup=unranked if row["status"] == "ok" else row["status"]))
     return [line for lines in by_case.values() for line in lines]
 
 

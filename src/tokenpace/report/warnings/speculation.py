@@ -7,7 +7,7 @@ SPECULATION_TEXTS = {
     "unreal_acceptance.random_prompts": _UNREAL + "the prompts are random tokens. Give real ones with --dataset.",
     "unreal_acceptance.random_weights": _UNREAL + "the weights are random. Leave out --random-weights.",
     "unreal_acceptance.past_eos": (
-        _UNREAL + "answers may go on past their end, where a model repeats itself. Leave out --ignore-eos."
+        _UNREAL + "answers may go on past their end, where a model repeats itself. Use --dataset, without --ignore-eos."
     ),
     "unreal_acceptance.remembered": (
         _UNREAL + "{method} remembers earlier answers, and each trial repeats the prompts. prompt_lookup does not."

@@ -5,6 +5,7 @@ from tokenpace.report.warnings.speculation import SPECULATION_TEXTS
 from tokenpace.report.warnings.traffic import TRAFFIC_TEXTS
 
 _UNCHANGED = "{setting}={value} changed nothing: "
+_DEVIATION = "At {case}, {deviation}. "
 _BOTH = "{variant} against {baseline}: "
 _OUTPUTS = _BOTH + "{differing} of {requests} outputs differ, the earliest at {unit} {first}. "
 
@@ -77,18 +78,10 @@ _SERVERS = {
         "without one (see --tokenizer), from counting chunks and words."
     ),
     "longer_prompt": "With the server's template the shortest prompt is {shortest} tokens, which was sent.",
-    "prompt_length": (
-        "The server counted a median of {counted:,.0f} tokens in prompts that were meant to have {asked}. The figures "
-        "are for the length that it counted."
-    ),
-    "truncated_prompt": (
-        "The server counted fewer tokens than were sent in {count:,} of {total:,} prompts, such as {counted:,} of "
-        "{sent:,}: raise its context, or check --tokenizer."
-    ),
-    "short_output": (
-        "{count:,} of {total:,} answers were shorter than asked (a median of {median:g} tokens): the server ignores "
-        "ignore_eos, or its context is full. The figures count what came."
-    ),
+    "prompt_length": _DEVIATION + "See --tokenizer.",
+    "truncated_prompt": _DEVIATION + "Raise its context, or check --tokenizer.",
+    "short_output": _DEVIATION + "It ignores ignore_eos, or its context is full.",
+    "long_output": _DEVIATION + "It ignores the limit, or leaves reasoning out of it.",
     "buffered_stream": (
         "{count:,} of {total:,} answers came in one chunk or one burst. Their TTFT is the wait for the whole answer, "
         "not the model's. They have no TPOT, prefill or decode speed, and miss any TPOT limit. Switch off buffering in "
@@ -99,14 +92,10 @@ _SERVERS = {
         "{count:,} of {total:,} answers had tokens but no text, as when all go on hidden reasoning. They count in "
         "latency and throughput, but have no TTFT or TPOT, and miss any limit on those. Raise -g."
     ),
-    "cached_prompt": (
-        "The server took {share:.1%} of prompt tokens from its cache (a chat template's opening is the same every "
-        "time), which flatters TTFT and prefill. Switch the cache off to measure all of a prompt (llama-server: "
-        "--set body.cache_prompt=false)."
-    ),
+    "cached_prompt": _DEVIATION + "That flatters TTFT. Leave out --salt, or switch the server's cache off.",
     "cached_prompt.repeated": (
         "The data set's prompts were sent more than once. A server with a prefix cache answers repeats sooner, and "
-        "may not report it: switch its cache off, or use more rows."
+        "may not report it: leave out --salt none, or use more rows."
     ),
     "cached_prompt.shared_server": "Variants sent the same rows to one server, whose cache may favour the later.",
     "requests_failed": "Some requests failed, and are in no figure ({causes}).",
@@ -143,6 +132,14 @@ _CLUSTER = {
     "unused_device.unlike": "Not used: {names}. A run keeps to one kind of hardware, and the cluster has most of this.",
     "unused_device.shared": "Not used: {names}. Another node on the same host has the same cores or GPU.",
     "unused_device.busy": "Not used: {names}. Ray had given all or part of each to another job.",
+    "unused_device.unusable_gpu": (
+        "This ran on the CPU: the driver lists {gpus}, which torch {torch} cannot use. Install a build of torch that "
+        "suits the driver, or pass --device cpu."
+    ),
+    "moved_case": (
+        "The trials of {where} began on {before}, and went on with {now}, which is of the same kind. Its figures mix "
+        "the two."
+    ),
     "unused_device.failed": "{device} was given up: {error}.",
 }
 

@@ -35,10 +35,6 @@ TRAFFIC_TEXTS = {
         "Conversations outgrew the server's context ({count:,} of them, the first at turn {turn}). Each ended there, "
         "and counts as a failed request: lower --turns, -p or -g, or raise the server's context."
     ),
-    "cached_prompt.unasked": (
-        "Beyond the sharing that was asked for, the server took {share:.1%} of prompt tokens from its cache. "
-        "It had seen those prompts before, which flatters TTFT: use more rows, or leave --seed out."
-    ),
     "no_effect.turns": "--turns changed nothing: no row of the data set has a second turn.",
     "rows_skipped.past_context": (
         "Skipped {rows} of {total:,}, with {share:.0%} of the trace's prompt tokens, as too long for the server's "

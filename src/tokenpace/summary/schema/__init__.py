@@ -44,6 +44,12 @@ class Hardware(TypedDict):
     gpu_ids: list[str]
 
 
+class RowDeviation(TypedDict):
+    kind: str
+    planned: float
+    actual: float
+
+
 class Row(TypedDict):
     variant: str
     settings: Settings
@@ -56,6 +62,7 @@ class Row(TypedDict):
     counts: dict[str, int | None]
     failures: dict[str, int]
     lengths: dict[str, dict[str, float] | None]
+    deviations: list[RowDeviation]  # empty if the work was as planned
     compile_s: float | None
     metrics: dict[str, MetricValue]
     limit: NotRequired[Limit]  # these three are of local runs alone
@@ -79,6 +86,7 @@ class VariantInfo(TypedDict):
     weights_bytes: int | None
     context_tokens: int | None
     limits: dict[str, Any] | None
+    gpus: NotRequired[list[str]]  # the names of those that it used, where its engine tells
 
 
 class Comparison(TypedDict):
@@ -92,6 +100,22 @@ class Comparison(TypedDict):
     trials: int  # of each side
     more_trials: int | None
     more_seconds: float | None  # of --max-time, for those trials
+
+
+class NotComparable(TypedDict):
+    """Stands in place of a comparison where two rows did different work."""
+
+    baseline: str
+    variant: str
+    case: dict[str, Any]
+    metric: str
+    speedup: None
+    verdict: Literal["not_comparable"]
+    reason: str
+    method: Method
+    trials: int
+    more_trials: None
+    more_seconds: None
 
 
 class CostRatio(TypedDict):
@@ -161,7 +185,7 @@ class Figures(TypedDict):
     environment: dict[str, Any]
     variants: list[VariantInfo]
     rows: list[Row]
-    comparisons: list[Comparison]
+    comparisons: list[Comparison | NotComparable]
     rankings: list[Ranking]
     findings: list[Finding]
     warnings: list[Warning]
@@ -172,6 +196,16 @@ class Figures(TypedDict):
     profile: NotRequired[list[PartFigures]]  # these three are of `profile` alone
     profile_phases: NotRequired[list[PhaseFigures]]
     profile_differences: NotRequired[list[Difference]]
+
+
+def with_speedups(figures: Figures) -> list[Comparison]:
+    """Return the comparisons that have a speedup."""
+    return [one for one in figures["comparisons"] if one["verdict"] != "not_comparable"]
+
+
+def not_comparable(figures: Figures) -> list[NotComparable]:
+    """Return the comparisons that were refused, because the two rows did different work."""
+    return [one for one in figures["comparisons"] if one["verdict"] == "not_comparable"]
 
 
 @dataclass

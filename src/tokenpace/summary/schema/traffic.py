@@ -7,8 +7,8 @@ from tokenpace.stats.intervals import Figure
 
 class SloResult(TypedDict):
     met: bool
-    confirmed: bool  # It had enough requests for that not to be luck.
-    limited_by: str | None  # a key of the limits, or "errors", "queue_growing" or "not_steady"
+    confirmed: bool  # It had enough requests for that not to be luck and, if it met the SLO, no deviation.
+    limited_by: str | None  # a key of the limits, or one of the other causes in `metrics/slo.py`
     requests: int
     within: dict[str, float]  # the share of requests within each limit
     percentiles_ms: dict[str, float | None]  # for each limit on a percentile, what the judged requests came to
@@ -52,11 +52,12 @@ class ServiceLevel(TypedDict):
     highest: float | None
     requests: int | None  # how many that level was judged on
     limits: dict[str, float]  # seconds
-    confirmed: bool  # whether those are `requests_needed` or more
+    confirmed: bool  # whether those are `requests_needed` or more, and that level has no deviation
     requests_needed: int
     lowest_failing: float | None  # above `highest`
     limited_by: str | None  # what that level broke
     baseline: str | None
     ratio: Figure | None  # of `highest` to the baseline's. Its bounds are those that the two brackets allow.
+    reason: str | None  # why there is no ratio, if the two did different work
     search: SearchResult | None
     dollars_per_million_tokens: Figure | None  # at `highest`, where the variant has a price

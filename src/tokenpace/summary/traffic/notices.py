@@ -6,43 +6,26 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tokenpace.commands import COMMANDS
 from tokenpace.metrics.failures import errors, failed_requests
-from tokenpace.metrics.formulas import Floats, completed, finished
-from tokenpace.metrics.requests import Requests, median_count
+from tokenpace.metrics.formulas import completed, finished
+from tokenpace.metrics.requests import Requests
+from tokenpace.metrics.saturation import MOST_BUSY, is_saturated
 from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Notice, Run, Trial, first_few, notice
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT
 from tokenpace.summary.noise import LEAST_WALL_SECONDS
 from tokenpace.summary.schema import Row
 
-_MOST_BUSY = 0.9
 _MOST_WAIT_SECONDS = 0.5
-_TEMPLATE_TOKENS = 64  # A template's opening is in the cache, beyond any sharing that was asked for.
-_UNASKED_HITS = 0.02
-_MOST_LENGTH_ERROR = 0.1
-
-
-def _is_saturated(trial: Trial) -> bool:
-    """Return whether the client fell far enough behind to move the trial's figures."""
-    if not (traces := completed(trial)):
-        return False
-    ttft = float(np.median(traces.first_tick - traces.start))
-    limits = {
-        "client_cores": _MOST_BUSY,
-        "client_lag_mean_s": max(0.001, 0.01 * ttft),
-        "client_lag_p99_s": max(0.005, 0.1 * ttft),
-    }
-    return any(trial.readings.get(name, 0) > limit for name, limit in limits.items())
 
 
 def _is_crowded(trial: Trial) -> bool:
     """Return whether several clients filled a machine's cores. Each may keep up, while they starve a server there."""
     own, busy, wall = (trial.readings.get(key, 0) for key in ("worker_cpu_s", "machine_cpu_s", "wall_s"))
-    is_full = wall > LEAST_WALL_SECONDS and busy > _MOST_BUSY * wall * trial.readings.get("cores", inf)
+    is_full = wall > LEAST_WALL_SECONDS and busy > MOST_BUSY * wall * trial.readings.get("cores", inf)
     return bool(trial.part_readings) and is_full and own > busy / 2
 
 
@@ -55,15 +38,11 @@ def traffic_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
         trials = [trial for case in run.experiment.cases for trial in run.shown_trials(name, case)]
         found = [
             *_trace_problems(list(map(completed, trials))),
-            *_other_lengths(trials, run.experiment.options.get("shared_prefix") or 0),
             *_saturation(trials),
             *_late_starts(trials),
             *_too_long(trials),
             *_unsettled(run, [one for one in rows if one["variant"] == name]),
         ]
-        has_repeats = 0 < run.experiment.options.get("dataset_rows", 0) < run.requests_sent(name)
-        if has_repeats and all(one.code != "cached_prompt" for one in found):
-            found.append(notice("cached_prompt.repeated"))
         tolerated = Counter[str]()
         for row in rows:
             if row["status"] == "ok" and row["variant"] == name:
@@ -74,25 +53,9 @@ def traffic_notices(run: Run, rows: Sequence[Row]) -> list[Notice]:
     return notices
 
 
-def _other_lengths(trials: Sequence[Trial], shared_prefix: int) -> Iterator[Notice]:
-    """Warn if, by the server's count, synthetic prompts were far from the length that names their row."""
-    for trial in trials:
-        if not (top := trial.case.prompt_tokens):
-            continue
-        requests = completed(trial)
-        # A later turn holds the earlier ones too.
-        lengths = requests.prompt_tokens[~requests.is_estimated & (requests.turn <= 1)]
-        least = (1 - _MOST_LENGTH_ERROR) * ((trial.case.min_prompt_tokens or top) + shared_prefix)
-        most = (1 + _MOST_LENGTH_ERROR) * (top + shared_prefix)
-        if len(lengths) and not least <= (counted := median_count(lengths)) <= most:
-            asked = trial.case.size_text("prompt_tokens") + (f" + {shared_prefix:,}" if shared_prefix else "")
-            yield notice("prompt_length", asked=asked, counted=counted)
-            return
-
-
 def _saturation(trials: Sequence[Trial]) -> Iterator[Notice]:
     """Warn if the client was the bottleneck in some trials."""
-    if late := list(filter(_is_saturated, trials)):
+    if late := list(filter(is_saturated, trials)):
         worst = max(late, key=lambda trial: trial.readings.get("client_lag_p99_s", 0))
         yield notice("client_saturated", late=len(late), trials=len(trials), case=str(worst.case), **worst.readings)
     elif crowded := list(filter(_is_crowded, trials)):
@@ -150,7 +113,7 @@ def _unsettled(run: Run, rows: Sequence[Row]) -> Iterator[Notice]:
 
 
 def _trace_problems(groups: Sequence[Requests]) -> Iterator[Notice]:
-    """Warn of answers that were not streamed as they were generated, and of counts that show less work than asked."""
+    """Warn of answers that were not streamed as they were generated, or that came with no counts."""
 
     def added_up(amounts: Callable[[Requests], NDArray[Any]]) -> int:
         return sum(int(amounts(one).sum()) for one in groups)
@@ -162,31 +125,3 @@ def _trace_problems(groups: Sequence[Requests]) -> Iterator[Notice]:
         yield notice("hidden_output", count=hidden, total=total)
     if estimated := added_up(lambda one: one.is_estimated):
         yield notice("estimated_tokens.no_usage", count=estimated, total=total)
-    if short := added_up(_are_short):
-        lengths = np.concatenate([one.generated_tokens[_are_short(one)] for one in groups])
-        yield notice("short_output", count=short, total=total, median=median_count(lengths))
-    if cut := added_up(_are_cut):
-        first = next(trace for one in groups for trace in one.where(_are_cut(one)))
-        example = {"counted": first.prompt_tokens, "sent": first.least_prompt_tokens}
-        yield notice("truncated_prompt", count=cut, total=total, **example)
-    cached, tokens = added_up(_unasked_hits), added_up(lambda one: one.prompt_tokens)
-    if added_up(lambda one: ~np.isnan(one.shared_tokens)):
-        if cached > _UNASKED_HITS * tokens:
-            yield notice("cached_prompt.unasked", share=cached / max(cached, tokens))
-    elif cached:
-        yield notice("cached_prompt", share=cached / max(cached, tokens))
-
-
-def _are_short(requests: Requests) -> NDArray[np.bool_]:
-    return requests.generated_tokens < requests.asked_tokens
-
-
-def _are_cut(requests: Requests) -> NDArray[np.bool_]:
-    are_cut: NDArray[np.bool_] = requests.prompt_tokens < 0.97 * requests.least_prompt_tokens - 1
-    return are_cut
-
-
-def _unasked_hits(requests: Requests) -> Floats:
-    asked = np.nan_to_num(requests.shared_tokens + _TEMPLATE_TOKENS)
-    hits: Floats = np.maximum(0, np.nan_to_num(requests.cached_tokens) - asked)
-    return hits

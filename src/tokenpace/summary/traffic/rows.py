@@ -51,7 +51,7 @@ def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None
 def _slo_result(slo: Slo, found: Judgement, trials: Sequence[Trial]) -> SloResult:
     return SloResult(
         met=found.is_met,
-        confirmed=found.is_sure,
+        confirmed=found.is_confirmed,
         limited_by=found.limited_by,
         requests=found.requests,
         within=found.within,

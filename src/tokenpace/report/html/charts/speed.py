@@ -6,7 +6,7 @@ from tokenpace.metrics.table import METRICS
 from tokenpace.report.html.charts.points import INTERVALS, colours, full_name, if_swept, lines, names, point, tip, value
 from tokenpace.report.html.shapes import Bar, Bars, Chart
 from tokenpace.report.numbers import with_interval
-from tokenpace.summary.schema import Comparison, Figures, Row
+from tokenpace.summary.schema import Comparison, Figures, Row, with_speedups
 from tokenpace.summary.sentences import is_vague, ratio, speedup_or_reason
 
 _AXES = {
@@ -47,7 +47,7 @@ def sweeps(figures: Figures, rows: Sequence[Row], metric: str) -> list[Chart]:
 
 def speedups(figures: Figures) -> list[Bars]:
     """Chart the speedups in each metric, over each baseline."""
-    comparisons = figures["comparisons"]
+    comparisons = with_speedups(figures)
     groups: dict[tuple[str, str], list[Comparison]] = {}
     for one in (comparisons[place] for place in _table_order(figures, comparisons)):
         groups.setdefault((one["baseline"], one["metric"]), []).append(one)

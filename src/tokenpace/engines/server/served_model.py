@@ -1,0 +1,51 @@
+"""Asks a server about its model: which one it is, and how many tokens a request may have with its answer."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+
+from tokenpace.client.answers import json_field
+from tokenpace.client.http import Client
+
+_SECONDS = 15
+_IDENTIFYING = (("id",), ("root",), ("parent",), ("meta", "n_params"), ("meta", "size"), ("meta", "n_vocab"))
+
+
+def context_tokens(client: Client, model: str) -> int | None:
+    """Return what vLLM, SGLang or llama-server says of its context, or None from a server that does not say."""
+    if _is_count(found := json_field(_listed(client, model), "max_model_len")):
+        return int(found)
+    # llama-server gives the context of one slot, on a page beside /v1.
+    beside = replace(client, root=client.root.parent.with_query(client.root.query))
+    found = json_field(_fetch(beside, "/props"), "default_generation_settings", "n_ctx")
+    return int(found) if _is_count(found) else None
+
+
+def identity(client: Client, model: str, answered_as: str | None) -> dict[str, str]:
+    """Return what a server tells of the model behind a name, so that a change of model can be noticed.
+
+    vLLM lists the path that it loaded, llama-server the sizes, and hosted APIs name a dated version in each answer.
+    """
+    entry = _listed(client, model)
+    facts = {f"the served model's {path[-1]}": json_field(entry, *path) for path in _IDENTIFYING}
+    return {name: str(fact) for name, fact in (facts | {"the model that answers": answered_as}).items() if fact}
+
+
+def _listed(client: Client, model: str) -> Any:
+    """Return a model's entry in the server's list. A server with one model answers with it under any name."""
+    entries = json_field(_fetch(client, "/models"), "data")
+    if not isinstance(entries, list):
+        return None
+    return next((entry for entry in entries if json_field(entry, "id") == model or len(entries) == 1), None)
+
+
+def _fetch(client: Client, path: str) -> Any:
+    with suppress(aiohttp.ClientError, TimeoutError):
+        return client.get(path, _SECONDS)[1]
+    return None
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 < value < 1 << 40

@@ -1,0 +1,84 @@
+"""One variant's results, and what keeps them from being compared with another's."""
+
+from dataclasses import dataclass, field
+
+from tokenpace.commands import COMMANDS
+from tokenpace.metrics.comparable import dependencies
+from tokenpace.metrics.deviations import Work, unequal_amounts, work_done
+from tokenpace.metrics.failures import row_failure
+from tokenpace.metrics.table import reported
+from tokenpace.naming import flag_name
+from tokenpace.records import Case, Loaded, Run, Trial
+from tokenpace.stats.coverage import covering_quality
+from tokenpace.stats.quality import Quality, is_over
+from tokenpace.summary import outputs
+from tokenpace.summary.deviations import difference_text
+from tokenpace.summary.sentences import listed
+
+_MODEL_SETTINGS = ("model", "revision", "adapter")  # Variants that agree in these should give the same answers.
+_FILES = {"dataset_digest": "data set", "trace_digest": "trace", "corpus": "kind of text"}
+PARTS_AT_ONCE = "its outputs part from the baseline's at once, which rounding does not explain"
+
+
+@dataclass(frozen=True)
+class VariantResults:
+    """One variant of one run, and its name in the summary."""
+
+    run: Run
+    variant: str
+    label: str
+    _fingerprints: dict[tuple[str, Case], outputs.Fingerprints] = field(default_factory=dict, compare=False)
+
+    @property
+    def loaded(self) -> Loaded:
+        return self.run.loaded.get(self.variant) or Loaded({})
+
+    def trials(self, case: Case) -> list[Trial]:
+        return self.run.trials(self.variant, case)
+
+    def was_measured(self, case: Case) -> bool:
+        return bool(self.trials(case)) and not row_failure(self.run, self.variant, case)
+
+    def work(self, case: Case) -> Work:
+        return work_done(self.run, self.variant, case)
+
+    def fingerprints(self, baseline: "VariantResults", case: Case) -> outputs.Fingerprints:
+        """Pair the baseline's outputs with this variant's. A long trial takes seconds to go through, so it is kept."""
+        if (key := (baseline.label, case)) not in self._fingerprints:
+            both = (one.run.all_trials([one.variant], case) for one in (baseline, self))
+            self._fingerprints[key] = outputs.fingerprints(*both)
+        return self._fingerprints[key]
+
+
+def why_not_comparable(baseline: VariantResults, variant: VariantResults, case: Case) -> dict[str, str]:
+    """Return the metrics by which a variant cannot be compared with its baseline in one case, each with the reason."""
+    metrics = reported(variant.run.experiment.command)
+    if reason := other_traffic(baseline, variant) or _other_outputs(baseline, variant, case):
+        return {metric.name: reason for metric in metrics}
+    works = baseline.work(case), variant.work(case)
+    unequal = {metric.name: unequal_amounts(*works, dependencies(metric, case)) for metric in metrics}
+    return {name: difference_text(kinds, *works) for name, kinds in unequal.items() if kinds}
+
+
+def other_traffic(baseline: VariantResults, variant: VariantResults) -> str | None:
+    """Say how two runs were asked for different requests, if they were."""
+    before, after = baseline.run.experiment.traffic, variant.run.experiment.traffic
+    changed = [_FILES.get(key) or flag_name(key) for key in before if before[key] != after[key]]
+    return f"it was measured with another {listed(changed)}" if changed else None
+
+
+def _other_outputs(baseline: VariantResults, variant: VariantResults, case: Case) -> str | None:
+    """Say so if a variant of the same model gives other answers, and no limit on quality allows that."""
+    command, both = variant.run.experiment.command, (baseline, variant)
+    if command == "tune" or COMMANDS[command].output_unit == "id":  # A tune has ruled on quality before its final.
+        return None
+    is_same_model = all(len({one.loaded.settings.get(key) for one in both}) == 1 for key in _MODEL_SETTINGS)
+    if not (is_same_model and all(outputs.is_repeatable(one.loaded.settings) for one in both)):
+        return None
+    is_allowed = baseline.run is variant.run and all(map(_is_within_max_kl, both))
+    return None if is_allowed or not outputs.part_at_once(variant.fingerprints(baseline, case)) else PARTS_AT_ONCE
+
+
+def _is_within_max_kl(results: VariantResults) -> bool:
+    limit, score = results.run.experiment.options.get("max_kl"), covering_quality(results.run, results.variant)
+    return limit is not None and isinstance(score, Quality) and not is_over(score.kl["value"] or 0, limit)
