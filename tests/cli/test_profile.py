@@ -70,7 +70,6 @@ def test_real_prompts_and_a_variant_that_cannot_be_looked_into(tiny):
         ({"vary": "ranks=1,2"}, "sharded over ranks"),
         ({"vary": "batching=static,continuous"}, "batching=continuous"),
         ({"set": "compile=true"}, "a compiled graph"),
-        ({"device": "mps"}, "on MPS"),
         ({"set": "generate.prompt_lookup_num_tokens=3"}, "speculative decoding"),
         ({"perfetto": "trace.txt"}, "ends in .json or .json.gz"),
         ({"perfetto": "no/trace.json"}, "there is no folder no"),

@@ -197,8 +197,29 @@ def test_a_pass_that_fails_leaves_no_hook_and_no_profiler(tiny, look):
     assert hooks(hosted.engine.model) == before and not torch.autograd._profiler_enabled()
 
 
+def test_on_mps_queued_work_is_found_in_its_part_without_the_cost_of_waiting(tiny, clock, monkeypatch):
+    hosted, queue = Hosted(tiny()), []
+
+    def synchronize():
+        clock.seconds += sum(queue) + 0.25 * bool(queue)
+        queue.clear()
+
+    monkeypatch.setattr(torch.mps, "synchronize", synchronize)
+    monkeypatch.setattr(hosted.engine, "devices", [torch.device("mps", 0)])
+    probe = SimpleNamespace(add_=lambda _: queue.append(0))
+    monkeypatch.setattr(clocks, "torch", SimpleNamespace(mps=torch.mps, zeros=lambda *_, **__: probe))
+    hosted.engine.model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda *_: queue.append(2))
+    hosted.engine.model.lm_head.register_forward_pre_hook(lambda *_: queue.append(1))
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: None)
+    timing.anatomy_of(hosted.engine, JOB.case)
+    queue.clear()
+    assert [spent(one) for one in profiled(hosted).passes if one.parts] == [{"mlp": 2, "head": 1}] * 3
+    with pytest.raises(MeasureError, match="kernels of MPS"):
+        traced(hosted)
+
+
 def test_a_model_on_several_devices_is_refused():
-    with pytest.raises(MeasureError, match="on cuda:0, cuda:1: it must be on the CPU or on one CUDA device"):
+    with pytest.raises(MeasureError, match="on cuda:0, cuda:1: it must be on the CPU or on one GPU"):
         clocks.clock_for([torch.device("cuda:0"), torch.device("cuda:1")])
 
 

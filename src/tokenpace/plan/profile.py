@@ -69,8 +69,6 @@ def _obstacle(settings: Settings) -> str | None:
         return "batching=continuous: its passes mix prefill with decoding"
     if settings.get("compile"):
         return "compile=true: a compiled graph has no parts that can be told apart"
-    if str(settings.get("device")).startswith("mps"):
-        return "on MPS: torch.profiler does not see its kernels"
     if key := next((key for key in _SPECULATIVE if settings.get(key)), None):
         return f"speculative decoding ({key}): its steps are not one pass of the model for one token"
     return None

@@ -1,12 +1,15 @@
 """Clocks that are marked many times in a pass, and read once it has ended."""
 
 from itertools import pairwise
+from statistics import median
 from time import perf_counter
 from typing import Any, Protocol
 
 import torch
 
 from tokenpace.errors import MeasureError
+
+_PROBES = 21
 
 
 class Clock(Protocol):
@@ -52,8 +55,39 @@ class CudaClock:
         return [before.elapsed_time(after) / 1000 for before, after in pairwise(events)]
 
 
+class MpsClock:
+    """For Apple's GPU. A mark waits until its queue is empty, and what such a wait costs at the least is taken out."""
+
+    def __init__(self, device: Any) -> None:
+        self._marks: list[float] = []
+        self._left_out = 0.0
+        probe, waits = torch.zeros(1, device=device), []
+        for _ in range(_PROBES):
+            probe.add_(1)
+            waits.append(self._wait())
+        self._latency = median(waits)
+
+    def _wait(self) -> float:
+        started = perf_counter()
+        torch.mps.synchronize()
+        return perf_counter() - started
+
+    def mark(self) -> None:
+        self._left_out += min(self._wait(), self._latency)
+        self._marks.append(perf_counter() - self._left_out)
+
+    def take_gaps(self) -> list[float]:
+        marks, self._marks = self._marks, []
+        return [max(0.0, after - before) for before, after in pairwise(marks)]
+
+
 def clock_for(devices: list[Any]) -> Clock:
-    if len(devices) == 1 and devices[0].type in ("cpu", "cuda"):
-        return CudaClock(devices[0]) if devices[0].type == "cuda" else HostClock()
+    match [device.type for device in devices]:
+        case ["cpu"]:
+            return HostClock()
+        case ["cuda"]:
+            return CudaClock(devices[0])
+        case ["mps"]:
+            return MpsClock(devices[0])
     places = ", ".join(map(str, devices))
-    raise MeasureError("error", f"cannot profile a model on {places}: it must be on the CPU or on one CUDA device")
+    raise MeasureError("error", f"cannot profile a model on {places}: it must be on the CPU or on one GPU")

@@ -33,6 +33,8 @@ def trace(engine: TransformersEngine, progress: Progress, job: Job, steps: int, 
     """
     if torch.autograd._profiler_enabled():
         raise MeasureError("error", "it is already running in this process")
+    if engine.devices[0].type == "mps":
+        raise MeasureError("error", "it does not see the kernels of MPS")
     job, skipped = _shortened(job, steps, engine.loaded.context_tokens)
     on_gpu = engine.devices[0].type == "cuda"
     profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
