@@ -8,6 +8,7 @@ An engine is a module that is cheap to import, named by an entry point in the gr
   raises `InputError` for settings that it cannot use. If it honours `ranks`, each of several is given
   its `ranks.Place` as the setting `place`.
   A key of an optional type, such as `str | None`, is left out of the settings where the user gives `none`.
+- optionally `SHARES_MEMORY = True`, to be given the setting `HAS_COMPANY` where other variants' workers run too.
 - optionally `check(settings, cases)`, which raises `InputError` for what it cannot do, before anything is loaded.
 - optionally `claims(settings) -> bool`, if it is the engine for some models when none is named.
 - optionally `missing() -> str | None`: how to install what it lacks here.
@@ -32,6 +33,7 @@ from tokenpace.records import Case, CommandName, Conversation, Job, Loaded, Prom
 
 Progress = Callable[[str], None]
 
+HAS_COMPANY = "has_company"
 _GROUP = "tokenpace.engines"
 
 

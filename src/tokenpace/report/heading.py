@@ -1,7 +1,8 @@
 """What was measured, and on what: a report's heading, and how its variants differ."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenpace.commands import COMMANDS
@@ -24,12 +25,27 @@ def hardware_text(machine: dict[str, Any]) -> str:
 
 
 def _machine(figures: Figures) -> dict[str, Any]:
-    """The machine. Of a cluster's node, it has only the GPUs that a case had."""
+    """Return the machine, with only the GPUs that were used."""
     machine, placed = figures["environment"], [row["hardware"] for row in figures["rows"] if "hardware" in row]
-    if not placed:
-        return machine
-    most = max(placed, key=lambda one: len(one["gpu_ids"]))
-    return machine | {"gpus": [{"name": most["gpu"] or "GPU"}] * len(most["gpu_ids"])}
+    if placed:
+        most = max(placed, key=lambda one: len(one["gpu_ids"]))
+        return machine | {"gpus": [{"name": most["gpu"] or "GPU"}] * len(most["gpu_ids"])}
+    used: Counter[str] = Counter()
+    for variant in [one for one in figures["variants"] if one["libraries"]] or figures["variants"]:
+        used |= Counter(_gpus_of(variant, [gpu["name"] for gpu in machine["gpus"]]))
+    return machine | {"gpus": [{"name": name} for name in used.elements()]}
+
+
+def _gpus_of(variant: Mapping[str, Any], of_host: list[str]) -> list[str]:
+    """Return the names of the GPUs that a variant used, or of all the host's if that cannot be told."""
+    if "gpus" in variant:
+        return list(variant["gpus"])
+    devices = str(variant["settings"].get("device")).split(",")
+    if devices == ["cpu"]:
+        return []
+    # Libraries number GPUs in their own ways, so a number tells which one is meant only where all are alike.
+    is_countable = len(set(of_host)) == 1 and all(device[-1:].isdigit() for device in devices)
+    return of_host[: len(devices) * variant["settings"].get("ranks", 1)] if is_countable else of_host
 
 
 def _is_usual(key: str, value: Any) -> bool:
@@ -104,8 +120,7 @@ def _where(figures: Figures) -> str:
     """Say where the rows were measured, in words that follow the model's name."""
     machine = _machine(figures)
     cpu = f"{machine['cpu']} ({counted(machine['cores'], 'core')})"
-    devices = {str(one["settings"].get("device")) for one in figures["variants"]}
-    hardware = hardware_text(machine) if machine["gpus"] and devices != {"cpu"} else cpu
+    hardware = hardware_text(machine) if machine["gpus"] else cpu
     cluster, spread = _cluster_text(figures), _spread_text(figures)
     if not COMMANDS[figures["command"]].measures_a_server:
         where = f" on {hardware}"

@@ -118,7 +118,10 @@ class WorkerPool:
 
     def _load_call(self, name: str) -> Load:
         settings = self._settings[name] | self._plan.hidden_settings()
-        return Load(name, engine=engines.for_command(self._plan.command, settings).__name__, settings=settings)
+        engine = engines.for_command(self._plan.command, settings)
+        if len(self._settings) > 1 and getattr(engine, "SHARES_MEMORY", False) and not has_model_object(settings):
+            settings[engines.HAS_COMPANY] = True
+        return Load(name, engine=engine.__name__, settings=settings)
 
     def _log(self, line: str) -> None:
         self._display.log(self._redactor.text(line))

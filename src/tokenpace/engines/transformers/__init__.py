@@ -37,6 +37,7 @@ SETTINGS: dict[str, Any] = {
     "load.*": Any,
     "generate.*": Any,
 }
+SHARES_MEMORY = True
 _FOR_OBJECTS = ("kv_cache", "prefill_step_size", "logits", "generate", "prompt_lookup", "draft_tokens")
 
 

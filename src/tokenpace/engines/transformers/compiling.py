@@ -4,6 +4,7 @@ import sys
 
 
 def compile_seconds() -> float:
-    """Return the time that torch has spent compiling."""
+    """Return the time that torch has spent compiling, and recording CUDA graphs, which a new shape needs too."""
     dynamo = sys.modules.get("torch._dynamo.utils")
-    return float(dynamo.calculate_time_spent().get("total_wall_time", 0.0)) if dynamo else 0.0
+    spent = dynamo.calculate_time_spent() if dynamo else {}
+    return float(spent.get("total_wall_time", 0.0) + spent.get("CUDAGraphNode.record", 0.0))

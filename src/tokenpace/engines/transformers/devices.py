@@ -1,9 +1,11 @@
 """Where a model goes, and how its memory is read there."""
 
+import os
 from typing import Any
 
 import torch
 
+from tokenpace import environment
 from tokenpace.errors import InputError
 from tokenpace.meters import Meter
 from tokenpace.meters.memory import AllocatorPeak, Sampled, resident_memory
@@ -28,6 +30,18 @@ def choose(asked: str) -> str:
     if device not in present():
         raise InputError(f"no device {asked!r} here: torch {torch.__version__} sees {', '.join(sorted(present()))}")
     return device
+
+
+def unusable_gpus() -> list[str]:
+    """Name the GPUs that the driver lists, if torch can use none of them and the user has not hidden them."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    return list(dict.fromkeys(name for (name,) in environment.nvidia_smi("gpu", "name")))
+
+
+def cuda_gpus(device: str) -> list[str]:
+    """List the CUDA devices that the result of `choose` stands for."""
+    return [one for one in present() if one.startswith("cuda") and one != ALL_GPUS and device in (one, ALL_GPUS)]
 
 
 def needs_all_gpus(weights_bytes: int) -> bool:

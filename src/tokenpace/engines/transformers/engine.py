@@ -9,14 +9,24 @@ from typing import Any
 import torch
 import transformers
 
-from tokenpace.engines import Progress
+from tokenpace.engines import HAS_COMPANY, Progress
 from tokenpace.engines.model_files import refusals
 from tokenpace.engines.notices import Notices
+from tokenpace.engines.objects import has_model_object
 from tokenpace.engines.setup import CHANGED_WEIGHTS, Setup
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.engines.text import Text
 from tokenpace.engines.tokens import id_set
-from tokenpace.engines.transformers import adapter, devices, in_effect, loading, options, quantization, sharding
+from tokenpace.engines.transformers import (
+    adapter,
+    devices,
+    gpu_memory,
+    in_effect,
+    loading,
+    options,
+    quantization,
+    sharding,
+)
 from tokenpace.engines.transformers.compiling import compile_seconds
 from tokenpace.engines.transformers.config import context_of, import_architecture, load_config
 from tokenpace.engines.transformers.continuous import ContinuousBatches
@@ -33,7 +43,8 @@ class TransformersEngine:
     """Loads a model with transformers, and runs jobs on it in static or continuous batches."""
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
-        self._settings = settings
+        self._has_company = settings.get(HAS_COMPANY, False)
+        self._settings = settings = {key: value for key, value in settings.items() if key != HAS_COMPANY}
         self.notices = Notices(settings)
         self._speculation = Speculation(settings, self.notices)
         with refusals(settings["model"]):
@@ -48,6 +59,8 @@ class TransformersEngine:
         adapter_folder = adapter.download(settings, progress) if "adapter" in settings else None
         config, load_options = load_config(settings)
         device = loading.choose_device(settings, config)
+        if device == "cpu" and settings.get("device", "auto") == "auto" and (unusable := devices.unusable_gpus()):
+            self.notices.add("unused_device.unusable_gpu", gpus=unusable, torch=str(torch.__version__))
         stored = quantization.checkpoint_method(config)
         quantize = quantization.config_for(settings, stored, device)
         if "place" in settings:
@@ -58,6 +71,7 @@ class TransformersEngine:
 
         progress("loading the weights")
         import_architecture(config)
+        gpu_memory.forbid_spilling(devices.cuda_gpus(device))
         started = perf_counter()
         self.model = loading.load_model(settings, config, load_options, device, quantize)
         self._speculation.load(device)
@@ -87,6 +101,8 @@ class TransformersEngine:
     def _finish(self, generate: dict[str, Any], stored: str | None) -> None:
         """Get ready to run the model that is in place, and describe it. `stored` is its checkpoint's quantization."""
         model, sizes = self.model, self.model.config.get_text_config()
+        self._gpus = [device for device in self.devices if device.type == "cuda"]
+        self._cache = gpu_memory.SharedCache(self._gpus if self._has_company else [])
         self.batches = self._batcher(generate)
         memory_kind, self._meters = self._memory_meter()
         special = self.eos.union(*(id_set(getattr(sizes, f"{name}_token_id", None)) for name in ("bos", "pad")))
@@ -104,6 +120,7 @@ class TransformersEngine:
             hardware=str(self.devices[0]).replace("mps:0", "mps") if len(self.devices) == 1 else None,
             arithmetic=None if found.get("quantize_activations") else found["dtype"],
             pausing=self._pausing(found),
+            gpus=[torch.cuda.get_device_name(gpu) for gpu in self._gpus] * self._settings.get("ranks", 1),
         )
         self.loaded = self._speculation.describe(self.loaded)
 
@@ -145,7 +162,10 @@ class TransformersEngine:
         return self.text.encode(prompts, template_args)
 
     def prepare(self, job: Job) -> None:
+        if not has_model_object(self._settings):  # The caller's own process must be left as it was.
+            gpu_memory.forbid_spilling(self._gpus)
         self.batches.prepare(job)
+        self._cache.refill()
         if isinstance(self.batches, StaticBatches):
             self.notices.check_step_size(job)
 
@@ -159,6 +179,8 @@ class TransformersEngine:
         traces = self.batches.run(job, stopwatch)
         if self._settings.get("compile") and not compile_seconds():
             self.notices.no_effect("compile", "nothing_compiled")
+        if not compile_seconds():  # CUDA graphs would be recorded again for tensors that come back at other addresses.
+            self._cache.release()
         return traces
 
     @contextmanager
@@ -171,6 +193,7 @@ class TransformersEngine:
         self.batches.reset()
         if "setup" in self._settings and compile_seconds():
             torch.compiler.reset()  # Otherwise a later case would get slower code, made for any shape.
+        self._cache.forget()
         devices.empty_caches(self.devices)
 
 

@@ -54,7 +54,7 @@ def _bytes_per_weight(settings: Settings, config: Any) -> float:
     """Estimate the bytes that one parameter takes once loaded. A config that names no dtype counts as 16-bit."""
     asked = settings.get("quantization")
     stored = quantization.checkpoint_method(config)
-    if stored and asked != quantization.DEQUANTIZE:
+    if stored and asked != quantization.DEQUANTIZE and not quantization.is_unpacked_here(config):
         return 1.1 if "8" in stored else 0.7
     if asked in ("int8", "int4"):
         return 1.1 if asked == "int8" else 0.7
@@ -94,10 +94,16 @@ def load_model(settings: Settings, config: Any, options: dict[str, Any], device:
             sharding.fill_the_first_caches(model)
     else:
         model = _pretrained_model(settings, config, options, device, quantize)
-    offloaded = {"meta", "cpu"} & {held.type for held in devices.holding(model)}
-    if device == devices.ALL_GPUS and offloaded and "load.device_map" not in settings:
-        raise MeasureError("out_of_memory", "the model does not fit on the GPUs: part was left on the CPU")
+    if device != "cpu" and "load.device_map" not in settings:
+        _check_not_offloaded(model, device)
     return model
+
+
+def _check_not_offloaded(model: Any, device: str) -> None:
+    """Fail if weights were left off the GPU. accelerate does that, and so does unpacking MXFP4 when it lacks room."""
+    offloaded = {"cpu", "meta"} if device == devices.ALL_GPUS else {"cpu"}
+    if offloaded & {held.type for held in devices.holding(model)}:
+        raise MeasureError("out_of_memory", f"the model does not fit on {device}: part was left on the CPU")
 
 
 def _switch_off_extra_outputs(settings: Settings, config: Any) -> None:

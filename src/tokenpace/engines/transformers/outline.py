@@ -28,9 +28,11 @@ def outline(settings: Settings) -> ModelOutline:
         model = skeleton(settings, config)
     device = devices.choose(settings.get("device", "auto")).replace(devices.ALL_GPUS, "cuda:0")
     process_bytes = psutil.Process().memory_info().rss + _STILL_TO_LOAD_BYTES if device == "cpu" else 0
-    tensors, packing_note = packing.as_loaded(tensors_of(model), config, device)
+    tensors, packing_note = packing.as_loaded(tensors_of(model), config)
     shape, dtype = model_shape(model, tensors), str(main_dtype(model)).removeprefix("torch.")
     notes = [packing_note] if packing_note else []
+    if device == "cpu" and settings.get("device", "auto") == "auto" and (unusable := devices.unusable_gpus()):
+        notes.append(f"This is for the CPU, as torch {torch.__version__} cannot use the {' or the '.join(unusable)}.")
     if not dtype_of(settings, config):
         notes.append(f"The config names no dtype, so {dtype} is assumed. If the weights differ, pass --dtype.")
     sequence = dry_run.sequence_memory(model, device) if isinstance(shape, str) else _from_shape(model, shape, device)

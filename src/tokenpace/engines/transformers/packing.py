@@ -6,15 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from tokenpace.engines.shape import Tensor
-from tokenpace.engines.transformers.quantization import COMPRESSED_TENSORS, checkpoint_method
+from tokenpace.engines.transformers.quantization import COMPRESSED_TENSORS, checkpoint_method, is_unpacked_here
 from tokenpace.errors import InputError
 
-_UNPACKED_WITHOUT_KERNELS = ("mxfp4", "fp8")
 _LAYERS = r"attn|attention|mixer|mlp|feed_forward|moe|_proj\."
 _VISION = r"vision|visual"
 
 
-def as_loaded(tensors: list[Tensor], config: Any, device: str) -> tuple[list[Tensor], str | None]:
+def as_loaded(tensors: list[Tensor], config: Any) -> tuple[list[Tensor], str | None]:
     """The tensors at the size that they take while the model runs, and a note on any quantization."""
     method, is_for_mlx = checkpoint_method(config), bool(getattr(config, "quantization", None))
     if not (method or is_for_mlx):
@@ -26,14 +25,12 @@ def as_loaded(tensors: list[Tensor], config: Any, device: str) -> tuple[list[Ten
             f"transformers unpacks these {method} weights at the first step. "
             f"Kept packed, as by vLLM, they are about {_size(packed)}."
         )
-    if method in _UNPACKED_WITHOUT_KERNELS and not device.startswith("cuda"):
-        return (
-            tensors,
-            f"On {device}, transformers unpacks these {method} weights. Kept packed, they are {_size(packed)}.",
+    if is_unpacked_here(config):
+        return tensors, (
+            f"transformers unpacks these {method} weights here, for lack of their kernels or of a recent GPU. "
+            f"Kept packed, they are {_size(packed)}."
         )
     note = "The checkpoint is quantized, so the size of its weights is an estimate."
-    if method in _UNPACKED_WITHOUT_KERNELS:
-        note += f" Without Triton's kernels or a recent GPU, transformers unpacks them to {_size(tensors)}."
     if is_for_mlx:
         note += " It is for MLX, whose working memory may differ."
     return packed, note

@@ -1,5 +1,6 @@
 """The `quantization` and `quantize_activations` settings, and what the weights really are."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -19,6 +20,20 @@ def checkpoint_method(config: Any) -> str | None:
         return None
     method = (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method", "quantized")
     return str(getattr(method, "value", method))
+
+
+def is_unpacked_here(config: Any) -> bool:
+    """Tell whether transformers' loader would unpack this checkpoint, for lack of kernels or of a recent GPU."""
+    if checkpoint_method(config) not in ("mxfp4", "fp8"):
+        return False
+    from transformers.quantizers import AutoHfQuantizer
+
+    quantizer = AutoHfQuantizer.from_config(deepcopy(config.quantization_config), pre_quantized=True)
+    try:
+        quantizer.validate_environment(device_map=None)
+    except RuntimeError:  # transformers 4 has no way to run FP8 without a GPU.
+        return True
+    return bool(getattr(quantizer.quantization_config, "dequantize", False))
 
 
 def config_for(settings: Settings, stored: str | None, device: str) -> Any:

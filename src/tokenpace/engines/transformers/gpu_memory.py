@@ -1,0 +1,50 @@
+"""Keeps torch's CUDA allocator from slowing a trial unseen, by crowding out another variant or by spilling."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_WSL_GPU = Path("/dev/dxg")
+_SMALL_BLOCK_BYTES = 1 << 20  # The allocator serves blocks up to this size from a pool of their own.
+
+
+def forbid_spilling(gpus: list[Any]) -> None:
+    """Make an allocation fail if the GPU has no room for it. WSL2's driver would put it in main memory instead."""
+    if _WSL_GPU.exists():
+        for gpu in gpus:
+            free, total = torch.cuda.mem_get_info(gpu)
+            torch.cuda.set_per_process_memory_fraction(min(1.0, (free + torch.cuda.memory_reserved(gpu)) / total), gpu)
+
+
+class SharedCache:
+    """Leaves the allocator's cached memory to the other variants between jobs, and refills it off the clock."""
+
+    def __init__(self, gpus: list[Any]) -> None:
+        self._gpus = gpus
+        self._released: dict[tuple[Any, str], int] = {}
+
+    def release(self) -> None:
+        if before := self._reserved():
+            torch.cuda.empty_cache()
+            self._released = {pool: before[pool] - size for pool, size in self._reserved().items()}
+
+    def refill(self) -> None:
+        """Allocate and free as much as was released, so that the job does not wait for the driver's allocations."""
+        blocks = []
+        for (gpu, pool), size in self._released.items():
+            sizes = [size] if pool == "large" else [_SMALL_BLOCK_BYTES] * (size // _SMALL_BLOCK_BYTES)
+            with suppress(torch.OutOfMemoryError):  # The job may still fit, in smaller blocks.
+                blocks += [torch.empty(one, dtype=torch.uint8, device=gpu) for one in sizes]
+        self.forget()
+
+    def forget(self) -> None:
+        self._released = {}
+
+    def _reserved(self) -> dict[tuple[Any, str], int]:
+        return {
+            (gpu, pool): torch.cuda.memory_stats(gpu)[f"reserved_bytes.{pool}_pool.current"]
+            for gpu in self._gpus
+            for pool in ("large", "small")
+        }
