@@ -85,7 +85,7 @@ class Simulation:
             self.round, self.offsets = step.round, {}
         for name in (name for name in step.variants if name not in self.offsets):
             self.offsets[name] = exp(self.machine.random.normal(0, self.machine.process))
-            settings = {"engine": "scripted", "model": "made-up"}
+            settings = {"engine": "scripted", "model": "made-up"} | dict(self.truths[name].settings)
             known = {"pausing": self.pausing, "memory_kind": self.truths[name].memory_kind}
             self.run.add(Loaded(settings, variant=name, start=WorkerStart(LOAD_S), **known))
             warm_up = PREFILL_S + STEP_S * (3 if self.pausing else TOKENS)

@@ -244,14 +244,16 @@ def test_what_shows_on_loading_is_refused_before_anything_is_timed(tiny, fault, 
     assert not Path("run.jsonl").exists()
 
 
-def test_passages_are_long_enough_for_a_quantized_cache_to_take_in_generated_tokens(tiny, quanto_in_python):
+@pytest.mark.parametrize("text", [True, "notes.txt"])
+def test_passages_are_long_enough_for_a_quantized_cache_to_take_in_generated_tokens(tiny, quanto_in_python, text):
+    Path("notes.txt").write_text(" the" * 1200)
     cache = {"kv_cache": "quantized", "generate.cache_config": {"nbits": 2, "q_group_size": 16}}
     variants = [{"name": "plain"}, {"name": "quantized"} | cache]
     variants = [one | {"model": tiny_models.load(tiny())} for one in variants]
-    summary = tokenpace.run(variant=variants, tokenizer=tiny_models.tokenizer(), max_kl=0.01, **SMALL)
+    summary = tokenpace.run(variant=variants, tokenizer=tiny_models.tokenizer(), quality=text, max_kl=0.001, **SMALL)
     (score,) = summary.to_dict()["quality"]
     assert max(one.tokens for one in read_run(summary.path).scores["quantized"].passages) == 128 + 48
-    assert score["not_covered"] == [] and score["kl"]["low"] > 0.01 and summary.exit_code == 3
+    assert score["not_covered"] == [] and score["kl"]["value"] > 0.001 and summary.exit_code == 3
 
 
 def test_passages_are_lengthened_only_as_far_as_the_context(plain):

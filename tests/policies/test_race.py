@@ -145,6 +145,11 @@ def test_one_that_cannot_be_scored_wins_only_with_no_limit_on_quality():
     assert outcomes(unlimited)["opaque"] == "best" and "scoring" not in {one.task for one in unlimited.run.race.spent}
 
 
+def test_one_whose_score_does_not_cover_its_cache_does_not_win():
+    truths = {"base": Made(), "cache": Made(3, settings=(("engine", "transformers"), ("kv_cache", "quantized")))}
+    assert outcomes(simulate(truths)) == {"base": "best", "cache": "unscored"}
+
+
 def test_only_what_builds_on_a_good_candidate_is_tried():
     roots = {"base": Made(), "fast": Made(2), "broken": Made(2.5, kl=1)}
     truths = roots | {f"{name} more": replace(made, speed=1.1 * made.speed) for name, made in roots.items()}

@@ -10,6 +10,7 @@ from tokenpace.metrics.comparable import phases_differ
 from tokenpace.metrics.table import METRICS
 from tokenpace.policies import alternating
 from tokenpace.records import ModelShape, Run, Settings, Trial
+from tokenpace.stats.coverage import covering_quality
 from tokenpace.stats.quality import Quality, is_over, quality
 from tokenpace.stats.race import race_speeds
 
@@ -42,7 +43,8 @@ class Standings:
         self.speeds = race_speeds(run.race.trials, self.goal, run.race.resumed_at)
         # Each candidate's first trial, which is its screening.
         self.screened: dict[str, Trial] = {trial.variant: trial for trial in reversed(run.race.trials)}
-        self.scores = {name: quality(run, name) for name in run.experiment.names} if options.get("quality") else {}
+        score = quality if self.max_kl is None else covering_quality
+        self.scores = {name: score(run, name) for name in run.experiment.names} if options.get("quality") else {}
 
     @cached_property
     def bars(self) -> dict[str, Bar]:

@@ -31,6 +31,7 @@ _MOST_ROWS = 10_000
 _MOST_PASSAGES = 32
 _LEAST_PASSAGES = 4
 _LEAST_CHARACTERS = 200
+_PASSAGE_TOKENS = 112  # of context and scored text
 _PASSAGE_CHARACTERS = 500  # about what fills a passage, in English
 _EXCERPT_CHARACTERS = 2000  # enough to fill one in any language
 _WORD_START = re.compile(r"\s(?=\S)")
@@ -43,7 +44,8 @@ class TextSample:
     digest: str
 
 
-def read_sample(source: str, column: str | None = None, chat: bool = False) -> TextSample:
+def read_sample(source: str, column: str | None = None, chat: bool = False, extra_tokens: int = 0) -> TextSample:
+    """Read evenly spaced conversations, or excerpts of text that fill a passage and so many tokens more."""
     """Take excerpts of a file's text, or some of its conversations, from evenly spaced places."""
     if not (path := Path(source).expanduser()).is_file():
         raise InputError(
@@ -60,15 +62,16 @@ def read_sample(source: str, column: str | None = None, chat: bool = False) -> T
         return TextSample([Conversation.of(prompts[n * len(prompts) // count]) for n in range(count)], dataset.digest)
     if len(text := "\n".join(map(str, prompts))) < _LEAST_CHARACTERS:
         raise InputError(f"--quality: {source} has {len(text)} characters of text, and {_LEAST_CHARACTERS} are needed")
-    return TextSample(_excerpts(text), dataset.digest)
+    return TextSample(_excerpts(text, 1 + extra_tokens / _PASSAGE_TOKENS), dataset.digest)
 
 
-def _excerpts(text: str) -> list[str]:
+def _excerpts(text: str, scale: float) -> list[str]:
     """Cut a text into equal parts, at the start of a word where one is near, and keep the opening of each."""
-    count = max(_LEAST_PASSAGES, min(len(text) // _PASSAGE_CHARACTERS, _MOST_PASSAGES))
+    count = max(_LEAST_PASSAGES, min(int(len(text) / (scale * _PASSAGE_CHARACTERS)), _MOST_PASSAGES))
     cuts = [number * len(text) // count for number in range(1, count)]
     starts = [0, *(near.end() if (near := _WORD_START.search(text, cut, cut + _LONGEST_WORD)) else cut for cut in cuts)]
     ends = [*starts[1:], len(text)]
     return [
-        text[start : min(end, start + _EXCERPT_CHARACTERS)].rstrip() for start, end in zip(starts, ends, strict=True)
+        text[start : min(end, start + int(scale * _EXCERPT_CHARACTERS))].rstrip()
+        for start, end in zip(starts, ends, strict=True)
     ]

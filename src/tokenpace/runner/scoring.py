@@ -123,11 +123,12 @@ def _other_vocabulary(run: Run, name: str) -> str | None:
     return "its vocabulary is not the baseline's, so the two do not predict the same tokens"
 
 
-def _sample(plan: Plan) -> TextSample | None:
+def _sample(plan: Plan, extra_tokens: int = 0) -> TextSample | None:
     source = getattr(plan, "quality", None)
     if source in (None, BUILT_IN):
         return None
-    return read_sample(source, plan.column, plan.chat) if _is_same_file(source, plan.dataset) else read_sample(source)
+    column, chat = (plan.column, plan.chat) if _is_same_file(source, plan.dataset) else (None, False)
+    return read_sample(source, column, chat, extra_tokens)
 
 
 def _is_same_file(one: str, other: str | None) -> bool:
@@ -146,7 +147,7 @@ def _material(plan: Plan, run: Run) -> Material:
     template_args = {name: json_or_text(value) for name, value in plan.template_arg.items()}
     extra_tokens = _extra_tokens(run.experiment)
     try:
-        sample = _sample(plan)
+        sample = _sample(plan, extra_tokens)
     except InputError as error:
         raise _NotScored(f"its text can no longer be read ({error})") from None
     if not sample:
