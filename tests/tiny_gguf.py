@@ -30,6 +30,10 @@ def save(folder, target, eos=EOS):
         "attention.head_count_kv": "num_key_value_heads",
     }.items():
         writer.add_uint32(f"llama.{key}", config[name])
+    if rope := config.get("rope_scaling"):
+        writer.add_string("llama.rope.scaling.type", rope["type"])
+        writer.add_float32("llama.rope.scaling.factor", rope["factor"])
+        writer.add_uint32("llama.rope.scaling.original_context_length", rope["original_max_position_embeddings"])
     writer.add_float32("llama.attention.layer_norm_rms_epsilon", config["rms_norm_eps"])
     writer.add_uint32("general.file_type", gguf.LlamaFileType.ALL_F32)
     add_vocabulary(writer, json.loads(Path(folder, "tokenizer.json").read_text()), config["vocab_size"], eos)

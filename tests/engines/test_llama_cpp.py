@@ -2,14 +2,17 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
+import tiny_gguf
 from helpers import COMMAND, cli, cli_json, marked_processes, trials_saved, value, wait_until, warning
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny_models import BOS, edit_config
 
 import tokenpace
 from tokenpace import InputError, engines
@@ -268,3 +271,17 @@ def test_every_request_samples_from_one_token_whatever_the_servers_own_samplers(
     assert last_samplers() == (["top_k"], 1, 0)
     scoring.end_tokens(hosted.engine)
     assert last_samplers() == (["top_k"], 1, 0)
+
+
+def test_a_prompt_with_its_own_bos_gets_no_second(gguf, host):
+    own, plain = host(gguf, "llama_cpp", threads=1).engine.encode(["<s>Why?", "Why?"], {})
+    assert own == plain and (own[0], own.count(BOS)) == (BOS, 1)
+
+
+def test_rope_scaling_extends_the_context(tiny, gguf, host):
+    rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    edit_config(Path(shutil.copytree(tiny(), "model")), max_position_embeddings=256, rope_scaling=rope)
+    tiny_gguf.save("model", "scaled.gguf")
+    hosted = host("scaled.gguf", "llama_cpp", threads=1)
+    (trace,) = hosted.run([[5] * 600], 2, batch=1)
+    assert (hosted.loaded.context_tokens, trace.prompt_tokens, trace.generated_tokens) == (1023, 600, 2)

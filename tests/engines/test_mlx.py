@@ -192,3 +192,10 @@ def test_tokens_have_the_times_at_which_they_were_computed(tiny, monkeypatch, ba
     work = replace(job(limits=[4, 1, 3], batch=batch), turns=TurnPlan(1, 1, 1, 1, 2) if takes_turns else None)
     times = [[tick - trace.sent for tick in trace.ticks] for trace in hosted.do(work).traces]
     assert times == [[11, 12, 13, 14], [11], [11, 12, 13]]
+
+
+def test_rope_scaling_extends_the_context(tiny):
+    rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    folder = Path(shutil.copytree(tiny(), "model"))
+    edit_config(folder, max_position_embeddings=256, rope_scaling=rope, rope_theta=1e4)
+    assert mlx("model").loaded.context_tokens == 1024

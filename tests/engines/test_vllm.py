@@ -274,3 +274,16 @@ def test_a_batch_whose_prompts_overfill_the_users_cache_is_not_run_in_parts(serv
     with pytest.raises(MeasureError, match=r"holds 1,000 tokens, .* have 1,100") as failure:
         hosted.run([[5] * 100], 2, batch=11)
     assert failure.value.status == "out_of_memory"
+
+
+def test_rope_scaling_extends_the_context(served, tiny):
+    rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    edit_config(Path(shutil.copytree(tiny(), "model")), max_position_embeddings=256, rope_scaling=rope)
+    assert served("model").loaded.context_tokens == 1023 and served()
+    assert [start["variables"].get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") for start in starts()] == ["1", None]
+
+
+def test_an_older_modelopt_export_is_reported_as_quantized(served, tiny):
+    Path(shutil.copytree(tiny(), "model"), "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    hosted = served("model")
+    assert hosted.settings["quantization"] == "modelopt" and isinstance(hosted.loaded.shape, str)

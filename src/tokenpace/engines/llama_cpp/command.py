@@ -70,7 +70,7 @@ class Command:
             name: value for name, value in self._inherited.items() if name.startswith(_OPTION_VARIABLES)
         }
 
-    def words(self, model: Path, slots: int, slot_tokens: int, drafting: Sequence[str] = ()) -> list[str]:
+    def words(self, model: Path, slots: int, slot_tokens: int, flags: Sequence[str] = ()) -> list[str]:
         """Return the command line of a server with this many slots, each with this much context."""
         options = {
             "--model": model,
@@ -86,7 +86,7 @@ class Command:
             # With a smaller batch, some requests would decode while others still prefill.
             "--batch-size": max(self.step_tokens, slots * slot_tokens),
         }
-        return [self._program, *as_words(options), *drafting, *self.extra]
+        return [self._program, *as_words(options), *flags, *self.extra]
 
     def usage(self) -> str:
         """Return this build's help, which tells how it spells the flags that have been renamed."""

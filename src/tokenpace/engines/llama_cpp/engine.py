@@ -15,6 +15,7 @@ from tokenpace.engines.llama_cpp.model import Model
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.private_server import PrivateServerEngine
 from tokenpace.engines.speculation import Drafting, drafting, warn_of_idle_length
+from tokenpace.engines.tokens import added_start, with_one_start
 from tokenpace.errors import InputError
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import Growth, cpu_capacity
@@ -88,7 +89,8 @@ class LlamaCppEngine(PrivateServerEngine):
     def _start(self, sizes: tuple[int, int]) -> None:
         """Start a server. `sizes` is its number of slots, and the context of each."""
         self._sizes = sizes
-        self._launch(self._command.words(self._files[0], *sizes, self._drafting), self._command.variables())
+        flags = [*self.model.context_flags(), *self._drafting]
+        self._launch(self._command.words(self._files[0], *sizes, flags), self._command.variables())
         self._is_cold = True
 
     def _speculates(self, asked: Drafting | None) -> bool:
@@ -112,8 +114,11 @@ class LlamaCppEngine(PrivateServerEngine):
         self.notices.check_template(self.model.template, template_args)
         self.notices.extend(template_notices(prompts, lambda chat: self._rendered(chat, template_args)))
         texts = [prompt if isinstance(prompt, str) else self._rendered(prompt, template_args) for prompt in prompts]
-        # The server takes the template's own BOS off, so adding one never doubles it.
-        return [self.ask("/tokenize", {"content": text, "add_special": True})["tokens"] for text in texts]
+        start = added_start(self._tokens("a"), self._tokens("a", add_special=False))
+        return [with_one_start(self._tokens(text), start) for text in texts]
+
+    def _tokens(self, text: str, add_special: bool = True) -> list[int]:
+        return list(self.ask("/tokenize", {"content": text, "add_special": add_special})["tokens"])
 
     def _rendered(self, conversation: Conversation, template_args: dict[str, Any]) -> str:
         if not (self.model.template or any("chat-template" in word for word in self._command.extra)):

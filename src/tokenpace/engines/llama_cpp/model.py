@@ -6,6 +6,7 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType, TokenType
 
+from tokenpace.engines.context import context_tokens
 from tokenpace.engines.llama_cpp import header
 from tokenpace.engines.shape import Dimensions, shape_of
 from tokenpace.engines.tokens import vocabulary_digest
@@ -26,7 +27,7 @@ class Model:
         self._architecture = self._metadata.get("general.architecture")
         if not self._metadata.get("tokenizer.ggml.tokens") or not self._own("context_length"):
             raise InputError(f"{files[0]} does not hold a language model")
-        self.context_tokens: int = self._own("context_length")
+        self.context_tokens = self._scaled_context()
         self.template: str | None = self._metadata.get("tokenizer.chat_template")
         self._tensors = [tensor for one in headers for tensor in one.tensors or ()]
         is_sized = all(one.tensors is not None for one in headers)
@@ -35,6 +36,18 @@ class Model:
     def _own(self, key: str) -> Any:
         """A metadata value under this model's architecture, such as `llama.block_count`."""
         return self._metadata.get(f"{self._architecture}.{key}")
+
+    def _scaled_context(self) -> int:
+        """Return the context with what rope scaling adds, if the file says which length was scaled."""
+        stated, original = self._own("context_length"), self._own("rope.scaling.original_context_length")
+        rope = {name: self._own(f"rope.scaling.{name}") for name in ("type", "factor")}
+        config = {"model_type": self._architecture, "max_position_embeddings": stated, "rope_scaling": rope}
+        return int((original and context_tokens(config | {"original_max_position_embeddings": original})) or stated)
+
+    def context_flags(self) -> list[str]:
+        """Return the flags that keep llama-server from capping a slot at the length from before rope scaling."""
+        override = ["--override-kv", f"{self._architecture}.context_length=int:{self.context_tokens}"]
+        return override if self.context_tokens > self._own("context_length") else []
 
     def has_recurrent_state(self) -> bool:
         """Whether some of its layers keep a state in place of a cache, as Mamba's and linear attention's do."""

@@ -12,6 +12,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 
 from tokenpace.engines import Progress
+from tokenpace.engines.context import context_tokens
 from tokenpace.engines.mlx import generation, loading, quantization, sharding
 from tokenpace.engines.mlx.shape import model_shape
 from tokenpace.engines.mlx.speculation import Draft
@@ -132,7 +133,7 @@ class MlxEngine:
             self._settings | found,
             {"mlx": mx.__version__, "mlx-lm": version("mlx-lm")},
             weights_bytes=loading.weights_bytes(model),
-            context_tokens=config.get("max_position_embeddings") or config.get("n_positions"),
+            context_tokens=context_tokens(config),
             memory_kind="mlx",
             vocabulary=self.text.digest,
         )

@@ -3,10 +3,11 @@
 from collections import Counter
 from contextlib import suppress
 from copy import deepcopy
-from math import ceil, prod
+from math import ceil, inf, prod
 from typing import Any
 
 from tokenpace.engines import Progress, downloads, page_cache
+from tokenpace.engines.context import context_tokens
 from tokenpace.engines.dtypes import assumed_dtype
 from tokenpace.engines.model_files import read_json, safetensors_header
 from tokenpace.engines.shape import Tensor, dimensions, shape_of
@@ -41,8 +42,10 @@ class Checkpoint:
         page_cache.warm(self._files, progress)
         asked = settings.get("dtype", "auto")
         self.dtype: str = assumed_dtype(self._config) if asked == "auto" else asked
-        self.quantization: str | None = (self._config.get("quantization_config") or {}).get("quant_method")
-        self.context_tokens: int = self._sizes.get("max_position_embeddings") or self._sizes.get("n_positions", 0)
+        stored = self._stated.get("quantization_config") or downloads.quantization_beside(settings) or {}
+        self.quantization: str | None = stored.get("quant_method")
+        self.context_tokens = context_tokens(self._sizes) or 0
+        self.has_scaled_context = self.context_tokens > self._sizes.get("max_position_embeddings", inf)
         if not (self.context_tokens and isinstance(self._sizes.get("vocab_size"), int)):
             raise InputError(f"the config of {settings['model']} does not give its context and its vocabulary's size")
         self.vocabulary_size: int = self._sizes["vocab_size"]

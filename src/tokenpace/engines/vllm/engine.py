@@ -88,7 +88,9 @@ class VllmEngine(PrivateServerEngine):
     def _start(self, sizes: Sizes) -> None:
         self._sizes, draft = sizes, self._draft.folder if self._draft else None
         words = self._command.words(self._model.folder, self._tokenizer, draft, self._model.dtype, sizes)
-        self._launch(words, self._command.variables())
+        # vLLM takes a config's length to include YaRN's factor, though it computes positions for the scaled length.
+        is_scaled = self._model.has_scaled_context and sizes.context_tokens <= self._model.context_tokens
+        self._launch(words, ({"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"} if is_scaled else {}) | self._command.variables())
         self._device = devices.kind_of(self._server.processes())
         asked = self._settings.get("device", "auto")
         if asked != "auto" and (asked == "cpu") != (self._device == "cpu"):
