@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenpace.errors import TRACEBACK, InputError, one_line, suggestion
 from tokenpace.records import Settings
-from tokenpace.redaction import Redactor
+from tokenpace.redaction import without_secrets
 
 # Why there is no roofline. A fused layer may keep the weights that it no longer reads, or hold its own as buffers.
 CHANGED_WEIGHTS = "setup or an unmerged adapter changed the number of weights, so what a step reads is unknown"
@@ -79,4 +79,4 @@ def users_traceback(error: BaseException) -> str | None:
     summary = f"{type(error).__name__}: {one_line(error)}"
     script, lines = Path(frames[own[-1]].filename).name, "".join(traceback.format_list(shown))
     text = f"{script} raised {summary}{TRACEBACK}{lines}{summary}"
-    return Redactor(text).text(text)  # A line of the script may hold a key.
+    return without_secrets(text)  # A line of the script may hold a key.

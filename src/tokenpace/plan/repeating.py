@@ -37,7 +37,7 @@ def repeat_commands(experiment: Experiment, budget: Budget, loaded: Mapping[str,
     """Return the command line that repeats a run, or several if its cases are not one product of lists.
 
     With `loaded`, the command also fixes what each engine chose by itself, such as the device and the number of
-    threads. Secrets were never saved, and show as ***.
+    threads. Secrets were never saved, and show as *** and a digest.
     """
     if any(one.start.in_caller for one in (loaded or {}).values()):
         return ["# This run measured model objects, so only the Python code that made them can repeat it."]

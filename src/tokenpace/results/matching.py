@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenpace.errors import InputError
 from tokenpace.records import Experiment, Header
+from tokenpace.records.hidden import may_be_same
 from tokenpace.records.terms import Terms
 from tokenpace.results.reading import read_header
 
@@ -22,7 +23,7 @@ def differences(saved: Header, new: Header) -> list[str]:
     before, now = (Terms().applied_to(header.experiment) for header in (saved, new))
     old_options, new_options = _binding_options(before), _binding_options(now)
     # Any other option that an older file lacks is not compared.
-    names = [name for name, value in old_options.items() if new_options.get(name) != value]
+    names = [name for name, value in old_options.items() if not may_be_same(value, new_options.get(name))]
     names += [name for name in ("command", "cases") if getattr(before, name) != getattr(now, name)]
     names += _changed_settings(before, now)
     return names + [f"machine ({key})" for key in _HARDWARE if saved.environment.get(key) != new.environment.get(key)]
@@ -31,18 +32,20 @@ def differences(saved: Header, new: Header) -> list[str]:
 def _binding_options(experiment: Experiment) -> dict[str, Any]:
     """Return the options as far as they bind a resumed run.
 
-    --perfetto only says where a file goes, and a cluster that was started again has a new address.
+    --perfetto only says where a file goes, --salt is new in each run unless it is given, and a cluster that was started
+    again has a new address.
     """
     options = _BEFORE_THEY_EXISTED | experiment.options
-    return options | {"perfetto": None, "ray": bool(options["ray"])}
+    return options | {"perfetto": None, "salt": None, "ray": bool(options["ray"])}
 
 
 def _changed_settings(before: Experiment, now: Experiment) -> list[str]:
     """Return the keys of the settings that differ, or just "variants" if those are not the same ones."""
-    if before.names != now.names:
+    if not may_be_same(before.names, now.names):
         return ["variants"]
     pairs = [(old.settings, new.settings) for old, new in zip(before.variants, now.variants, strict=True)]
-    return sorted({key for old, new in pairs for key in old | new if old.get(key, ...) != new.get(key, ...)})
+    keys = (key for old, new in pairs for key in old | new if not may_be_same(old.get(key, ...), new.get(key, ...)))
+    return sorted(set(keys))
 
 
 def latest_like(header: Header, folder: Path) -> Path:

@@ -1,8 +1,13 @@
-"""From the lines of a format 1 results file to today's format."""
+"""From the lines of an older results file to today's format."""
 
 from typing import Any
 
+from tokenpace.records import Header
+from tokenpace.redaction import FREE_FORM_OPTIONS, Redactor
+
 Line = dict[str, Any]
+
+FIRST_WITH_DIGESTS = 4
 
 _BUDGET_OPTIONS = ("num_trials", "precision", "max_time", "rounds")
 _DEFAULT_PRECISION = 0.02  # Format 1 saved the default as if it had been asked for.
@@ -29,6 +34,29 @@ def migrated(line: Line) -> Line:
     if line["type"] == "notice" and "message" in line:
         return line | {"kind": line["code"], "fields": {"text": line["message"]}}
     return line
+
+
+class Redaction:
+    """Hides the secrets that a file of format 1 to 3 holds as they were typed, as today's format would have.
+
+    Its reports then keep them too, and its variants match those of today's runs.
+    """
+
+    def __init__(self, header: Header) -> None:
+        experiment = header.experiment
+        options = {name: experiment.options.get(name) for name in FREE_FORM_OPTIONS}
+        self._redactor = Redactor([*(variant.settings for variant in experiment.variants), options])
+        self._names = {name: self._redactor.text(name) for name in experiment.names}
+
+    def applied_to(self, value: Any, key: str = "") -> Any:
+        """Return a line, or the value of one of its keys, without secrets."""
+        if key in ("settings", "options", "fields", "message", "error", "label"):
+            return self._redactor.value(value)
+        if isinstance(value, dict):
+            return {self._names.get(key, key): self.applied_to(inner, key) for key, inner in value.items()}
+        if isinstance(value, list) and key != "traces":  # Those are many, and hold no settings.
+            return [self.applied_to(inner) for inner in value]
+        return self._names.get(value, value) if isinstance(value, str) else value
 
 
 def _header(line: Line) -> Line:

@@ -27,23 +27,31 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a measurement")
 
 
-def _decode(line: bytes) -> Any:
+def _decode(line: bytes, redaction: Redaction | None = None) -> Any:
     data = json.loads(line, parse_constant=_refuse_constant)
     if not isinstance(data, dict) or data.get("type") not in list(_KINDS):
         raise ValueError("unknown record type")
     if data["type"] == "header" and isinstance(data.get("format"), int) and data["format"] > FORMAT:
         raise InputError(f"has format {data['format']}, and this tokenpace reads up to {FORMAT}: upgrade it")
     try:
-        data = migrated(data)
+        data = redaction.applied_to(migrated(data)) if redaction else migrated(data)
     except (KeyError, TypeError, AttributeError):
         raise ValueError("a field is missing, or of the wrong kind") from None
     return _reader(data["type"]).validate_python(data)
 
 
 def read_header(file: BinaryIO, path: Path) -> Header:
+    return _read_opening(file, path)[0]
+
+
+def _read_opening(file: BinaryIO, path: Path) -> tuple[Header, Redaction | None]:
+    """Return a file's header and, if the file is an older one, what hides the secrets in its lines."""
+    redaction = None
     try:
-        header = _decode(file.readline(_MAX_HEADER_BYTES))
+        header = _decode(line := file.readline(_MAX_HEADER_BYTES))
         if isinstance(header, Header):
+            if header.format < FIRST_WITH_DIGESTS:
+                header = _decode(line, redaction := Redaction(header))
             check_header(header)
     except InputError as error:
         raise InputError(f"{path} {error}") from None
@@ -56,11 +64,11 @@ def read_header(file: BinaryIO, path: Path) -> Header:
 
 def read_records(file: BinaryIO, path: Path) -> tuple[Run, int]:
     """Read the run, and count how many bytes of the file hold whole records."""
-    run = Run(read_header(file, path))
-    whole = file.tell()
+    header, redaction = _read_opening(file, path)
+    run, whole = Run(header), file.tell()
     for number, line in enumerate(file, start=2):
         try:
-            record = _decode(line) if line.strip() else None
+            record = _decode(line, redaction) if line.strip() else None
             if record:
                 check_record(record, run)
         except (ValueError, RecursionError, OverflowError) as error:

@@ -18,6 +18,7 @@ from tokenpace.plan.tuning import TunePlan
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.prompts.trace_files import read_trace
 from tokenpace.records import Case, End, Header, Notice, Run, Variant
+from tokenpace.records.hidden import WITH_DIGEST
 from tokenpace.redaction import Redactor
 from tokenpace.results.matching import latest_like
 from tokenpace.results.writing import DEFAULT_FOLDER, ResultsFile, SaveError
@@ -56,14 +57,26 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Meas
     # The ranks meet first, so that none is left waiting when the plan turns out to be wrong.
     with closing(Placement(launcher)) as placement:
         plan = build(kind, options)
-        with _site(plan, placement, display) as site:
-            plan, variants = site.spell_out(plan)
-            redactor = Work(plan, variants).redactor()
-            variants = [Variant(redactor.text(variant.name), variant.settings) for variant in variants]
-            try:
-                return _measure(Work(plan, variants), site, placement, display)
-            except InputError as error:
-                raise InputError(redactor.text(str(error))) from None
+        work = Work(plan, [])
+        try:
+            with _site(plan, placement, display) as site:
+                work = _with_safe_names(Work(*site.spell_out(plan)))
+                return _measure(work, site, placement, display)
+        except InputError as error:
+            raise InputError(work.redactor().text(str(error))) from None
+
+
+def _with_safe_names(work: Work) -> Work:
+    """Take the secrets out of the variants' names. A digest that was copied from a report is refused."""
+    given = [work.plan.template_arg, *(variant.settings for variant in work.variants)]
+    for key in (key for table in given for key, value in table.items() if WITH_DIGEST.search(str(value))):
+        raise InputError(f"{key} has a digest in place of a value that was not saved: put the value back")
+    redactor = work.redactor()
+    return replace(work, variants=_renamed(work.variants, [redactor.text(one.name) for one in work.variants]))
+
+
+def _renamed(variants: list[Variant], names: list[str]) -> list[Variant]:
+    return [replace(variant, name=name) for variant, name in zip(variants, names, strict=True)]
 
 
 @contextmanager
@@ -91,6 +104,10 @@ def _measure(work: Work, site: Site, placement: Placement, display: Display) -> 
     header = scoring.with_quality(header_of(plan, variants, cases, source, redactor, site.describe()), plan)
     with borrowing(variants), closing(_open(plan, header)) as results:
         run = results.run
+        names = run.experiment.names  # An older file has no digests in them.
+        work = replace(work, variants=_renamed(variants, names))
+        experiment = replace(header.experiment, variants=_renamed(header.experiment.variants, names))
+        header = replace(header, experiment=experiment)
         try:
             record_changes(plan, header, results)
             if not run.finished:

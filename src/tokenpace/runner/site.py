@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from tokenpace import policies
 from tokenpace.plan.options import Plan
 from tokenpace.records import Case, Run, Variant
-from tokenpace.redaction import Redactor
+from tokenpace.redaction import FREE_FORM_OPTIONS, Redactor
 from tokenpace.results.writing import Results
 from tokenpace.workloads import Source
 
@@ -25,7 +25,10 @@ class Work:
 
     def redactor(self) -> Redactor:
         """Make a redactor. Each machine needs its own, which also holds the keys in that machine's environment."""
-        return Redactor([variant.settings for variant in self.variants], self.plan.secrets())
+        plan = self.plan
+        options = {name: getattr(plan, name, None) for name in FREE_FORM_OPTIONS}
+        typed = [plan.set, plan.variant, plan.vary]  # Variants are named by their settings as they were typed.
+        return Redactor([*(variant.settings for variant in self.variants), *typed, options], plan.secrets())
 
 
 class Site(Protocol):

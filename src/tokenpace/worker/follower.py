@@ -8,6 +8,7 @@ from typing import Any
 from tokenpace import engines
 from tokenpace.errors import InputError
 from tokenpace.records import Job, Loaded, Trial, Variant
+from tokenpace.records.hidden import may_be_same
 from tokenpace.redaction import Redactor
 from tokenpace.worker.launchers import Launcher
 from tokenpace.worker.link import Message, connect_to_leader
@@ -60,7 +61,8 @@ class Follower:
         variants = self._read_variants()
         self._redactor = Redactor([variant.settings for variant in variants])
         for variant in variants:
-            if self._redactor.text(variant.name) == load.variant and variant.settings["ranks"] == self._launcher.size:
+            is_named = may_be_same(load.variant, self._redactor.text(variant.name))
+            if is_named and variant.settings["ranks"] == self._launcher.size:
                 own = replace(
                     load, engine=engines.for_command("run", variant.settings).__name__, settings=variant.settings
                 )

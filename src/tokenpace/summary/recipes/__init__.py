@@ -12,7 +12,7 @@ from typing import Any, Literal
 from tokenpace.naming import flag_name
 from tokenpace.quoting import for_shell
 from tokenpace.records import Experiment, Run, Settings
-from tokenpace.redaction import HIDDEN
+from tokenpace.records.hidden import HIDDEN, is_hidden
 from tokenpace.summary.recipes import llama_cpp, mlx, transformers
 from tokenpace.summary.recipes.python_code import Source
 from tokenpace.summary.sentences import listed
@@ -37,9 +37,9 @@ class Recipe:
 def recipe(run: Run, name: str) -> Recipe:
     """Write the recipe of a candidate that has run."""
     saved = next(variant.settings for variant in run.experiment.variants if variant.name == name)
-    secrets = [key for key, value in (run.loaded[name].settings | saved).items() if value == HIDDEN]
+    secrets = [key for key, value in (run.loaded[name].settings | saved).items() if is_hidden(value)]
     asked = {key: value for key, value in saved.items() if key not in secrets}
-    in_effect = {key: value for key, value in run.loaded[name].settings.items() if value != HIDDEN}
+    in_effect = {key: value for key, value in run.loaded[name].settings.items() if not is_hidden(value)}
     lengths = [trace.prompt_tokens for trial in run.race_trials if trial.variant == name for trace in trial.traces]
     source = Source(asked, in_effect, run.experiment.cases[0], max(lengths, default=0))
     notes = []
