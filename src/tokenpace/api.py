@@ -1,5 +1,7 @@
 """The Python API. Its keywords are the command line's long options, with underscores.
 
+An `output` such as "run.html" names a report, and the results file then goes beside it.
+
 The runner and the HTML report are imported where they are used, since each is slow to import and often not needed.
 """
 
@@ -8,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
+from tokenpace.errors import InputError
 from tokenpace.plan.build import check_gate, validate
 from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.plan.profile import ProfilePlan
@@ -15,6 +18,7 @@ from tokenpace.plan.tuning import TunePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats, saving
 from tokenpace.report.warnings import with_warnings
+from tokenpace.results.places import REPORT_SUFFIXES
 from tokenpace.results.reading import read_run
 from tokenpace.runner.display import Display
 from tokenpace.summary import across
@@ -33,6 +37,7 @@ class Summary:
         self._figures = figures = with_warnings(analysis)
         self._runs = runs or {}
         self.path = path
+        self._report: Path | None = None  # the file that a measuring command's `output` asks for
         self.environment: dict[str, Any] = figures["environment"]
         self.rows: list[Row] = figures["rows"]
         self.comparisons = figures["comparisons"]
@@ -88,31 +93,27 @@ class Summary:
 
 def run(model: StrPath | object = None, **options: Any) -> Summary:
     """Measure a model in a local engine, and save a results file. It may be given by name, or as an object."""
-    return measure(RunPlan, {"model": model, **options})
+    return _measure_and_report(RunPlan, {"model": model, **options})
 
 
 def profile(model: StrPath | object = None, **options: Any) -> Summary:
-    """Split a model's time by its parts, and save a results file. An `output` such as "profile.html" gets a report."""
-    target = saving.take_report_file(options)
-    summary = measure(ProfilePlan, {"model": model, **options})
-    if target:
-        saving.write(summary.render(saving.SUFFIXES[target.suffix.lower()]), target)
-    return summary
+    """Split a model's time by its parts, and save a results file."""
+    return _measure_and_report(ProfilePlan, {"model": model, **options})
 
 
 def tune(model: StrPath | None = None, **options: Any) -> Summary:
     """Find the fastest way to run a model within limits on quality and memory, and save a results file."""
-    return measure(TunePlan, {"model": model, **options})
+    return _measure_and_report(TunePlan, {"model": model, **options})
 
 
 def tokenize(model: StrPath | None = None, **options: Any) -> Summary:
     """Measure a model's tokenizer, and save a results file."""
-    return measure(TokenizePlan, {"model": model, **options})
+    return _measure_and_report(TokenizePlan, {"model": model, **options})
 
 
 def load(url: str | None = None, **options: Any) -> Summary:
     """Measure an OpenAI-compatible server, and save a results file."""
-    return measure(LoadPlan, {"url": url, **options})
+    return _measure_and_report(LoadPlan, {"url": url, **options})
 
 
 def read(path: StrPath, *more: StrPath, baseline: str | None = None) -> Summary:
@@ -149,8 +150,21 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display | None =
 
     measurement = runner.measure(kind, options, display or Display())
     summary = _summary_of(measurement.run, measurement.path)
+    summary._report = measurement.report
     if measurement.interrupted:
         raise Interrupted(summary)
+    return summary
+
+
+def _measure_and_report(kind: type[Plan], options: dict[str, Any]) -> Summary:
+    summary = measure(kind, options)
+    if summary._report and summary.path:
+        try:
+            saving.write(
+                summary.render(REPORT_SUFFIXES[summary._report.suffix.lower()]), summary._report, [summary.path]
+            )
+        except InputError as error:
+            raise InputError(f"{error}. What was measured is in {summary.path}") from None
     return summary
 
 

@@ -17,7 +17,7 @@ def test_the_example_writes_a_report_that_its_results_file_gives_again(typed, ti
     flags = ["-p", "16", "-g", "6", "-n", "2", "--vary", "attention=sdpa,eager", "--perfetto", "trace.json"]
     done = cli("profile", tiny(), *flags, "-o", "profile.html")
     assert done.returncode == 0, done.stderr
-    (results,) = Path("tokenpace-results").iterdir()
+    results = Path("profile.jsonl")
     summary = tokenpace.read(results)
     assert done.stdout == typed("report", results).stdout and "Decoding with attention=sdpa takes" in done.stdout
     assert Path("profile.html").read_text() == summary.render("html")
@@ -37,7 +37,7 @@ def test_the_api_profiles_objects_and_leaves_them_as_they_were(tiny):
     variants = [{"name": name, "model": model} for name in "ab"]
     sizes = {"prompt_tokens": 8, "generation_tokens": 4, "num_trials": 2}
     summary = tokenpace.profile(variant=variants, output="profile.md", **sizes)
-    assert summary.path.parent.name == "tokenpace-results" and summary.exit_code == 0
+    assert summary.path == Path("profile.jsonl") and summary.exit_code == 0
     assert "Decoding with a takes" in Path("profile.md").read_text() == summary.render("markdown")
     assert state_of(model) == before
 

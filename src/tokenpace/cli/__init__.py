@@ -1,5 +1,6 @@
 """The command line: thin commands over the API."""
 
+import errno
 import signal
 import sys
 
@@ -12,3 +13,11 @@ def main() -> None:
         app(prog_name="tokenpace")
     except KeyboardInterrupt:
         sys.exit(130)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        from tokenpace.cli.streams import discard, say
+
+        discard(sys.stdout)
+        say(f"error: cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}")
+        sys.exit(2)

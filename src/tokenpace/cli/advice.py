@@ -43,4 +43,5 @@ def doctor(as_json: Json = False) -> None:
 
     with plain_errors(), closing(StderrDisplay(verbose=False)) as display:
         answer = examine(display.stage)
-    show_answer(answer, doctor_layout, as_json)
+    with plain_errors():
+        show_answer(answer, doctor_layout, as_json)

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from tokenpace.cli.output import drawn, print_encoded, save_report
+from tokenpace.cli.streams import say
 from tokenpace.history.schema import History
-from tokenpace.report.document import printable
 from tokenpace.report.history import formats, layout
 
 _ASCII_SPARKLINE = str.maketrans(layout.BARS + layout.GAP, "12345678.")
@@ -13,7 +13,8 @@ _ASCII_SPARKLINE = str.maketrans(layout.BARS + layout.GAP, "12345678.")
 
 def show_history(history: History, format: str, target: Path | None, details: bool) -> None:
     if target:
-        save_report(formats.render(history, format, details), target)
+        sources = [one["file"] for one in history["runs"]] + [one["file"] for one in history["left_out"]]
+        save_report(formats.render(history, format, details), target, map(Path, sources))
     elif format == "html":
         print_encoded(formats.render(history, format), "utf-8")
     else:
@@ -22,4 +23,4 @@ def show_history(history: History, format: str, target: Path | None, details: bo
         print_encoded(text if has_bars else text.translate(_ASCII_SPARKLINE), sys.stdout.encoding)
     if target or format in ("json", "html"):  # so that a log names them, though no one reads the report
         for one in history["left_out"]:
-            print(printable(f"Left out: {one['message']}"), file=sys.stderr)
+            say(f"Left out: {one['message']}")

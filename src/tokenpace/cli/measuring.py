@@ -1,7 +1,5 @@
 """The commands that measure, and save a results file."""
 
-import shlex
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,11 +9,13 @@ import typer
 from tokenpace.cli.flags import Details, Json, with_flags
 from tokenpace.cli.output import plain_errors, show
 from tokenpace.cli.progress import StderrDisplay
+from tokenpace.cli.streams import say
 from tokenpace.errors import InputError
 from tokenpace.plan.options import DEFAULT_MODEL, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan
-from tokenpace.report.saving import SUFFIXES, take_report_file
+from tokenpace.quoting import for_shell
+from tokenpace.results.places import REPORT_SUFFIXES
 
 Model = Annotated[
     str | None, typer.Argument(metavar="MODEL", help=f"A Hub id, a folder or a .gguf file. Default: {DEFAULT_MODEL}.")
@@ -42,7 +42,6 @@ def _measure(
     from tokenpace import api
 
     with plain_errors(), closing(StderrDisplay(verbose)) as display:
-        target = take_report_file(options) if kind is ProfilePlan else None
         if subject is not None:
             key = "url" if kind is LoadPlan else "model"
             if options.get(key) not in (None, subject):
@@ -55,16 +54,16 @@ def _measure(
             summary, exit_code = interrupted.summary, 130
     if not summary.path:
         return  # this is one of several ranks, and rank 0 reports
-    show(summary, "json" if as_json else "table", details=details)
-    path = shlex.quote(str(summary.path))
-    print(f"Saved {path}", file=sys.stderr)
-    if target:
-        with plain_errors():
-            show(summary, SUFFIXES[target.suffix.lower()], target, details)
+    path = for_shell(str(summary.path))
+    with plain_errors():
+        try:
+            show(summary, "json" if as_json else "table", details=details)
+        finally:  # The files do not depend on standard output.
+            say(f"Saved {path}")
+            if report := summary._report:
+                show(summary, REPORT_SUFFIXES[report.suffix.lower()], report, details, [summary.path])
     if not (details or as_json):
-        print(f"For more: tokenpace report {path} --details", file=sys.stderr)
-    if summary.path.suffix.lower() in SUFFIXES.keys() - {".json"}:
-        print("That is a results file, whatever its name. `tokenpace report` makes a report of it.", file=sys.stderr)
+        say(f"For more: tokenpace report {path} --details")
     raise typer.Exit(exit_code)
 
 

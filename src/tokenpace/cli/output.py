@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from shutil import get_terminal_size
@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from tokenpace.cli.streams import discard, say
 from tokenpace.errors import InputError
-from tokenpace.report import saving
-from tokenpace.report.document import Paragraph, Section, printable
+from tokenpace.report.document import Paragraph, Section
 
 if TYPE_CHECKING:
     from tokenpace.api import Summary
@@ -24,7 +24,7 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        say(f"error: {error}")
         raise typer.Exit(2) from None
 
 
@@ -38,29 +38,38 @@ def drawn(sections: list[Section]) -> str:
 
 def print_encoded(text: str, encoding: str) -> None:
     """Print text, with a question mark for any character that the encoding lacks."""
-    sys.stdout.buffer.write(text.encode(encoding, "replace"))
-    sys.stdout.flush()
+    try:
+        sys.stdout.buffer.write(text.encode(encoding, "replace"))
+        sys.stdout.flush()
+    except OSError as error:
+        discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):  # A reader such as `head` has had all that it wants.
+            raise InputError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def show_answer(answer: dict[str, Any], layout: Callable[[dict[str, Any]], list[Section]], as_json: bool) -> None:
     print_encoded(json.dumps(answer, indent=2) + "\n" if as_json else drawn(layout(answer)), sys.stdout.encoding)
 
 
-def save_report(text: str, target: Path) -> None:
-    """Write a report to a file, unless that is a results file."""
-    saving.write(text, target)
-    print(printable(f"Saved {target}"), file=sys.stderr)
+def save_report(text: str, target: Path, sources: Iterable[Path]) -> None:
+    """Write a report of the results files `sources`, and say so."""
+    from tokenpace.report import saving
+
+    saving.write(text, target, sources)
+    say(f"Saved {target}")
 
 
-def show(summary: "Summary", format: str, target: Path | None = None, details: bool = False) -> None:
-    """Print a summary, or save it."""
+def show(
+    summary: "Summary", format: str, target: Path | None = None, details: bool = False, sources: Iterable[Path] = ()
+) -> None:
+    """Print a summary, or save it. `sources` are the results files that it is of."""
     from tokenpace.report.layout import gate, layout
 
     if target:
-        save_report(summary.render(format, details=details), target)
+        save_report(summary.render(format, details=details), target, sources)
         for block in gate(summary._figures):
             if isinstance(block, Paragraph):
-                print(printable(block.text), file=sys.stderr)  # so that a log says why the job failed
+                say(block.text)  # so that a log says why the job failed
     elif format == "table":
         print_encoded(drawn(layout(summary._figures, details)), sys.stdout.encoding)
     else:

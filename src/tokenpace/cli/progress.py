@@ -2,8 +2,9 @@
 
 import sys
 from shutil import get_terminal_size
-from time import monotonic
 
+from tokenpace.cli.streams import say, write_stderr
+from tokenpace.pauses import monotonic
 from tokenpace.records import Notice
 from tokenpace.report.document import printable
 from tokenpace.runner.display import Display
@@ -38,20 +39,18 @@ class StderrDisplay(Display):
     def warn(self, notice: Notice) -> None:
         from tokenpace.report.warnings import message  # It imports numpy and scipy, which --help must not wait for.
 
-        print(f"{_CLEAR * self._live}[warning] {printable(message(notice))}", file=sys.stderr)
+        write_stderr(f"{_CLEAR * self._live}[warning] {printable(message(notice))}\n")
 
     def log(self, text: str) -> None:
         if self._verbose:
-            print(printable(text.rpartition("\r")[2]), file=sys.stderr)
+            say(text.rpartition("\r")[2])
 
     def _show(self, text: str) -> None:
         self._shown = monotonic()
         minutes, seconds = divmod(int(self._shown - self._started), 60)
         line = f"[{minutes}:{seconds:02}] {printable(text)}"
-        sys.stderr.write(_CLEAR + line[: get_terminal_size().columns - 1] if self._live else line + "\n")
-        sys.stderr.flush()
+        write_stderr(_CLEAR + line[: get_terminal_size().columns - 1] if self._live else line + "\n")
 
     def close(self) -> None:
         if self._live:
-            sys.stderr.write(_CLEAR)
-            sys.stderr.flush()
+            write_stderr(_CLEAR)

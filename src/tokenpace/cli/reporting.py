@@ -9,7 +9,7 @@ import typer
 from tokenpace.cli.flags import Details, Json, with_flags
 from tokenpace.cli.output import plain_errors, show
 from tokenpace.plan.options import CompareOptions, Gate
-from tokenpace.report.saving import SUFFIXES
+from tokenpace.results.places import REPORT_SUFFIXES
 
 Format = Annotated[str | None, typer.Option("--format", metavar="NAME", help="table, markdown, csv, json or html.")]
 Target = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the report to this file.")]
@@ -39,7 +39,7 @@ def compare(
     with plain_errors():
         summary = api.compare(old, new, **options)
         usual = "table" if sys.stdout.isatty() and not target else "markdown"
-        show(summary, _format(format, as_json, target, usual), target, details)
+        show(summary, _format(format, as_json, target, usual), target, details, [old, new])
     raise typer.Exit(summary.exit_code)
 
 
@@ -66,7 +66,7 @@ def report(
     from tokenpace import api
 
     with plain_errors():
-        show(api.read(*files, baseline=baseline), _format(format, as_json, target, "table"), target, details)
+        show(api.read(*files, baseline=baseline), _format(format, as_json, target, "table"), target, details, files)
 
 
 def history(
@@ -96,4 +96,4 @@ def history(
 
 def _format(named: str | None, as_json: bool, target: Path | None, usual: str) -> str:
     """Choose a report's format: by --json, else by --format, else by the suffix of its file."""
-    return "json" if as_json else named or SUFFIXES.get(target.suffix.lower() if target else "", usual)
+    return "json" if as_json else named or REPORT_SUFFIXES.get(target.suffix.lower() if target else "", usual)

@@ -15,9 +15,11 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 def size(value: Any) -> int:
     """A positive whole number, where k is 1,024."""
-    found = re.fullmatch(r"([0-9]{1,13})(k?)", str(value).strip().lower())
+    found = re.fullmatch(r"([0-9]{1,100})(k?)", str(value).strip().lower())
     number = int(found[1]) * (1024 if found[2] else 1) if found else 0
-    if not 0 < number < _LARGEST:
+    if number >= _LARGEST:
+        raise ValueError(f"{value!r} is too large: a size must be below {_LARGEST:,}")
+    if not number:
         raise ValueError(f"{value!r} is not a positive whole number, such as 512 or 4k")
     return number
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal
 
@@ -31,6 +31,7 @@ class Header:
     budget: Budget
     environment: dict[str, Any]
     format: int = FORMAT
+    inputs: list[str] = field(default_factory=list)  # the absolute paths of the files and folders that the run read
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import json
 from io import StringIO
 from typing import Any
 
+from tokenpace.report.document import printable
 from tokenpace.summary.schema import Figures, Row
 
 
@@ -70,9 +71,10 @@ def _scalar(value: Any) -> Any:
 
 
 def _inert(value: Any) -> Any:
-    """Quote text that starts like a formula, which a spreadsheet would run."""
-    is_formula = isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")))
-    return f"'{value}" if is_formula else value
+    """Escape a text's control characters, and quote it if it starts like a formula, which a spreadsheet would run."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(tuple("=+-@")) + printable(value)
 
 
 def to_csv(figures: Figures) -> str:

@@ -1,5 +1,6 @@
 """Whether a command may resume a results file, and finding the one that it means."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -48,13 +49,11 @@ def _changed_settings(before: Experiment, now: Experiment) -> list[str]:
     return sorted(set(keys))
 
 
-def latest_like(header: Header, folder: Path) -> Path:
+def latest_like(header: Header, paths: Iterable[Path]) -> Path | None:
     """Find the newest file of this experiment. One that was begun with the same gates and prices comes first."""
     found, terms = [], Terms.of(header.experiment)
-    for path in filter(Path.is_file, folder.glob("*.jsonl")):
+    for path in filter(Path.is_file, paths):
         with suppress(OSError, InputError), path.open("rb") as file:
             if not differences(saved := read_header(file, path), header):
                 found.append((Terms.of(saved.experiment) == terms, path.stat().st_mtime, path))
-    if not found:
-        raise InputError(f"nothing to resume: no file in {folder}/ has this plan. Name one with -o.")
-    return max(found)[-1]
+    return max(found)[-1] if found else None

@@ -1,6 +1,7 @@
 """Reading a results file."""
 
 import json
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
@@ -10,7 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 from tokenpace.errors import InputError
 from tokenpace.records import FORMAT, Header, Notice, Record, Run
 from tokenpace.results.checks import check_header, check_record
-from tokenpace.results.migration import migrated
+from tokenpace.results.migration import FIRST_WITH_DIGESTS, Redaction, migrated
+from tokenpace.results.places import REPORT_SUFFIXES, beside
 
 _MAX_HEADER_BYTES = 16 << 20
 _OPENING = b'{"type":"header",'
@@ -58,8 +60,10 @@ def _read_opening(file: BinaryIO, path: Path) -> tuple[Header, Redaction | None]
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, Header):
-        raise InputError(f"{path} is not a tokenpace results file (the .jsonl file that a run saves)")
-    return header
+        near = beside(path) if path.suffix.lower() in REPORT_SUFFIXES else []
+        hint = f". If it is a report, its results are in {max(near, key=os.path.getmtime)}" if near else ""
+        raise InputError(f"{path} is not a tokenpace results file (the .jsonl file that a run saves){hint}")
+    return header, redaction
 
 
 def read_records(file: BinaryIO, path: Path) -> tuple[Run, int]:

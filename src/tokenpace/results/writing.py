@@ -2,22 +2,20 @@
 
 import fcntl
 import json
+import os
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from itertools import count
 from pathlib import Path
-from time import strftime
 from typing import Any, BinaryIO
 
 from tokenpace.errors import InputError
 from tokenpace.records import Header, Notice, Record, Run, Trial
 from tokenpace.results.matching import differences
+from tokenpace.results.places import DEFAULT_FOLDER, new_names
 from tokenpace.results.reading import read_records
-
-DEFAULT_FOLDER = Path("tokenpace-results")
 
 
 def _plain(value: Any) -> Any:
@@ -78,20 +76,21 @@ class ResultsFile(Results):
         self._size_at_opening = file.tell()
 
     @classmethod
-    def create(cls, path: Path | None, header: Header) -> "ResultsFile":
-        stem = f"{strftime('%Y%m%d-%H%M%S')}-{header.experiment.command}"
-        for attempt in count(1):
-            target = path or DEFAULT_FOLDER / (f"{stem}-{attempt}.jsonl" if attempt > 1 else f"{stem}.jsonl")
+    def create(cls, path: Path | None, header: Header, report: Path | None = None) -> "ResultsFile":
+        """Create the file at `path`, or else under a free name beside the report or in the default folder."""
+        for target in [path] if path else new_names(report, header.experiment.command):
             try:
-                if not path:
+                if not (path or report):
                     DEFAULT_FOLDER.mkdir(exist_ok=True)
                 file = target.open("xb")
                 break
             except OSError as error:
-                if not target.is_file():
+                if not os.path.lexists(target):
                     raise InputError(f"cannot write {target}: {error.strerror}") from None
-                if path:
+                if path and path.is_file():
                     raise InputError(f"{path} exists. Name a new file, or pass --resume.") from None
+                if path:
+                    raise InputError(f"cannot write {path}: results need a regular file, and that is none") from None
         _lock(file, target)
         results = cls(target, file, Run(header))
         try:
@@ -105,6 +104,8 @@ class ResultsFile(Results):
     @classmethod
     def resume(cls, path: Path, header: Header) -> "ResultsFile":
         try:
+            if path.exists() and not path.is_file():
+                raise InputError(f"cannot resume {path}: it is not a regular file")
             file = path.open("r+b")
         except OSError as error:
             raise InputError(f"cannot resume {path}: {error.strerror}") from None

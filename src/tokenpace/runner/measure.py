@@ -14,18 +14,20 @@ from tokenpace.plan.build import build
 from tokenpace.plan.header import header_of
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan
 from tokenpace.plan.profile import ProfilePlan
+from tokenpace.plan.sizes import check_sizes
 from tokenpace.plan.tuning import TunePlan
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.prompts.trace_files import read_trace
-from tokenpace.records import Case, End, Header, Notice, Run, Variant
+from tokenpace.records import Case, End, Notice, Run, Variant
 from tokenpace.records.hidden import WITH_DIGEST
 from tokenpace.redaction import Redactor
-from tokenpace.results.matching import latest_like
-from tokenpace.results.writing import DEFAULT_FOLDER, ResultsFile, SaveError
+from tokenpace.results.inputs import named_in
+from tokenpace.results.writing import SaveError
 from tokenpace.runner import scoring
 from tokenpace.runner.display import Display
 from tokenpace.runner.head_start import start_client_early
 from tokenpace.runner.here import Here
+from tokenpace.runner.output import open_results, report_file
 from tokenpace.runner.resuming import record_changes
 from tokenpace.runner.site import Site, Work
 from tokenpace.runner.spread import Spread
@@ -43,6 +45,7 @@ class Measurement:
 
     run: Run
     path: Path | None  # None on the ranks that a launcher started beside rank 0
+    report: Path | None = None  # where -o asks for one
     interrupted: bool = False
 
 
@@ -61,7 +64,7 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Meas
         try:
             with _site(plan, placement, display) as site:
                 work = _with_safe_names(Work(*site.spell_out(plan)))
-                return _measure(work, site, placement, display)
+                return _measure(work, options.get("plan"), site, placement, display)
         except InputError as error:
             raise InputError(work.redactor().text(str(error))) from None
 
@@ -93,16 +96,20 @@ def _site(plan: Plan, placement: Placement, display: Display) -> Iterator[Site]:
         yield spread
 
 
-def _measure(work: Work, site: Site, placement: Placement, display: Display) -> Measurement:
+def _measure(work: Work, plan_file: Any, site: Site, placement: Placement, display: Display) -> Measurement:
     plan, variants, redactor = work.plan, work.variants, work.redactor()
     cases = grid.cases(plan)
+    check_sizes(plan, variants, cases)
+    inputs = named_in(dict(plan) | {"plan": plan_file}, (variant.settings for variant in variants))
+    report = report_file(plan, inputs)
     site.check(plan, variants, cases)
     if (plan.resume or plan.retry_failed) and any(has_model_object(variant.settings) for variant in variants):
         raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
     start_client_early(plan, variants[0], placement, lambda line: display.log(redactor.text(line)))
     source = _read_source(plan, cases, display)
     header = scoring.with_quality(header_of(plan, variants, cases, source, redactor, site.describe()), plan)
-    with borrowing(variants), closing(_open(plan, header)) as results:
+    header = replace(header, inputs=[redactor.text(str(path)) for path in inputs])
+    with borrowing(variants), closing(open_results(plan, header, report)) as results:
         run = results.run
         names = run.experiment.names  # An older file has no digests in them.
         work = replace(work, variants=_renamed(variants, names))
@@ -117,7 +124,7 @@ def _measure(work: Work, site: Site, placement: Placement, display: Display) -> 
             elif any(row_failure(run, name, case) for name in run.experiment.names for case in run.experiment.cases):
                 display.stage("Nothing is left to measure. --retry-failed measures the rows that failed again.")
         except KeyboardInterrupt:
-            return Measurement(run, results.path, interrupted=True)
+            return Measurement(run, results.path, report, interrupted=True)
         except SaveError as error:
             run.add(Notice("unsaved", {"error": str(error)}))
         except InputError as error:
@@ -125,7 +132,7 @@ def _measure(work: Work, site: Site, placement: Placement, display: Display) -> 
                 results.undo()  # The corrected command must find -o as this one did.
                 raise
             run.add(Notice("incomplete.restart", {"error": redactor.text(str(error))}))
-    return Measurement(run, results.path)
+    return Measurement(run, results.path, report)
 
 
 def _read_source(plan: Plan, cases: list[Case], display: Display) -> Source | None:
@@ -145,10 +152,3 @@ def _source_notices(source: Source | None) -> list[Notice]:
     if source is None:
         return []
     return source.notices if isinstance(source, Dataset) else trace_notices(source)
-
-
-def _open(plan: Plan, header: Header) -> ResultsFile:
-    path = plan.output and plan.output.expanduser()
-    if plan.resume or plan.retry_failed:
-        return ResultsFile.resume(path or latest_like(header, DEFAULT_FOLDER), header)
-    return ResultsFile.create(path, header)

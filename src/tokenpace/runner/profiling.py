@@ -13,7 +13,8 @@ from tokenpace.policies.profiling import Profiling
 from tokenpace.policies.step import Step
 from tokenpace.records import Case, Experiment, Job, Notice, Trial, notice
 from tokenpace.records.profile import OperatorTimes, PartTimes
-from tokenpace.results.reading import is_results_file
+from tokenpace.results import inputs
+from tokenpace.results.replacing import replacing
 from tokenpace.runner.executor import Executor
 from tokenpace.worker.handle import Worker
 from tokenpace.worker.turns import take_turns
@@ -101,7 +102,7 @@ def _trace(executor: Executor, worker: Worker, step: Step) -> None:
             times = OperatorTimes("", step.case, [], [])
         if target and scratch and times.passes:
             try:
-                _move(scratch, target.expanduser())
+                _move(scratch, target.expanduser(), executor.results.path)
                 times = replace(times, perfetto=str(target))
             except (OSError, InputError) as error:
                 cause = str(error.strerror if isinstance(error, OSError) else error)
@@ -109,10 +110,10 @@ def _trace(executor: Executor, worker: Worker, step: Step) -> None:
     executor.results.add(replace(times, variant=worker.variant))
 
 
-def _move(source: str, target: Path) -> None:
-    if is_results_file(target):
-        raise InputError("that is a results file")
-    shutil.copyfile(source, target)
+def _move(source: str, target: Path, results: Path) -> None:
+    inputs.check_replaceable(target, inputs.of_results_file(results))
+    with Path(source).open("rb") as trace, replacing(target) as file:
+        shutil.copyfileobj(trace, file)
 
 
 def _trace_file(plan: Plan, experiment: Experiment, variant: str, case: Case) -> Path | None:
