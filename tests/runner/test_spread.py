@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import ray_cluster
-from helpers import COMMAND, json_lines, made_header, require, scripted, value, wait_until, warning
+from helpers import COMMAND, json_lines, made_header, require, scripted, trials_saved, value, wait_until, warning
 from ray_cluster import ADDRESS, HEAD, NODE
 
 import tokenpace
@@ -172,21 +172,30 @@ def test_a_node_that_another_job_holds_is_left_alone(cluster):
     assert f"Not used: {NODE}. Ray had given" in warning(summary, "unused_device")
 
 
-def test_ctrl_c_keeps_whole_cases_and_resuming_measures_the_rest(cluster):
+def trials_by_case():
+    run = read_run(Path("run.jsonl"))
+    return {case.batch_size: run.all_trials(run.experiment.names, case) for case in run.experiment.cases}
+
+
+def test_ctrl_c_and_a_new_budget_keep_every_finished_trial(cluster):
     options = [*ON_CPUS, "-b", "1,2,3", "--warmup", 0, "--set", "log=log", "--set", "sleep=0.5"]
     parent = start(cluster, *options, "-n", 3)
-    wait_until(lambda: any(job["batch"] == 3 for job in jobs()))
+    wait_until(lambda: trials_saved("run.jsonl") >= 7)
     parent.send_signal(signal.SIGINT)
     finish(parent, 130)
-    kept = {row["case"]["batch_size"]: row["trials"] for row in tokenpace.read("run.jsonl").rows}
-    assert kept and 3 not in kept and set(kept.values()) == {3}
     wait_until(lambda: not cluster.ours(), 30)
+    kept = trials_by_case()
+    assert 7 <= sum(map(len, kept.values())) < 9
+    nodes = [row["hardware"]["node"] for row in tokenpace.read("run.jsonl").rows]
 
-    Path("log").unlink()
-    finish(start(cluster, *options, "-n", 3, "--resume"), 0)
-    assert {job["batch"] for job in jobs()} == {1, 2, 3} - set(kept)
-    finish(start(cluster, *options, "-n", 4, "--resume"), 0)
-    assert [row["trials"] for row in tokenpace.read("run.jsonl").rows] == [4] * 3
+    for asked, expected in [(3, 3), (4, 4), (2, 4)]:
+        Path("log").write_text("")
+        finish(start(cluster, *options, "-n", asked, "--resume"), 0)
+        now = trials_by_case()
+        assert all(len(trials) == expected and trials[: len(kept[case])] == kept[case] for case, trials in now.items())
+        assert len(jobs()) == 3 * expected - sum(map(len, kept.values()))
+        assert [row["hardware"]["node"] for row in tokenpace.read("run.jsonl").rows] == nodes
+        kept = now
 
 
 def test_nothing_outlives_a_killed_driver(cluster):
@@ -234,17 +243,20 @@ def test_a_run_from_one_machine_is_not_resumed_on_a_cluster():
         ResultsFile.resume(Path("run.jsonl"), made_header(header.experiment.cases, ray="auto"))
 
 
-def test_a_node_that_dies_costs_its_case_alone(cluster):
+def test_a_node_that_dies_stops_its_case_alone_and_resuming_goes_on_from_its_trials(cluster):
     options = [*ON_CPUS, "-b", "1,2,3", "-n", 4, "--vary", "token_s=0.01,0.02", "--set=log=log", "--set=sleep=0.3"]
     parent = start(cluster, *options)
     wait_until(lambda: sum(job["batch"] == 2 for job in jobs()) >= 5)
     cluster.kill(NODE)
     finish(parent, 1)
     rows = tokenpace.read("run.jsonl").rows
-    assert [(row["status"], row["trials"]) for row in rows[::2]] == [("ok", 4), ("error", 0), ("ok", 4)]
+    assert [row["status"] for row in rows[::2]] == ["ok", "error", "ok"]
+    kept = trials_by_case()[2]
     assert NODE in rows[2]["message"] and value(rows[2], "output_tps") is None
     finish(start(cluster, *options, "--resume"), 0)
-    assert {(row["trials"], row["hardware"]["node"]) for row in tokenpace.read("run.jsonl").rows} == {(4, HEAD)}
+    summary = tokenpace.read("run.jsonl")
+    assert {(row["trials"], row["hardware"]["node"]) for row in summary.rows} == {(4, HEAD)}
+    assert kept and all(trial in trials_by_case()[2] for trial in kept) and NODE in warning(summary, "moved_case")
 
 
 def test_a_long_call_to_a_device_that_died_while_idle_does_not_hang_and_it_can_be_renewed(cluster):

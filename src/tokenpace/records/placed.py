@@ -9,11 +9,11 @@ from tokenpace.records.work import Case
 
 @dataclass(frozen=True)
 class Placed:
-    """The device that a case's trials came from. Its hardware is like that which the header describes."""
+    """The device that a case's latest trials came from. Its hardware is like that which the header describes."""
 
     case: Case
     node: str  # its address
     gpu_ids: list[str]  # as in CUDA_VISIBLE_DEVICES there; none if the case had only the node's CPUs
     gpu: str | None  # their name
-    budget: Budget  # that the case was measured with
+    budget: Budget | None  # that the case was finished with; None while it is under way
     limits: dict[str, DeviceLimits] | None = None  # by variant

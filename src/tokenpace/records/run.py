@@ -69,7 +69,7 @@ class Retry:
 
     variant: str
     case: Case
-    keeps_trials: bool | None = None  # Its whole trials do still count.
+    keeps_trials: bool | None = None  # Its finished trials do still count.
 
 
 @dataclass(frozen=True)
@@ -180,14 +180,16 @@ class Run:
     def _forget_row(self, retry: Retry) -> None:
         row = (retry.variant, retry.case)
         self._failures.pop((retry.variant, None), None)
-        for by_row in (self._failures, self._stepped_trials, self._partial_trials, self._part_times):
+        for by_row in (self._failures, self._partial_trials, self._part_times, self.operator_times):
             by_row.pop(row, None)
-        self.operator_times.pop(row, None)
-        if not retry.keeps_trials:
-            self._trials.pop(row, None)
         if self.experiment.options.get("ray"):  # Another device compiles all over again.
             self.compilations = [one for one in self.compilations if (one.variant, one.case) != row]
-        self.placed.pop(retry.case, None)
+        if not retry.keeps_trials:
+            for by_case in (self._trials, self._stepped_trials):
+                by_case.pop(row, None)
+            self.placed.pop(retry.case, None)
+        elif retry.case in self.placed:
+            self.placed[retry.case] = replace(self.placed[retry.case], budget=None)
         self.retried_cases.add(retry.case)
 
     def _reopen(self) -> None:

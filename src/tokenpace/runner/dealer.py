@@ -54,14 +54,23 @@ class Dealer:
 
     def _deal(self) -> bool:
         """Give each free device a task, and return whether any is under way."""
-        while self._free and self._waiting:
-            device, task = self._free.popleft(), self._waiting.popleft()
+        for device in list(self._free):
+            if not (task := self._next_for(device)):
+                continue
+            self._free.remove(device)
+            self._waiting.remove(task)
             runner = self._runners.call(device, "measure", task.work, task.begin(device), self._results.path)
             self._under_way[runner] = (device, task)
         if self._tasks > 1 and self._under_way:
             done = self._tasks - len(self._waiting) - len(self._under_way)
             self._display.stage(f"{done} of {self._tasks} cases done, and {len(self._under_way)} under way")
         return bool(self._under_way)
+
+    def _next_for(self, device: Device) -> Task | None:
+        """Return the first task that is not waiting for another device, the one that its earlier trials came from."""
+        usable = [*self._free, *(one for one, _ in self._under_way.values())]
+        others = [(one.node, one.gpu_ids) for one in usable if one != device]
+        return next((task for task in self._waiting if task.home not in others), None)
 
     def _listen(self, runner: ClusterRank) -> None:
         (device, task), reply = self._under_way[runner], runner.receive()

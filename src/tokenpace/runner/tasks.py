@@ -5,13 +5,27 @@ from dataclasses import dataclass, replace
 
 from tokenpace import policies
 from tokenpace.cluster.devices import Device
-from tokenpace.records import Case, End, Experiment, Failure, Loaded, Placed, Record, Retry, Run
+from tokenpace.naming import device_name
+from tokenpace.records import (
+    Case,
+    DeviceLimits,
+    End,
+    Experiment,
+    Failure,
+    Loaded,
+    Placed,
+    Record,
+    Retry,
+    Run,
+    Trial,
+    notice,
+)
 from tokenpace.results.writing import Results
 from tokenpace.runner.site import Work
 from tokenpace.worker.interrupts import uninterrupted
 from tokenpace.worker.protocol import Failed
 
-_LOST_CASE = "Its case is lost: add --resume to measure it again."
+_LOST_CASE = "Add --resume to finish its case."
 _ANY_VARIANT = "Any variant may be the cause: measure this case with each alone."
 
 
@@ -21,6 +35,11 @@ class Task:
     def __init__(self, work: Work, results: Results) -> None:
         self.work = work
         self.results = results
+
+    @property
+    def home(self) -> tuple[str, list[str]] | None:
+        """The node and the GPUs that it should go back to, if any."""
+        return None
 
     def begin(self, device: Device) -> Run:
         """Return the run that the device is to go on with."""
@@ -66,53 +85,86 @@ class Tune(Task):
 
 
 class OneCase(Task):
-    """Every variant in one case. Its records are saved together at its end, so no row holds two devices' trials."""
+    """Every variant in one case. It goes on from the trials that the case has, on their device if that is there."""
 
     def __init__(self, work: Work, results: Results, case: Case) -> None:
         super().__init__(replace(work, policy=policies.next_trials), results)
         self._case = case
 
+    @property
+    def home(self) -> tuple[str, list[str]] | None:
+        placed = self.results.run.placed.get(self._case)
+        return (placed.node, placed.gpu_ids) if placed and self._trials() else None
+
+    def _trials(self) -> list[Trial]:
+        run = self.results.run
+        return run.all_trials(run.experiment.names, self._case)
+
     def begin(self, device: Device) -> Run:
         self._device = device
-        self._records: list[Record] = []
+        self._unsaved: list[Record] = []  # They wait for a trial, since the device may yet prove unfit.
+        self._has_loaded = self._has_measured = False
         run = self.results.run
-        whole = run.experiment
+        whole, trials = run.experiment, sorted(self._trials(), key=lambda trial: trial.started)
         part = _PartOfExperiment(whole.command, whole.options, whole.variants, [self._case], whole)
-        return Run(replace(run.header, experiment=part, budget=run.budget))
+        loaded = [run.loaded[name] for name in dict.fromkeys(trial.variant for trial in trials)]
+        failures = filter(None, (run.failure(name, self._case) for name in whole.names))
+        return Run(replace(run.header, experiment=part), [*loaded, *trials, *failures, run.budget])
 
     def objection(self, record: Record) -> str | None:
         """Object to a device on which nothing loaded. It fails quickly, and so would take most of the cases."""
-        if isinstance(record, End) and not any(isinstance(one, Loaded) for one in self._records):
-            return next((one.message for one in self._records if isinstance(one, Failure)), None)
+        if isinstance(record, End) and not self._has_loaded:
+            return next((one.message for one in self._unsaved if isinstance(one, Failure)), None)
         return None
 
     def take(self, record: Record) -> None:
+        self._has_loaded |= isinstance(record, Loaded)
         if isinstance(record, End):
-            self._save(replace(_placed(self._case, self._device, self.results.run), limits=record.limits))
+            self._finish(record.limits)
         elif isinstance(record, Failure):  # A variant that did not load here may do so on another device.
-            self._records.append(replace(record, case=self._case))
+            self._unsaved.append(replace(record, case=self._case))
         else:
-            self._records.append(record)
+            self._unsaved.append(record)
+        if isinstance(record, Trial):
+            self._save(*([] if self._has_measured else self._arrival()))
+            self._has_measured = True
 
     def lose(self, death: Failed) -> bool:
-        if self._case in self.results.run.placed:  # What an earlier budget gave still stands.
+        run = self.results.run
+        if self._case in run.placed and run.placed[self._case].budget:  # What an earlier budget gave still stands.
             return False
-        names = self.results.run.experiment.names
+        names = run.experiment.names
         if death.status != "out_of_memory":
             failure = Failure("", self._case, "error", f"{death.message}. {_LOST_CASE}", lost_client=True)
         elif len(names) > 1:
             failure = Failure("", self._case, "error", f"{death.message}. {_ANY_VARIANT}")
         else:
             failure = Failure("", self._case, "out_of_memory", death.message)
-        self._records = [replace(failure, variant=name) for name in names]
-        self._save(_placed(self._case, self._device, self.results.run))
+        self._unsaved = [replace(failure, variant=name) for name in names]
+        self._finish(None)
         return True
 
-    def _save(self, placed: Placed) -> None:
-        run, case = self.results.run, self._case
-        begun = [name for name in run.experiment.names if run.all_trials([name], case) or run.failure(name, case)]
+    def _arrival(self) -> list[Record]:
+        """Return the records which say that the case is under way on this device."""
+        run, home = self.results.run, self.home
+        placed = replace(_placed(self._case, self._device, run), budget=None)
+        if not home:
+            return [placed]
+        if home == (placed.node, placed.gpu_ids):
+            return [replace(placed, limits=run.placed[self._case].limits)]
+        return [notice("moved_case", where=str(self._case), before=device_name(*home), now=str(self._device)), placed]
+
+    def _finish(self, limits: dict[str, DeviceLimits] | None) -> None:
+        run = self.results.run
+        # A device that added no trial does not take the place of the one that gave them.
+        placed = run.placed[self._case] if self.home else _placed(self._case, self._device, run)
+        self._unsaved.append(replace(placed, budget=run.budget, limits=placed.limits or limits))
+        self._save()
+
+    def _save(self, *first: Record) -> None:
         with uninterrupted():
-            for record in [*(Retry(name, case) for name in begun), *self._records, placed]:
+            records, self._unsaved = [*first, *self._unsaved], []
+            for record in records:
                 self.results.add(record)
 
 
