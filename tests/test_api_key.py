@@ -1,6 +1,13 @@
 """Where OPENAI_API_KEY goes. No test here opens a connection beyond loopback or a network namespace of its own."""
 
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
+from helpers import require
 
 from tokenpace.client.http import api_root
 from tokenpace.engines.server.api_key import with_api_key
@@ -67,3 +74,42 @@ def test_any_other_host_gets_it_only_when_it_is_named(url):
 def test_the_host_in_openai_base_url_gets_it(monkeypatch, base, url, expected):
     monkeypatch.setenv("OPENAI_BASE_URL", base)
     assert gets_the_key(url) == expected
+
+
+IN_A_NAMESPACE = """
+import os, subprocess, pytest, tokenpace
+from aiohttp import web
+from scripted_server import Server, ordinary
+
+subprocess.run("ip link set lo up && ip address add 10.213.1.1/32 dev lo", shell=True, check=True)
+brief = {"prompt_tokens": 20, "generation_tokens": 2, "requests": 1, "num_trials": 1, "warmup": 0}
+far, near, proxy = Server(host="10.213.1.1"), Server(host="127.0.0.2"), Server(host="10.213.1.1")
+try:
+    far.script = lambda body: ordinary(body) if "Authorization" in far.headers[-1] else web.Response(status=401)
+    with pytest.raises(tokenpace.InputError, match="401.*--api-key-env OPENAI_API_KEY"):
+        tokenpace.load(far.url, **brief)
+    assert far.headers and not any("Authorization" in headers for headers in far.headers)
+    assert tokenpace.load(far.url, api_key_env="OPENAI_API_KEY", **brief).exit_code == 0
+
+    # The page of metrics is on another host, and the environment names a proxy. Neither is the key's server.
+    far.headers.clear()
+    far.models = lambda: web.Response(text="vllm:num_requests_running 1")
+    os.environ |= {"http_proxy": proxy.url, "no_proxy": "10.213.1.1"}
+    assert tokenpace.load(near.url, server_metrics=far.url + "/v1/models", **brief).exit_code == 0
+    assert all("Authorization" in headers for headers in near.headers) and not proxy.headers
+    assert far.headers and not any("Authorization" in headers for headers in far.headers)
+finally:
+    for server in (far, near, proxy):
+        server.stop()
+"""
+
+
+def test_a_server_on_another_host_is_not_sent_it_and_its_401_says_what_to_do():
+    has_tools = shutil.which("ip") and shutil.which("unshare")
+    may_unshare = has_tools and not subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode
+    require(may_unshare, "`ip`, and the right to make namespaces")
+    paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    variables = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    command = ["unshare", "--net", sys.executable, "-c", IN_A_NAMESPACE]
+    done = subprocess.run(command, env=variables | {"PYTHONPATH": paths}, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr

@@ -21,7 +21,7 @@ class _State:
     count: int = 0
     seconds: float = 0.0
     groups: set[int] = field(default_factory=set)
-    preparations: list[Callable[[], None]] = field(default_factory=list)
+    preparations: list[Callable[[], None] | None] = field(default_factory=list)
 
 
 _state = _State()
@@ -51,7 +51,7 @@ def exclude(group: int) -> None:
 
 
 @contextmanager
-def timed(prepare: Callable[[], None] = lambda: None) -> Iterator[None]:
+def timed(prepare: Callable[[], None] | None = None) -> Iterator[None]:
     """Raise `SpannedPause` after a block that was paused. `prepare` is called just before the workers are stopped."""
     before = count()
     _state.preparations.append(prepare)
@@ -81,7 +81,7 @@ def _pause(*_: object) -> None:
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # A second Ctrl-Z must not stop this process before its workers.
     began = time.monotonic()
     try:
-        for prepare in _state.preparations:
+        for prepare in filter(None, _state.preparations):
             prepare()
         _signal_groups(signal.SIGSTOP)
         signal.signal(signal.SIGTSTP, signal.SIG_DFL)

@@ -11,6 +11,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tokenpace import pauses
 from tokenpace.cluster.devices import Device, Need
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
@@ -46,6 +47,7 @@ class Cluster:
         """Join the cluster, and return whether it has a node on another host."""
         self.close()
         self._relay = Process(partial(spawn_anew, {"env.RAY_USAGE_STATS_ENABLED": "0"}), self._log, "Ray's driver")
+        pauses.exclude(self._relay.pid)  # Ray would take a driver that is silent for dead.
         return bool(self._call(Invoke(_RELAY, "connect", (self._address,)), _CONNECT_SECONDS))
 
     def nodes(self, places: int, variants: int) -> list[Node]:

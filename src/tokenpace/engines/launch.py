@@ -60,14 +60,16 @@ class LaunchedServer:
         self._wait_until_ready(Client(self.root, timeout=5), progress)
 
     def _wait_until_ready(self, client: Client, progress: Progress) -> None:
-        deadline = time.monotonic() + _READY_WITHIN
-        while time.monotonic() < deadline:
+        waited = 0.0
+        while waited < _READY_WITHIN:
+            began = time.monotonic()
             self.check()
             with suppress(aiohttp.ClientError, TimeoutError):
                 if uvloop.run(client.fetch("/models"))[0] < 500:  # It answers 503 while it loads.
                     return
             progress("waiting for the server")
             time.sleep(0.05)
+            waited += min(time.monotonic() - began, client.timeout)  # Any longer was a pause by Ctrl-Z.
         raise MeasureError("timeout", f"the server was not ready within {_READY_WITHIN} s")
 
     def processes(self) -> list[psutil.Process]:

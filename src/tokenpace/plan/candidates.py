@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
 
 from tokenpace import engines
 from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
+from tokenpace.pauses import monotonic
 from tokenpace.plan import grid
 from tokenpace.plan.search_space import SearchSpace, search_space
 from tokenpace.plan.tuning import LeftOut, RacePlan, TunePlan, check_tuning

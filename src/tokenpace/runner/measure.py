@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tokenpace import pauses
 from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
 from tokenpace.metrics.failures import row_failure
@@ -58,7 +59,7 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Meas
         Follower(launcher, lambda: grid.variants(build(kind, options), launcher.defaults), display.log).serve()
         return Measurement(Run(header_of(kind(), [Variant("default", {})], [], None, Redactor({})), [End()]), None)
     # The ranks meet first, so that none is left waiting when the plan turns out to be wrong.
-    with closing(Placement(launcher)) as placement:
+    with pauses.handled(), closing(Placement(launcher)) as placement:
         plan = build(kind, options)
         work = Work(plan, [])
         try:

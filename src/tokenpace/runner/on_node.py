@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
-from time import monotonic
 from typing import Any, Literal
 
 from tokenpace.errors import InputError
+from tokenpace.pauses import monotonic
 from tokenpace.records import Record, Run
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results

@@ -3,10 +3,13 @@
 import re
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tokenpace import pauses
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.options import Plan
 from tokenpace.policies.profiling import Profiling
@@ -45,9 +48,20 @@ def _attached(executor: Executor, worker: Worker, step: Step) -> Job:
     return job
 
 
+@contextmanager
+def _detaching_after_a_pause(workers: list[Worker], step: Step) -> Iterator[None]:
+    try:
+        yield
+    except pauses.SpannedPause:
+        for worker in workers:
+            worker.inspect(_TIMING, "detach", step.case)
+        raise
+
+
 def _time(executor: Executor, worker: Worker, step: Step) -> None:
     time.sleep(executor.plan.delay)
-    trial = worker.run(_attached(executor, worker, step))
+    with _detaching_after_a_pause([worker], step):
+        trial = worker.run(_attached(executor, worker, step))
     executor.results.add(_detached(worker, trial, step))
 
 
@@ -59,7 +73,10 @@ def _time_in_turns(executor: Executor, step: Step) -> None:
         with executor.recovery(name, step.case):
             worker = executor.pool.worker(name)
             jobs.append((worker, _attached(executor, worker, step)))
-    trials, errors = take_turns(jobs)
+    with _detaching_after_a_pause([worker for worker, _ in jobs], step):
+        trials, errors = take_turns(jobs)
+    for name in {worker.variant for worker, _ in jobs} - {trial.variant for trial in trials} - errors.keys():
+        executor.pool.stop(name)  # Its job was paused while another failed, and it is still attached.
     for trial in trials:
         with executor.recovery(trial.variant, step.case):
             executor.results.add(_detached(executor.pool.worker(trial.variant), trial, step))
@@ -94,7 +111,8 @@ def _trace(executor: Executor, worker: Worker, step: Step) -> None:
         try:
             if not executor.plan.warmup:
                 worker.run(job)  # Only a job clears what the last case left behind, such as a larger static cache.
-            times: OperatorTimes = worker.inspect(_TRACING, "trace", job, steps, scratch)
+            with pauses.timed():
+                times: OperatorTimes = worker.inspect(_TRACING, "trace", job, steps, scratch)
         except MeasureError as error:
             executor.pool.stop(worker.variant)
             cause = f"{executor.redactor.text(error.message).rstrip('.')}."

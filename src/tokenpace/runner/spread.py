@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 from itertools import islice, product
-from time import monotonic
 from typing import Any
 
 from tokenpace.cluster import devices
 from tokenpace.cluster.devices import Device, Need
 from tokenpace.cluster.handle import Cluster
 from tokenpace.errors import InputError
+from tokenpace.pauses import monotonic
 from tokenpace.plan import grid
 from tokenpace.plan.options import Plan, RunPlan
 from tokenpace.plan.tuning import RacePlan

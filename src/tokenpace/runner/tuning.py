@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
 
 from tokenpace.engines.llama_cpp import levels
 from tokenpace.errors import InputError
+from tokenpace.pauses import monotonic
 from tokenpace.plan.tuning import RacePlan
 from tokenpace.policies import race
 from tokenpace.records import Variant, notice

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
+from tokenpace import pauses
+from tokenpace.engines.outlet import Ending
 from tokenpace.errors import MeasureError
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, Trial, merge_trials
@@ -36,6 +39,7 @@ Watcher = Callable[[Trial], None]  # takes a load test's requests over as they f
 LEAST_LOAD_TIMEOUT = 900.0
 _WAIT_FOR_THE_CAUSE = 1.0
 LONGEST_ABORT = 10.0
+_SECONDS_TO_HANG_UP = 0.5  # for clients to notice an abort, which they look for ten times a second
 LARGEST_PART = 1024  # requests
 
 
@@ -67,6 +71,7 @@ class Worker:
         self._listener = listener
         self._traces: list[Trace] = []
         self._watcher: Watcher | None = None
+        self._pauses_at_start = pauses.count()  # as it began to load, and then as its latest job began
         self._silent_s = 0.0  # Seconds of work since its last reply other than `Paused`. --timeout limits this.
 
     def finish_loading(self) -> Loaded:
@@ -74,7 +79,13 @@ class Worker:
         weights = [part.weights_bytes for part in parts if part.weights_bytes is not None]
         total = sum(weights) if len(weights) == len(parts) else None
         self.loaded, self.is_loading = replace(parts[0], variant=self.variant, weights_bytes=total), False
+        if self._was_paused:
+            self.loaded = replace(self.loaded, load_s=None, start=replace(self.loaded.start, seconds=None))
         return self.loaded
+
+    @property
+    def _was_paused(self) -> bool:
+        return pauses.count() != self._pauses_at_start
 
     @cached_property
     def alphabet(self) -> Alphabet:
@@ -95,10 +106,19 @@ class Worker:
         return self._results(self._ranks[:1], timeout)[0].value
 
     def run(self, job: Job, watcher: Watcher | None = None) -> Trial:
-        """Do a job without a pause. Its trial lacks the requests that a watcher was given."""
-        trial = self.begin(job, watcher)
+        """Do a job in one go. Its trial lacks the requests that a watcher was given.
+
+        Raises `SpannedPause` after Ctrl-Z.
+        """
+        with pauses.timed(None if job.case.batch_size else self._hang_up):
+            trial = self.begin(job, watcher)
         assert trial
         return trial
+
+    def _hang_up(self) -> None:
+        """End a load test before a pause, so that its server is left idle and meets no burst of overdue requests."""
+        self._end_early("abort")
+        time.sleep(_SECONDS_TO_HANG_UP)
 
     def begin(self, job: Job, watcher: Watcher | None = None) -> Trial | None:
         """Start a job. One with a plan of turns pauses before its first, and gives None."""
@@ -107,7 +127,7 @@ class Worker:
 
     def _note_start(self, job: Job, watcher: Watcher | None) -> None:
         self._traces, self._started, self._cost_s = [], time.time(), 0.0
-        self._case, self._watcher = job.case, watcher
+        self._case, self._watcher, self._pauses_at_start = job.case, watcher, pauses.count()
 
     def so_far(self) -> Trial:
         """The requests that the job under way, or the one that failed, has reported and no watcher was given."""
@@ -116,11 +136,15 @@ class Worker:
 
     def drain(self) -> None:
         """Ask a load test that is under way to start no more requests."""
-        self._ranks[0].ask(EndEarly("drain"))
+        self._end_early("drain")
+
+    def _end_early(self, ending: Ending) -> None:
+        with uninterrupted():
+            self._ranks[0].ask(EndEarly(ending))
 
     def abort(self) -> Trial:
         """End a load test that is under way, and return the rest of it."""
-        self._ranks[0].ask(EndEarly("abort"))
+        self._end_early("abort")
         (ended,) = self._results(self._ranks, LONGEST_ABORT)
         return replace(self.so_far(), readings=ended.readings, server_metrics=ended.server_metrics)
 
@@ -130,9 +154,10 @@ class Worker:
 
     def _trial_after(self, call: Job | Resume) -> Trial | None:
         before = time.perf_counter()
-        for rank in self._ranks:
-            rank.ask(call)
-        parts = self._results(self._ranks, self._timeout)
+        with uninterrupted() if isinstance(call, Job) else nullcontext():  # No abort may land inside a long message.
+            for rank in self._ranks:
+                rank.ask(call)
+        parts = self._results(self._ranks, self._timeout, is_job=True)
         self._cost_s += time.perf_counter() - before
         if isinstance(parts[0], Paused):
             return None
@@ -140,19 +165,21 @@ class Worker:
         merged = replace(merge_trials(parts), variant=self.variant, traces=self._traces)
         return replace(merged, started=self._started, cost_s=self._cost_s)
 
-    def _results(self, ranks: Sequence[Rank], timeout: float) -> list[Any]:
+    def _results(self, ranks: Sequence[Rank], timeout: float, is_job: bool = False) -> list[Any]:
         """Wait for each rank's result, and pass on what the first rank reports meanwhile."""
         results: dict[Rank, Result] = {}
-        began = time.monotonic()
+        began = pauses.monotonic()
         while pending := [rank for rank in ranks if rank not in results]:
-            before = time.perf_counter()
+            before = pauses.monotonic()
             seconds = min(timeout - self._silent_s, self.time_limit.seconds_left(began))
             if seconds <= 0 or not (rank := _first_to_reply(pending, seconds)):
                 self.time_limit.check(began)
                 raise MeasureError("timeout", f"no answer within {timeout:g} s. If it is just slow, raise --timeout.")
             reply = rank.receive()
-            self._silent_s = self._silent_s + time.perf_counter() - before if isinstance(reply, Paused) else 0.0
+            self._silent_s = self._silent_s + pauses.monotonic() - before if isinstance(reply, Paused) else 0.0
             if isinstance(reply, Failed):
+                if is_job and self._was_paused and len(ranks) == 1 and not reply.is_death:
+                    raise pauses.SpannedPause  # The engine's own time limits ran on through the pause.
                 raise _root_cause(reply, [other for other in pending if other is not rank]).error()
             if isinstance(reply, Result):
                 results[rank] = reply
@@ -163,6 +190,10 @@ class Worker:
         return [results[rank] for rank in ranks]
 
     def _take(self, reply: Traces) -> None:
+        if self._was_paused:
+            if self._watcher:  # The pause may have come before the clients had their job.
+                self._end_early("abort")
+            return
         self._traces += reply.traces
         if self._watcher and (reply.is_live or len(self._traces) >= LARGEST_PART):
             with uninterrupted():  # A part that was lost would leave a hole in the trial, which nothing would show.
@@ -178,7 +209,9 @@ def call_in_worker(settings: Settings, module: str, function: str, *arguments: A
     """Call a function that needs a heavy library, in a process that lives for just that call."""
     worker = Worker("", [Process(partial(spawn_anew, settings), lambda _: None)], LEAST_LOAD_TIMEOUT, lambda _: None)
     try:
-        return worker.ask_first_rank(Invoke(module, function, arguments))
+        while True:
+            with suppress(pauses.SpannedPause), pauses.timed():  # It may have been measuring the device.
+                return worker.ask_first_rank(Invoke(module, function, arguments))
     finally:
         worker.stop()
 

@@ -1,9 +1,9 @@
 """Limits on waiting for workers, for a run that has a budget of wall time."""
 
 from math import inf
-from time import monotonic
 
 from tokenpace.errors import MeasureError
+from tokenpace.pauses import monotonic
 
 
 class OutOfTime(Exception):
@@ -14,7 +14,7 @@ class TimeLimit:
     """A deadline, and the patience for any one call. A run's workers share one, which by default limits nothing."""
 
     def __init__(self) -> None:
-        self.deadline = inf  # on the clock of `time.monotonic`
+        self.deadline = inf  # on the clock of `pauses.monotonic`
         self._patience = inf
         self._complaint = ""
 

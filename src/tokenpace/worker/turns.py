@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
+from tokenpace import pauses
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Job, Trial
 from tokenpace.worker.handle import Worker
@@ -13,8 +14,10 @@ def take_turns(jobs: Sequence[tuple[Worker, Job]]) -> tuple[list[Trial], dict[st
 
     The order never changes within a trial (ABAB, not ABBA). A turn that follows another worker's starts with cold
     caches, so every turn must. If one worker fails, the others still finish, so that none is left stopped.
+
+    Raises `SpannedPause` after Ctrl-Z, unless there is an error to return.
     """
-    trials, errors = [], {}
+    trials, errors, pauses_before = [], {}, pauses.count()
     queue: deque[tuple[Worker, Job | None]] = deque(jobs)
     while queue:
         worker, job = queue.popleft()
@@ -23,6 +26,12 @@ def take_turns(jobs: Sequence[tuple[Worker, Job]]) -> tuple[list[Trial], dict[st
                 trials.append(trial)
             else:
                 queue.append((worker, None))
+        except pauses.SpannedPause:
+            continue
         except (InputError, MeasureError) as error:
             errors[worker.variant] = error
-    return trials, errors
+    if pauses.count() == pauses_before:
+        return trials, errors
+    if errors:
+        return [], errors
+    raise pauses.SpannedPause
