@@ -23,6 +23,7 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
         for name, metric in row["metrics"].items():
             flat |= _spread(name, metric)
         flat |= {"memory_kind": row["memory_kind"], "compile_s": row["compile_s"], "message": row["message"]}
+        flat["deviations"] = _scalar(row["deviations"]) if row["deviations"] else None
         flat |= row.get("memory", {})
         flat |= {name: fact for name, fact in row.get("limit", {}).items() if name not in ("text", "advice")}
         flat |= {f"energy_{name}": text for name, text in row.get("energy", {}).items()}
