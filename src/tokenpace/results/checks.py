@@ -114,12 +114,14 @@ def _check_trial(trial: Trial, run: Run) -> None:
         raise ValueError("the server's metrics are not all as long")
     _check_amounts(value for part in (trial.readings, *(trial.part_readings or ())) for value in part.values())
     _check_amounts([trial.cost_s, *(seconds for turn in trial.turns or () for seconds in (turn.end, turn.lost_s))])
+    # A search starts more clients by itself, up to one for each core.
+    most_clients = max(run.experiment.options.get("clients", 1), run.environment["cores"] or 1)
     for trace in trial.traces:
         if any(before > after for before, after in pairwise((trace.start, *trace.ticks))):
             raise ValueError("a request's times are out of order")
         _check_amounts([trace.prompt_tokens, trace.generated_tokens, trace.wasted_slots, trace.least_prompt_tokens])
         _check_amounts([trace.asked_tokens, trace.prompt_bytes, trace.conversation, trace.number])
-        if not 0 <= (trace.client or 0) < run.experiment.options.get("clients", 1):
+        if not 0 <= (trace.client or 0) < most_clients:
             raise ValueError("a request is from a client that the run did not have")
         _check_amounts([trace.cached_tokens, trace.shared_tokens, trace.turn, trace.drafted_tokens])
         most_accepted = min(trace.drafted_tokens or 0, max(0, trace.generated_tokens - 1))
