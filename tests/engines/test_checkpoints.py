@@ -69,6 +69,18 @@ def test_a_modelopt_export_is_refused_by_name(folder, engine, is_older):
         outline({"model": str(folder), "device": "cpu"})
 
 
+def test_a_quantization_that_transformers_knows_is_applied(folder):
+    weights, packed, unpacked = load_file(folder / "model.safetensors"), {}, {}
+    for name in (name for name in weights if name.endswith("_proj.weight")):
+        packed[name] = (weights[name] * 4).to(torch.float8_e4m3fn)
+        packed[f"{name}_scale_inv"] = torch.full([size // 32 for size in weights[name].shape], 0.25)
+        unpacked[name] = packed[name].float() / 4
+    edit_weights(plain := Path(shutil.copytree(folder, "plain")), unpacked)
+    edit_weights(folder, packed)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    assert Hosted(folder).run()[0].fingerprint == Hosted(plain).run()[0].fingerprint
+
+
 def test_scales_that_no_config_mentions_are_not_dropped(folder, engine):
     pack_in_fp8(folder)
     with pytest.raises(InputError, match="_scale"):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.quantizers import AutoHfQuantizer
 
 from tokenpace.engines.transformers.quantization import checkpoint_method
 from tokenpace.errors import InputError, MeasureError, tells_of_no_memory
@@ -25,7 +25,7 @@ _NOT_WEIGHTS = re.compile(
 def check_quantization(settings: Settings, config: Any) -> None:
     """Refuse a quantization that transformers does not know, and whose packed weights it would take for plain ones."""
     method = checkpoint_method(config)
-    is_known = not method or any(name.startswith(method) for name in AUTO_QUANTIZATION_CONFIG_MAPPING)
+    is_known = not method or AutoHfQuantizer.supports_quant_method(config.quantization_config)
     if not (is_known or settings.get("trust_remote_code")):  # A model's own code may bring its quantizer.
         raise InputError(
             f"{settings['model']} is quantized with {method}, which transformers cannot load. "
