@@ -252,7 +252,7 @@ def test_a_node_that_dies_stops_its_case_alone_and_resuming_goes_on_from_its_tri
     rows = tokenpace.read("run.jsonl").rows
     assert [row["status"] for row in rows[::2]] == ["ok", "error", "ok"]
     kept = trials_by_case()[2]
-    assert NODE in rows[2]["message"] and value(rows[2], "output_tps") is None
+    assert NODE in rows[2]["message"] and rows[2]["trials"] + rows[3]["trials"] == len(kept) < 8
     finish(start(cluster, *options, "--resume"), 0)
     summary = tokenpace.read("run.jsonl")
     assert {(row["trials"], row["hardware"]["node"]) for row in summary.rows} == {(4, HEAD)}
