@@ -90,6 +90,11 @@ def test_every_value_after_a_credentials_flag_is_hidden_up_to_the_next_flag():
     assert stored("launch", "serve --api-key one 'two words' --port {port}") == expected
 
 
+def test_what_follows_a_quoted_credential_stays_readable():
+    command = "serve -H 'Authorization: Bearer %s' --name 'my model'"
+    assert stored("launch", command % "abcd") == command % digest("abcd")
+
+
 def random_key(random):
     """Return a key in one of the forms that services issue."""
     letters = "".join(random.choices(ascii_letters + digits, k=random.randint(20, 60)))

@@ -34,10 +34,11 @@ _AMOUNT = re.compile(r"[-\d.,\s\[\]]*|true|false|none", re.IGNORECASE)
 _LOGIN = re.compile(r"://([^/\s]+)@|^([^/\s:@]+:[^/\s]+)@")  # The second is a URL that was typed without its scheme.
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(?:=|\\*["']\s*:\s*(?!\s|true|false|null)|:\s+|:(?![\d/]))""")
 _ASSIGNED = re.compile(
-    r"""(?:(?:Bearer|Basic)\s+)?(\\".*?\\"|"(?:\\.|[^"\\])+"|'[^']+'|\[[^\]]*\]|\{[^}]*\}|["']?[^\s&"']+)"""
+    r"""(?:(?:Bearer|Basic)\s+)?(\\".*?\\"|"(?:\\.|[^"\\])+"|'[^']+'|(?:\[[^\]]*\]|\{[^}]*\})[^\s&"']*|["']?[^\s&"']+)"""
 )
 _FLAG = re.compile(r"""(?<![\w-])(--[\w-]+|-hft|Bearer)(?:",(?=\s*"))?""")
-_ARGUMENT = re.compile(r"""\s*(?<=[\s,])((?:\\.|[^\s"'\\]|"(?:\\.|[^"\\])*"|'[^']*')+|["'][^\s"']+)""")
+# A quote that follows a bare word closes a string around it, as in: sh -c "serve --api-key abc"
+_ARGUMENT = re.compile(r"""\s*(?<=[\s,])((?:"(?:\\.|[^"\\])*"|'[^']*')+[^\s"']*|["']?(?:\\[^"]|[^\s"'])+)""")
 _QUOTED = re.compile(r"""\\"(.*)\\"|"([^"]*)"[],]*|'([^']*)'|["']([^"']*)""", re.DOTALL)
 
 
