@@ -172,6 +172,13 @@ def extended(tiny):
     return str(folder)
 
 
+def test_scaling_that_is_added_to_a_newer_config_applies(folder, engine):
+    plain = Hosted(folder, engine).run()[0].fingerprint
+    edit_config(folder, max_position_embeddings=256, rope_scaling=YARN)
+    hosted = Hosted(folder, engine)
+    assert hosted.loaded.context_tokens == 1024 and hosted.run()[0].fingerprint != plain
+
+
 def test_a_prompt_that_needs_the_extended_context_runs(extended):
     assert outline({"model": extended, "device": "cpu"}).context_tokens == 1024
     Path("long.txt").write_text(" the" * 599)

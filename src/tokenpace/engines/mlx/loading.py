@@ -113,7 +113,8 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     if "rope_theta" in config or "rope_theta" not in rope:
         return {}
     is_scaled = rope.get("rope_type", "default") != "default"
-    return {"rope_theta": rope["rope_theta"], "rope_scaling": rope if is_scaled else None}
+    scaling = config.get("rope_scaling") or (rope if is_scaled else None)  # A model card may say to add that key.
+    return {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}
 
 
 def _cast(model: Any, dtype: Any) -> None:
