@@ -15,6 +15,7 @@ sys.path.append(PLUGIN)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGIN, os.environ.get("PYTHONPATH")]))
 os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # as in a worker
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools/llama/bin")  # where .ci/run puts it
+os.environ["COLUMNS"] = "100"  # so that a command and the test that started it draw the same tables
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 # A shell's background job ignores SIGINT and passes that on, and some tests interrupt the command that they start.
 signal.signal(signal.SIGINT, signal.default_int_handler)

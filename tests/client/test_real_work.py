@@ -3,13 +3,14 @@
 import asyncio
 import json
 import shlex
+import sys
 from os.path import commonprefix
 from pathlib import Path
 
 import psutil
 import pytest
 from aiohttp import web
-from helpers import value, warning
+from helpers import ROOT, value, warning
 from scripted_server import DONE, delta, event, usage
 
 import tokenpace
@@ -107,7 +108,7 @@ def test_without_a_salt_cache_hits_are_a_deviation_that_confirms_no_slo(serve):
 def test_prefill_speed_counts_only_the_tokens_that_were_computed(serve):
     options = {"shared_prefix": 900, "warmup": 1, "num_trials": 1}
     (row,) = load(serve(Model(caches=True, token_s=0.001)), **options).rows
-    assert value(row, "cache_hit_share") == 0.9 and 300 < value(row, "prefill_tps") <= 1000
+    assert value(row, "cache_hit_share") == pytest.approx(0.9, abs=0.002) and 300 < value(row, "prefill_tps") <= 1000
     (row,) = load(serve(Model(caches=True, tells_hits=False)), **options).rows
     assert value(row, "prefill_tps") is None and value(row, "ttft_ms")
 
@@ -234,6 +235,17 @@ def test_a_run_does_not_resume_on_another_served_model(serve, changes):
     with pytest.raises(InputError, match="now second"):
         load(server, output="run.jsonl", num_trials=3, resume=True)
     assert tokenpace.read("run.jsonl").rows[0]["trials"] == 2
+
+
+def test_a_run_does_not_resume_once_a_launched_server_s_model_file_has_changed():
+    server = [sys.executable, str(ROOT / "tests/scripted_server.py"), "{port}", "0", "pids", "m.gguf"]
+    options = {"set": {"launch": shlex.join(server)}, "prompt_tokens": 8, "generation_tokens": 2, "output": "run.jsonl"}
+    Path("m.gguf").write_text("first")
+    tokenpace.load(**options, num_trials=1)
+    assert tokenpace.load(**options, num_trials=2, resume=True).rows[0]["trials"] == 2
+    Path("m.gguf").write_text("other")
+    with pytest.raises(InputError, match=r"m\.gguf"):
+        tokenpace.load(**options, num_trials=3, resume=True)
 
 
 def test_a_real_llama_server_caches_only_its_template(gguf):

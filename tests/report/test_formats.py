@@ -127,7 +127,8 @@ def test_names_stay_text_in_every_format():
     html = MarkdownIt("commonmark").enable("table").render(summary.render("markdown"))
     assert "=1+1 | &lt;b&gt;[red]x[/red]&lt;/b&gt; *y* [z](http://127.0.0.1)" in html
     assert not re.search("<(b|em|a)[ >]", html)
-    assert list(csv.DictReader(StringIO(summary.render("csv"))))[1]["variant"] == "'" + name
+    shown = name.replace("\x1b", "\\x1b").replace("\n", "\\n")
+    assert list(csv.DictReader(StringIO(summary.render("csv"))))[1]["variant"] == "'" + shown
     assert json.loads(summary.render("json"))["rows"][1]["variant"] == name
 
 

@@ -16,9 +16,9 @@ def verdicts(figures):
     return {one["metric"]: one["verdict"] for one in figures["comparisons"]}
 
 
-def made(lengths=(100, 100), parts_at=None, models=("m", "m"), kl=None, **options):
+def made(lengths=(100, 100), parts_at=None, settings=None, kl=None, **options):
     """Two variants, of which the second is twice as fast, with these answer lengths."""
-    records = [Loaded({"model": model}, variant=name) for name, model in zip("ab", models, strict=True)]
+    records = [Loaded({"model": "m"}, variant="a"), Loaded({"model": "m"} | (settings or {}), variant="b")]
     for name, length, step in zip("ab", lengths, (0.02, 0.01), strict=True):
         output = [name if parts_at and place >= parts_at - 1 else "" for place in range(length)]
         for index in range(12):
@@ -49,7 +49,10 @@ def test_answers_that_end_elsewhere_are_ranked_by_decoding():
         ({"parts_at": 1, "kl": 0.3}, "not_comparable"),
         ({"parts_at": 1, "kl": 0.3, "max_kl": 0.1}, "not_comparable"),
         ({"parts_at": 1, "kl": 0.3, "max_kl": 0.5}, "faster"),
-        ({"parts_at": 1, "models": ("large", "small")}, "faster"),
+        ({"parts_at": 1, "settings": {"model": "smaller"}}, "faster"),
+        ({"parts_at": 3}, "not_comparable"),
+        ({"parts_at": 3, "settings": {"quantization": "int4"}}, "faster"),
+        ({"parts_at": 1, "settings": {"quantization": "int4"}}, "not_comparable"),
         ({"parts_at": 12}, "faster"),
     ],
 )

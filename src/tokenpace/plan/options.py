@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from tokenpace import redaction
 from tokenpace.plan.values import (
     Choices,
     Fraction,
@@ -299,7 +298,7 @@ class LoadPlan(GeneratingPlan):
 
     def secrets(self) -> list[str]:
         key = os.environ.get(self.api_key_env or "", "").strip()
-        return [*self.header.values(), key, *redaction.find(self.server_metrics)]
+        return [*self.header.values(), key]
 
     def worker_timeout(self) -> float:
         return self.timeout + 120  # the client times requests out by itself

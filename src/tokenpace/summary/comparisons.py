@@ -50,7 +50,7 @@ def add_comparisons(
             )
         )
     names = {"baseline": baseline.label, "variant": variant.label}
-    if found_in_outputs := _output_notice(baseline, all_marks, repeatable, one_vocabulary):
+    if found_in_outputs := _output_notice(baseline, variant, all_marks, repeatable, one_vocabulary):
         analysis.notices.append(Notice(found_in_outputs.kind, found_in_outputs.fields | names))
     if any(phases_differ(baseline.trials(case), variant.trials(case)) for case in cases):
         analysis.notices.append(Notice("phases_differ", names))
@@ -102,11 +102,16 @@ def _memory_ratio(baseline: VariantResults, variant: VariantResults, case: Case)
 
 
 def _output_notice(
-    baseline: VariantResults, marks: outputs.Fingerprints, repeatable: bool, one_vocabulary: bool
+    baseline: VariantResults,
+    variant: VariantResults,
+    marks: outputs.Fingerprints,
+    repeatable: bool,
+    one_vocabulary: bool,
 ) -> Notice | None:
     command = COMMANDS[baseline.run.experiment.command]
     if not (one_vocabulary and outputs.same_prompts(marks)):
         # A server's variants are given different prompts on purpose, to defeat its cache.
         return None if command.measures_a_server else notice("work_differs")
-    difference = outputs.difference(marks, command.output_unit) if repeatable else None
+    settings = baseline.loaded.settings, variant.loaded.settings
+    difference = outputs.difference(marks, command.output_unit, *settings) if repeatable else None
     return notice("outputs_differ.ids") if difference and command.output_unit == "id" else difference

@@ -64,6 +64,8 @@ def lengths_text(row: Row) -> str:
 
 def difference_text(kinds: Sequence[Kind], baseline: Work, variant: Work) -> str:
     """Say in which amounts a variant's work differs from its baseline's."""
+    if {"prompt_tokens", "cached_tokens"}.intersection(kinds):  # Those explain the difference in what was computed.
+        kinds = [kind for kind in kinds if kind != "computed_tokens"]
     amounts = ((variant.amounts[kind].actual, _NOUNS[kind], baseline.amounts[kind].actual) for kind in kinds)
     return "it had " + listed(f"{amount_text(own)} {noun} against {amount_text(other)}" for own, noun, other in amounts)
 

@@ -12,8 +12,10 @@ from tokenpace.summary.schema import Outputs
 
 Fingerprints = set[tuple[str, str]]
 
-# How often a token may differ when all before it were the same: by rounding at a near tie, and by a fault.
-_ROUNDING_RATE, _FAULT_RATE = 0.2, 0.6
+# How often a token may differ when all before it were the same: by rounding alone, and between two precisions.
+_ROUNDING_RATE, _QUANTIZING_RATE = 0.2, 0.6
+_PRECISION_SETTINGS = ("quantization", "quantize_activations", "kv_cache", "dtype", "engine")
+_OPENING_TOKENS = 4  # Later ones say little, since a model that has begun to repeat itself agrees with any other.
 _DOUBT = 0.05
 _LEAST_COMPARED = 8  # tokens
 
@@ -92,14 +94,16 @@ def _partings(pairs: Fingerprints) -> tuple[int, int]:
     return differing, differing + sum(map(_agreed, pairs))
 
 
-def part_at_once(pairs: Fingerprints) -> bool:
-    """Return whether outputs for the same prompts part so soon, and so often, that rounding cannot be the cause."""
-    differing, compared = _partings(pairs)
-    is_frequent = same_prompts(pairs) and differing > _FAULT_RATE * compared
-    return is_frequent and float(bdtrc(differing - 1, compared, _ROUNDING_RATE)) < _DOUBT
+def part_at_once(pairs: Fingerprints, first: Settings, second: Settings) -> bool:
+    """Return whether two variants' outputs part in their first tokens more often than rounding can explain."""
+    width = (1 + _OPENING_TOKENS) * MARK_WIDTH
+    differing, compared = _partings({(one[:width], other[:width]) for one, other in pairs})
+    is_same_precision = all(first.get(key) == second.get(key) for key in _PRECISION_SETTINGS)
+    is_frequent = differing > (_ROUNDING_RATE if is_same_precision else _QUANTIZING_RATE) * compared
+    return same_prompts(pairs) and is_frequent and float(bdtrc(differing - 1, compared, _ROUNDING_RATE)) < _DOUBT
 
 
-def difference(pairs: Fingerprints, unit: str) -> Notice | None:
+def difference(pairs: Fingerprints, unit: str, first: Settings, second: Settings) -> Notice | None:
     """Warn of outputs that differ, and tell rounding from a fault.
 
     It goes by how often a token differs when all before it were the same.
@@ -108,7 +112,7 @@ def difference(pairs: Fingerprints, unit: str) -> Notice | None:
     if not outputs or outputs["first_parting"] is None:
         return None
     differing, compared = _partings(pairs)
-    if part_at_once(pairs):
+    if part_at_once(pairs, first, second):
         cause = "fault"
     elif compared < _LEAST_COMPARED:
         cause = "too_few"

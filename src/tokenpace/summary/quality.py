@@ -45,7 +45,9 @@ def _unscored_changes(run: Run, variant: str) -> list[str]:
     if changes or not is_flawless or not outputs.is_repeatable(run.loaded[variant].settings):
         return changes
     trials = ((run.trials(baseline, case), run.trials(variant, case)) for case in run.experiment.cases)
-    return [_TIMED_OUTPUTS] if any(outputs.part_at_once(outputs.fingerprints(*pair)) for pair in trials) else []
+    settings = run.loaded[baseline].settings, run.loaded[variant].settings
+    do_part = any(outputs.part_at_once(outputs.fingerprints(*pair), *settings) for pair in trials)
+    return [_TIMED_OUTPUTS] if do_part else []
 
 
 def _result(run: Run, variant: str) -> QualityResult:

@@ -72,11 +72,14 @@ def _other_outputs(baseline: VariantResults, variant: VariantResults, case: Case
     command, both = variant.run.experiment.command, (baseline, variant)
     if command == "tune" or COMMANDS[command].output_unit == "id":  # A tune has ruled on quality before its final.
         return None
-    is_same_model = all(len({one.loaded.settings.get(key) for one in both}) == 1 for key in _MODEL_SETTINGS)
-    if not (is_same_model and all(outputs.is_repeatable(one.loaded.settings) for one in both)):
-        return None
+    settings = [one.loaded.settings for one in both]
+    is_same_model = all(settings[0].get(key) == settings[1].get(key) for key in _MODEL_SETTINGS)
     is_allowed = baseline.run is variant.run and all(map(_is_within_max_kl, both))
-    return None if is_allowed or not outputs.part_at_once(variant.fingerprints(baseline, case)) else PARTS_AT_ONCE
+    # A server that cuts prompts or answers gives other outputs for that reason, which is the better one to name.
+    is_cut = any(one.work(case).deviates_in(kind) for one in both for kind in ("prompt_tokens", "generated_tokens"))
+    if is_allowed or is_cut or not (is_same_model and all(map(outputs.is_repeatable, settings))):
+        return None
+    return PARTS_AT_ONCE if outputs.part_at_once(variant.fingerprints(baseline, case), *settings) else None
 
 
 def _is_within_max_kl(results: VariantResults) -> bool:

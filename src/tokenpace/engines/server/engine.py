@@ -25,7 +25,7 @@ from tokenpace.engines.outlet import Ending, Outlet
 from tokenpace.engines.server import clients, template, vocabulary
 from tokenpace.engines.server.api_key import with_api_key
 from tokenpace.engines.server.sender import Sender, Target, set_process_up
-from tokenpace.engines.server.served_model import context_tokens, identity
+from tokenpace.engines.server.served_model import context_tokens, identity, launched_files
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError
 from tokenpace.meters import Meter
@@ -80,8 +80,9 @@ class ServerEngine:
         pausing: Pausing | None = "possible" if self._server else None
         self.loaded = Loaded(settings | found, {"aiohttp": version("aiohttp")}, load_s, None, context, pausing=pausing)
         if answer:  # A server that is refusing requests would seem to have changed its model.
-            parts = identity(self._client, model, answer.model)
-            self.loaded = replace(self.loaded, model_digests=self._redactor.value(parts))
+            facts = identity(self._client, model, answer.model)
+            told = {name: self._redactor.text(fact) for name, fact in facts.items()}
+            self.loaded = replace(self.loaded, model_digests=told | launched_files(settings.get("launch", "")))
 
     def _probe(self, wanted: dialect.Dialect) -> Answer | None:
         """Find the dialect that the server accepts and how many tokens it adds to a prompt, and return an answer."""

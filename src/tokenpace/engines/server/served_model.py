@@ -1,5 +1,7 @@
 """Asks a server about its model: which one it is, and how many tokens a request may have with its answer."""
 
+import os
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,6 +10,7 @@ import aiohttp
 
 from tokenpace.client.answers import json_field
 from tokenpace.client.http import Client
+from tokenpace.engines.digests import model_digests
 
 _SECONDS = 15
 _IDENTIFYING = (("id",), ("root",), ("parent",), ("meta", "n_params"), ("meta", "size"), ("meta", "n_vocab"))
@@ -31,6 +34,13 @@ def identity(client: Client, model: str, answered_as: str | None) -> dict[str, s
     entry = _listed(client, model)
     facts = {f"the served model's {path[-1]}": json_field(entry, *path) for path in _IDENTIFYING}
     return {name: str(fact) for name, fact in (facts | {"the model that answers": answered_as}).items() if fact}
+
+
+def launched_files(command: str) -> dict[str, str]:
+    """Return a digest of each GGUF file and model folder that a server's command names."""
+    paths = (os.path.expanduser(word.rpartition("=")[2]) for word in shlex.split(command))  # noqa: PTH111
+    models = (path for path in paths if path.endswith(".gguf") or os.path.isfile(f"{path}/config.json"))  # noqa: PTH113
+    return {name: digest for path in models for name, digest in model_digests({"model": path}).items()}
 
 
 def _listed(client: Client, model: str) -> Any:

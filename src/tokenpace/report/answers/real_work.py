@@ -3,10 +3,19 @@
 from dataclasses import replace
 
 from tokenpace.report.answers.speed import where
+from tokenpace.report.answers.tradeoffs import at
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.summary.deviations import deviations_text
 from tokenpace.summary.schema import Figures, NotComparable, not_comparable, with_speedups
-from tokenpace.summary.sentences import cases_text, fullest_reason, metrics_text, varying_sizes
+from tokenpace.summary.sentences import (
+    cases_text,
+    clause,
+    distinct,
+    fullest_reason,
+    listed,
+    metrics_text,
+    varying_sizes,
+)
 from tokenpace.summary.variant_results import PARTS_AT_ONCE
 
 _ALLOW_THE_CHANGE = "It is no speedup of the same work. If the change is meant, say how much is allowed with --max-kl."
@@ -22,15 +31,17 @@ def refusals(figures: Figures) -> Section:
     section: Section = []
     for (variant, baseline), own in pairs.items():
         cases = [one["case"] for one in own]
-        has_others = any(one["variant"] == variant and one["case"] in cases for one in with_speedups(figures))
-        extent = f" in {metrics_text(own)}" if has_others else ""
+        others = [one for one in with_speedups(figures) if one["variant"] == variant and one["case"] == cases[0]]
+        extent = f" in {metrics_text(own)}" if others else ""
         place = f" at {cases_text(cases, varying)}" if varying else ""
         reason = fullest_reason(own)
         section.append(Paragraph(f"{variant} is not comparable with {baseline}{extent}{place}: {reason}.", "title"))
         if reason == PARTS_AT_ONCE:
             section.append(Paragraph(_ALLOW_THE_CHANGE))
-        elif has_others and not _deviates(figures) and any(one["metric"] == "output_tps" for one in own):
-            section.append(Paragraph(_EQUAL_LENGTHS))
+        elif others:
+            are_lengths_free = not _deviates(figures) and any(one["metric"] == "output_tps" for one in own)
+            rest = f"What can be compared{at(others, varying)}: {listed(map(clause, distinct(others)))}."
+            section.append(Paragraph(f"{rest} {_EQUAL_LENGTHS}" if are_lengths_free else rest))
     return section
 
 
