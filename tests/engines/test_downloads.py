@@ -167,6 +167,17 @@ def test_the_first_run_needs_no_listing_and_downloads_only_the_files_in_use(hub,
     assert cached_names() == {file.name for file in Path(tiny()).iterdir()}
 
 
+def test_a_restarted_worker_asks_the_hub_nothing(hub):
+    def requests_in(rounds):
+        hub.requests.clear()
+        done = cli("run", "a/tiny", *SMALL, "-n", 3, "--rounds", rounds, "--no-limits", env=variables(hub.server_port))
+        assert done.returncode == 0, done.stderr
+        return len(hub.requests)
+
+    requests_in(2)
+    assert requests_in(3) == requests_in(2) > 0
+
+
 def test_a_cache_that_the_users_own_script_filled_is_enough_offline(hub):
     script = "import transformers as t\nfor c in t.AutoModelForCausalLM, t.AutoTokenizer: c.from_pretrained('a/tiny')"
     subprocess.run([sys.executable, "-c", script], env=variables(hub.server_port), check=True)

@@ -34,6 +34,9 @@ from tokenpace.records import Case, CommandName, Conversation, Job, Loaded, Prom
 Progress = Callable[[str], None]
 
 HAS_COMPANY = "has_company"
+# A restarted worker sets this, and then asks the Hub nothing. All rounds have the same commit, and none waits for a Hub
+# that cannot be reached.
+files_are_cached = False
 _GROUP = "tokenpace.engines"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from tqdm import tqdm
 
+from tokenpace import engines
 from tokenpace.engines import Progress, adapters
 from tokenpace.engines.model_files import read_json
 from tokenpace.errors import InputError, one_line
@@ -91,6 +92,7 @@ def weights(
 
 def _from_the_hub(call: Callable[..., Any], settings: Settings, progress: Progress | None, **options: Any) -> Path:
     model, revision = settings["model"], settings.get("revision")
+    options["local_files_only"] = engines.files_are_cached
     if "tqdm_class" in signature(call).parameters:  # transformers 4 needs a huggingface_hub from before it was added.
         options["tqdm_class"] = _progress_bar(progress)
     try:

@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from tokenpace import engines
 from tokenpace.engines import downloads
 from tokenpace.engines.model_files import refusals
 from tokenpace.engines.notices import Notices
@@ -49,7 +50,11 @@ def load_tokenizer(settings: Settings) -> Any:
     name, trusted = source["model"], source.get("trust_remote_code", False)
     with refusals(f"the tokenizer of {name}"):
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=source.get("revision"), token=source.get("load.token"), trust_remote_code=trusted
+            name,
+            revision=source.get("revision"),
+            token=source.get("load.token"),
+            trust_remote_code=trusted,
+            local_files_only=engines.files_are_cached,
         )
     if not tokenizer_folder(settings):  # transformers makes an empty one from a config alone.
         raise InputError(f"{name} holds no tokenizer")

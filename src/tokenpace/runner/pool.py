@@ -48,6 +48,7 @@ class WorkerPool:
         self.time_limit = TimeLimit()
         self._fork_servers = ForkServers(self._log)
         self.clients = Clients(plan, variants, self._log)
+        self._has_loaded: set[str] = set()
         self._forked_from: dict[str, int | None] = {}
         self._free_memory = environment.available_memory()
 
@@ -64,6 +65,7 @@ class WorkerPool:
             what = name if len(self._settings) > 1 else settings.get("model") or settings.get("url", "the server")
             self._display.stage(self._redactor.text(f"Loading {what}"))
             loaded = worker.finish_loading()
+            self._has_loaded.add(name)
             if has_model_object(settings):
                 loaded = worker.loaded = self._as_an_object(loaded)
             elif not (loaded.model_digests or COMMANDS[self._plan.command].measures_a_server):
@@ -121,7 +123,7 @@ class WorkerPool:
         engine = engines.for_command(self._plan.command, settings)
         if len(self._settings) > 1 and getattr(engine, "SHARES_MEMORY", False) and not has_model_object(settings):
             settings[engines.HAS_COMPANY] = True
-        return Load(name, engine=engine.__name__, settings=settings)
+        return Load(name, is_restart=name in self._has_loaded, engine=engine.__name__, settings=settings)
 
     def _log(self, line: str) -> None:
         self._display.log(self._redactor.text(line))

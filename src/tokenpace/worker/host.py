@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
+from tokenpace import engines
 from tokenpace.engines import Engine
 from tokenpace.engines.outlet import Ending, LiveEngine, Outlet, Tally
 from tokenpace.engines.pinning import pinned
@@ -78,6 +79,7 @@ class Host:
     def answer(self, call: Call) -> Result:
         match call:
             case Load():
+                engines.files_are_cached = call.is_restart
                 return self._load(call.engine, call.settings)
             case Job():
                 return self._run(call)

@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
+from tokenpace import engines
 from tokenpace.engines import downloads, family
 from tokenpace.engines.context import context_tokens
 from tokenpace.engines.dtypes import assumed_dtype, named_dtype
@@ -22,7 +23,11 @@ from tokenpace.records import Settings
 
 def source_options(settings: Settings) -> dict[str, Any]:
     """The options that every `from_pretrained` call needs to find the same files."""
-    return {"revision": settings.get("revision"), "trust_remote_code": settings.get("trust_remote_code", False)}
+    return {
+        "revision": settings.get("revision"),
+        "trust_remote_code": settings.get("trust_remote_code", False),
+        "local_files_only": engines.files_are_cached,
+    }
 
 
 def load_config(settings: Settings) -> tuple[Any, dict[str, Any]]:
