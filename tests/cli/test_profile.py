@@ -27,6 +27,13 @@ def test_the_example_writes_a_report_that_its_results_file_gives_again(typed, ti
         assert json.loads(Path(name).read_text())["traceEvents"] and name in done.stdout
 
 
+def test_a_trace_does_not_replace_the_data_set(tiny):
+    Path("prompts.json").write_text('["one two"]')
+    options = {"dataset": "prompts.json", "perfetto": "prompts.json", "generation_tokens": 2, "num_trials": 1}
+    summary = tokenpace.profile(tiny_models.load(tiny()), tokenizer=tiny(), **options)
+    assert Path("prompts.json").read_text() == '["one two"]' and "inputs" in warning(summary, "unsaved_trace")
+
+
 def state_of(model):
     return {(name, key): repr(value) for name, module in model.named_modules() for key, value in vars(module).items()}
 

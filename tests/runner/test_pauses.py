@@ -2,15 +2,17 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, json_lines, marked_processes, value, wait_until
+from helpers import COMMAND, ROOT, json_lines, marked_processes, trials_saved, value, wait_until
 from scripted_server import Server, ordinary
 
 import tokenpace
@@ -114,3 +116,27 @@ def test_nothing_outlives_a_run_that_is_ended_while_it_is_paused(ending, code):
         parent.send_signal(signal.SIGCONT)  # as the shell's `kill` does
         assert parent.wait(30) == code
     wait_until(lambda: not marked_processes(), 15)
+
+
+def test_a_launched_server_stops_too():
+    launch = shlex.join([sys.executable, str(ROOT / "tests/scripted_server.py")]) + " {port} 0.2 pids"
+    with job("load", "--set", f"launch={launch}", "-p", 20, "-g", 2, "-n", 2, "--requests", 4) as parent:
+        wait_until(lambda: trials_saved("run.jsonl"))
+        suspend(parent)
+        assert is_stopped(psutil.Process(int(Path("pids").read_text())))
+        resume_after_a_while(parent)
+    assert [(row["trials"], row["failures"]) for row in tokenpace.read("run.jsonl").rows] == [(2, {})]
+
+
+@pytest.mark.slow
+def test_a_profile_holds_no_pause(tiny):
+    flags = ["-p", 16, "-g", 40, "-n", 8, "--vary", "attention=sdpa,eager", "--no-limits"]
+    with job("profile", tiny(), *flags) as parent:
+        for saved in (1, 3, 5, 7):
+            wait_until(lambda saved=saved: trials_saved("run.jsonl") > saved, 120)
+            suspend(parent)
+            time.sleep(PAUSE)
+            parent.send_signal(signal.SIGCONT)
+        assert parent.wait(120) == 0
+    costs = [line["cost_s"] for line in json_lines("run.jsonl") if line["type"] == "parttimes"]
+    assert len(costs) == 16 and max(costs) < PAUSE

@@ -5,14 +5,18 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
+import psutil
 import pytest
 import ray_cluster
 from helpers import COMMAND, json_lines, made_header, require, scripted, trials_saved, value, wait_until, warning
 from ray_cluster import ADDRESS, HEAD, NODE
+from scripted_server import Server, ordinary
 
 import tokenpace
 from tokenpace import InputError
@@ -196,6 +200,26 @@ def test_ctrl_c_and_a_new_budget_keep_every_finished_trial(cluster):
         assert len(jobs()) == 3 * expected - sum(map(len, kept.values()))
         assert [row["hardware"]["node"] for row in tokenpace.read("run.jsonl").rows] == nodes
         kept = now
+
+
+def test_ctrl_z_ends_the_load_from_the_nodes_clients(cluster):
+    server = cluster.call(HEAD, partial(Server, lambda body: ordinary(body, ttft=0.2), host=HEAD))
+    options = ["--ray", ADDRESS, "--clients", 2, "-c", 2, "-p", 20, "-g", 2, "-n", 1, "--requests", 40, "--warmup", 0]
+    words = cluster.command(HEAD, *COMMAND, "load", server.url, *options, "-o", "run.jsonl")
+    parent = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0)
+    try:
+        wait_until(lambda: len(server.measured) >= 4)
+        parent.send_signal(signal.SIGTSTP)
+        wait_until(lambda: psutil.Process(parent.pid).status() == psutil.STATUS_STOPPED and not server.open)
+        sent = len(server.measured)
+        time.sleep(2)
+        assert len(server.measured) == sent < 40
+        parent.send_signal(signal.SIGCONT)
+        finish(parent, 0)
+    finally:
+        parent.kill()
+        server.stop()
+    assert [row["counts"]["requests"] for row in tokenpace.read("run.jsonl").rows] == [40]
 
 
 def test_nothing_outlives_a_killed_driver(cluster):
