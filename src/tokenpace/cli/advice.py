@@ -2,13 +2,14 @@
 
 from contextlib import closing
 from os.path import expanduser
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from tokenpace.cli.flags import Json, with_flags
 from tokenpace.cli.output import plain_errors, show_answer
 from tokenpace.cli.progress import StderrDisplay
+from tokenpace.errors import InputError
 from tokenpace.plan.options import FitOptions
 
 
@@ -36,12 +37,45 @@ def fit(
         show_answer(answer, fit_layout, as_json)
 
 
-def doctor(as_json: Json = False) -> None:
-    """Show this machine's devices, limits, engines and noise."""
+def doctor(
+    verify: Annotated[
+        bool,
+        typer.Option("--verify", help="Test tokenpace itself here, in about two minutes. Exit 1 if a check fails."),
+    ] = False,
+    engine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The engine that --verify tests: transformers (default) or mlx.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The device that --verify tests. Default: the best.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show this machine's devices, limits, engines and noise.
+
+    \b
+    Examples:
+      tokenpace doctor
+      tokenpace doctor --verify
+    """
+    if verify:
+        _verify(engine or "transformers", device or "auto", as_json)
+
     from tokenpace.advice.doctor import examine
     from tokenpace.report.advice import doctor_layout
 
     with plain_errors(), closing(StderrDisplay(verbose=False)) as display:
+        if engine or device:
+            raise InputError("--engine and --device go with --verify; without it, doctor shows them all")
         answer = examine(display.stage)
     with plain_errors():
         show_answer(answer, doctor_layout, as_json)
+
+
+def _verify(engine: str, device: str, as_json: bool) -> NoReturn:
+    from tokenpace.verify import report, runs
+
+    with plain_errors():
+        with closing(StderrDisplay(verbose=False)) as display:
+            answer = runs.verify(engine, device, display)
+        show_answer(answer, report.layout, as_json)
+    raise typer.Exit(int(not answer["passed"]))
