@@ -25,6 +25,7 @@ def test_limits_from_a_busy_machine_are_kept_until_it_is_calm(monkeypatch, tmp_p
     monkeypatch.setenv("TOKENPACE_CACHE", str(tmp_path))
     monkeypatch.setattr(limits, "call_in_worker", lambda *given: measured.append(given[-2]) or DEVICE)
     monkeypatch.setattr(limits.environment, "physical_cores", lambda: 8)
+    monkeypatch.setattr("tokenpace.meters.cpu.cpu_capacity", lambda: 8)
     monkeypatch.setattr(disturbances, "is_busy", lambda _: busy[0])
     assert limits.limits_of("cpu", {}).disturbed and limits.limits_of("cpu", {}).disturbed
     assert measured == [8, 4]  # threads

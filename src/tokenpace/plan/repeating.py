@@ -127,7 +127,7 @@ def _options(kind: type[Plan], saved: dict[str, Any]) -> list[str]:
     words = []
     for name, flag in kind.flags().items():
         value = saved.get(name)
-        if value is None and flag.metavar.endswith("|none"):
+        if value is None and flag.metavar.endswith("|none") and kind.model_fields[name].default is not None:
             value = "none"
         if value is None or value == kind.model_fields[name].default:
             continue

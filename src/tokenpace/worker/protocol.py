@@ -18,10 +18,10 @@ class Load:
 
     variant: str
     ports: list[int] = field(default_factory=list)  # where the ranks of a sharded variant meet
-    is_restart: bool = False  # An earlier worker of this command has loaded the variant, and so fetched its files.
     # Another host is sent neither of these: it takes them from its own command line.
     engine: str = ""
     settings: Settings = field(default_factory=dict)
+    is_restart: bool = False  # An earlier worker of this command has loaded the variant, and so fetched its files.
 
 
 @dataclass(frozen=True)
