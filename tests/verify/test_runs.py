@@ -7,13 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import cli, require
+from helpers import cli, require, scripted
 from typer.testing import CliRunner
 
 from tokenpace.cli.app import app
 from tokenpace.errors import MeasureError
 from tokenpace.hardware import verified
-from tokenpace.records import Loaded
+from tokenpace.records import Case, Loaded
+from tokenpace.results.reading import read_run
 from tokenpace.runner.display import Display
 from tokenpace.verify import bare, checks, plants, runs, server
 from tokenpace.verify.checks import NOT_RUN, WRONG, Check, Estimate
@@ -116,6 +117,17 @@ def test_a_pass_on_a_cpu_does_not_cover_surplus_threads():
 def test_a_cache_that_cannot_be_written_is_no_error():
     Path("cache").touch()
     assert not verified.remember(GPU, LIBRARIES, passed=True) and pausing() == "possible"
+
+
+def test_auto_takes_time_slices_on_a_gpu_once_they_have_passed():
+    def took_slices(output):
+        settings = {"pausing": "possible", "device": "cuda:0", "token_s": 0.02, "weights": 1e9}
+        scripted(settings, vary="model=A,B", rounds=4, num_trials=4, warmup=0, output=output)
+        return any(trial.turns for trial in read_run(Path(output)).all_trials(["model=B"], Case(8, 5, 1)))
+
+    assert not took_slices("before.jsonl")
+    verified.remember({"engine": "scripted", "device": "cuda:0"}, {}, passed=True)
+    assert took_slices("after.jsonl")
 
 
 class MadeUpGpu:

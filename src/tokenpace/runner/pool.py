@@ -8,7 +8,7 @@ from tokenpace import engines, environment
 from tokenpace.commands import COMMANDS
 from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
-from tokenpace.hardware import disturbances
+from tokenpace.hardware import disturbances, verified
 from tokenpace.plan.options import Plan
 from tokenpace.records import Loaded, Notice, Variant
 from tokenpace.redaction import Redactor
@@ -66,6 +66,8 @@ class WorkerPool:
             self._display.stage(self._redactor.text(f"Loading {what}"))
             loaded = worker.finish_loading()
             self._has_loaded.add(name)
+            if not has_model_object(settings):  # The self-test covers workers, and not turns within one process.
+                loaded = worker.loaded = verified.with_verified_pausing(loaded)
             if has_model_object(settings):
                 loaded = worker.loaded = self._as_an_object(loaded)
             elif not (loaded.model_digests or COMMANDS[self._plan.command].measures_a_server):
