@@ -75,6 +75,8 @@ def test_an_ordinary_setting_stays_readable(key, value):
         ("env.DATABASE", "Server=a;Password=%s"),
         ("url", "http://me:%s@127.0.0.1/v1"),
         ("url", "me:%s@127.0.0.1"),
+        ("url", "http://127.0.0.1/v1?code=%s"),
+        ("env.PASSPHRASE", "%s"),
         ("url", "http://127.0.0.1/v1?n=1&accessToken=%s&m=2"),
     ],
 )

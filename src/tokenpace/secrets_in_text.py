@@ -28,7 +28,9 @@ _FILE_OR_MODEL = re.compile(r"/|\.[a-z][a-z_\d]+$|[-_]\d+[BbMm]\b")  # a slash, 
 
 _CREDENTIAL = r"(^|[._-])(token|keys?|apikey|pass|pwd|pat|jwt|auth|authorization|cookie|signature|sig|headers?)"
 # HF_TOKEN, load.token and llama.cpp's -hft are credentials; max_tokens and TOKENIZERS_PARALLELISM are not.
-_IS_CREDENTIAL = re.compile(rf"{_CREDENTIAL}[_\d]*$|secret|password|passwd|credential|^-hft$", re.IGNORECASE)
+_IS_CREDENTIAL = re.compile(
+    rf"{_CREDENTIAL}[_\d]*$|secret|pass(word|wd|phrase)|credential|^(-hft|code)$", re.IGNORECASE
+)
 _MAY_BE_CREDENTIAL = re.compile(rf"{_CREDENTIAL}[._-]", re.IGNORECASE)  # API_KEY_PROD is, and eos_token_id is not.
 _AMOUNT = re.compile(r"[-\d.,\s\[\]]*|true|false|none", re.IGNORECASE)
 _LOGIN = re.compile(r"://([^/\s]+)@|^([^/\s:@]+:[^/\s]+)@")  # The second is a URL that was typed without its scheme.

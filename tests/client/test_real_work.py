@@ -213,6 +213,29 @@ def test_runs_of_different_data_sets_are_not_comparable(serve):
     assert summary.to_dict()["rankings"] == [] and "data set" in headline(summary)
 
 
+def test_files_side_by_side_say_that_their_work_differs(serve):
+    whole, cut = (load(serve(Model(context=context)), requests=2).path for context in (None, 20))
+    summary = tokenpace.read(whole, cut)
+    assert set(verdicts(summary).values()) == {"not_comparable"} and "highest" not in summary.render()
+    assert not tokenpace.read(whole, load(serve(Model()), requests=2).path).comparisons
+
+
+def test_the_first_turns_of_conversations_show_a_server_that_answers_otherwise(serve):
+    def garbled(body):
+        return [step.replace(b" w", b" x") if isinstance(step, bytes) else step for step in Model()(body)]
+
+    for other, is_comparable in ((Model(), True), (garbled, False)):
+        summary = load(serve(Model()), serve(other), turns=2, concurrency=2, requests=4)
+        assert summary.to_dict()["findings"][0]["outputs"]["requests"] == 12
+        assert ("not_comparable" not in verdicts(summary).values()) == is_comparable
+
+
+def test_sharing_that_is_denser_in_tokens_than_in_bytes_is_no_deviation(serve):
+    summary = load(serve(Model(caches=True)), dataset=dataset(system="a " * 200, word="word" * 10))
+    assert value(summary.rows[0], "cache_hit_share") > 2 * summary.rows[0]["shared_share"]
+    assert not summary.rows[0]["deviations"]
+
+
 def test_reasoning_that_is_not_sent_back_is_not_shared(serve):
     def script(body):
         steps = [*[delta(reasoning_content=" r")] * 80, *[delta(content=" w")] * 20, delta("length")]

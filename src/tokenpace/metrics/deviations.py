@@ -14,6 +14,7 @@ import numpy as np
 from tokenpace.metrics.formulas import Floats, arrivals, completed, computed_tokens, latency, total_s
 from tokenpace.metrics.requests import Requests
 from tokenpace.records import Case, Run, Trial
+from tokenpace.records.experiment import is_salted
 
 # The amounts that work is measured in. Those in tokens are means over the requests.
 Kind = Literal[
@@ -113,10 +114,11 @@ def _token_amounts(trials: Sequence[Trial], options: Mapping[str, Any]) -> dict[
         return {}
     moments = np.sum([_moments(trial, options.get("shared_prefix") or 0) for trial in trials], axis=0) / count
     mean, square, planned = (dict(zip(_TOKEN_KINDS, map(float, column), strict=True)) for column in moments)
-    # What a data set's rows share is known only in characters, so it is given a wide margin in tokens.
-    unshared = max(0.0, mean["prompt_tokens"] - planned["cached_tokens"])
-    margin = min(unshared, planned["cached_tokens"]) / 2 if options.get("dataset_rows") else 0
-    spare_hits = _TOLERANCE * mean["prompt_tokens"] + margin
+    spare_hits = _TOLERANCE * mean["prompt_tokens"]
+    if options.get("dataset_rows") and any(map(_shares_text, trials)):
+        # What rows share is known only in bytes. Under a salt, a hit can come from nowhere but that.
+        unshared = max(0.0, mean["prompt_tokens"] - planned["cached_tokens"])
+        spare_hits += unshared if is_salted(options) else min(unshared, planned["cached_tokens"]) / 2
     # With no tokenizer a prompt can only be made about as long as asked, but it is never shorter than its words.
     prompts = mean["prompt_tokens"], planned["prompt_tokens"]
     prompt_tolerance = _TOLERANCE if prompts[0] < prompts[1] else _LOOSE_TOLERANCE
@@ -132,6 +134,12 @@ def _token_amounts(trials: Sequence[Trial], options: Mapping[str, Any]) -> dict[
         )
         for kind in _TOKEN_KINDS
     }
+
+
+def _shares_text(trial: Trial) -> bool:
+    if "shares text" not in trial.cache:
+        trial.cache["shares text"] = not np.isnan(completed(trial).shared_tokens).all()
+    return bool(trial.cache["shares text"])
 
 
 def _moments(trial: Trial, shared_prefix: int) -> Floats:

@@ -27,6 +27,7 @@ from tokenpace.plan.values import (
     dtype_name,
 )
 from tokenpace.records import CommandName, Variant
+from tokenpace.records.experiment import DEFAULT_MAX_TIME
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS = (  # the sections of --help
@@ -41,7 +42,6 @@ GROUPS = (  # the sections of --help
 CASES, TRAFFIC, PROMPTS, SETTINGS, METHOD, GATE, OUTPUT = GROUPS
 SWITCH = ""  # the metavar of a flag that takes no value
 BUILT_IN = "built-in"  # what --quality is with no file
-NO_SALT = "none"
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Options(BaseModel):
 class Gate(Options):
     margin: Annotated[Fraction, Flag(GATE, "PERCENT", "Speeds that differ by less than this are the same.")] = 0.02
     fail_if_slower: Annotated[Fraction | None, Flag(
-        GATE, "PERCENT", "Exit 3 if a variant is surely slower by over this, or has too few trials to tell.")] = None
+        GATE, "PERCENT", "Exit 3 if a variant is slower by over this, or 4 if it seems so but is not sure.")] = None
     fail_if_unclear: Annotated[bool, Flag(
         GATE, SWITCH, "Exit 3 too if a slowdown past --fail-if-slower cannot be ruled out.")] = False
     fail_if_memory_grows: Annotated[Fraction | None, Flag(
@@ -147,7 +147,8 @@ class Plan(Gate):
         METHOD, "N", "Trials a case. Default: until --precision or --max-time is reached.", ("-n",))] = None
     precision: Annotated[Fraction | None, Flag(
         METHOD, "PERCENT", "Stop a case once its intervals are this tight. Default: 2%, or 1% for a speedup.")] = None
-    max_time: Annotated[PositiveSeconds, Flag(METHOD, "SECONDS", "Stop a case after this much time in trials.")] = 60
+    max_time: Annotated[PositiveSeconds, Flag(
+        METHOD, "SECONDS", "Stop a case after this much time in trials.")] = DEFAULT_MAX_TIME
     warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed batches before each case.")] = 1
     delay: Annotated[Seconds, Flag(METHOD, "SECONDS", "A pause before each trial, to cool down.")] = 0
     seed: Annotated[int, Flag(METHOD, "N", "Seeds the prompts and the order of trials.")] = 0
@@ -155,7 +156,7 @@ class Plan(Gate):
     workers: Annotated[Literal["auto", "together", "alternate"], Flag(
         METHOD, "auto|together|alternate", "Keep all variants loaded, or load one at a time.")] = "auto"
     rounds: Annotated[Size | None, Flag(
-        METHOD, "N", "Restart the workers so often. Default: 6 to 20 when `run` compares variants.")] = None
+        METHOD, "N", "Restart the workers so often. Default: up to 20 in a comparison.")] = None
     interleave: Annotated[Literal["auto", "steps", "trials"], Flag(
         METHOD, "auto|steps|trials", "How finely variants take turns. auto takes steps where that is fair.")] = "auto"
     cold_starts: Annotated[bool, Flag(METHOD, SWITCH, "Start each worker anew, with its imports; never fork.")] = False

@@ -44,8 +44,6 @@ class ProfilePlan(RunPlan):
         METHOD, "SECONDS", "Stop a case after this much time, once it has two trials, or three of each variant.")] = 5
     rounds: Annotated[Size | None, Flag(
         METHOD, "N", "Restart the workers so often, which lets smaller differences be told. Default: 1.")] = None
-    output: Annotated[Path | None, Flag(
-        OUTPUT, "FILE", "A report if it ends in .html, .md, .csv or .json; else the results file.", ("-o",))] = None
     perfetto: Annotated[str | None, BeforeValidator(_trace_file), Flag(
         OUTPUT, "FILE.json", "Save torch.profiler's trace, to open in Perfetto. Each row gets a file.")] = None
     # fmt: on

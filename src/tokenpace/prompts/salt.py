@@ -31,10 +31,8 @@ class Salted(Sequence[Request]):
     rows: Sequence[Request]  # those of one pass
 
     @cached_property
-    def _tools_vary(self) -> bool:
-        """Whether rows offer different tools. Tools that all rows have are meant to stay in the cache."""
-        first, *others = (Conversation.of(row.prompt).tools for row in self.rows)
-        return any(tools != first for tools in others)
+    def _salts_tools(self) -> bool:
+        return _tools_vary(self.rows)
 
     def __len__(self) -> int:
         return len(self.requests)
@@ -42,7 +40,16 @@ class Salted(Sequence[Request]):
     def __getitem__(self, index: Any) -> Any:
         request = self.requests[index]
         number = Random(f"{self.seed}/{index // len(self.rows)}").randrange(10 ** (_DIGITS - 1), 10**_DIGITS)
-        return replace(request, prompt=_salted(request.prompt, f"{number}\n", self._tools_vary))
+        return replace(request, prompt=_salted(request.prompt, f"{number}\n", self._salts_tools))
+
+
+def _tools(request: Request) -> list[dict[str, Any]] | None:
+    return Conversation.of(request.prompt).tools
+
+
+def _tools_vary(rows: Sequence[Request]) -> bool:
+    """Return whether rows offer different tools. Tools that all rows have are meant to stay in the cache."""
+    return any(_tools(row) != _tools(rows[0]) for row in rows)
 
 
 def _salted(prompt: Prompt, salt: str, salts_tools: bool) -> Prompt:
@@ -65,8 +72,10 @@ def with_sharing(requests: Sequence[Request]) -> list[Request]:
     Each is compared with the one before it in sorted order. Over a whole pass, that adds up to exactly what a perfect
     prefix cache would hold, in whatever order the requests are sent.
     """
-    texts = [_as_text(request.prompt) for request in requests]
-    shared = [0] * len(texts)
+    # Bytes follow tokens more closely than characters do, where rows mix scripts.
+    texts = [_as_text(request.prompt).encode(errors="replace") for request in requests]
+    tools = b"" if _tools_vary(requests) else _as_text(Conversation([], _tools(requests[0]))).encode(errors="replace")
+    shared = [len(tools)] * len(texts)
     for before, place in pairwise(sorted(range(len(texts)), key=texts.__getitem__)):
         shared[place] = len(commonprefix([texts[before], texts[place]]))  # noqa: RUF071
     if sum(shared) <= _LEAST_SHARING * sum(map(len, texts)):

@@ -1,6 +1,7 @@
 """What a run measures, and how much it may spend on that."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -9,6 +10,9 @@ from tokenpace.records.work import Case, Variant
 
 CommandName = Literal["run", "tokenize", "load", "profile", "tune"]
 
+NO_SALT = "none"
+DEFAULT_MAX_TIME = 60  # seconds a case
+
 # The options that change the work of a case, each with the value at which it asks for nothing.
 WORK_OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("dataset_digest", "samples", "requests", "duration", "trace_digest", "shared_prefix", "turns")),
@@ -16,6 +20,11 @@ WORK_OPTIONS: dict[str, Any] = {
     "corpus": None,
 }
 _TRIAL_SIZES = ("requests", "duration")
+
+
+def is_salted(options: Mapping[str, Any]) -> bool:
+    """Return whether a data set's prompts were sent with a salt. Only a load test has that option."""
+    return bool(options.get("dataset_rows")) and options.get("salt", NO_SALT) != NO_SALT
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tokenpace.records import Case, CommandName, Notice, Run, first_few, notice
 from tokenpace.stats.multiplicity import shared_alpha
 from tokenpace.stats.speedups import Speedup, unpaired
 from tokenpace.summary import capacity
-from tokenpace.summary.comparisons import Estimator, add_comparisons
+from tokenpace.summary.comparisons import Estimator, add_comparisons, add_refusals
 from tokenpace.summary.gate import add_gate, has_gate, joined
 from tokenpace.summary.names import named
 from tokenpace.summary.rankings import rankings
@@ -50,11 +50,24 @@ def overlay(runs: dict[str, Run], options: Mapping[str, Any], baseline: str | No
     for group in _by_work(runs):
         variants = sorted(group, key=lambda one: one.label != chosen)
         _add_contest(analysis, variants, options, has_baseline=variants[0].label == chosen)
+    if baseline is None:
+        _refuse_unlike(analysis, runs, options["drift"])
     (first_label, first), *others = runs.items()
     for label, run in others:
         before, after = (_machine(one) | ({} if is_mixed else one.experiment.work) for one in (first, run))
         analysis.notices += _changes(first_label, label, before, after)
     return analysis
+
+
+def _refuse_unlike(analysis: Analysis, runs: dict[str, Run], drift: float) -> None:
+    """Say which runs did other work than the first in the same case, since a reader will compare them anyway."""
+    baselines = ((run, run.experiment.names[0], label) for label, run in runs.items())
+    first, *others = (VariantResults(run, name, label_of(label, name)) for run, name, label in baselines)
+    experiment = first.run.experiment
+    estimate = _estimator(experiment.command, experiment.cases, len(others), drift)
+    for other in others:
+        if other.run.experiment.command == experiment.command and not experiment.is_search:
+            add_refusals(analysis, first, other, experiment.cases, estimate)
 
 
 def _baseline_label(given: str, runs: dict[str, Run], figures: Figures) -> str:

@@ -56,6 +56,18 @@ def add_comparisons(
         analysis.notices.append(Notice("phases_differ", names))
 
 
+def add_refusals(
+    analysis: Analysis, baseline: VariantResults, variant: VariantResults, cases: Sequence[Case], estimate: Estimator
+) -> None:
+    """Add only the comparisons that cannot be made, for two variants that merely stand side by side."""
+    for case in (case for case in cases if baseline.was_measured(case) and variant.was_measured(case)):
+        reasons = why_not_comparable(baseline, variant, case)
+        for name, speedup in estimate(baseline, variant, case).items() if reasons else ():
+            if name in reasons:
+                judged = comparison(baseline, variant, case, name, speedup, margin=0)
+                analysis.figures["comparisons"].append(_refused(judged, reasons[name]))
+
+
 def comparison(
     baseline: VariantResults, variant: VariantResults, case: Case, metric: str, speedup: Speedup, margin: float
 ) -> Comparison:

@@ -37,8 +37,8 @@ def fingerprints(first: Iterable[Trial], second: Iterable[Trial]) -> Fingerprint
 
 
 def _same_requests(trial: Trial, twin: Trial) -> Iterable[tuple[Trace, Trace]]:
-    """Pair up two trials' traces. Those of several clients are in the order that they started, and not the job's."""
-    if all(trace.number is None for one in (trial, twin) for trace in islice(one.traces, 1)):
+    """Pair up two trials' traces. Those of several clients, or of conversations, are not in the job's order."""
+    if all(_number(trace) is None for one in (trial, twin) for trace in islice(one.traces, 1)):
         return zip(trial.traces, twin.traces, strict=False)
     others = {number: replace(trace, ticks=(), tick_tokens=None) for number, trace in _numbered(twin)}
     return ((trace, others[number]) for number, trace in _numbered(trial) if number in others)
@@ -46,7 +46,11 @@ def _same_requests(trial: Trial, twin: Trial) -> Iterable[tuple[Trace, Trace]]:
 
 def _numbered(trial: Trial) -> Iterable[tuple[int, Trace]]:
     places = enumerate(trial.traces)
-    return ((place if one.number is None else one.number, one) for place, one in places if one.fingerprint)
+    return ((place if (own := _number(one)) is None else own, one) for place, one in places if one.fingerprint)
+
+
+def _number(trace: Trace) -> int | None:
+    return trace.conversation if trace.number is None else trace.number
 
 
 def _comparable(one: Trace, other: Trace) -> tuple[str, str]:

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from tokenpace.commands import COMMANDS
 from tokenpace.metrics.comparable import dependencies
-from tokenpace.metrics.deviations import Work, unequal_amounts, work_done
+from tokenpace.metrics.deviations import Kind, Work, unequal_amounts, work_done
 from tokenpace.metrics.failures import row_failure
 from tokenpace.metrics.table import reported
 from tokenpace.naming import flag_name
 from tokenpace.records import Case, Loaded, Run, Trial
+from tokenpace.records.experiment import is_salted
 from tokenpace.stats.coverage import covering_quality
 from tokenpace.stats.quality import Quality, is_over
 from tokenpace.summary import outputs
@@ -16,6 +17,7 @@ from tokenpace.summary.deviations import difference_text
 from tokenpace.summary.sentences import listed
 
 _MODEL_SETTINGS = ("model", "revision", "adapter")  # Variants that agree in these should give the same answers.
+_LENGTHS: tuple[Kind, ...] = ("prompt_tokens", "generated_tokens")
 _FILES = {"dataset_digest": "data set", "trace_digest": "trace", "corpus": "kind of text"}
 PARTS_AT_ONCE = "its outputs part from the baseline's at once, which rounding does not explain"
 
@@ -45,8 +47,10 @@ class VariantResults:
     def fingerprints(self, baseline: "VariantResults", case: Case) -> outputs.Fingerprints:
         """Pair the baseline's outputs with this variant's. A long trial takes seconds to go through, so it is kept."""
         if (key := (baseline.label, case)) not in self._fingerprints:
+            # A server that cuts prompts or answers gives other outputs for that reason alone.
+            is_cut = any(one.work(case).deviates_in(kind) for one in (baseline, self) for kind in _LENGTHS)
             both = (one.run.all_trials([one.variant], case) for one in (baseline, self))
-            self._fingerprints[key] = outputs.fingerprints(*both)
+            self._fingerprints[key] = set() if is_cut else outputs.fingerprints(*both)
         return self._fingerprints[key]
 
 
@@ -64,6 +68,8 @@ def other_traffic(baseline: VariantResults, variant: VariantResults) -> str | No
     """Say how two runs were asked for different requests, if they were."""
     before, after = baseline.run.experiment.traffic, variant.run.experiment.traffic
     changed = [_FILES.get(key) or flag_name(key) for key in before if before[key] != after[key]]
+    if is_salted(baseline.run.experiment.options) != is_salted(variant.run.experiment.options):
+        changed.append("--salt")
     return f"it was measured with another {listed(changed)}" if changed else None
 
 
@@ -75,9 +81,7 @@ def _other_outputs(baseline: VariantResults, variant: VariantResults, case: Case
     settings = [one.loaded.settings for one in both]
     is_same_model = all(settings[0].get(key) == settings[1].get(key) for key in _MODEL_SETTINGS)
     is_allowed = baseline.run is variant.run and all(map(_is_within_max_kl, both))
-    # A server that cuts prompts or answers gives other outputs for that reason, which is the better one to name.
-    is_cut = any(one.work(case).deviates_in(kind) for one in both for kind in ("prompt_tokens", "generated_tokens"))
-    if is_allowed or is_cut or not (is_same_model and all(map(outputs.is_repeatable, settings))):
+    if is_allowed or not (is_same_model and all(map(outputs.is_repeatable, settings))):
         return None
     return PARTS_AT_ONCE if outputs.part_at_once(variant.fingerprints(baseline, case), *settings) else None
 

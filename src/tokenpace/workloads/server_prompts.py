@@ -6,10 +6,11 @@ from dataclasses import replace
 from uuid import uuid4
 
 from tokenpace.metrics.formulas import arrivals
-from tokenpace.plan.options import NO_SALT, LoadPlan
+from tokenpace.plan.options import LoadPlan
 from tokenpace.prompts.chats import ServerLexicon, SharedPrefixes, SyntheticChats
 from tokenpace.prompts.synthetic import Lengths
 from tokenpace.records import Case, Request, Run
+from tokenpace.records.experiment import NO_SALT
 from tokenpace.worker.handle import Worker
 
 _WARM_UP_TOKENS, _WARM_UP_ANSWER = 64, 16

@@ -48,8 +48,7 @@ class Tracer:
 
     def describe(self, request: Request) -> _Sent:
         prompt, tokens = request.prompt, request.prompt_tokens
-        # Only lone requests come in the same order for every variant, so that their outputs can be paired.
-        is_comparable = self.is_greedy and request.later_turns is None and request.line is None
+        is_comparable = self.is_greedy and request.line is None
         hashed = prompt.messages if isinstance(prompt, Conversation) else prompt
         fingerprint = begin_fingerprint(hashed) if is_comparable else None
         if tokens and not self.count:
@@ -88,7 +87,8 @@ class Tracer:
         trace.prompt_tokens = trace.prompt_tokens or trace.least_prompt_tokens
         trace.shared_tokens = _shared_tokens(sent, trace.prompt_tokens)
         trace.asked_tokens = capture.max_tokens if self.ignores_eos else None
-        if sent.fingerprint and trace.delivery != "hidden":
+        # A later turn holds the server's own answers, and so is another prompt for each variant.
+        if sent.fingerprint and trace.delivery != "hidden" and (capture.turn or 1) == 1:
             trace.fingerprint = finish_fingerprint(sent.fingerprint, text.split()[:_COMPARED_WORDS])
         return trace
 

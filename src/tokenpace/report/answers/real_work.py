@@ -19,6 +19,7 @@ from tokenpace.summary.sentences import (
 from tokenpace.summary.variant_results import PARTS_AT_ONCE
 
 _ALLOW_THE_CHANGE = "It is no speedup of the same work. If the change is meant, say how much is allowed with --max-kl."
+_EQUAL_PROMPTS = "Their tokenizers or chat templates may differ. With -p, both get prompts of the same length."
 _EQUAL_LENGTHS = "With --ignore-eos, all answers have the same length."
 
 
@@ -42,6 +43,8 @@ def refusals(figures: Figures) -> Section:
             are_lengths_free = not _deviates(figures) and any(one["metric"] == "output_tps" for one in own)
             rest = f"What can be compared{at(others, varying)}: {listed(map(clause, distinct(others)))}."
             section.append(Paragraph(f"{rest} {_EQUAL_LENGTHS}" if are_lengths_free else rest))
+        elif "prompt tokens" in reason and not _deviates(figures):
+            section.append(Paragraph(_EQUAL_PROMPTS))
     return section
 
 

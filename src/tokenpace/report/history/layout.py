@@ -131,7 +131,7 @@ def _cautions(history: History, names: Names) -> Iterator[str]:
     if cut := [trend for trend in history["trends"] if trend["incomparable_runs"]]:
         metrics = listed(dict.fromkeys(METRICS[trend["metric"]].label for trend in cut))
         runs = counted(len({run for trend in cut for run in trend["incomparable_runs"]}), "run")
-        yield f"The trends of {metrics} leave out {runs}, in which another device or batching changed their meaning."
+        yield f"The trends of {metrics} leave out {runs}, which had another device, batching or amount of work."
     young = [trend for trend in history["trends"] if trend["drift"] is None]
     if young and len(young) < len(history["trends"]):
         yield f"Not judged, with fewer than {LEAST_RUNS} runs: {len(young):,} of the {len(history['trends']):,} trends."

@@ -26,7 +26,7 @@ class _Line:
 
 def is_before_and_after(figures: Figures) -> bool:
     """Whether each variant was compared with one counterpart in another run."""
-    methods = {one["method"] for one in figures["comparisons"]}
+    methods = {one["method"] for one in with_speedups(figures)}
     return methods == {"files"} and all(len(ranking["order"]) <= 2 for ranking in figures["rankings"])
 
 
@@ -104,7 +104,7 @@ def _lines(figures: Figures) -> list[_Line]:
     """The rows by case: each ranking's in its order, and then those that have no place."""
     rows = {(row["variant"], str(row["case"])): row for row in figures["rows"]}
     by_case: dict[str, list[_Line]] = {case: [] for _, case in rows}
-    baselines, speedups = {one["baseline"] for one in figures["comparisons"]}, shown_speedups(figures)
+    baselines, speedups = {one["baseline"] for one in with_speedups(figures)}, shown_speedups(figures)
     for ranking in figures["rankings"]:
         shown, case = speedups(ranking), str(ranking["case"])
         cells = {one["variant"]: speedup_or_reason(one) for one in shown}
