@@ -45,9 +45,9 @@ class Summary:
 
     @property
     def exit_code(self) -> int:
-        """As the command would exit: 3 if a gate tripped, 1 if something was not measured, or else 0."""
+        """As the command would exit: 3 if a gate failed, 4 if it is undecided, 1 if something is unmeasured, or 0."""
         if "gate" in self._figures and not self._figures["gate"]["passed"]:
-            return 3
+            return 4 if self._figures["gate"]["outcome"] == "undecided" else 3
         if "tuning" in self._figures and not self._figures["tuning"]["best"]:
             return 1
         is_partial = any(warning["code"] == "incomplete" for warning in self.warnings)

@@ -10,7 +10,8 @@ from helpers import figures_of, made_run
 from tokenpace import policies
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case, End, Loaded, Trace, Trial, Turn, WorkerStart
-from tokenpace.stats.steps import stepped
+from tokenpace.stats.paired import estimate
+from tokenpace.stats.slices import paired_slices
 
 TOKENS, PREFILL_S, STEP_S, RESTART_S = 21, 0.2, 0.06, 1.2
 RUNS = 40
@@ -19,7 +20,8 @@ RUNS = 40
 class Machine:
     """Its speed wanders by 15% over seconds, with heavy-tailed jitter from one step to the next."""
 
-    def __init__(self, seed, hog):
+    def __init__(self, seed, hog, stalls=0):
+        self.stalls = stalls  # the share of steps that a stall lengthens, of which the kernel reports nothing
         self.random, self.level, self.hog, self.is_hogged = np.random.default_rng(seed), 0.0, hog, False
 
     def take(self, seconds):
@@ -27,6 +29,8 @@ class Machine:
         self.level = 0.995 * self.level + self.random.normal(0, 0.015)
         self.is_hogged = self.hog and self.random.random() < (0.95 if self.is_hogged else 0.02)
         seconds *= np.exp(self.level + 0.01 * self.random.standard_t(3))
+        if self.stalls and self.random.random() < self.stalls:
+            seconds *= self.random.uniform(1.5, 6)
         lost = seconds * self.random.uniform(0.5, 4) * self.is_hogged
         return seconds + lost, lost
 
@@ -37,6 +41,11 @@ def even(share):
 
 def every_tenth(share):
     return lambda step, paused: 1 + 10 * share * (step % 10 == 0 < step)
+
+
+def at_random(share, seed):
+    random = np.random.default_rng(seed)
+    return lambda step, paused: 1 + 10 * share * (step > 0 and random.random() < 0.1)
 
 
 def take_step(machine, step, slowness):
@@ -53,10 +62,10 @@ def take_step(machine, step, slowness):
         yield Trial(name, step.case, [trace], step.round.label, step.index, cost_s=own[-1].end, **paused)
 
 
-def simulate(seed, cost=even(0), hog=False, process=0.004, cases=1, **options):  # noqa: B008
+def simulate(seed, cost=even(0), hog=False, process=0.004, cases=1, stalls=0, **options):  # noqa: B008
     sizes = [Case(64 + number, TOKENS, 1) for number in range(cases)]
     run = made_run(sizes, names="AB", seed=seed, interleave="auto", **options)
-    return follow(run, Machine(seed, hog), cost, process)
+    return follow(run, Machine(seed, hog, stalls), cost, process)
 
 
 def follow(run, machine, cost, process):
@@ -101,6 +110,37 @@ def test_three_percent_counts_in_full_wherever_it_falls(cost):
     assert sum(one["verdict"] == "slower" and holds(one, 1 / 1.03) for one in found) >= 18
 
 
+def test_a_cost_on_random_steps_is_not_trimmed_away():
+    found = [by_metric(simulate(seed, at_random(0.03, seed), precision=0.005))["decode_tps"] for seed in range(20)]
+    assert sum(holds(one, 1 / 1.03) for one in found) >= 18
+
+
+def test_stalls_that_the_kernel_does_not_report_hardly_widen_the_interval():
+    def widths(stalls):
+        found = [by_metric(simulate(seed, stalls=stalls, precision=1e-4))["decode_tps"] for seed in range(6)]
+        assert sum(holds(one, 1) for one in found) >= 5
+        return np.median([one["speedup"]["high"] / one["speedup"]["low"] - 1 for one in found])
+
+    assert widths(0.03) < 1.5 * widths(0)
+
+
+def test_a_gate_measures_on_until_it_is_decided():
+    def run(seed, **gate):
+        return simulate(seed, even(0.006), precision=0.05, **gate)
+
+    assert sum(seconds_in_trials(run(seed, fail_if_slower=0.01)) for seed in range(3)) > 1.5 * sum(
+        seconds_in_trials(run(seed)) for seed in range(3)
+    )
+
+
+def test_rounds_are_longer_where_processes_do_not_differ():
+    def rounds(process):
+        runs = (simulate(seed, process=process, precision=1e-4) for seed in range(4))
+        return sum(len({one.round for one in run.stepped_trials("A", run.experiment.cases[0])}) for run in runs)
+
+    assert rounds(0) < rounds(0.03)
+
+
 def test_leaving_out_disturbed_turns_does_not_hide_a_cost_on_every_tenth_step():
     found = [by_metric(simulate(seed, every_tenth(0.03), hog=True))["decode_tps"] for seed in range(20)]
     assert sum(holds(one, 1 / 1.03) for one in found) >= 19
@@ -109,7 +149,8 @@ def test_leaving_out_disturbed_turns_does_not_hide_a_cost_on_every_tenth_step():
 
 def test_a_large_difference_is_settled_in_a_few_trials():
     run = simulate(0, even(2))
-    assert seconds_in_trials(run) < 30 and holds(by_metric(run)["decode_tps"], 1 / 3)
+    full = [trial for trial in run.all_trials("B", run.experiment.cases[0]) if not trial.prefill_only]
+    assert len(full) <= 5 and holds(by_metric(run)["decode_tps"], 1 / 3)
     assert len(run.trials("B", run.experiment.cases[0])) == 3
 
 
@@ -123,15 +164,15 @@ def test_a_cost_that_only_pausing_causes_is_not_blamed_on_the_variant():
     assert "steps_disagree" in [one["code"] for one in figures["warnings"]]
 
 
-@pytest.mark.parametrize(("disturbed", "method"), [(0, "steps"), (1, "trials"), (2, "steps")])
-def test_whole_trials_decide_where_a_single_undisturbed_step_is_left(disturbed, method):
+@pytest.mark.parametrize("disturbed", [0, 1, 2])
+def test_disturbed_steps_count_where_too_few_others_are_left(disturbed):
     run = made_run([Case(64, TOKENS, 1)], names="AB", interleave="steps", num_trials=2)
     follow(run, Machine(0, hog=False), even(0), process=0)
     for trial in run.stepped_trials("B", run.experiment.cases[0])[:disturbed]:
         trial.turns[1] = Turn(trial.turns[1].end, lost_s=PREFILL_S / 2)
         trial.cache.clear()
     found = by_metric(run)
-    assert (found["prefill_tps"]["method"], found["decode_tps"]["method"]) == (method, "steps")
+    assert (found["prefill_tps"]["method"], found["decode_tps"]["method"]) == ("steps", "steps")
     assert found["prefill_tps"]["speedup"]["low"] is not None
 
 
@@ -171,8 +212,11 @@ def test_disturbed_turns_do_not_change_a_phases_share_of_the_whole(disturbed):
         turns = [Turn(end, float(number in disturbed)) for number, end in enumerate(ends)]
         return Trial(name, Case(8, 5, 1), [Trace(0, ends[3:], 8, 5)], turns=turns)
 
-    speedup = stepped(METRICS["output_tps"], [trial("A", 1)], [trial("B", 3)], 0.05)
-    assert speedup.overall.figure()["value"] == pytest.approx(8 / 16)
+    assert speedup_of("output_tps", [trial("A", 1)], [trial("B", 3)]) == pytest.approx(8 / 16)
+
+
+def speedup_of(metric, baseline, variant):
+    return np.exp(estimate(paired_slices(METRICS[metric], baseline, variant)).values.mean())
 
 
 def paused_trial(name, turns_a_step, hand_over_s, index=0):
@@ -183,11 +227,27 @@ def paused_trial(name, turns_a_step, hand_over_s, index=0):
 
 
 def test_hand_overs_that_only_one_side_paid_for_are_no_speedup():
-    fine, coarse = ([paused_trial(name, turns, 0.001, n) for n in range(6)] for name, turns in (("A", 14), ("B", 1)))
-    for first, second in ((fine, coarse), (coarse, fine)):
-        for metric in ("prefill_tps", "decode_tps"):
-            speedup = stepped(METRICS[metric], first, second, 0.05).overall.figure()
-            assert abs(speedup["value"] - 1) > 0.1 and speedup["low"] < 1 < speedup["high"]
+    for counts in ((14, 1), (1, 14)):
+        run = made_run([Case(8, 10, 1)], names="AB", interleave="steps")
+        for name, turns in zip("AB", counts, strict=True):
+            run.add(replace(paused_trial(name, 1, 0, index=9), turns=None))
+            for index in range(6):
+                run.add(paused_trial(name, turns, 0.001, index))
+        for one in by_metric(run).values():
+            assert one["method"] == "steps" and abs(one["speedup"]["value"] - 1) > 0.1
+            assert one["verdict"] == "unclear"
+
+
+@pytest.mark.parametrize("cache_bytes", [8 << 20, 300 << 20])
+@pytest.mark.parametrize(("hand_over_s", "is_short"), [(0.001, True), (0.006, False)])
+def test_slices_are_as_short_as_their_measured_cost_allows(cache_bytes, hand_over_s, is_short):
+    run = made_run([Case(8, 10, 1)], names="AB", interleave="auto")
+    run.environment["cpu_cache_bytes"] = cache_bytes
+    for name in "AB":
+        run.add(Loaded({}, variant=name, pausing="fair", weights_bytes=500 << 20, start=WorkerStart(RESTART_S)))
+        run.add(replace(paused_trial(name, 1, 0), turns=None))
+        run.add(paused_trial(name, 14, hand_over_s))
+    assert (policies.next_step(run).turns.seconds < 0.01) == is_short
 
 
 @pytest.mark.parametrize(("turns_of_b", "is_split"), [(14, True), (1, False)])
@@ -208,4 +268,4 @@ def test_a_long_turn_counts_once_though_it_is_disturbed_less_often_than_the_rest
         return Trial(name, Case(8, 11, 1), [Trace(0, [0, *ends], 8, 11)], number, 0, turns=turns)
 
     both = ([trial(name, number, longest) for number in range(6)] for name, longest in (("A", 1), ("B", 11)))
-    assert stepped(METRICS["decode_tps"], *both, 0.05).overall.figure()["value"] == pytest.approx(10 / 20)
+    assert speedup_of("decode_tps", *both) == pytest.approx(10 / 20)

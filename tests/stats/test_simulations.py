@@ -11,7 +11,8 @@ from tokenpace.policies.step import balanced
 from tokenpace.policies.together import COMPARING_ROUNDS
 from tokenpace.records import Case, End, Loaded, Trace, Trial
 from tokenpace.stats.intervals import figure
-from tokenpace.stats.speedups import PROCESS_DEVIATION, paired
+from tokenpace.stats.speedups import PROCESS_DEVIATION
+from tokenpace.stats.within_run import speedups
 from tokenpace.summary import across
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
 from tokenpace.summary.schema import Analysis
@@ -136,12 +137,19 @@ def test_no_interval_is_made_up(values):
     assert figure(values) == {"value": 3.0, "low": None, "high": None}
 
 
-def speeds(values):
-    return {(0, index): value for index, value in enumerate(values)}
+def paired(log_ratios, alone=False):
+    """The speedup in prefill from one round of whole trials with these ratios."""
+    case = Case(8, 1, 1)
+    trials = [
+        Trial(name, case, [Trace(0, [seconds], 8, 1)], index=index, alone=alone)
+        for index, ratio in enumerate(log_ratios)
+        for name, seconds in (("A", np.exp(ratio)), ("B", 1.0))
+    ]
+    return speedups(made_run([case], trials, names="AB"), "A", "B", case)["prefill_tps"]
 
 
 def test_all_of_a_and_then_all_of_b_gives_no_verdict():
-    speedup = paired(speeds([0.0] * 5), speeds([0.10, 0.11, 0.12, 0.10, 0.11]), 0.05, alone=True)
+    speedup = paired([0.10, 0.11, 0.12, 0.10, 0.11], alone=True)
     assert speedup.verdict(0.02) == "unclear"
     assert speedup.overall.figure()["low"] is None
 
@@ -149,10 +157,10 @@ def test_all_of_a_and_then_all_of_b_gives_no_verdict():
 def test_the_advised_number_of_trials_settles_it():
     random, outcomes = np.random.default_rng(0), []
     for _ in range(300):
-        first = paired(speeds([0.0] * 12), speeds(random.normal(0.05, 0.1, 12)), 0.05)
+        first = paired(random.normal(0.05, 0.1, 12))
         if first.verdict(0.02) == "unclear" and (more := first.more_trials(0.02)):
             ratios = random.normal(first.overall.centre, 0.1, 12 + more)
-            outcomes.append(paired(speeds([0.0] * len(ratios)), speeds(ratios), 0.05).verdict(0.02) != "unclear")
+            outcomes.append(paired(ratios).verdict(0.02) != "unclear")
     assert len(outcomes) > 100
     assert 0.4 < np.mean(outcomes) < 0.95
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from math import log
 
 import pytest
 from helpers import SAVED, cli, figures_of, made_run, scripted, warning
@@ -9,6 +10,9 @@ from helpers import SAVED, cli, figures_of, made_run, scripted, warning
 import tokenpace
 from tokenpace import InputError
 from tokenpace.records import Case, End, Trace, Trial
+from tokenpace.stats.intervals import Estimate
+from tokenpace.stats.speedups import Speedup
+from tokenpace.summary.single import summarize
 
 
 def verdicts(summary):
@@ -61,7 +65,26 @@ def test_the_gate_on_a_run(variant, gate, code):
 
 
 def test_a_large_slowdown_on_too_few_trials_does_not_pass_the_gate():
-    assert scripted({"jitter": 0.1}, vary="token_s=0.01,0.05", num_trials=2, fail_if_slower="5%").exit_code == 3
+    case = Case(8, 1, 1)
+    times = {"a": [1.0, 1.0], "b": [4.0, 6.0]}
+    trials = [Trial(name, case, [Trace(0, [times[name][n]], 8, 1)], index=n) for n in range(2) for name in times]
+    for options, outcome, code in [({}, "undecided", 4), ({"fail_if_unclear": True}, "failed", 3)]:
+        run = made_run([case], [*trials, End()], names="ab", fail_if_slower=0.05, **options)
+        summary = tokenpace.Summary(summarize(run))
+        gate = summary.to_dict()["gate"]
+        assert (gate["outcome"], gate["passed"], summary.exit_code) == (outcome, False, code)
+
+
+def test_compare_never_passes_an_estimate_that_is_past_the_limit():
+    old, new = scripted(num_trials=8).path, scripted({"token_s": 0.0105}, num_trials=8).path
+    assert cli("compare", old, new, "--fail-if-slower", "3%").returncode == 4
+    assert tokenpace.compare(old, new, fail_if_slower="8%").to_dict()["gate"]["outcome"] == "passed"
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [(1.001, "same"), (1.018, "unclear"), (1.03, "faster")])
+def test_a_verdict_needs_an_estimate_outside_the_margin(ratio, verdict):
+    estimate = Estimate(log(ratio), (0.005, 0.005))
+    assert Speedup(estimate, estimate, 20, 0.05, 20, 10, "steps").verdict(margin=0.02) == verdict
 
 
 @pytest.mark.parametrize("baseline", [None, "plain"])

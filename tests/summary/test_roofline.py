@@ -76,7 +76,7 @@ def test_what_binds_a_row(options, bound, words):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"shape": replace(SHAPE, dense_bytes=30 << 20)}, "fits in the CPU's cache"),
+        ({"shape": replace(SHAPE, dense_bytes=30 << 20), "step_s": 0.0002}, "in the CPU's cache"),
         ({"shape": "it has wings"}, "it has wings"),
         ({"hardware": None}, "not on one device"),
         ({"device": None}, "limits were not measured"),

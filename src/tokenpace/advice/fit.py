@@ -84,8 +84,6 @@ def _decode_ceiling(outline: ModelOutline, options: FitOptions) -> tuple[float |
     shape = outline.shape
     if isinstance(shape, str):
         return None, f"The cache is as transformers builds it, and the rest is rough. No ceiling is given, as {shape}."
-    if shape.is_cached(outline.device, {"cpu_cache_bytes": environment.cpu_cache_bytes()}):
-        return None, "No ceiling is given: the model mostly fits in the CPU's cache."
     try:
         limits = limits_of(outline.device, {})
     except (InputError, MeasureError) as error:

@@ -126,8 +126,8 @@ def _closed_loop(line: Timeline, users: int, think_time: float) -> list[float]:
     Counting tokens as they came would depend on where the window cuts the waves in which such requests often move,
     and would favour short answers, since long ones take a while to gather in the streams that they go on to hold.
     """
-    if len(line.visit_ends) <= users:
-        return []
+    if len(line.visit_ends) <= users:  # A lone user has no ramp-up and no drain, so one request is steady already.
+        return [float(line.tokens.sum() / (line.ends - line.starts + think_time).sum())] if users == 1 else []
     typical = float(np.median(line.ends - line.starts)) + think_time
     begin, end = float(np.sort(line.visit_ends)[users - 1]), line.drain + think_time - typical
     counted = np.flatnonzero((line.starts >= line.visit_starts[users]) & (line.starts <= end))

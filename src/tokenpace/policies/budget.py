@@ -5,12 +5,15 @@ from math import ceil
 
 from tokenpace.policies.step import Round
 from tokenpace.records import Case, Run, Trial
-from tokenpace.stats.stopping import pairs_are_precise, row_is_precise
+from tokenpace.records.experiment import DEFAULT_MAX_TIME
+from tokenpace.stats.stopping import row_is_precise, unsettled_metrics
 
 # A few trials can agree by luck, and stopping on that luck would make intervals too narrow.
 LEAST_TRIALS = 6
 LEAST_PAIRS = 10
 MOST_TRIALS = 1000
+# A plain run with no budget of the user's own ends here, as llama-bench does, and its intervals say how rough it is.
+_QUICK_TRIALS, _QUICK_SECONDS = 5, 3
 
 
 def round_count(run: Run, default: int) -> int:
@@ -62,5 +65,13 @@ def round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round) -
     if count >= MOST_TRIALS / round.total or (is_balanced and seconds_spent(run, variants, case, round) >= share):
         return True
     if len(variants) > 1:
-        return count >= LEAST_PAIRS and is_balanced and pairs_are_precise(run, variants, case)
+        return count >= LEAST_PAIRS and is_balanced and not any(unsettled_metrics(run, variants, case, True))
+    if is_a_quick_look(run) and count >= _QUICK_TRIALS and seconds_spent(run, variants, case, round) >= _QUICK_SECONDS:
+        return True
     return count >= LEAST_TRIALS and row_is_precise(run, variants[0], case)
+
+
+def is_a_quick_look(run: Run) -> bool:
+    """Return whether this is a run of one variant for which the user has named no precision and no longer time."""
+    is_plain = run.experiment.command == "run" and len(run.experiment.variants) == 1
+    return is_plain and run.budget.precision is None and run.budget.max_time <= DEFAULT_MAX_TIME

@@ -7,25 +7,30 @@ sharper the ratio. Some whole trials are still needed: rows take their figures f
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from math import ceil, inf
+from math import ceil, inf, sqrt
 from statistics import median
 
+from tokenpace.commands import COMMANDS
 from tokenpace.metrics.comparable import mixes_phases
-from tokenpace.metrics.formulas import completed, decode_seconds, prefill_seconds, total_s
+from tokenpace.metrics.formulas import completed, total_s
+from tokenpace.metrics.table import METRICS
+from tokenpace.metrics.values import values
 from tokenpace.policies import budget
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, Trial, TurnPlan
-from tokenpace.records.model import fits_in_cache
+from tokenpace.stats.paired import estimate
+from tokenpace.stats.slices import paired_slices
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL
+from tokenpace.stats.stopping import unsettled_metrics
 from tokenpace.stats.within_run import steps_disagree
 
 LEAST_WHOLE_TRIALS = 3  # for a row's interval
-_STEPPED_FOR_EACH_WHOLE = 3
-_MOST_EXTRA_PREFILLS = 2
+_FEWEST_ROUNDS = 10  # With fewer, Student's interval widens by more than longer rounds gain.
+_MOST_SLOWDOWN = 0.5
 _LEAST_TURNS = 4  # a trial of fewer is a short turn already
 # Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
 _TURN, _LONG_TURN, _UNPROVEN_TURN = 0.007, 0.1, 0.25
-_FAR_APART = 1.3
+_FAR_APART, _LATEST_TRIALS = 1.3, 3
 _MOST_UNEQUAL_TURNS = 1.5
 
 
@@ -42,7 +47,9 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     trials = [run.trials(name, case)[0] for name in variants]
     if not all(map(completed, trials)):
         return None
-    seconds = max(_turn_seconds(run.loaded[name], run) for name in variants)
+    seconds = max(_turn_seconds(run.loaded[name]) for name in variants)
+    if _are_hand_overs_costly(run, variants, case):
+        seconds = max(seconds, _LONG_TURN)
     # With few rounds, the differences between processes outweigh what steps would gain.
     has_many_turns = min(total_s(trial) or 0 for trial in trials) >= _LEAST_TURNS * seconds
     is_worth_it = has_many_turns and round.total >= ROUNDS_THAT_TELL
@@ -63,7 +70,7 @@ def long_turns(
     `splits_prefill` and `splits_steps` say whether a turn may end between the layers of such a pass.
     """
     variants = [trial.variant for trial in trials]
-    seconds = max(least_seconds, *(_turn_seconds(run.loaded[name], run) for name in variants))
+    seconds = max(least_seconds, *(_turn_seconds(run.loaded[name]) for name in variants))
     requests = [completed(trial) for trial in trials]
     prefill = min(median(one.ticks[0] - one.start for one in traces) for traces in requests)
     step = min(max(map(_step_seconds, traces)) for traces in requests) or seconds
@@ -88,7 +95,7 @@ def _are_far_apart(run: Run, variants: Sequence[str], case: Case) -> bool:
 
     def latest_seconds(name: str) -> float:
         full = [trial for trial in run.all_trials([name], case) if not trial.prefill_only]
-        return total_s(full[-1]) or inf
+        return median(values("total_s", full[-_LATEST_TRIALS:]) or [inf])
 
     return all(slower > _FAR_APART * quicker for quicker, slower in pairwise(sorted(map(latest_seconds, variants))))
 
@@ -116,58 +123,84 @@ def _step_seconds(trace: Trace) -> float:
     return (trace.ticks[-1] - trace.ticks[0]) / max(1, len(trace.ticks) - 1)
 
 
-def _turn_seconds(loaded: Loaded, run: Run) -> float:
-    if loaded.pausing != "fair":
-        return _UNPROVEN_TURN
-    if isinstance(loaded.shape, ModelShape):
-        is_cached = loaded.shape.is_cached("cpu", run.environment)
-    else:
-        is_cached = bool(loaded.weights_bytes and fits_in_cache(loaded.weights_bytes, "cpu", run.environment))
-    return _LONG_TURN if is_cached else _TURN
+def _turn_seconds(loaded: Loaded) -> float:
+    return _TURN if loaded.pausing == "fair" else _UNPROVEN_TURN
+
+
+def _are_hand_overs_costly(run: Run, variants: Sequence[str], case: Case) -> bool:
+    """Return whether the first stepped trial took far longer than any whole one.
+
+    A model that fits in the CPU's cache loses it at each hand-over. No machine's description of itself can tell that.
+    """
+
+    def is_costly(name: str) -> bool:
+        first, whole = values("total_s", run.stepped_trials(name, case)[:1]), values("total_s", run.trials(name, case))
+        return bool(first and whole) and first[0] > (1 + _MOST_SLOWDOWN) * max(whole)
+
+    return all(map(is_costly, variants))
 
 
 def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns: TurnPlan) -> Step | None:
-    """The next trial of a case in this round, or None if the round has had its share."""
+    """Return a case's next trial in this round, or None if the round has had its share."""
     # Count by the variant with the fewest, since an interruption can fall between the saving of two trials.
     stepped = min((run.stepped_trials(name, case) for name in variants), key=len)
     full = [trial for trial in stepped if not trial.prefill_only]
-    whole, prefills = min(len(run.trials(name, case)) for name in variants), len(stepped) - len(full)
+    whole = min(len(run.trials(name, case)) for name in variants)
     whole_step = step_for(run, variants, case, round)
-    full_step = replace(step_for(run, variants, case, round, done=len(full)), turns=turns)
+    step = replace(step_for(run, variants, case, round, done=len(stepped)), turns=turns)
     if run.budget.num_trials:
         due = budget.trials_due(run, round)
         if len(full) < due:
-            return full_step
+            return step
         return whole_step if whole < due else None
-    seconds_left = run.budget.max_time - budget.seconds_spent(run, variants, case) - _restart_seconds(run)
+    seconds_left = run.budget.max_time - budget.seconds_spent(run, variants, case) - _spent_on_restarts(run)
     if seconds_left <= 0:
         return None
+    if set(unsettled_metrics(run, variants, case)) == {"prefill_tps"} and _can_time_prefill_alone(run, variants, case):
+        step = replace(step, prefill_only=True)
     # A round opens with a stepped trial, so that its whole one meets workers that have done the full work before.
     if not any(trial.round == round.label for trial in stepped):
-        would_overrun = len(full) >= ROUNDS_THAT_TELL and seconds_left < full[-1].cost_s * len(variants)
-        return None if would_overrun else full_step
-    if prefills < len(full) * _extra_prefills(run, variants, case):
-        return replace(step_for(run, variants, case, round, done=prefills), turns=turns, prefill_only=True)
-    if whole < min(len(full), LEAST_WHOLE_TRIALS) or whole < len(full) / _STEPPED_FOR_EACH_WHOLE:
+        least = restart_seconds(run) / len(run.experiment.cases) + full[-1].cost_s * len(variants) if full else 0
+        return None if len(full) >= ROUNDS_THAT_TELL and seconds_left < least else step
+    if whole < min(len(full), LEAST_WHOLE_TRIALS, round.number + 1):
         return whole_step
-    has_had_its_share = budget.seconds_spent(run, variants, case, round) >= run.budget.max_time / round.total
-    return None if has_had_its_share or len(stepped) >= budget.MOST_TRIALS else full_step
+    spent = budget.seconds_spent(run, variants, case, round)
+    has_had_its_share = spent >= _round_seconds(run, variants, case, round)
+    return None if has_had_its_share or len(stepped) >= budget.MOST_TRIALS else step
 
 
-def _extra_prefills(run: Run, variants: Sequence[str], case: Case) -> int:
-    """How many trials of prefill alone go with each full one.
+def _round_seconds(run: Run, variants: Sequence[str], case: Case, round: Round) -> float:
+    """Return how long a round's trials should take, for the narrowest interval in the time that there is.
 
-    Where prefill is a small part of a trial, it would be the last speedup to be settled, though it is the cheapest.
+    Restarts average out the variance between rounds, and trials that within them. The best number of trials a round is
+    the square root of the ratio of those variances, times that of a restart's cost to a trial's.
     """
+    shortest, longest = (run.budget.max_time / count for count in (round.total, min(round.total, _FEWEST_ROUNDS)))
+    trials = [run.stepped_trials(name, case) for name in variants]
+    pairs = paired_slices(METRICS[COMMANDS[run.experiment.command].main_metric], *trials[:2])
+    if round.number < ROUNDS_THAT_TELL or not (pairs and (variances := estimate(pairs).variances())):
+        return shortest
+    within, between = variances
+    trial_seconds = median(trial.cost_s for trial in trials[0]) * len(variants)
+    best = sqrt(within / between * restart_seconds(run) * trial_seconds) if between else inf
+    return min(max(best, shortest), longest)
+
+
+def _can_time_prefill_alone(run: Run, variants: Sequence[str], case: Case) -> bool:
+    """Return whether requests that stop at their first token would prefill as whole ones do."""
     if not case.batch_size or any(mixes_phases(run.trials(name, case)) for name in variants):
-        return 0  # Under load or in a continuous batch, a request's prefill waits for the others' decoding.
-    if any(run.loaded[name].settings.get("kv_cache") == "static" for name in variants):
-        return 0  # Such a cache is sized for the answer, so a shorter one would make prefill another job.
-    traces = completed(run.trials(variants[0], case)[0])
-    return min(_MOST_EXTRA_PREFILLS, int(decode_seconds(traces) / 2 / (prefill_seconds(traces) or inf)))
+        return False  # Under load or in a continuous batch, a request's prefill waits for the others' decoding.
+    # A static cache is sized for the answer, so a shorter one would make prefill another job.
+    return not any(run.loaded[name].settings.get("kv_cache") == "static" for name in variants)
 
 
-def _restart_seconds(run: Run) -> float:
+def restart_seconds(run: Run) -> float:
+    """Return how long it takes to restart the variants' workers, or 0 before any has started."""
+    known = ([start.seconds for start in starts if start.seconds] for starts in run.starts.values())
+    return max((min(seconds) for seconds in known if seconds), default=0.0)
+
+
+def _spent_on_restarts(run: Run) -> float:
     """One case's share of the time spent on restarts. Steps make for many, so they count towards --max-time."""
     restarts = max(sum(start.seconds or 0 for start in starts[1:]) for starts in run.starts.values())
     return restarts / len(run.experiment.cases)

@@ -1,15 +1,14 @@
 """The usual policy: all variants stay loaded, and go through the cases taking turns."""
 
 from collections.abc import Sequence
-from math import inf
 
 from tokenpace.commands import COMMANDS
 from tokenpace.policies import stepping
 from tokenpace.policies.budget import MOST_TRIALS, remaining, round_count, round_is_done, seconds_spent
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
-from tokenpace.stats.speedups import LEAST_TRIALS_FOR_ROUNDS
-from tokenpace.stats.stopping import is_settled
+from tokenpace.stats.speedups import LEAST_TRIALS_FOR_ROUNDS, ROUNDS_THAT_TELL
+from tokenpace.stats.stopping import unsettled_metrics
 
 COMPARING_ROUNDS = 6
 MOST_COMPARING_ROUNDS = 20
@@ -28,7 +27,7 @@ def _next_of_case(run: Run, variants: Sequence[str], case: Case, round: Round) -
     if step := _interrupted_step(run, variants, case, round):
         return step
     whole = min(len(run.trials(name, case)) for name in variants)
-    if not run.budget.num_trials and is_settled(run, variants, case):
+    if not (run.budget.num_trials or any(unsettled_metrics(run, variants, case))):
         has_time = seconds_spent(run, variants, case) < run.budget.max_time
         return step_for(run, variants, case, round) if has_time and whole < stepping.LEAST_WHOLE_TRIALS else None
     if turns := stepping.turn_plan(run, variants, case, round):
@@ -41,7 +40,9 @@ def rounds(run: Run) -> list[Round]:
 
     Identical processes differ in speed for as long as they live, and only restarting them reveals that.
     """
-    compares = COMMANDS[run.experiment.command].restarts_workers and len(run.experiment.variants) > 1
+    variants = run.experiment.variants
+    can_restart = COMMANDS[run.experiment.command].restarts_workers or any("launch" in one.settings for one in variants)
+    compares = can_restart and len(variants) > 1
     is_long = (run.budget.num_trials or MOST_TRIALS) >= LEAST_TRIALS_FOR_ROUNDS
     total = round_count(run, _affordable_rounds(run) if compares and is_long else 1)
     return [Round(number, total, number) for number in range(total)]
@@ -49,9 +50,12 @@ def rounds(run: Run) -> list[Round]:
 
 def _affordable_rounds(run: Run) -> int:
     """How many rounds fit in --max-time: the usual number, or more if the variants can take turns by steps."""
+    restart = stepping.restart_seconds(run)
+    if COMMANDS[run.experiment.command].measures_a_server:  # A server may take minutes to start.
+        fitting = int(run.budget.max_time / restart) if restart else COMPARING_ROUNDS
+        return min(fitting, COMPARING_ROUNDS) if fitting >= ROUNDS_THAT_TELL else 1
     if run.budget.num_trials or not stepping.may_step(run, list(run.loaded)):
         return COMPARING_ROUNDS
-    restart = max(min(start.seconds or inf for start in starts) for starts in run.starts.values())
     affordable = int(run.budget.max_time / max(_LEAST_ROUND_SECONDS, _RESTARTS_A_ROUND * restart))
     return max(COMPARING_ROUNDS, min(affordable, MOST_COMPARING_ROUNDS))
 

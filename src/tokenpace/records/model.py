@@ -2,12 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from tokenpace.records.hidden import may_be_same
 from tokenpace.records.work import Settings
 
-_USUAL_CACHE_BYTES = 32 << 20
 SHARDED = "the model is sharded over ranks"
 # An engine that can pause a trial for another variant's turn is "fair" where that is known not to change its speed.
 Pausing = Literal["fair", "possible"]
@@ -34,15 +33,6 @@ class ModelShape:
     def kv_cache_bytes(self, tokens: int) -> float:
         """The size of one sequence's cache at this length."""
         return self.kv_bytes * sum(min(tokens, window or tokens) * n for window, n in Counter(self.windows).items())
-
-    def is_cached(self, device: str, environment: dict[str, Any]) -> bool:
-        """Whether the model mostly fits in a CPU's cache, so that memory bandwidth does not limit its speed."""
-        return fits_in_cache(self.dense_bytes + self.expert_bytes, device, environment)
-
-
-def fits_in_cache(weights_bytes: int, device: str, environment: dict[str, Any]) -> bool:
-    cache: int = environment.get("cpu_cache_bytes") or _USUAL_CACHE_BYTES
-    return device == "cpu" and weights_bytes <= 2 * cache
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tokenpace.summary.sentences import case_text, crossovers, lower_first
 _ABOUT_LIMITS = ("disturbed_limits", "no_limits")
 _METHODS = {
     "steps": "The variants took turns step by step, so a speedup is sharper than the ratio of two rows.",
-    "trials": "A speedup from whole trials is the median of paired trials' ratios, not the ratio of two rows.",
+    "trials": "A speedup from whole trials is a trimmed mean of paired trials' ratios, not the ratio of two rows.",
     "files": "Separate runs have no paired trials, so their intervals allow for --drift.",
 }
 _MEMORY_KINDS = {
@@ -156,6 +156,9 @@ def gate(figures: Figures) -> Section:
     """Whether the gate passed, with its reasons or its doubts."""
     if not (gate := with_short_names(figures).get("gate")):
         return []
+    if gate["outcome"] == "undecided":
+        opening = "The gate is undecided: these estimates are past the limit, but may be noise. Measure for longer."
+        return [Paragraph(text, "bad") for text in (opening, *gate["reasons"])]
     if not gate["passed"]:
         return [Paragraph(text, "bad") for text in ("The gate tripped.", *gate["reasons"])]
     if not gate["doubts"]:

@@ -5,7 +5,6 @@ from functools import cache
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware.limits import limits_of
 from tokenpace.records import DeviceLimits, Loaded, ModelShape, Variant, notice
-from tokenpace.records.model import fits_in_cache
 from tokenpace.results.writing import Results
 from tokenpace.runner.display import Display
 
@@ -27,12 +26,7 @@ def find_limits(results: Results, variants: list[Variant], display: Display) -> 
         loaded = run.loaded.get(variant.name)
         if not (loaded and loaded.hardware and run.has_trials(variant.name)):
             continue
-        if isinstance(loaded.shape, ModelShape):
-            is_explained = not loaded.shape.is_cached(loaded.hardware, run.environment)
-        else:  # A profile sizes the parts of any architecture.
-            is_cached = fits_in_cache(loaded.weights_bytes or 0, loaded.hardware, run.environment)
-            is_explained = run.experiment.command == "profile" and not is_cached
-        if is_explained:
+        if isinstance(loaded.shape, ModelShape) or run.experiment.command == "profile":  # It sizes any architecture.
             found[variant.name] = limits(loaded.hardware, *_device_settings(variant, loaded))
     return {name: limits for name, limits in found.items() if limits}
 

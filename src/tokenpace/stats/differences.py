@@ -56,4 +56,6 @@ def difference(pairs: Pairs, part: Part | None, alpha: float, margin: float, rou
     low, high = estimate.centre - estimate.reach[0], estimate.centre + estimate.reach[1]
     if max(-low, high) <= margin * usual:
         return estimate, "same"
+    if abs(estimate.centre) <= margin * usual:
+        return estimate, "unclear"
     return estimate, "slower" if low > 0 else "faster" if high < 0 else "unclear"

@@ -1,16 +1,15 @@
-"""Speedups from whole trials, and their verdicts: paired within a run, unpaired between two."""
+"""A speedup with its verdict, and the estimate of one between two separate runs."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, hypot, log, sqrt
 from statistics import median as middle
 from typing import Literal
 
-from tokenpace.metrics.values import LogSpeeds
-from tokenpace.stats.intervals import Estimate, median, normal_reach, student, student_reach
+from tokenpace.stats.intervals import Estimate, Figure, median, normal_reach, student_reach
 
 Verdict = Literal["faster", "slower", "same", "unclear"]
+Outcome = Literal["passed", "failed", "undecided"]
 Method = Literal["steps", "trials", "files"]
 
 # The standard deviation of speed between identical processes, which pairing cannot cancel.
@@ -34,12 +33,20 @@ class Speedup:
     method: Method
 
     def verdict(self, margin: float) -> Verdict:
+        """Say "faster" or "slower" only if the interval leaves out 1, and the estimate is outside the margin."""
         if not self.overall.reach or not any(self.overall.reach):
             return "unclear"
         low, high = self.overall.centre - self.overall.reach[0], self.overall.centre + self.overall.reach[1]
         if max(-low, high) <= log(1 + margin):
             return "same"
+        if abs(self.overall.centre) <= log(1 + margin):
+            return "unclear"
         return "faster" if low > 0 else "slower" if high < 0 else "unclear"
+
+    def is_decided(self, least: float) -> bool:
+        """Return whether a gate that wants a speedup of at least so much would pass or fail without a doubt."""
+        figure = self.overall.figure()
+        return gate_outcome(figure, least) == "failed" or (figure["low"] or 0) >= least
 
     def more_trials(self, margin: float) -> int | None:
         """About how many more trials would give a verdict if the estimate held, or None if no number would."""
@@ -49,37 +56,24 @@ class Speedup:
         if self.method == "steps" and self.rounds < ROUNDS_THAT_TELL:
             sampling = overall  # More time brings more rounds, which narrow the rest of the interval too.
         effect = abs(self.overall.centre)
-        room = max(effect, log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
+        room = (effect if effect > log(1 + margin) else log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
         # An interval from a handful of trials is wide for their fewness, on top of their scatter.
         settled = sampling * normal_reach(1, self.alpha) / student_reach(self.samples, self.alpha)
         needed = ceil(self.trials * settled**2 / room) if room > 0 else None
         return max(2, needed - self.trials) if needed is not None and needed <= _MOST_ADVISED else None
 
 
+def gate_outcome(speedup: Figure, least: float) -> Outcome:
+    """Judge a speedup against the least that a gate allows. One past the limit fails if it is surely below 1."""
+    value, high = speedup["value"], speedup["high"]
+    if value is None or high is None:
+        return "failed"  # With one trial there is nothing to go by.
+    return "passed" if value >= least else "failed" if high < 1 else "undecided"
+
+
 def process_reach(rounds: float, alpha: float) -> float:
     """How far the differences between processes may move a speedup, where rounds are too few to show them."""
     return normal_reach(PROCESS_DEVIATION * sqrt(2 / rounds), alpha)
-
-
-def paired(baseline: LogSpeeds, variant: LogSpeeds, alpha: float, alone: bool = False) -> Speedup | None:
-    """The median ratio of trials that had the same prompts. Unless `alone`, they ran back to back."""
-    rounds: dict[int, list[float]] = defaultdict(list)
-    for key in sorted(baseline.keys() & variant.keys()):
-        rounds[key[0]].append(variant[key] - baseline[key])
-    ratios = [ratio for one in rounds.values() for ratio in one]
-    if not ratios:
-        return None
-    sampling = median(ratios, alpha)
-    if sampling.reach and len(rounds) >= (2 if alone else ROUNDS_THAT_TELL):
-        # Each round has new processes, so the spread of rounds holds every source of error.
-        low, high = student([middle(one) for one in rounds.values()], alpha)
-        centre, (below, above) = sampling.centre, sampling.reach
-        overall = Estimate(centre, (max(below, centre - low), max(above, high - centre)))
-    elif alone:
-        overall = Estimate(sampling.centre, None)  # all of A and then all of B: drift cannot be told apart
-    else:
-        overall = sampling.widened(process_reach(len(rounds), alpha))
-    return Speedup(sampling, overall, len(ratios), alpha, len(ratios), len(rounds), "trials")
 
 
 def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: float) -> Speedup | None:

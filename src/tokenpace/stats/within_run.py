@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import sqrt
+from math import log1p, sqrt
+from statistics import median
 
 from tokenpace.metrics.comparable import comparable
 from tokenpace.metrics.table import Metric
-from tokenpace.metrics.values import log_speeds
+from tokenpace.metrics.values import values
 from tokenpace.records import Case, Run
-from tokenpace.stats.intervals import normal_reach
+from tokenpace.stats.intervals import Estimate, normal_reach
 from tokenpace.stats.multiplicity import paired_alpha
-from tokenpace.stats.speedups import PROCESS_DEVIATION, Speedup, paired
-from tokenpace.stats.steps import stepped
+from tokenpace.stats.paired import estimate
+from tokenpace.stats.slices import PairedSlices, paired_slices
+from tokenpace.stats.speedups import PROCESS_DEVIATION, ROUNDS_THAT_TELL, Method, Speedup, process_reach
 
 # The standard deviation of speed between identical fork servers that each started anew. Forking again does not renew
 # it. benchmarks/process_variation.py measures it.
@@ -60,14 +62,65 @@ def _metrics(run: Run, baseline: str, variant: str, case: Case) -> list[Metric]:
 
 
 def _from_steps(run: Run, baseline: str, variant: str, case: Case, metric: Metric, alpha: float) -> Speedup | None:
-    first, second = run.stepped_trials(baseline, case), run.stepped_trials(variant, case)
-    return stepped(metric, first, second, alpha, by_place=run.header.format > 2)  # Older files keep their figures.
+    pairs = paired_slices(metric, run.stepped_trials(baseline, case), run.stepped_trials(variant, case))
+    if not (found := _speedup(run, baseline, variant, pairs, alpha, "steps")) or not found.overall.reach:
+        return found
+    return replace(found, overall=_allowing_for_hand_overs(found.overall, run, baseline, variant, case))
 
 
 def _from_trials(run: Run, baseline: str, variant: str, case: Case, metric: Metric, alpha: float) -> Speedup | None:
-    first, second = run.trials(baseline, case), run.trials(variant, case)
-    alone = any(trial.alone for trial in second)
-    return paired(log_speeds(metric.name, first), log_speeds(metric.name, second), alpha, alone)
+    trials = run.trials(variant, case)
+    pairs = paired_slices(metric, run.trials(baseline, case), trials)
+    return _speedup(run, baseline, variant, pairs, alpha, "trials", any(trial.alone for trial in trials))
+
+
+def _speedup(
+    run: Run, baseline: str, variant: str, pairs: list[PairedSlices], alpha: float, method: Method, alone: bool = False
+) -> Speedup | None:
+    """Return the speedup over these pairs. With `alone`, each variant had its trials of a round by itself."""
+    if not pairs:
+        return None
+    found = estimate(pairs)
+    sampling = found.over_trials(alpha)
+    if alone or found.rounds > ROUNDS_THAT_TELL - 0.5:
+        overall = found.over_rounds(alpha)
+    elif all("url" in one.settings for one in run.experiment.variants if one.name in (baseline, variant)):
+        overall = sampling  # The question is about these two servers, and not about others started like them.
+    else:
+        overall = sampling.widened(process_reach(found.rounds, alpha))
+    return Speedup(sampling, overall, len(pairs), alpha, len(pairs), len(found.by_round), method)
+
+
+def slowdown_by_slicing(run: Run, variant: str, case: Case) -> tuple[float, float] | None:
+    """Return the least and the most by which hand-overs may have slowed a variant, as shares of a whole trial's time.
+
+    It compares the usual stepped trial with the slowest whole one and with the quickest.
+    """
+    whole = values("total_s", run.trials(variant, case))
+    stepped = values("total_s", (trial for trial in run.stepped_trials(variant, case) if not trial.prefill_only))
+    if not (whole and stepped):
+        return None
+    return max(0.0, median(stepped) / max(whole) - 1), max(0.0, median(stepped) / min(whole) - 1)
+
+
+def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: str, case: Case) -> Estimate:
+    """Stretch an interval for the time that hand-overs add.
+
+    They add about as much to both sides, which pulls a ratio towards 1. A side that was paused more often pays more.
+    """
+    assert found.reach
+    names, (below, above) = (baseline, variant), found.reach
+    slowdowns = [(slowdown_by_slicing(run, name, case) or (0, 0))[1] for name in names]
+    shrinkage = abs(found.centre) * min(1.0, max(slowdowns))
+    below, above = (below, above + shrinkage) if found.centre > 0 else (below + shrinkage, above)
+    first, second = (sum(len(one.turns or ()) for one in run.stepped_trials(name, case)) for name in names)
+    if any(turn.by_timer for turn in run.stepped_trials(variant, case)[0].turns or ()):
+        first = second  # The clock pauses both as often in a second, however long each takes.
+    if first > second:
+        below += log1p(slowdowns[0] * min(1.0, first / second - 1))
+    else:
+        above += log1p(slowdowns[1] * min(1.0, second / first - 1))
+    return Estimate(found.centre, (below, above))
 
 
 def _unrenewed_deviation(run: Run, baseline: str, variant: str) -> float:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case
+from tokenpace.stats.speedups import Outcome, gate_outcome
 from tokenpace.summary import sentences
 from tokenpace.summary.quality import doubt_text, excess_text
 from tokenpace.summary.schema import (
@@ -36,6 +37,7 @@ def add_gate(
     varying = sentences.varying_sizes(row["case"] for row in figures["rows"])
     reasons = [reason for baseline, variant in pairs for reason in _lost_rows(baseline, variant)]
     doubts: list[str] = []
+    undecided: list[str] = []
     if not figures["comparisons"]:
         reasons.append("There is nothing to compare.")
     else:
@@ -47,10 +49,15 @@ def add_gate(
         least_speedup = 1 / (1 + slower)
         for own in _by_variant(with_speedups(figures)):
             unsure = [one for one in own if (one["speedup"]["low"] or 0) < least_speedup]
-            if too_slow := [one for one in own if _is_too_slow(one, least_speedup)]:
+            outcomes = [(gate_outcome(one["speedup"], least_speedup), one) for one in own]
+            if too_slow := [one for outcome, one in outcomes if outcome == "failed"]:
                 reasons.append(_slowdown(too_slow, varying))
+            elif unsure and options.get("fail_if_unclear"):
+                reasons.append(_slowdown(unsure, varying))
+            elif seems_slow := [one for outcome, one in outcomes if outcome == "undecided"]:
+                undecided.append(_slowdown(seems_slow, varying))
             elif unsure:
-                (reasons if options.get("fail_if_unclear") else doubts).append(_slowdown(unsure, varying))
+                doubts.append(_slowdown(unsure, varying))
     if memory is not None:
         reasons += [text for own in _by_variant(figures["findings"]) for text in _memory_growth(own, memory, varying)]
     if max_kl is not None:
@@ -59,14 +66,18 @@ def add_gate(
                 reasons.append(excess)
             elif doubt := doubt_text(result, max_kl):
                 (doubts if result["within_limit"] else reasons).append(doubt)
-    figures["gate"] = GateResult(passed=not reasons, reasons=reasons, doubts=doubts)
+    outcome: Outcome = "failed" if reasons else "undecided" if undecided else "passed"
+    figures["gate"] = GateResult(
+        outcome=outcome, passed=outcome == "passed", reasons=reasons + undecided, doubts=doubts
+    )
 
 
 def joined(gates: Mapping[str, GateResult]) -> GateResult:
     """Several runs' gates, by their labels, as one that passes only if all of them do."""
     reasons = [f"{label}: {reason}" for label, gate in gates.items() for reason in gate["reasons"]]
     doubts = [f"{label}: {doubt}" for label, gate in gates.items() for doubt in gate["doubts"]]
-    return GateResult(passed=not reasons, reasons=reasons, doubts=doubts)
+    outcome = min((gate["outcome"] for gate in gates.values()), key=("failed", "undecided", "passed").index)
+    return GateResult(outcome=outcome, passed=outcome == "passed", reasons=reasons, doubts=doubts)
 
 
 def _by_variant(items: Sequence[T]) -> list[list[T]]:
@@ -87,17 +98,6 @@ def _is_covered_by_phases(refused: NotComparable, figures: Figures) -> bool:
     own = [one for one in figures["comparisons"] if (one["variant"], one["case"]) == (refused["variant"], case)]
     phases = {METRICS[one["metric"]].phase for one in own} - {None}
     return bool(phases) and phases <= {METRICS[one["metric"]].phase for one in own if one["speedup"]}
-
-
-def _is_too_slow(comparison: Comparison, least_speedup: float) -> bool:
-    """Whether a speedup is past the limit and no accident, or has too few trials to tell.
-
-    It goes by the interval and not by the verdict, which calls anything within --margin the same.
-    """
-    value, high = comparison["speedup"]["value"], comparison["speedup"]["high"]
-    if value is None or high is None:
-        return True
-    return value < least_speedup and (high < 1 or sentences.is_vague(comparison["speedup"]))
 
 
 def _slowdown(comparisons: Sequence[Comparison], varying: set[str]) -> str:

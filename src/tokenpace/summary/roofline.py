@@ -59,8 +59,6 @@ def roofline(run: Run, variant: str, case: Case) -> Roofline | str:
         return f"with speculative decoding ({setting}), the work spent on drafts is unknown"
     if not loaded.hardware:
         return "the model is not on one device whose limits can be measured"
-    if shape.is_cached(loaded.hardware, run.environment):
-        return "the model mostly fits in the CPU's cache, so memory's bandwidth does not bound it"
     if not limits:
         return "the device's limits were not measured (that is done as a run ends; see `tokenpace doctor`)"
     if reason := _unattributable(trials):
@@ -127,7 +125,8 @@ def limit(found: Roofline | str, sweeps_batches: bool) -> Limit:
     name, phases = ("Decoding", found.decodes) if found.decodes else ("Prefill", found.prefills)
     if not (ceiling := _ceiling(phases)):
         return _no_limit(
-            f"{name.lower()} outran the measured limit, which is therefore too low (`tokenpace doctor` renews it)"
+            f"{name.lower()} outran the measured limit: the model is in the CPU's cache, or the limit is too low "
+            "(`tokenpace doctor` renews it)"
         )
     reading, computing = _shares(phases)
     bound: Bound = "memory" if reading > computing else "compute"

@@ -25,6 +25,11 @@ def usual_count(plan: LoadPlan, run: Run, case: Case) -> int:
     least = ceil(_LEAST_REQUESTS / turns)
     if not case.rate:
         is_varied = case.min_prompt_tokens or case.min_generation_tokens
+        if len(run.experiment.variants) > 1 and not (plan.slo or plan.num_trials or is_varied):
+            # The shorter the bursts in which servers alternate, the less a change in the machine can favour one.
+            least = 1
+            if case.concurrency == 1:
+                return 1
         waves = _CONVERSATIONS if turns > 2 else _VARIED_WAVES if is_varied else _WAVES
         return max(least, waves * (case.concurrency or 1))
     one = turns * (lone_request_seconds(run, case) + plan.think_time) - plan.think_time

@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from tokenpace.records import CommandName, Notice, Settings, Status
 from tokenpace.stats.intervals import Figure
-from tokenpace.stats.speedups import Method, Verdict
+from tokenpace.stats.speedups import Method, Outcome, Verdict
 from tokenpace.summary.schema.profile import Difference, PartFigures, PhaseFigures
 from tokenpace.summary.schema.traffic import ServerState, ServiceLevel, SloResult, TurnFigures
 from tokenpace.summary.schema.tuning import Tuning
@@ -174,6 +174,7 @@ class Warning(TypedDict):
 
 
 class GateResult(TypedDict):
+    outcome: Outcome
     passed: bool
     reasons: list[str]
     doubts: list[str]

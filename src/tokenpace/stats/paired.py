@@ -1,0 +1,183 @@
+"""The estimator for paired trials, whole or in time slices. docs/comparing.md gives the reasoning.
+
+Every trial replays the same work in the same slices. So a trimmed mean at each position drops the machine's stalls, and
+keeps a cost that always falls on the same steps. A cost that falls on random steps looks like a stall, except that it
+is one-sided. Where that shows, nothing is trimmed, and the estimate is the ratio of total times.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import pi, sqrt
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import bdtr
+
+from tokenpace.metrics.formulas import Floats
+from tokenpace.stats.intervals import Estimate, student_reach
+from tokenpace.stats.slices import Mask, PairedSlices
+
+_TRIMMED = 0.2  # of the values at a position, from each end
+_BLOCKS = 8  # into which a trial's positions are dealt
+_LEAST_CALM = 3  # values at a position, below which the disturbed ones count too
+# A slice is long if it is so many robust standard deviations from the usual ratio at its position. A cost of unknown
+# size stands out best from the machine's own stalls at one of these.
+_LONG_SLICES = (3, 6, 12)
+_ONE_SIDED = 0.01  # the chance, at each of those, of seeing one-sidedness where there is none
+_MAD_TO_DEVIATION = 1.4826
+
+
+@dataclass(frozen=True)
+class PairedEstimate:
+    """The log of a speedup, as a value for each pair of trials. Their mean is the estimate.
+
+    The values are Tukey's pseudo-values: the estimate, plus the pair's influence on it.
+    """
+
+    parts: Floats  # A row for each pair adds up to its value. Each column is the share of one block of positions.
+    labels: NDArray[np.intp]  # each pair's round
+    kept_share: float  # of the pairs, those that are not trimmed away
+
+    @cached_property
+    def values(self) -> Floats:
+        return np.asarray(self.parts.sum(axis=1))
+
+    @cached_property
+    def by_round(self) -> list[Floats]:
+        return [self.values[self.labels == label] for label in np.unique(self.labels)]
+
+    @property
+    def rounds(self) -> float:
+        """How many rounds of equal size would tell as much as these, by Kish's formula."""
+        sizes = np.array([len(one) for one in self.by_round])
+        return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+    def over_trials(self, alpha: float) -> Estimate:
+        """Return the interval that takes the trials to be independent, and so holds for these processes alone."""
+        values = self.values
+        if len(values) < 2:
+            return Estimate(float(values.mean()), None)
+        # Each block of positions tells of the noise by itself, which adds degrees of freedom as Satterthwaite's do.
+        variances = self.parts.var(axis=0)
+        blocks = float(variances.sum() ** 2 / (variances**2).sum()) if variances.any() else 1
+        freedom = blocks * max(1, self.kept_share * len(values) - 1)
+        half_width = self._error_over_trials() * student_reach(1 + freedom, alpha)
+        return Estimate(float(values.mean()), (half_width, half_width))
+
+    def over_rounds(self, alpha: float) -> Estimate:
+        """Return the interval from the scatter of the rounds, which holds the differences between processes too."""
+        values, count = self.values, len(self.by_round)
+        if count < 2:
+            return Estimate(float(values.mean()), None)
+        sums = np.array([(one - values.mean()).sum() for one in self.by_round])
+        error = sqrt((sums**2).sum() * count / (count - 1)) / len(values)
+        # A few rounds can agree by luck, but they are never surer than their trials allow.
+        rounds = max(2.0, min(self.rounds, self.kept_share * len(values)))
+        half_width = max(error, self._error_over_trials()) * student_reach(rounds, alpha)
+        return Estimate(float(values.mean()), (half_width, half_width))
+
+    def variances(self) -> tuple[float, float] | None:
+        """Return the variance of a pair within its round and that between rounds, if rounds had several pairs."""
+        pairs, count = len(self.values), len(self.by_round)
+        if count < 2 or pairs == count:
+            return None
+        within = sum(float(one.var()) * len(one) for one in self.by_round) / (pairs - count)
+        of_means = float(np.var([one.mean() for one in self.by_round], ddof=1))
+        return within, max(0.0, of_means - within * float(np.mean([1 / len(one) for one in self.by_round])))
+
+    def _error_over_trials(self) -> float:
+        return sqrt(self.parts.var(axis=0, ddof=1).sum() / len(self.parts))
+
+
+def estimate(pairs: Sequence[PairedSlices]) -> PairedEstimate:
+    """Estimate the log of the baseline's time over the variant's, from at least one pair of trials."""
+    alike: dict[int, list[PairedSlices]] = defaultdict(list)
+    for pair in pairs:
+        alike[len(pair.times)].append(pair)
+    groups = [_Positions.of(group) for group in alike.values()]
+    is_trimmed = not _are_one_sided(np.concatenate([group.residuals() for group in groups]))
+    parts = np.concatenate([group.trimmed() if is_trimmed else group.totals() for group in groups])
+    labels = np.array([pair.round for group in alike.values() for pair in group])
+    # Trimming costs degrees of freedom only where a trial is one value. Over many positions it drops different trials.
+    dropped = 2 * int(_TRIMMED * len(alike.get(1, ()))) if is_trimmed else 0
+    return PairedEstimate(parts, labels, 1 - dropped / len(pairs))
+
+
+@dataclass(frozen=True)
+class _Positions:
+    """Pairs of trials with the same slices. Each array has a row for each pair, and a column for each position."""
+
+    baseline: Floats
+    variant: Floats
+    counted: Mask
+
+    @classmethod
+    def of(cls, pairs: Sequence[PairedSlices]) -> "_Positions":
+        times, calm = np.array([pair.times for pair in pairs]), np.array([pair.calm for pair in pairs])
+        return cls(times[..., 0], times[..., 1], calm | (calm.sum(axis=0) < _LEAST_CALM))
+
+    def trimmed(self) -> Floats:
+        """Return the pairs' `parts` of the ratio of totals, where each position has its trimmed mean time."""
+        first, second = np.log(self.baseline), np.log(self.variant)
+        gap, gap_influence = _trimmed_means(first - second, self.counted, _TRIMMED)
+        if len(gap) == 1:  # A lone position needs no weight.
+            return _in_blocks(np.exp(gap[0]), gap_influence)
+        level, level_influence = _trimmed_means((first + second) / 2, self.counted, _TRIMMED)
+        usual = np.exp(level + gap / 2), np.exp(level - gap / 2)
+        shares = [times / times.sum() for times in usual]
+        influence = gap_influence * (shares[0] + shares[1]) / 2 + level_influence * (shares[0] - shares[1])
+        return _in_blocks(usual[0].sum() / usual[1].sum(), influence)
+
+    def totals(self) -> Floats:
+        """Return the pairs' `parts` of the plain ratio of totals."""
+        first, first_influence = _trimmed_means(self.baseline, self.counted, 0)
+        second, second_influence = _trimmed_means(self.variant, self.counted, 0)
+        return _in_blocks(first.sum() / second.sum(), first_influence / first.sum() - second_influence / second.sum())
+
+    def residuals(self) -> Floats:
+        """Return how far each slice's log ratio is from the usual one at its position, for slices that take time."""
+        if self.baseline.shape[1] == 1:  # A long whole trial is a slow spell of the machine, and no rare cost.
+            return np.array([])
+        gaps, seconds = np.log(self.baseline / self.variant), np.median(self.baseline + self.variant, axis=0)
+        takes_time = seconds > np.mean(seconds) / 10
+        residuals: Floats = (gaps - _trimmed_means(gaps, self.counted, _TRIMMED)[0])[self.counted & takes_time]
+        return residuals
+
+
+def _in_blocks(ratio: float, influence: Floats) -> Floats:
+    """Add up each pair's influences within each block of positions, and put the estimate itself in the first."""
+    parts = np.zeros((len(influence), _BLOCKS))
+    for block in range(min(_BLOCKS, influence.shape[1])):
+        parts[:, block] = influence[:, block::_BLOCKS].sum(axis=1)
+    parts[:, 0] += np.log(ratio)
+    return parts
+
+
+def _trimmed_means(values: Floats, counted: Mask, share: float) -> tuple[Floats, Floats]:
+    """Return the trimmed mean of each column's counted values, and each value's influence on it.
+
+    The influence is the winsorized value's distance from the winsorized mean, scaled as in Yuen's test.
+    """
+    count = counted.sum(axis=0)
+    cut = (share * count).astype(int)
+    ordered, columns = np.sort(np.where(counted, values, np.inf), axis=0), np.arange(values.shape[1])
+    ranks = np.arange(len(values))[:, None]
+    # Three or four values are too few to trim and still have an error. Their median is taken, with its greater error.
+    is_median = (cut == 0) & (count > 2) & (share > 0)
+    means = np.mean(ordered, axis=0, where=(ranks >= cut + is_median) & (ranks < count - cut - is_median))
+    winsorized = np.clip(values, ordered[cut, columns], ordered[count - cut - 1, columns])
+    distances = np.where(counted, winsorized - np.mean(winsorized, axis=0, where=counted), 0)
+    kept, pairs = count - 2 * cut, len(values)
+    scale = np.where(is_median, pi / 2, 1) * pairs * (pairs - 1) / (kept * np.maximum(1, kept - 1))
+    return means, distances * np.sqrt(scale)
+
+
+def _are_one_sided(residuals: Floats) -> bool:
+    """Return whether one variant had significantly more long slices than the other, by the sign test."""
+    if not len(residuals):
+        return False
+    deviation = _MAD_TO_DEVIATION * float(np.median(np.abs(residuals)))
+    counts = ([int(np.sum(side * residuals > size * deviation)) for side in (1, -1)] for size in _LONG_SLICES)
+    return any(sum(both) and 2 * bdtr(min(both), sum(both), 0.5) < _ONE_SIDED for both in counts)
