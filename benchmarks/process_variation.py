@@ -12,17 +12,15 @@ import numpy as np
 
 from tokenpace.metrics.table import METRICS
 from tokenpace.results.reading import read_run
-from tokenpace.stats.steps import paired_steps
+from tokenpace.stats.slices import paired_slices
 
 
 def half_ratios(file: Path) -> list[list[float]]:
     """For each round, the log of the speedup in the first half of its decoding, and in the second."""
     run, rounds = read_run(file), {}
     first, second = (run.stepped_trials(name, run.experiment.cases[0]) for name in run.experiment.names)
-    for one, other in zip(first, second, strict=True):
-        if not one.prefill_only:
-            times, calm, _ = paired_steps(METRICS["decode_tps"], one, other)
-            rounds.setdefault(one.round, []).append(times[calm])
+    for pair in paired_slices(METRICS["decode_tps"], first, second):
+        rounds.setdefault(pair.round, []).append(pair.times[pair.calm])
     halves = (np.array_split(np.concatenate(times), 2) for times in rounds.values())
     return [[np.log(half[:, 0].sum() / half[:, 1].sum()) for half in round] for round in halves]
 

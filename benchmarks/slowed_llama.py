@@ -1,10 +1,12 @@
 """A Llama whose decoding takes a known time longer. It is loaded as a model's own code.
 
-Every so many steps of a request (the config's `every`), it spins for `slowdown` times as long as a step takes.
+Every so many steps of a request (the config's `every`), it spins for `slowdown` times as long as a step takes. With
+`at_random`, it does so as often, but on steps that differ from trial to trial.
 """
 
 from collections import deque
 from functools import wraps
+from random import SystemRandom
 from statistics import median
 from time import thread_time
 from typing import Any
@@ -42,7 +44,8 @@ class SlowedLlama(LlamaForCausalLM):
         if options["input_ids"].shape[1] == 1:
             self._recent_steps.append(now() - self._step_began)
             self._steps += 1
-            if self._steps % self.config.every == 0:
+            place = SystemRandom().randrange(self.config.every) if self.config.at_random else self._steps
+            if place % self.config.every == 0:
                 until = thread_time() + self.config.slowdown * median(self._recent_steps)
                 while thread_time() < until:
                     pass

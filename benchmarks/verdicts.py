@@ -1,42 +1,45 @@
 """How sharp and how often right verdicts are: the real command, with default flags, on SmolLM2-135M.
 
 Targets:
-  twins    decode and prefill within ±1.5% in the median run, in 90 s; of 20 runs, at most 1 with any false verdict,
-           and `same` on decode in at least 16
-  even     decoding 3% slower at every step: found in 9 of 10, with the truth inside the interval
+  twins    decode within ±0.5%, or the floor's half-width if that is wider, in 60 s; of 20 runs, none with a false
+           verdict, and `same` on decode in at least 18. With --hog, within 1.5 times the floor's.
+  even     decoding 2% slower at every step: the truth inside the interval in 9 of 10, and a gate of 1% trips
   tenth    the same, with all of it on every tenth step
-  large    135M against 360M: steps and trials agree, and it is settled in 40 s
+  random   the same on a tenth of the steps, at random: the truth inside the interval in 9 of 10
+  servers  two launched servers under default `load`: one that is 6% slower trips a gate of 3%, and twins are `same`
+  plain    with --gguf, a plain run takes at most 1.5 times as long as llama-bench does over the same case
 """
 
 import argparse
 import json
 import multiprocessing
 import random
+import shlex
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import log
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 import tokenpace
-from tokenpace.metrics.formulas import total_s
-from tokenpace.metrics.values import log_speeds
 from tokenpace.results.reading import read_run
-from tokenpace.stats.intervals import Figure
-from tokenpace.stats.multiplicity import paired_alpha
-from tokenpace.stats.speedups import paired
+from tokenpace.stats.within_run import slowdown_by_slicing
 
-MODEL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASE = ["--dtype", "float32", "-p", "64", "-g", "16"]
 DECODE_STEPS = 15
-SLOWDOWN = 0.03
-RUNS = {"twins": 20, "even": 5, "tenth": 5, "large": 3}
+SLOWDOWN = 0.02
+RUNS = {"twins": 20, "even": 10, "tenth": 10, "random": 10}
+RUNS_A_FLOOR = 5
 LONGEST_HOG_SECONDS = 600
+HERE = Path(__file__).parent
 
 
 def hog(seed: int) -> None:
@@ -49,97 +52,123 @@ def hog(seed: int) -> None:
         time.sleep(bursts.uniform(0.5, 4))
 
 
-def slowed_model(folder: Path, every: int) -> Path:
+def slowed_model(folder: Path, every: int, at_random: bool) -> Path:
     """Make a folder with the real model's weights, and code that can slow it."""
-    source, target = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])), folder / "slowed"
+    source, target = Path(hf_hub_download(MODEL, "model.safetensors")).parent, folder / "slowed"
     target.mkdir()
     for file in source.iterdir():
         if file.name != "config.json":
             (target / file.name).symlink_to(file)
     own = {"auto_map": {"AutoModelForCausalLM": "slowed_llama.SlowedLlama"}, "slowdown": 0.0, "every": every}
+    own["at_random"] = at_random
     (target / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | own))
-    shutil.copy(Path(__file__).with_name("slowed_llama.py"), target)
+    shutil.copy(HERE / "slowed_llama.py", target)
     return target
 
 
 def arguments_for(scenario: str, scratch: Path) -> list[object]:
     if scenario == "twins":
         return [MODEL, "--vary", "env.COPY=1,2"]
-    if scenario == "large":
-        return ["--vary", f"model={MODEL},{LARGER}"]
-    every = 10 if scenario == "tenth" else 1
-    on_each = SLOWDOWN * DECODE_STEPS / (DECODE_STEPS // every)
-    return [slowed_model(scratch, every), "--trust-remote-code", "--vary", f"load.slowdown=0,{on_each:g}"]
+    every = 1 if scenario == "even" else 10
+    on_each = SLOWDOWN * (DECODE_STEPS if scenario == "tenth" else every)  # Only one of the steps is a tenth.
+    model = slowed_model(scratch, every, at_random=scenario == "random")
+    return [model, "--trust-remote-code", "--vary", f"load.slowdown=0,{on_each:g}", "--fail-if-slower", "1%"]
+
+
+@contextmanager
+def neighbour(seed: int, with_hog: bool) -> Iterator[None]:
+    process = multiprocessing.Process(target=hog, args=[seed], daemon=True)
+    if with_hog:
+        process.start()
+    yield
+    if with_hog:
+        process.terminate()
+
+
+def timed(*words: object) -> tuple[float, str]:
+    """Run a command, and return its seconds and its output. A gate's exit codes are no failure."""
+    start = time.perf_counter()
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
+    assert done.returncode in (0, 3, 4), done.stderr
+    return time.perf_counter() - start, done.stdout
+
+
+def command(*words: object) -> tuple[float, str]:
+    return timed(sys.executable, "-m", "tokenpace", *words)
 
 
 def measure(scenario: str, seed: int, with_hog: bool, flags: list[str], output: Path) -> None:
-    """Run the command once, and save its wall time beside its results file."""
+    """Run the command once, and save its wall time beside its results file. Now and then the floor follows it."""
     output.unlink(missing_ok=True)
-    neighbour = multiprocessing.Process(target=hog, args=[seed], daemon=True)
-    with TemporaryDirectory() as scratch:
-        words = ["run", *arguments_for(scenario, Path(scratch)), *CASE, "--seed", seed, "-o", output, *flags]
-        if with_hog:
-            neighbour.start()
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "tokenpace", *map(str, words)], capture_output=True, check=True)
-    output.with_suffix(".seconds").write_text(f"{time.perf_counter() - start:.1f}")
-    if with_hog:
-        neighbour.terminate()
+    with TemporaryDirectory() as scratch, neighbour(seed, with_hog):
+        seconds, _ = command(
+            "run", *arguments_for(scenario, Path(scratch)), *CASE, "--seed", seed, "-o", output, *flags
+        )
+        if scenario == "twins" and seed % RUNS_A_FLOOR == 0:
+            floor_seconds, half_width = timed(sys.executable, HERE / "floor.py", MODEL, 8, 4)
+            output.with_suffix(".floor").write_text(f"±{float(half_width):.2%} in {floor_seconds:.0f} s")
+    output.with_suffix(".seconds").write_text(f"{seconds:.1f}")
 
 
-def by_whole_trials(file: Path) -> Figure:
-    """The decode speedup that a run's whole trials give."""
+def slicing_cost(file: Path) -> float:
+    """Return how much longer a trial takes in time slices than whole."""
     run = read_run(file)
-    speeds = [log_speeds("decode_tps", run.trials(name, run.experiment.cases[0])) for name in run.experiment.names]
-    return paired(*speeds, paired_alpha(run.experiment)).overall.figure()
-
-
-def hand_over_ms(file: Path) -> float:
-    """How much longer a turn takes than the same work does in a whole trial."""
-    run = read_run(file)
-    trials = [one for one in run.all_trials(run.experiment.names[:1], run.experiment.cases[0]) if not one.prefill_only]
-    whole = median(total_s(trial) for trial in trials if not trial.turns)
-    return 1000 * median((total_s(trial) - whole) / len(trial.turns) for trial in trials if trial.turns)
-
-
-def interval(speedup: Figure) -> str:
-    return "{value:.3f} ({low:.3f}-{high:.3f})".format(**speedup) if speedup["low"] else f"{speedup['value']:.3f}"
+    return median(slowdown_by_slicing(run, run.experiment.names[0], run.experiment.cases[0]) or [0])
 
 
 def report(scenario: str, files: list[Path]) -> None:
-    runs = [{one["metric"]: one for one in tokenpace.read(file).comparisons} for file in files]
+    summaries = [tokenpace.read(file) for file in files]
+    runs = [{one["metric"]: one for one in summary.comparisons} for summary in summaries]
     seconds = [float(file.with_suffix(".seconds").read_text()) for file in files]
 
-    def reach(metric: str) -> str:
+    def half_width(metric: str) -> str:
         return f"±{median(log(run[metric]['speedup']['high'] / run[metric]['speedup']['low']) / 2 for run in runs):.2%}"
 
     print(f"{scenario}: {len(runs)} runs, a median of {median(seconds):.0f} s (at most {max(seconds):.0f})")
-    print("  median intervals:", ", ".join(f"{metric} {reach(metric)}" for metric in runs[0]))
+    print("  median intervals:", ", ".join(f"{metric} {half_width(metric)}" for metric in runs[0]))
     print(f"  judged by steps in {sum(run['decode_tps']['method'] == 'steps' for run in runs)}")
     decodes = [run["decode_tps"] for run in runs]
+    truth = 1 if scenario == "twins" else 1 / (1 + SLOWDOWN)
+    print(f"  the truth inside in {sum(one['speedup']['low'] <= truth <= one['speedup']['high'] for one in decodes)}")
     if scenario == "twins":
         false = sum(any(one["verdict"] in ("faster", "slower") for one in run.values()) for run in runs)
-        print(f"  a hand-over costs {median(map(hand_over_ms, files)):.1f} ms")
+        floors = [floor.read_text() for file in files if (floor := file.with_suffix(".floor")).exists()]
         print(f"  any false verdict in {false}; decode `same` in {sum(one['verdict'] == 'same' for one in decodes)}")
-    elif scenario == "large":
-        for file, one in zip(files, decodes, strict=True):
-            print(f"  decode: {interval(one['speedup'])}; by whole trials alone {interval(by_whole_trials(file))}")
+        print(f"  slices slow a trial by {median(map(slicing_cost, files)):.0%}; the floor: {', '.join(floors)}")
     else:
-        inside = [one["speedup"]["low"] <= 1 / (1 + SLOWDOWN) <= one["speedup"]["high"] for one in decodes]
-        found = [one["verdict"] == "slower" for one in decodes]
         estimate = median(1 / one["speedup"]["value"] - 1 for one in decodes)
-        print(f"  found in {sum(found)}; the truth inside in {sum(inside)}; the median estimate {estimate:.2%}")
+        print(
+            f"  the gate failed in {sum(one.exit_code == 3 for one in summaries)}; the median estimate {estimate:.2%}"
+        )
+
+
+def servers(scratch: Path) -> None:
+    for factor in (1.06, 1.0):
+        server = shlex.join([sys.executable, str(HERE / "paced_server.py"), "{port}"])
+        variants = [f'--variant=name={name} launch="{server} {n}"' for name, n in (("a", 1), ("b", factor))]
+        seconds, _ = command("load", *variants, "--fail-if-slower", "3%", "-o", file := scratch / f"{factor}.jsonl")
+        figures = tokenpace.read(file).to_dict()
+        print(f"servers, {factor}x as long: the gate {figures['gate']['outcome']} in {seconds:.0f} s")
+        print(f"  {figures['findings'][0]['text']}")
+
+
+def plain(gguf: Path, scratch: Path) -> None:
+    theirs, _ = timed("llama-bench", "-m", gguf)  # Both default to 512 tokens in and 128 out.
+    ours, _ = command("run", gguf, "-o", scratch / "plain.jsonl")
+    print(f"plain: {ours:.0f} s against llama-bench's {theirs:.0f} s, which is {ours / theirs:.2f} times as long")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS), help="these scenarios")
+    scenarios = [*RUNS, "servers", "plain"]
+    parser.add_argument("--only", nargs="+", choices=scenarios, default=scenarios, help="these scenarios")
     parser.add_argument("--runs", type=int, help="of each scenario")
     parser.add_argument("--hog", action="store_true", help="run beside a bursty CPU hog")
+    parser.add_argument("--gguf", type=Path, help="the model of the plain run")
     parser.add_argument("--keep", type=Path, help="a folder for the results files; runs found there are not repeated")
     options, flags = parser.parse_known_args()  # Any other flag, such as --cold-starts, goes to the command.
     with TemporaryDirectory() as scratch:
-        for scenario in options.only:
+        for scenario in (one for one in options.only if one in RUNS):
             name = "-".join([scenario, "hog" if options.hog else "idle", *(flag.strip("-") for flag in flags)])
             seeds = range(options.runs or RUNS[scenario])
             files = [Path(options.keep or scratch, f"{name}-{seed}.jsonl") for seed in seeds]
@@ -147,6 +176,10 @@ def main() -> None:
                 if not file.with_suffix(".seconds").exists():
                     measure(scenario, seed, options.hog, flags, file)
             report(scenario, files)
+        if "servers" in options.only:
+            servers(Path(scratch))
+        if "plain" in options.only and options.gguf:
+            plain(options.gguf, Path(scratch))
 
 
 if __name__ == "__main__":
