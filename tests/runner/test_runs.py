@@ -44,7 +44,8 @@ def test_variants_take_turns_in_their_own_processes():
 
 def test_trials_stop_on_precision_or_on_time():
     assert scripted(num_trials=None).rows[0]["trials"] == 6
-    assert [row["trials"] for row in scripted(num_trials=None, vary="token_s=0.01,0.02").rows] == [60, 60]
+    # Five rounds end at ten precise pairs each, and the sixth has shown enough with its first.
+    assert [row["trials"] for row in scripted(num_trials=None, vary="token_s=0.01,0.02").rows] == [51, 51]
     noisy = scripted({"jitter": 0.5, "sleep": 0.1}, num_trials=None, max_time=0.5)
     assert 2 <= noisy.rows[0]["trials"] <= 5
     assert "wider than ±2%" in warning(noisy, "noisy")
