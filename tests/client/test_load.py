@@ -22,7 +22,8 @@ import tokenpace
 from tokenpace import InputError, environment
 from tokenpace.engines.server.engine import ServerEngine
 from tokenpace.engines.stopwatch import Stopwatch
-from tokenpace.records import Case, Conversation, Job, Request, Trace, Trial
+from tokenpace.policies import together
+from tokenpace.records import Case, Conversation, Job, Loaded, Request, Trace, Trial, WorkerStart
 from tokenpace.results.reading import read_run
 from tokenpace.workloads.traffic import arrivals
 
@@ -513,6 +514,36 @@ def test_launched_servers_get_paired_verdicts_and_are_stopped():
     verdicts = {one["metric"]: one["verdict"] for one in summary.comparisons}
     assert verdicts["ttft_ms"] == "faster" and "tpot_ms" in verdicts
     assert all(map(is_gone, launched()))
+
+
+def test_launched_servers_alternate_request_by_request_and_are_restarted():
+    variants = [{"name": name, "launch": launch(0.05)} for name in "ab"]
+    summary = load(variant=variants, requests=None, num_trials=None, rounds=4, max_time=2, precision="0.0001%")
+    run = read_run(summary.path)
+    trials = run.trials("b", run.experiment.cases[0])
+    assert {len(trial.traces) for trial in trials} == {1} and len({trial.round for trial in trials}) > 1
+    assert all(value(row, "steady_tps") for row in summary.rows) and not warning(summary, "not_steady")
+
+
+@pytest.mark.parametrize(
+    ("setting", "restart_s", "count"), [("launch", 1, 6), ("launch", 12, 5), ("launch", 40, 1), ("url", 1, 1)]
+)
+def test_launched_servers_get_as_many_rounds_as_the_time_allows(setting, restart_s, count):
+    loaded = [Loaded({}, variant=name, start=WorkerStart(restart_s)) for name in "ab"]
+    run = made_run([Case(8, 4, concurrency=1)], loaded, names="ab", command="load")
+    for variant in run.experiment.variants:
+        variant.settings[setting] = "somewhere"
+    assert len(together.rounds(run)) == count
+
+
+def test_servers_named_by_url_get_no_allowance_for_other_processes():
+    case = Case(8, 2, concurrency=1)
+    ticks = ([0.1 + index / 1e5 * (name == "b"), 0.2] for index in range(12) for name in "ab")
+    trials = [Trial("ab"[n % 2], case, [Trace(0, own, 8, 2)], index=n // 2) for n, own in enumerate(ticks)]
+    run = made_run([case], trials, names="ab", command="load")
+    for variant in run.experiment.variants:
+        variant.settings["url"] = variant.name
+    assert {one["verdict"] for one in figures_of(run)["comparisons"] if one["metric"] == "ttft_ms"} == {"same"}
 
 
 def test_a_launched_server_that_dies_shows_its_last_words_and_is_launched_again():

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import is_gone, json_lines, scripted, value, warning
+from helpers import is_gone, json_lines, made_run, scripted, value, warning
 
 import tokenpace
-from tokenpace import InputError
+from tokenpace import InputError, policies
+from tokenpace.records import Case, Trace, Trial
 
 
 def test_known_timings_come_out():
@@ -49,6 +50,18 @@ def test_trials_stop_on_precision_or_on_time():
     noisy = scripted({"jitter": 0.5, "sleep": 0.1}, num_trials=None, max_time=0.5)
     assert 2 <= noisy.rows[0]["trials"] <= 5
     assert "wider than ±2%" in warning(noisy, "noisy")
+
+
+def test_a_plain_run_ends_after_five_trials_unless_it_is_asked_for_a_precision():
+    def trials(**budget):
+        case = Case(8, 2, 1)
+        run = made_run([case], **budget)
+        while step := policies.next_step(run):
+            seconds = 1 + step.index % 3
+            run.add(Trial("a", case, [Trace(0, [seconds, 2 * seconds], 8, 2)], index=step.index, cost_s=2))
+        return len(run.trials("a", case))
+
+    assert (trials(), trials(precision=0.02), trials(max_time=100)) == (5, 30, 50)
 
 
 def test_time_for_one_trial_gives_no_interval_and_says_so():

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from tokenpace.metrics.formulas import Floats
+from tokenpace.metrics.formulas import Floats, arrivals, completed, latency
 from tokenpace.metrics.overload import Backlog, backlog
 from tokenpace.metrics.timeline import Timeline, timeline
 from tokenpace.records import Trial
@@ -68,6 +68,10 @@ def steady_state(trials: Sequence[Trial], think_time: float = 0) -> Steady | Non
 
 
 def _trial_rates(trial: Trial, is_row_overloaded: bool, think_time: float) -> _TrialRates:
+    if trial.case.concurrency == len(arrivals(trial)) == 1 and not trial.partial and (requests := completed(trial)):
+        # A lone user has no ramp-up and no drain, so one request or conversation is steady already.
+        seconds = float((latency(requests) + think_time).sum())
+        return _TrialRates([float(requests.generated_tokens.sum()) / seconds], [len(requests) / seconds])
     queue, line = _backlog(trial), timeline(trial)
     if not line:
         return _TrialRates([], [])
@@ -126,8 +130,8 @@ def _closed_loop(line: Timeline, users: int, think_time: float) -> list[float]:
     Counting tokens as they came would depend on where the window cuts the waves in which such requests often move,
     and would favour short answers, since long ones take a while to gather in the streams that they go on to hold.
     """
-    if len(line.visit_ends) <= users:  # A lone user has no ramp-up and no drain, so one request is steady already.
-        return [float(line.tokens.sum() / (line.ends - line.starts + think_time).sum())] if users == 1 else []
+    if len(line.visit_ends) <= users:
+        return []
     typical = float(np.median(line.ends - line.starts)) + think_time
     begin, end = float(np.sort(line.visit_ends)[users - 1]), line.drain + think_time - typical
     counted = np.flatnonzero((line.starts >= line.visit_starts[users]) & (line.starts <= end))

@@ -72,6 +72,6 @@ def round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round) -
 
 
 def is_a_quick_look(run: Run) -> bool:
-    """Return whether this is a run of one variant for which the user has named no precision and no longer time."""
+    """Return whether this is a run of one variant for which the user has named no precision and no time."""
     is_plain = run.experiment.command == "run" and len(run.experiment.variants) == 1
-    return is_plain and run.budget.precision is None and run.budget.max_time <= DEFAULT_MAX_TIME
+    return is_plain and run.budget.precision is None and run.budget.max_time == DEFAULT_MAX_TIME
