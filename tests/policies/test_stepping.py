@@ -115,6 +115,11 @@ def test_a_cost_on_random_steps_is_not_trimmed_away():
     assert sum(holds(one, 1 / 1.03) for one in found) >= 18
 
 
+def test_a_small_cost_among_the_machine_s_stalls_stays_inside_the_interval():
+    runs = (simulate(seed, at_random(0.02, seed), stalls=0.01, precision=0.001) for seed in range(20))
+    assert sum(holds(by_metric(run)["decode_tps"], 1 / 1.02) for run in runs) >= 18
+
+
 def test_stalls_that_the_kernel_does_not_report_hardly_widen_the_interval():
     def widths(stalls):
         found = [by_metric(simulate(seed, stalls=stalls, precision=1e-4))["decode_tps"] for seed in range(6)]

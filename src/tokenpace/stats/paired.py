@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy.special import bdtr
 
 from tokenpace.metrics.formulas import Floats
-from tokenpace.stats.intervals import Estimate, student_reach
+from tokenpace.stats.intervals import ALPHA, Estimate, student, student_reach
 from tokenpace.stats.slices import Mask, PairedSlices
 
 _TRIMMED = 0.2  # of the values at a position, from each end
@@ -39,6 +39,7 @@ class PairedEstimate:
     parts: Floats  # A row for each pair adds up to its value. Each column is the share of one block of positions.
     labels: NDArray[np.intp]  # each pair's round
     kept_share: float  # of the pairs, those that are not trimmed away
+    trimmed_away: float  # how far the plain ratio of totals lies from the estimate, if that is more than chance
 
     @cached_property
     def values(self) -> Floats:
@@ -64,7 +65,7 @@ class PairedEstimate:
         blocks = float(variances.sum() ** 2 / (variances**2).sum()) if variances.any() else 1
         freedom = blocks * max(1, self.kept_share * len(values) - 1)
         half_width = self._error_over_trials() * student_reach(1 + freedom, alpha)
-        return Estimate(float(values.mean()), (half_width, half_width))
+        return self._interval(half_width)
 
     def over_rounds(self, alpha: float) -> Estimate:
         """Return the interval from the scatter of the rounds, which holds the differences between processes too."""
@@ -76,7 +77,7 @@ class PairedEstimate:
         # A few rounds can agree by luck, but they are never surer than their trials allow.
         rounds = max(2.0, min(self.rounds, self.kept_share * len(values)))
         half_width = max(error, self._error_over_trials()) * student_reach(rounds, alpha)
-        return Estimate(float(values.mean()), (half_width, half_width))
+        return self._interval(half_width)
 
     def variances(self) -> tuple[float, float] | None:
         """Return the variance of a pair within its round and that between rounds, if rounds had several pairs."""
@@ -86,6 +87,11 @@ class PairedEstimate:
         within = sum(float(one.var()) * len(one) for one in self.by_round) / (pairs - count)
         of_means = float(np.var([one.mean() for one in self.by_round], ddof=1))
         return within, max(0.0, of_means - within * float(np.mean([1 / len(one) for one in self.by_round])))
+
+    def _interval(self, half_width: float) -> Estimate:
+        """Return an interval that holds the truth whether what was trimmed away was a real cost or not."""
+        below, above = half_width - min(0.0, self.trimmed_away), half_width + max(0.0, self.trimmed_away)
+        return Estimate(float(self.values.mean()), (below, above))
 
     def _error_over_trials(self) -> float:
         return sqrt(self.parts.var(axis=0, ddof=1).sum() / len(self.parts))
@@ -102,7 +108,17 @@ def estimate(pairs: Sequence[PairedSlices]) -> PairedEstimate:
     labels = np.array([pair.round for group in alike.values() for pair in group])
     # Trimming costs degrees of freedom only where a trial is one value. Over many positions it drops different trials.
     dropped = 2 * int(_TRIMMED * len(alike.get(1, ()))) if is_trimmed else 0
-    return PairedEstimate(parts, labels, 1 - dropped / len(pairs))
+    sliced = [group for group in groups if is_trimmed and group.baseline.shape[1] > 1]
+    gaps = np.concatenate([[], *((group.totals() - group.trimmed()).sum(axis=1) for group in sliced)])
+    return PairedEstimate(parts, labels, 1 - dropped / len(pairs), _mean_unless_chance(gaps))
+
+
+def _mean_unless_chance(values: Floats) -> float:
+    """Return the mean if Student's test tells it from zero, and else zero."""
+    if len(values) < 2:
+        return 0.0
+    low, high = student(values.tolist(), ALPHA)
+    return 0.0 if low <= 0 <= high else float(values.mean())
 
 
 @dataclass(frozen=True)
