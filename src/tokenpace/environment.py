@@ -1,5 +1,6 @@
 """The machine that a run is made on."""
 
+import os
 import platform
 import re
 import subprocess
@@ -35,6 +36,12 @@ def describe() -> dict[str, Any]:
         "driver": gpus[0][2] if gpus else None,
         "load_average": round(psutil.getloadavg()[0], 2),
     }
+
+
+def cache_folder() -> Path:
+    """Return the folder that keeps what has been measured of this machine."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenpace")
+    return Path(os.environ.get("TOKENPACE_CACHE") or usual).expanduser()
 
 
 def git_commit() -> str | None:

@@ -97,6 +97,4 @@ def _cache_file(device: str, settings: Settings) -> Path:
     machine = environment.describe()
     facts = [device, settings, version("torch"), os.environ.get("CUDA_VISIBLE_DEVICES"), environment.cpu_quota()]
     facts += [machine[key] for key in ("cpu", "cores", "memory_bytes", "gpus", "driver")]
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenpace")
-    folder = Path(os.environ.get("TOKENPACE_CACHE") or usual).expanduser()
-    return folder / f"limits-{blake2b(json.dumps(facts).encode(), digest_size=8).hexdigest()}.json"
+    return environment.cache_folder() / f"limits-{blake2b(json.dumps(facts).encode(), digest_size=8).hexdigest()}.json"

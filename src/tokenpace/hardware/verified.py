@@ -44,6 +44,4 @@ def _file(settings: Settings, libraries: dict[str, str]) -> Path:
     facts = [settings.get("engine"), settings["device"], os.environ.get("CUDA_VISIBLE_DEVICES")]
     facts += [libraries.get(name) for name in _LIBRARIES]
     facts += [machine[key] for key in ("tokenpace", "os", "cpu", "cores", "memory_bytes", "gpus", "driver")]
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenpace")
-    folder = Path(os.environ.get("TOKENPACE_CACHE") or usual).expanduser()
-    return folder / f"slices-{blake2b(json.dumps(facts).encode(), digest_size=8).hexdigest()}"
+    return environment.cache_folder() / f"slices-{blake2b(json.dumps(facts).encode(), digest_size=8).hexdigest()}"

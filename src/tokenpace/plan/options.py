@@ -144,7 +144,7 @@ class Plan(Gate):
     tokenizer: Annotated[Any, Setting(SETTINGS, "NAME", "A tokenizer other than the model's.")] = None
 
     num_trials: Annotated[Size | None, Flag(
-        METHOD, "N", "Trials a case. Default: until --precision or --max-time is reached.", ("-n",))] = None
+        METHOD, "N", "Trials a case. Default: until --precision or --max-time; a plain run, about 5.", ("-n",))] = None
     precision: Annotated[Fraction | None, Flag(
         METHOD, "PERCENT", "Stop a case once its intervals are this tight. Default: 2%, or 1% for a speedup.")] = None
     max_time: Annotated[PositiveSeconds, Flag(

@@ -27,7 +27,7 @@ def _next_of_case(run: Run, variants: Sequence[str], case: Case, round: Round) -
     if step := _interrupted_step(run, variants, case, round):
         return step
     whole = min(len(run.trials(name, case)) for name in variants)
-    if not (run.budget.num_trials or any(unsettled_metrics(run, variants, case))):
+    if len(variants) > 1 and not (run.budget.num_trials or any(unsettled_metrics(run, variants, case))):
         has_time = seconds_spent(run, variants, case) < run.budget.max_time
         return step_for(run, variants, case, round) if has_time and whole < stepping.LEAST_WHOLE_TRIALS else None
     if turns := stepping.turn_plan(run, variants, case, round):

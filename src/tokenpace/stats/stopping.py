@@ -37,9 +37,9 @@ def unsettled_metrics(run: Run, variants: Sequence[str], case: Case, by_these_pr
     With `by_these_processes`, it leaves out the doubt that only restarting the workers could remove.
     """
     first, *others = variants
-    for other in others or [first]:
+    for other in others:
         has_speedup = False
-        for name, speedup in each_speedup(run, first, other, case) if others else ():
+        for name, speedup in each_speedup(run, first, other, case):
             has_speedup = True
             if not _is_settled(run, speedup, by_these_processes):
                 yield name
