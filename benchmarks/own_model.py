@@ -1,7 +1,7 @@
 """A model object against the same model in a worker, and against copies of itself.
 
 Target: the object reads within 3% of the worker. The two take whole trials in turn, so the trials are short and many.
-The copies show how much identical objects differ, which is behind `OBJECT_DEVIATION` in stats/within_run.py.
+The copies show how much identical objects differ, which no interval of theirs covers.
 """
 
 import argparse

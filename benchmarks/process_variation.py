@@ -1,7 +1,6 @@
 """How much identical workers differ in speed, and how much of that a restart fails to renew.
 
 It reads the results files of twins that `verdicts.py --only twins --keep FOLDER` leaves, with or without --cold-starts.
-The second figure is behind `FORK_SERVER_DEVIATION` in stats/within_run.py.
 """
 
 import argparse

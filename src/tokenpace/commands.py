@@ -23,7 +23,9 @@ COMMANDS: dict[CommandName, Command] = {
     "run": _RUN,
     "profile": replace(_RUN, restarts_workers=False),
     "tune": _RUN,
-    "tokenize": Command("tokenpace.engines.tokenizer", "tokenpace.workloads.batches", "tokenize_tps", "id"),
+    "tokenize": Command(
+        "tokenpace.engines.tokenizer", "tokenpace.workloads.batches", "tokenize_tps", "id", restarts_workers=True
+    ),
     "load": Command(
         "tokenpace.engines.server", "tokenpace.workloads.traffic", "output_tps", "word", measures_a_server=True
     ),

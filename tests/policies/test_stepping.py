@@ -152,10 +152,10 @@ def test_leaving_out_disturbed_turns_does_not_hide_a_cost_on_every_tenth_step():
     assert np.mean([one["speedup"]["value"] for one in found]) == pytest.approx(1 / 1.03, abs=0.004)
 
 
-def test_a_large_difference_is_settled_in_a_few_trials():
+def test_a_large_difference_is_settled_in_the_fewest_rounds_that_show_how_processes_vary():
     run = simulate(0, even(2))
-    full = [trial for trial in run.all_trials("B", run.experiment.cases[0]) if not trial.prefill_only]
-    assert len(full) <= 5 and holds(by_metric(run)["decode_tps"], 1 / 3)
+    full = [trial for trial in run.stepped_trials("B", run.experiment.cases[0]) if not trial.prefill_only]
+    assert [trial.round for trial in full] == [0, 1, 2, 3] and holds(by_metric(run)["decode_tps"], 1 / 3)
     assert len(run.trials("B", run.experiment.cases[0])) == 3
 
 

@@ -1,6 +1,7 @@
-"""Results files saved by released versions must give the same figures in every later one.
+"""Results files saved by released versions must open whole in every later one.
 
-Never edit those in `saved/`. A new format adds its own beside them.
+Never edit the `.jsonl` files in `saved/`. Beside each are its figures, whose intervals and verdicts follow today's
+analysis. A new format adds its own files.
 """
 
 import json

@@ -36,7 +36,7 @@ def test_prompts_are_fresh_seeded_and_shared_between_variants():
 
 
 def test_variants_take_turns_in_their_own_processes():
-    scripted({"log": "log"}, vary="model=A,B", num_trials=8, warmup=0)
+    scripted({"log": "log"}, vary="model=A,B", num_trials=8, rounds=1, warmup=0)
     jobs = json_lines("log")
     order = "".join(job["model"] for job in jobs)
     assert {order[start : start + 4] for start in range(0, 16, 4)} <= {"ABBA", "BAAB"}
@@ -45,8 +45,8 @@ def test_variants_take_turns_in_their_own_processes():
 
 def test_trials_stop_on_precision_or_on_time():
     assert scripted(num_trials=None).rows[0]["trials"] == 6
-    # Five rounds end at ten precise pairs each, and the sixth has shown enough with its first.
-    assert [row["trials"] for row in scripted(num_trials=None, vary="token_s=0.01,0.02").rows] == [51, 51]
+    # Six rounds end at four precise pairs each.
+    assert [row["trials"] for row in scripted(num_trials=None, vary="token_s=0.01,0.02").rows] == [24, 24]
     noisy = scripted({"jitter": 0.5, "sleep": 0.1}, num_trials=None, max_time=0.5)
     assert 2 <= noisy.rows[0]["trials"] <= 5
     assert "wider than ±2%" in warning(noisy, "noisy")
@@ -172,7 +172,7 @@ def test_a_comparison_restarts_its_workers_unless_trials_are_few_or_long():
         scripted({"log": log, "sleep": sleep}, vary="model=A,B", warmup=0, **options)
         return len({job["pid"] for job in json_lines(log)})
 
-    assert (workers("a", num_trials=None), workers("b", num_trials=18), workers("c", num_trials=17)) == (12, 12, 2)
+    assert (workers("a", num_trials=None), workers("b", num_trials=6), workers("c", num_trials=5)) == (12, 12, 2)
     assert workers("d", sleep=0.1, num_trials=None, max_time=0.3) == 2
 
 

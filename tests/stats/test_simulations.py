@@ -8,10 +8,9 @@ from helpers import figures_of, made_run
 
 from tokenpace import policies
 from tokenpace.policies.step import balanced
-from tokenpace.policies.together import COMPARING_ROUNDS
 from tokenpace.records import Case, End, Loaded, Trace, Trial
 from tokenpace.stats.intervals import figure
-from tokenpace.stats.speedups import PROCESS_DEVIATION
+from tokenpace.stats.speedups import USUAL_ROUNDS
 from tokenpace.stats.within_run import speedups
 from tokenpace.summary import across
 from tokenpace.summary.comparisons import VariantResults, add_comparisons
@@ -42,7 +41,7 @@ NOISES = {
 }
 
 
-def simulate(seed, noise, slowdown=0.0, process=PROCESS_DEVIATION, rounds=1, cases=1, most=40, names=("A", "B")):
+def simulate(seed, noise, slowdown=0.0, process=0.017, rounds=None, cases=1, most=40, names=("A", "B")):
     """Follows the real policy on a made-up machine, where --max-time allows `most` trials a row."""
     random = np.random.default_rng(seed)
     sizes = [Case(8, 3, batch) for batch in range(1, cases + 1)]
@@ -73,7 +72,7 @@ def comparisons_of(run):
     return analysis.figures["comparisons"]
 
 
-@pytest.mark.parametrize("options", [{"cases": 2}, {"slowdown": 0.05, "rounds": COMPARING_ROUNDS}], ids=str)
+@pytest.mark.parametrize("options", [{"cases": 2}, {"slowdown": 0.05, "rounds": USUAL_ROUNDS}], ids=str)
 def test_the_comparisons_that_are_simulated_are_those_of_the_whole_summary(options):
     run = simulate(0, "bursts", **options)
     assert comparisons_of(run) == figures_of(run)["comparisons"] != []
@@ -99,17 +98,17 @@ def test_all_of_a_runs_intervals_cover_the_truth_together(noise):
     assert missed <= 0.05 * RUNS
 
 
-def test_rounds_allow_for_far_more_process_variation_than_is_assumed():
+def test_rounds_allow_for_a_large_variation_between_processes():
     def alarms(rounds):
         runs = (simulate(seed, "calm", process=0.06, rounds=rounds, most=18) for seed in range(RUNS))
         return sum(accuses(comparisons_of(run)) for run in runs)
 
-    assert alarms(COMPARING_ROUNDS) <= 0.05 * RUNS < alarms(1)
+    assert alarms(USUAL_ROUNDS) <= 0.05 * RUNS < alarms(1)
 
 
 @pytest.mark.parametrize("noise", ["calm", "drift", "heavy tails"])
 def test_a_slowdown_of_five_percent_is_found(noise):
-    runs = (simulate(seed, noise, 0.05, process=0.01, rounds=COMPARING_ROUNDS, most=120) for seed in range(50))
+    runs = (simulate(seed, noise, 0.05, process=0.01, rounds=USUAL_ROUNDS, most=120) for seed in range(50))
     verdicts = [comparisons_of(run)[1]["verdict"] for run in runs]
     assert verdicts.count("slower") >= 45
 
@@ -117,7 +116,7 @@ def test_a_slowdown_of_five_percent_is_found(noise):
 @pytest.mark.parametrize("noise", NOISES)
 def test_two_runs_that_drifted_apart_by_chance_are_not_told_apart(noise):
     def verdicts(seed):
-        runs = {str(n): simulate([seed, n], noise, process=0.02, most=10, names=("A",)) for n in range(2)}
+        runs = {str(n): simulate([seed, n], noise, process=0.02, rounds=1, most=10, names=("A",)) for n in range(2)}
         return across.compare(runs, COMPARE).figures["comparisons"]
 
     assert sum(accuses(verdicts(seed)) for seed in range(RUNS)) <= 0.05 * RUNS
@@ -169,3 +168,21 @@ def test_each_variant_goes_first_equally_often():
     orders = [balanced("ABC", "seed", turn) for turn in range(20)]
     assert {sum(order.index(name) for order in orders) for name in "ABC"} == {20}
     assert len(set(map(tuple, orders))) > 2
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_one_round_covers_the_truth_of_its_own_processes(noise):
+    runs = (simulate(seed, noise, 0.25, process=0, rounds=1) for seed in range(RUNS))
+    assert sum(misses(comparisons_of(run), 0.8) for run in runs) <= 0.05 * RUNS
+
+
+@pytest.mark.parametrize(("rounds", "is_said"), [(1, True), (None, False)])
+def test_a_run_says_if_it_could_not_measure_the_variation_between_processes(rounds, is_said):
+    warnings = figures_of(simulate(0, "calm", rounds=rounds))["warnings"]
+    assert ("process_variation" in [one["code"] for one in warnings]) == is_said
+
+
+@pytest.mark.parametrize(("centre", "verdict"), [(0.025, "unclear"), (0.04, "faster")])
+def test_without_rounds_a_verdict_needs_its_whole_interval_outside_the_margin(centre, verdict):
+    speedup = paired(centre + np.tile([-0.008, 0.008], 5))
+    assert speedup.overall.figure()["low"] > 1 and speedup.verdict(0.02) == verdict

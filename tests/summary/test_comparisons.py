@@ -24,10 +24,13 @@ def test_verdicts_and_their_sentence():
     assert verdicts(summary) == {"prefill_tps": "faster", "decode_tps": "slower", "output_tps": "faster"}
     assert [one["speedup"]["value"] for one in summary.comparisons] == pytest.approx([4, 0.5, 1.04 / 0.33], rel=0.01)
     text = summary.to_dict()["findings"][0]["text"]
-    assert (
-        text.startswith("new against old: prefill 4.0x as fast (")
-        and "), slower; output" in text.split("decode 0.50x")[1]
-    )
+    printed = re.findall(r"(\w+) ([\d.]+)x as fast \([\d.-]+\), (\w+)", text)
+    assert [(name, verdict) for name, _, verdict in printed] == [
+        ("prefill", "faster"),
+        ("decode", "slower"),
+        ("output", "faster"),
+    ]
+    assert [float(ratio) for _, ratio, _ in printed] == pytest.approx([4, 0.5, 1.04 / 0.33], rel=0.01)
 
 
 def test_identical_variants_are_the_same():
@@ -94,7 +97,7 @@ def test_a_report_of_several_files_keeps_each_files_gate(baseline):
         scripted(variant=["name=old", variant], num_trials=8, fail_if_slower="10%", output=f"{name}.jsonl")
     summary = tokenpace.read("plain.jsonl", "fine.jsonl", "slow.jsonl", baseline=baseline)
     (reason,) = summary.to_dict()["gate"]["reasons"]
-    assert reason.startswith("slow: new against old: prefill 0.50x") and summary.exit_code == 3
+    assert reason.startswith("slow: new against old: prefill 0.500x") and summary.exit_code == 3
     assert all("The gate tripped" in summary.render(format) for format in ("table", "markdown", "html"))
     assert tokenpace.read("plain.jsonl", "fine.jsonl", baseline=baseline).to_dict()["gate"]["passed"]
 

@@ -117,7 +117,8 @@ def test_variants_loaded_one_at_a_time_need_several_rounds_for_a_verdict():
 
 
 def test_another_baseline_turns_the_difference_round():
-    found = differences(summarize(profile_run({"a": STEP, "b": EAGER}), baseline="b").figures)["attention"]
+    run = profile_run({"a": STEP, "b": EAGER}, noise=1e-8)
+    found = differences(summarize(run, baseline="b").figures)["attention"]
     assert (found["variant"], found["verdict"], found["ms"]["value"]) == ("a", "faster", pytest.approx(-10))
 
 

@@ -22,7 +22,7 @@ def made(lengths=(100, 100), parts_at=None, settings=None, kl=None, **options):
     for name, length, step in zip("ab", lengths, (0.02, 0.01), strict=True):
         output = [name if parts_at and place >= parts_at - 1 else "" for place in range(length)]
         for index in range(12):
-            ticks = [step * (1 + index / 1000) * (10 + place) for place in range(length)]
+            ticks = [(step + index / 100_000) * (10 + place) for place in range(length)]
             trace = Trace(0, ticks, 50, length, fingerprint=fingerprint([index], output))
             records.append(Trial(name, CASE, [trace], index=index))
     if kl is not None:

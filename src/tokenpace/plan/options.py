@@ -146,7 +146,7 @@ class Plan(Gate):
     num_trials: Annotated[Size | None, Flag(
         METHOD, "N", "Trials a case. Default: until --precision or --max-time; a plain run, about 5.", ("-n",))] = None
     precision: Annotated[Fraction | None, Flag(
-        METHOD, "PERCENT", "Stop a case once its intervals are this tight. Default: 2%, or 1% for a speedup.")] = None
+        METHOD, "PERCENT", "Stop a case once its intervals are this tight. Default: 2%; 0.5-1% for a speedup.")] = None
     max_time: Annotated[PositiveSeconds, Flag(
         METHOD, "SECONDS", "Stop a case after this much time in trials.")] = DEFAULT_MAX_TIME
     warmup: Annotated[int, Field(ge=0), Flag(METHOD, "N", "Untimed batches before each case.")] = 1

@@ -6,7 +6,7 @@ from math import ceil
 from tokenpace.policies.step import Round
 from tokenpace.records import Case, Run, Trial
 from tokenpace.records.experiment import DEFAULT_MAX_TIME
-from tokenpace.stats.stopping import row_is_precise, unsettled_metrics
+from tokenpace.stats.stopping import LEAST_PAIRS_A_ROUND, row_is_precise, unsettled_metrics
 
 # A few trials can agree by luck, and stopping on that luck would make intervals too narrow.
 LEAST_TRIALS = 6
@@ -65,7 +65,9 @@ def round_is_done(run: Run, variants: Sequence[str], case: Case, round: Round) -
     if count >= MOST_TRIALS / round.total or (is_balanced and seconds_spent(run, variants, case, round) >= share):
         return True
     if len(variants) > 1:
-        return count >= LEAST_PAIRS and is_balanced and not any(unsettled_metrics(run, variants, case, True))
+        as_in_first = sum(trial.round == rows[0][0].round for trial in rows[0]) if count else 0
+        least = LEAST_PAIRS if round.total == 1 else max(LEAST_PAIRS_A_ROUND, as_in_first)
+        return count >= least and is_balanced and not any(unsettled_metrics(run, variants, case, True))
     if is_a_quick_look(run) and count >= _QUICK_TRIALS and seconds_spent(run, variants, case, round) >= _QUICK_SECONDS:
         return True
     return count >= LEAST_TRIALS and row_is_precise(run, variants[0], case)

@@ -26,10 +26,10 @@ from tokenpace.stats.within_run import steps_disagree
 
 LEAST_WHOLE_TRIALS = 3  # for a row's interval
 _FEWEST_ROUNDS = 10  # With fewer, Student's interval widens by more than longer rounds gain.
-_MOST_SLOWDOWN = 0.5
-_LEAST_TURNS = 4  # a trial of fewer is a short turn already
+_MOST_SLOWDOWN, _AIMED_SLOWDOWN = 0.5, 0.1  # by hand-overs, as shares of a whole trial's time
+_LEAST_TURNS = 6  # a trial of fewer is a short turn already
 # Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
-_TURN, _LONG_TURN, _UNPROVEN_TURN = 0.007, 0.1, 0.25
+_TURN, _LONG_TURN, _UNPROVEN_TURN = 0.005, 0.1, 0.25
 _FAR_APART, _LATEST_TRIALS = 1.3, 3
 _MOST_UNEQUAL_TURNS = 1.5
 
@@ -48,8 +48,7 @@ def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> Tu
     if not all(map(completed, trials)):
         return None
     seconds = max(_turn_seconds(run.loaded[name]) for name in variants)
-    if _are_hand_overs_costly(run, variants, case):
-        seconds = max(seconds, _LONG_TURN)
+    seconds = max(seconds, min(_affordable_seconds(run, name, case) for name in variants))
     # With few rounds, the differences between processes outweigh what steps would gain.
     has_many_turns = min(total_s(trial) or 0 for trial in trials) >= _LEAST_TURNS * seconds
     is_worth_it = has_many_turns and round.total >= ROUNDS_THAT_TELL
@@ -127,17 +126,16 @@ def _turn_seconds(loaded: Loaded) -> float:
     return _TURN if loaded.pausing == "fair" else _UNPROVEN_TURN
 
 
-def _are_hand_overs_costly(run: Run, variants: Sequence[str], case: Case) -> bool:
-    """Return whether the first stepped trial took far longer than any whole one.
+def _affordable_seconds(run: Run, variant: str, case: Case) -> float:
+    """Return how long a slice must be to outweigh its hand-over, or 0 if the first sliced trial showed little cost.
 
     A model that fits in the CPU's cache loses it at each hand-over. No machine's description of itself can tell that.
     """
-
-    def is_costly(name: str) -> bool:
-        first, whole = values("total_s", run.stepped_trials(name, case)[:1]), values("total_s", run.trials(name, case))
-        return bool(first and whole) and first[0] > (1 + _MOST_SLOWDOWN) * max(whole)
-
-    return all(map(is_costly, variants))
+    first = run.stepped_trials(variant, case)[:1]
+    sliced, whole = values("total_s", first), values("total_s", run.trials(variant, case))
+    if not (sliced and whole) or sliced[0] <= (1 + _MOST_SLOWDOWN) * max(whole):
+        return 0.0
+    return (sliced[0] - max(whole)) / len(first[0].turns or [None]) / _AIMED_SLOWDOWN
 
 
 def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns: TurnPlan) -> Step | None:
@@ -160,13 +158,15 @@ def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns
         step = replace(step, prefill_only=True)
     # A round opens with a stepped trial, so that its whole one meets workers that have done the full work before.
     if not any(trial.round == round.label for trial in stepped):
-        least = restart_seconds(run) / len(run.experiment.cases) + full[-1].cost_s * len(variants) if full else 0
+        least = run.restart_seconds / len(run.experiment.cases) + full[-1].cost_s * len(variants) if full else 0
         return None if len(full) >= ROUNDS_THAT_TELL and seconds_left < least else step
-    if whole < min(len(full), LEAST_WHOLE_TRIALS, round.number + 1):
+    is_last = round.number + 1 == round.total
+    if whole < (LEAST_WHOLE_TRIALS if is_last else min(LEAST_WHOLE_TRIALS, round.number + 1)):
         return whole_step
     spent = budget.seconds_spent(run, variants, case, round)
-    has_had_its_share = spent >= _round_seconds(run, variants, case, round)
-    return None if has_had_its_share or len(stepped) >= budget.MOST_TRIALS else step
+    if spent >= _round_seconds(run, variants, case, round) or len(stepped) >= budget.MOST_TRIALS:
+        return None
+    return step if len(full) < 2 or any(unsettled_metrics(run, variants, case, by_these_processes=True)) else None
 
 
 def _round_seconds(run: Run, variants: Sequence[str], case: Case, round: Round) -> float:
@@ -182,7 +182,7 @@ def _round_seconds(run: Run, variants: Sequence[str], case: Case, round: Round) 
         return shortest
     within, between = variances
     trial_seconds = median(trial.cost_s for trial in trials[0]) * len(variants)
-    best = sqrt(within / between * restart_seconds(run) * trial_seconds) if between else inf
+    best = sqrt(within / between * run.restart_seconds * trial_seconds) if between else inf
     return min(max(best, shortest), longest)
 
 
@@ -192,12 +192,6 @@ def _can_time_prefill_alone(run: Run, variants: Sequence[str], case: Case) -> bo
         return False  # Under load or in a continuous batch, a request's prefill waits for the others' decoding.
     # A static cache is sized for the answer, so a shorter one would make prefill another job.
     return not any(run.loaded[name].settings.get("kv_cache") == "static" for name in variants)
-
-
-def restart_seconds(run: Run) -> float:
-    """Return how long it takes to restart the variants' workers, or 0 before any has started."""
-    known = ([start.seconds for start in starts if start.seconds] for starts in run.starts.values())
-    return max((min(seconds) for seconds in known if seconds), default=0.0)
 
 
 def _spent_on_restarts(run: Run) -> float:

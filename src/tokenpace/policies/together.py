@@ -7,10 +7,9 @@ from tokenpace.policies import stepping
 from tokenpace.policies.budget import MOST_TRIALS, remaining, round_count, round_is_done, seconds_spent
 from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
-from tokenpace.stats.speedups import LEAST_TRIALS_FOR_ROUNDS, ROUNDS_THAT_TELL
+from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS
 from tokenpace.stats.stopping import unsettled_metrics
 
-COMPARING_ROUNDS = 6
 MOST_COMPARING_ROUNDS = 20
 _LEAST_ROUND_SECONDS = 3
 _RESTARTS_A_ROUND = 3  # a round's trials take at least so many times as long as its restart
@@ -27,12 +26,18 @@ def _next_of_case(run: Run, variants: Sequence[str], case: Case, round: Round) -
     if step := _interrupted_step(run, variants, case, round):
         return step
     whole = min(len(run.trials(name, case)) for name in variants)
-    if len(variants) > 1 and not (run.budget.num_trials or any(unsettled_metrics(run, variants, case))):
+    if len(variants) > 1 and not run.budget.num_trials and _is_settled(run, variants, case, round):
         has_time = seconds_spent(run, variants, case) < run.budget.max_time
         return step_for(run, variants, case, round) if has_time and whole < stepping.LEAST_WHOLE_TRIALS else None
     if turns := stepping.turn_plan(run, variants, case, round):
         return stepping.next_step(run, variants, case, round, turns)
     return None if round_is_done(run, variants, case, round) else step_for(run, variants, case, round)
+
+
+def _is_settled(run: Run, variants: Sequence[str], case: Case, round: Round) -> bool:
+    """Return whether the case needs no more trials. A round that has begun is finished, so that all weigh alike."""
+    has_begun = any(trial.round == round.label for trial in run.all_trials(variants, case))
+    return not has_begun and not any(unsettled_metrics(run, variants, case))
 
 
 def rounds(run: Run) -> list[Round]:
@@ -43,21 +48,21 @@ def rounds(run: Run) -> list[Round]:
     variants = run.experiment.variants
     can_restart = COMMANDS[run.experiment.command].restarts_workers or any("launch" in one.settings for one in variants)
     compares = can_restart and len(variants) > 1
-    is_long = (run.budget.num_trials or MOST_TRIALS) >= LEAST_TRIALS_FOR_ROUNDS
+    is_long = (run.budget.num_trials or MOST_TRIALS) >= USUAL_ROUNDS
     total = round_count(run, _affordable_rounds(run) if compares and is_long else 1)
     return [Round(number, total, number) for number in range(total)]
 
 
 def _affordable_rounds(run: Run) -> int:
     """How many rounds fit in --max-time: the usual number, or more if the variants can take turns by steps."""
-    restart = stepping.restart_seconds(run)
+    restart = run.restart_seconds
     if COMMANDS[run.experiment.command].measures_a_server:  # A server may take minutes to start.
-        fitting = int(run.budget.max_time / restart) if restart else COMPARING_ROUNDS
-        return min(fitting, COMPARING_ROUNDS) if fitting >= ROUNDS_THAT_TELL else 1
+        fitting = int(run.budget.max_time / restart) if restart else USUAL_ROUNDS
+        return min(fitting, USUAL_ROUNDS) if fitting >= ROUNDS_THAT_TELL else 1
     if run.budget.num_trials or not stepping.may_step(run, list(run.loaded)):
-        return COMPARING_ROUNDS
+        return USUAL_ROUNDS
     affordable = int(run.budget.max_time / max(_LEAST_ROUND_SECONDS, _RESTARTS_A_ROUND * restart))
-    return max(COMPARING_ROUNDS, min(affordable, MOST_COMPARING_ROUNDS))
+    return max(USUAL_ROUNDS, min(affordable, MOST_COMPARING_ROUNDS))
 
 
 def _interrupted_step(run: Run, variants: Sequence[str], case: Case, round: Round) -> Step | None:

@@ -276,6 +276,12 @@ class Run:
         failure = self.failure(variant, case)
         return bool(failure and failure.lost_client)
 
+    @property
+    def restart_seconds(self) -> float:
+        """How long it takes to restart the variants' workers, or 0 before any has started."""
+        known = ([start.seconds for start in starts if start.seconds] for starts in self.starts.values())
+        return max((min(seconds) for seconds in known if seconds), default=0.0)
+
     def working(self, case: Case) -> list[str]:
         """The variants that have not failed in this case."""
         return [name for name in self.experiment.names if not self.failure(name, case)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenpace.report.numbers import duration
-from tokenpace.stats.speedups import LEAST_TRIALS_FOR_ROUNDS
+from tokenpace.stats.speedups import USUAL_ROUNDS
 from tokenpace.summary.schema import Comparison
 from tokenpace.summary.sentences import is_too_noisy, is_vague, lacks_rounds
 
@@ -20,7 +20,7 @@ def seconds_to_settle(unclear: Sequence[Comparison]) -> float | None:
 
 def is_too_short(unclear: Comparison) -> bool:
     """Whether the run was too short to say what would settle this. A longer one also has more rounds."""
-    is_short = unclear["method"] == "trials" and unclear["trials"] < LEAST_TRIALS_FOR_ROUNDS
+    is_short = unclear["method"] == "trials" and unclear["trials"] < USUAL_ROUNDS
     return is_short and unclear["more_seconds"] is None and not is_too_noisy(unclear)
 
 

@@ -9,7 +9,7 @@ from tokenpace.records import Case, Job, Run, Trial
 from tokenpace.worker.handle import Worker
 from tokenpace.workloads import Workload
 
-_BRIEF_TOKENS = 3
+_BRIEF_TOKENS = 2
 _STALL = 3  # times the usual gap between tokens
 
 

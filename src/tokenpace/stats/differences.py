@@ -7,7 +7,7 @@ from statistics import median as middle
 
 from tokenpace.records.profile import Part, PartTimes, Pass, Phase
 from tokenpace.stats.intervals import Estimate, median
-from tokenpace.stats.speedups import Verdict, process_reach
+from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Verdict, verdict
 
 Pair = tuple[Pass, Pass]  # the baseline's, and the variant's
 
@@ -42,7 +42,7 @@ def paired_passes(baseline: Sequence[PartTimes], variant: Sequence[PartTimes], p
 def difference(pairs: Pairs, part: Part | None, alpha: float, margin: float, rounds: int) -> tuple[Estimate, Verdict]:
     """The median seconds that the variant loses in a part, or with no part in a whole pass, and the verdict on them.
 
-    Identical processes differ in speed for as long as they live, so the interval allows for that in so many `rounds`.
+    `rounds` is the number of times that the two were started anew.
     """
 
     def seconds(one: Pass) -> float:
@@ -50,12 +50,6 @@ def difference(pairs: Pairs, part: Part | None, alpha: float, margin: float, rou
 
     losses = [middle(seconds(new) - seconds(old) for old, new in group) for group in pairs.groups]
     usual = middle(seconds(old) for group in pairs.groups for old, _ in group)
-    estimate = median(losses, alpha).widened(usual * process_reach(rounds, alpha))
-    if not estimate.reach:
-        return estimate, "unclear"
-    low, high = estimate.centre - estimate.reach[0], estimate.centre + estimate.reach[1]
-    if max(-low, high) <= margin * usual:
-        return estimate, "same"
-    if abs(estimate.centre) <= margin * usual:
-        return estimate, "unclear"
-    return estimate, "slower" if low > 0 else "faster" if high < 0 else "unclear"
+    loss = median(losses, alpha)
+    gain = Estimate(-loss.centre, loss.reach and (loss.reach[1], loss.reach[0]))
+    return loss, verdict(gain, margin * usual, covers_processes=rounds >= ROUNDS_THAT_TELL)

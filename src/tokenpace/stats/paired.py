@@ -57,15 +57,9 @@ class PairedEstimate:
 
     def over_trials(self, alpha: float) -> Estimate:
         """Return the interval that takes the trials to be independent, and so holds for these processes alone."""
-        values = self.values
-        if len(values) < 2:
-            return Estimate(float(values.mean()), None)
-        # Each block of positions tells of the noise by itself, which adds degrees of freedom as Satterthwaite's do.
-        variances = self.parts.var(axis=0)
-        blocks = float(variances.sum() ** 2 / (variances**2).sum()) if variances.any() else 1
-        freedom = blocks * max(1, self.kept_share * len(values) - 1)
-        half_width = self._error_over_trials() * student_reach(1 + freedom, alpha)
-        return self._interval(half_width)
+        if len(self.values) < 2:
+            return Estimate(float(self.values.mean()), None)
+        return self._interval(self._half_width_over_trials(alpha))
 
     def over_rounds(self, alpha: float) -> Estimate:
         """Return the interval from the scatter of the rounds, which holds the differences between processes too."""
@@ -74,10 +68,9 @@ class PairedEstimate:
             return Estimate(float(values.mean()), None)
         sums = np.array([(one - values.mean()).sum() for one in self.by_round])
         error = sqrt((sums**2).sum() * count / (count - 1)) / len(values)
-        # A few rounds can agree by luck, but they are never surer than their trials allow.
         rounds = max(2.0, min(self.rounds, self.kept_share * len(values)))
-        half_width = max(error, self._error_over_trials()) * student_reach(rounds, alpha)
-        return self._interval(half_width)
+        # A few rounds can agree by luck, but they are never surer than their trials allow.
+        return self._interval(max(error * student_reach(rounds, alpha), self._half_width_over_trials(alpha)))
 
     def variances(self) -> tuple[float, float] | None:
         """Return the variance of a pair within its round and that between rounds, if rounds had several pairs."""
@@ -93,8 +86,12 @@ class PairedEstimate:
         below, above = half_width - min(0.0, self.trimmed_away), half_width + max(0.0, self.trimmed_away)
         return Estimate(float(self.values.mean()), (below, above))
 
-    def _error_over_trials(self) -> float:
-        return sqrt(self.parts.var(axis=0, ddof=1).sum() / len(self.parts))
+    def _half_width_over_trials(self, alpha: float) -> float:
+        # Each block of positions tells of the noise by itself, which adds degrees of freedom as Satterthwaite's do.
+        variances, count = self.parts.var(axis=0, ddof=1), len(self.parts)
+        blocks = float(variances.sum() ** 2 / (variances**2).sum()) if variances.any() else 1
+        freedom = blocks * max(1, self.kept_share * count - 1)
+        return sqrt(variances.sum() / count) * student_reach(1 + freedom, alpha)
 
 
 def estimate(pairs: Sequence[PairedSlices]) -> PairedEstimate:

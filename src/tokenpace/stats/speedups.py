@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, hypot, log, sqrt
+from math import ceil, hypot, log
 from statistics import median as middle
 from typing import Literal
 
@@ -12,11 +12,8 @@ Verdict = Literal["faster", "slower", "same", "unclear"]
 Outcome = Literal["passed", "failed", "undecided"]
 Method = Literal["steps", "trials", "files"]
 
-# The standard deviation of speed between identical processes, which pairing cannot cancel.
-# It is the most that has been seen (docs/performance.md), and stands in where a run has too few rounds to tell.
-PROCESS_DEVIATION = 0.017
-ROUNDS_THAT_TELL = 4
-LEAST_TRIALS_FOR_ROUNDS = 18  # With fewer, restarts would be most of the run, so by default it has one round.
+ROUNDS_THAT_TELL = 4  # Fewer cannot measure how much identical processes differ in speed.
+USUAL_ROUNDS = 6
 _MOST_ADVISED = 10_000
 
 
@@ -31,17 +28,10 @@ class Speedup:
     samples: int  # the independent values that `sampling` rests on
     rounds: int
     method: Method
+    covers_processes: bool = True  # False if the variation between identical processes could not be measured
 
     def verdict(self, margin: float) -> Verdict:
-        """Say "faster" or "slower" only if the interval leaves out 1, and the estimate is outside the margin."""
-        if not self.overall.reach or not any(self.overall.reach):
-            return "unclear"
-        low, high = self.overall.centre - self.overall.reach[0], self.overall.centre + self.overall.reach[1]
-        if max(-low, high) <= log(1 + margin):
-            return "same"
-        if abs(self.overall.centre) <= log(1 + margin):
-            return "unclear"
-        return "faster" if low > 0 else "slower" if high < 0 else "unclear"
+        return verdict(self.overall, log(1 + margin), self.covers_processes)
 
     def is_decided(self, least: float) -> bool:
         """Return whether a gate that wants a speedup of at least so much would pass or fail without a doubt."""
@@ -53,10 +43,9 @@ class Speedup:
         sampling, overall = self.sampling.half_width, self.overall.half_width
         if sampling is None or overall is None:
             return None
-        if self.method == "steps" and self.rounds < ROUNDS_THAT_TELL:
-            sampling = overall  # More time brings more rounds, which narrow the rest of the interval too.
         effect = abs(self.overall.centre)
-        room = (effect if effect > log(1 + margin) else log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
+        must_leave_out_one = effect > log(1 + margin) and self.covers_processes
+        room = (effect if must_leave_out_one else log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
         # An interval from a handful of trials is wide for their fewness, on top of their scatter.
         settled = sampling * normal_reach(1, self.alpha) / student_reach(self.samples, self.alpha)
         needed = ceil(self.trials * settled**2 / room) if room > 0 else None
@@ -71,9 +60,21 @@ def gate_outcome(speedup: Figure, least: float) -> Outcome:
     return "passed" if value >= least else "failed" if high < 1 else "undecided"
 
 
-def process_reach(rounds: float, alpha: float) -> float:
-    """How far the differences between processes may move a speedup, where rounds are too few to show them."""
-    return normal_reach(PROCESS_DEVIATION * sqrt(2 / rounds), alpha)
+def verdict(gain: Estimate, margin: float, covers_processes: bool) -> Verdict:
+    """Judge a gain in speed, on the same scale as the margin.
+
+    "Faster" and "slower" need an interval that leaves out zero, and an estimate outside the margin. If the interval
+    does not cover the variation between processes, all of it must be outside the margin.
+    """
+    if not gain.reach or not any(gain.reach):
+        return "unclear"
+    low, high = gain.centre - gain.reach[0], gain.centre + gain.reach[1]
+    if max(-low, high) <= margin:
+        return "same"
+    if abs(gain.centre) <= margin:
+        return "unclear"
+    least = 0 if covers_processes else margin
+    return "faster" if low > least else "slower" if high < -least else "unclear"
 
 
 def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: float) -> Speedup | None:

@@ -9,14 +9,14 @@ from tokenpace.metrics.table import judged
 from tokenpace.metrics.values import log_speeds
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Estimate, median
-from tokenpace.stats.speedups import Speedup, process_reach
+from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS, Speedup
 from tokenpace.stats.within_run import each_speedup
 
 ROW_PRECISION = 0.02
-SPEEDUP_PRECISION = 0.01  # half the default margin, which leaves room for the verdict "same"
+# The aims for a speedup in the first half of --max-time and in the second. Both leave room for the verdict "same".
+SPEEDUP_PRECISIONS = (0.005, 0.01)
 # A few values can agree by luck, and stopping on that luck would make intervals too narrow.
-_LEAST_PAIRS = 4
-_LEAST_ROUNDS = 6
+LEAST_PAIRS_A_ROUND = 4
 _LARGE_DIFFERENCE = 6  # half-widths of its interval
 
 
@@ -37,34 +37,47 @@ def unsettled_metrics(run: Run, variants: Sequence[str], case: Case, by_these_pr
     With `by_these_processes`, it leaves out the doubt that only restarting the workers could remove.
     """
     first, *others = variants
+    is_late = 2 * sum(trial.cost_s for trial in run.all_trials(variants, case)) > run.budget.max_time
+    aim = SPEEDUP_PRECISIONS[int(is_late)] if run.budget.precision is None else run.budget.precision
     for other in others:
         has_speedup = False
         for name, speedup in each_speedup(run, first, other, case):
             has_speedup = True
-            if not _is_settled(run, speedup, by_these_processes):
+            if not _is_settled(run, speedup, aim, by_these_processes):
                 yield name
         if not has_speedup:
             yield COMMANDS[run.experiment.command].main_metric
 
 
-def _is_settled(run: Run, speedup: Speedup, by_these_processes: bool) -> bool:
+def _is_settled(run: Run, speedup: Speedup, aim: float, by_these_processes: bool) -> bool:
     """Return whether a speedup decides any gate, and is within --precision or many times larger than its doubt.
 
     Without a gate, nothing looks at whether the interval leaves out 1. Stopping on that would give false verdicts.
     """
     if by_these_processes:
         speedup = replace(speedup, overall=speedup.sampling)
-    limit, precision = run.experiment.options.get("fail_if_slower"), run.budget.precision
-    if not speedup.overall.reach or (speedup.method == "trials" and speedup.trials < _LEAST_PAIRS):
+    elif speedup.rounds < _rounds_needed(run, speedup):
+        return False
+    limit = run.experiment.options.get("fail_if_slower")
+    if not speedup.overall.reach or (speedup.method == "trials" and speedup.trials < LEAST_PAIRS_A_ROUND):
         return False
     if limit is not None and not speedup.is_decided(1 / (1 + limit)):
         return False
     width = min(speedup.overall.reach)  # The other arm allows for hand-overs, which no further trial would narrow.
-    if precision is None and width <= abs(speedup.overall.centre) / _LARGE_DIFFERENCE:
-        return True
-    if speedup.rounds < _LEAST_ROUNDS and not by_these_processes:
-        width = max(width, process_reach(speedup.rounds, speedup.alpha))
-    return width <= log(1 + (SPEEDUP_PRECISION if precision is None else precision))
+    return width <= log(1 + aim) or (run.budget.precision is None and _is_large(speedup, width))
+
+
+def _rounds_needed(run: Run, speedup: Speedup) -> int:
+    """Return the fewest rounds that settle a speedup. A large one is not worth restarts that exceed --max-time."""
+    needed = USUAL_ROUNDS if run.budget.precision is None else ROUNDS_THAT_TELL
+    if _is_large(speedup, log(1 + run.experiment.options.get("margin", 0))):
+        needed = ROUNDS_THAT_TELL if ROUNDS_THAT_TELL * run.restart_seconds <= run.budget.max_time else 1
+    return min(needed, run.budget.rounds or needed)
+
+
+def _is_large(speedup: Speedup, doubt: float) -> bool:
+    """Return whether a difference is so many times a doubt about it that the doubt does not matter."""
+    return abs(speedup.overall.centre) >= _LARGE_DIFFERENCE * doubt
 
 
 def _is_within(estimate: Estimate, precision: float) -> bool:

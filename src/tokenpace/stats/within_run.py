@@ -2,24 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import log1p, sqrt
+from math import log1p
 from statistics import median
+from typing import Literal
 
 from tokenpace.metrics.comparable import comparable
 from tokenpace.metrics.table import Metric
 from tokenpace.metrics.values import values
 from tokenpace.records import Case, Run
-from tokenpace.stats.intervals import Estimate, normal_reach
+from tokenpace.stats.intervals import Estimate
 from tokenpace.stats.multiplicity import paired_alpha
 from tokenpace.stats.paired import estimate
 from tokenpace.stats.slices import PairedSlices, paired_slices
-from tokenpace.stats.speedups import PROCESS_DEVIATION, ROUNDS_THAT_TELL, Method, Speedup, process_reach
+from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Method, Speedup
 
-# The standard deviation of speed between identical fork servers that each started anew. Forking again does not renew
-# it. benchmarks/process_variation.py measures it.
-FORK_SERVER_DEVIATION = 0.004
-# The same between copies of a model in one process, whose weights never move. benchmarks/own_model.py checks it.
-OBJECT_DEVIATION = 0.004
 # A false alarm would swap a good interval for a stray one, so the check is stricter than the intervals are.
 _CHECK_STRICTNESS = 5
 
@@ -32,14 +28,13 @@ def speedups(run: Run, baseline: str, variant: str, case: Case) -> dict[str, Spe
 def each_speedup(run: Run, baseline: str, variant: str, case: Case) -> Iterator[tuple[str, Speedup]]:
     """Yield those speedups one by one, with their metrics' names, for a caller that may need only the first."""
     alpha = paired_alpha(run.experiment)
-    unrenewed = normal_reach(_unrenewed_deviation(run, baseline, variant), alpha)
     trusts_steps = not steps_disagree(run, baseline, variant, case)
     for metric in _metrics(run, baseline, variant, case):
         speedup = _from_steps(run, baseline, variant, case, metric, alpha) if trusts_steps else None
         if not (speedup and speedup.overall.reach):
             speedup = _from_trials(run, baseline, variant, case, metric, alpha) or speedup
         if speedup:
-            yield metric.name, replace(speedup, overall=speedup.overall.widened(unrenewed))
+            yield metric.name, speedup
 
 
 def steps_disagree(run: Run, baseline: str, variant: str, case: Case) -> tuple[Metric, Speedup, Speedup] | None:
@@ -82,25 +77,25 @@ def _speedup(
         return None
     found = estimate(pairs)
     sampling = found.over_trials(alpha)
-    if alone or found.rounds > ROUNDS_THAT_TELL - 0.5:
-        overall = found.over_rounds(alpha)
-    elif all("url" in one.settings for one in run.experiment.variants if one.name in (baseline, variant)):
-        overall = sampling  # The question is about these two servers, and not about others started like them.
-    else:
-        overall = sampling.widened(process_reach(found.rounds, alpha))
-    return Speedup(sampling, overall, len(pairs), alpha, len(pairs), len(found.by_round), method)
+    has_rounds = alone or found.rounds > ROUNDS_THAT_TELL - 0.5
+    overall = found.over_rounds(alpha) if has_rounds else sampling
+    # With URLs the question is about these two servers, and not about others that were started like them.
+    are_given = all("url" in one.settings for one in run.experiment.variants if one.name in (baseline, variant))
+    covers_processes = are_given or (has_rounds and not unrenewed(run, baseline, variant))
+    return Speedup(sampling, overall, len(pairs), alpha, len(pairs), len(found.by_round), method, covers_processes)
 
 
 def slowdown_by_slicing(run: Run, variant: str, case: Case) -> tuple[float, float] | None:
     """Return the least and the most by which hand-overs may have slowed a variant, as shares of a whole trial's time.
 
-    It compares the usual stepped trial with the slowest whole one and with the quickest.
+    It compares the usual stepped trial with the slowest whole one, and with a quick one: the lower quartile.
     """
     whole = values("total_s", run.trials(variant, case))
     stepped = values("total_s", (trial for trial in run.stepped_trials(variant, case) if not trial.prefill_only))
     if not (whole and stepped):
         return None
-    return max(0.0, median(stepped) / max(whole) - 1), max(0.0, median(stepped) / min(whole) - 1)
+    quick = sorted(whole)[(len(whole) - 1) // 4]
+    return max(0.0, median(stepped) / max(whole) - 1), max(0.0, median(stepped) / quick - 1)
 
 
 def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: str, case: Case) -> Estimate:
@@ -123,10 +118,10 @@ def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: 
     return Estimate(found.centre, (below, above))
 
 
-def _unrenewed_deviation(run: Run, baseline: str, variant: str) -> float:
-    """The part of a ratio that is the same in every round. Forks of one process have none."""
+def unrenewed(run: Run, baseline: str, variant: str) -> Literal["objects", "fork_servers"] | None:
+    """Return what stayed the same through all rounds, though it differs between the two variants, if anything did."""
     starts = [run.starts.get(name, []) for name in (baseline, variant)]
-    if objects := sum(any(start.in_caller for start in own) for own in starts):
-        return OBJECT_DEVIATION * sqrt(2) if objects == 2 else PROCESS_DEVIATION
+    if any(start.in_caller for own in starts for start in own):
+        return "objects"
     first, second = ({start.fork_server for start in own} - {None} for own in starts)
-    return 0.0 if first == second else FORK_SERVER_DEVIATION * sqrt(bool(first) + bool(second))
+    return None if first == second else "fork_servers"

@@ -8,9 +8,9 @@ from itertools import product
 
 from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.stats.speedups import Speedup
-from tokenpace.stats.within_run import speedups, steps_disagree
+from tokenpace.stats.within_run import speedups, steps_disagree, unrenewed
 from tokenpace.summary import capacity, rows, tuning
-from tokenpace.summary.comparisons import add_comparisons
+from tokenpace.summary.comparisons import Estimator, add_comparisons
 from tokenpace.summary.deviations import deviation_notices
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
@@ -75,6 +75,7 @@ def _compared(run: Run, baseline: str | None) -> Analysis:
         add_comparisons(analysis, first, other, experiment.cases, estimate, margin)
     analysis.figures["rankings"] = rankings(variants, experiment.cases, estimate, margin)
     analysis.notices += step_notices(first, others)
+    analysis.notices += _unmeasured_variation(first, others, estimate)
     add_quality(analysis, run)
     add_gate(analysis.figures, [(first, other) for other in others], experiment.options)
     return analysis
@@ -110,6 +111,19 @@ def step_notices(baseline: VariantResults, others: Sequence[VariantResults]) -> 
     was_asked = run.experiment.options.get("interleave") == "steps" and was_compared
     if was_asked and not any(run.stepped_trials(baseline.variant, case) for case in cases):
         yield notice("no_effect.steps")
+
+
+def _unmeasured_variation(
+    baseline: VariantResults, others: Sequence[VariantResults], estimate: Estimator
+) -> Iterator[Notice]:
+    """Warn of each variant whose intervals do not cover the variation between processes."""
+    run = baseline.run
+    for other in others:
+        cases = (case for case in run.experiment.cases if baseline.was_measured(case) and other.was_measured(case))
+        found = (one for case in cases for one in estimate(baseline, other, case).values() if one.overall.reach)
+        if not all(one.covers_processes for one in found):
+            why = unrenewed(run, baseline.variant, other.variant) or "few_rounds"
+            yield notice(f"process_variation.{why}", baseline=baseline.label, variant=other.label)
 
 
 def _once_each(notices: list[Notice], variants: int) -> list[Notice]:

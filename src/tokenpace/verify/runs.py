@@ -28,7 +28,8 @@ _ALLOCATION_BYTES = 256 << 20
 _SLOWDOWN = 0.1
 _SERVER_TIMES = (0.5, 0.02)  # TTFT and TPOT in seconds. The first is long beside the time to accept a connection.
 _TRIALS = 9  # the fewest whose interval does not reach the slowest one
-_BARE_LOOP_SECONDS, _COMPARISON_SECONDS = 7, 50  # of --max-time
+_BARE_LOOP_SECONDS, _COMPARISON_SECONDS = 7, 40  # in trials
+_COMPARED_TOKENS, _MOST_COMPARED_TRIALS = 24, 60
 
 AskBare = Callable[[Invoke], Any]
 
@@ -123,7 +124,10 @@ class SelfTest:
         ]
         if self.loaded:  # This is in the temporary cache, so that the slices tested are those that a pass brings.
             verified.remember(*self.loaded, passed=True)
-        options: dict[str, Any] = {"interleave": "steps", "max_time": _COMPARISON_SECONDS, "generation_tokens": 24}
+        # A number of trials gives as many whole ones as sliced ones. The expected slowdown rests on the whole ones.
+        trials = int(_COMPARISON_SECONDS / (2 * len(variants) * _COMPARED_TOKENS * model.step_s))
+        options: dict[str, Any] = {"interleave": "steps", "generation_tokens": _COMPARED_TOKENS}
+        options["num_trials"] = min(max(trials, _TRIALS), _MOST_COMPARED_TRIALS)
         summary = self._run(model, "comparisons", variant=variants, **options)
         copy = self._judge(checks.identical_variants, summary)
         slowed = self._judge(checks.planted_slowdown, summary, delay_s)

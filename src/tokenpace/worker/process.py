@@ -2,19 +2,16 @@
 
 import os
 import signal
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from multiprocessing.reduction import send_handle
 from threading import Thread
 from typing import IO, Any, TypeVar
-
-import psutil
 
 from tokenpace import environment, pauses
 from tokenpace.engines.ranks import Place
@@ -26,7 +23,6 @@ from tokenpace.worker.spawning import Spawn, process_settings, spawn_anew
 Log = Callable[[str], None]
 T = TypeVar("T")
 
-_LONGEST_STOP_SECONDS = 0.1
 _LINES_KEPT = 40
 _LINES_SHOWN = 5
 _LONGEST_EXIT_SECONDS = 600  # Freeing a large model's memory can take a while.
@@ -95,22 +91,10 @@ class Process:
         except (EOFError, OSError):
             reply = replace(Failed.of(ChildDied(self._who, self._child.wait(boot.GRACE_SECONDS) or 0)), is_lost=True)
         if isinstance(reply, Paused):
-            self._suspend()
+            self._signal(signal.SIGSTOP)  # Its idle threads would otherwise spin through the next time slice.
         if isinstance(reply, Result):
             self._oom_kills = environment.oom_kills()  # It has outlived any so far.
         return self._explained(reply) if isinstance(reply, Failed) and reply.is_death else reply
-
-    def _suspend(self) -> None:
-        """Stop the process, and wait until it has. Its idle threads would otherwise spin through the next turn."""
-        self._signal(signal.SIGSTOP)
-        deadline = time.monotonic() + _LONGEST_STOP_SECONDS
-        with suppress(psutil.Error):
-            while self._process.status() != psutil.STATUS_STOPPED and time.monotonic() < deadline:
-                time.sleep(0.0001)
-
-    @cached_property
-    def _process(self) -> psutil.Process:
-        return psutil.Process(self.pid)
 
     def _explained(self, death: Failed) -> Failed:
         """Add what the last output, or the system, says about why a process died."""

@@ -143,6 +143,7 @@ _CLUSTER = {
     "unused_device.failed": "{device} was given up: {error}.",
 }
 
+_UNMEASURED = _BOTH + "the intervals leave out how much identical processes differ in speed, which was not measured. "
 _COMPARISONS = {
     "alternating": (
         "The variants do not fit in memory together, so each was loaded alone, in alternating rounds. "
@@ -152,6 +153,9 @@ _COMPARISONS = {
         _BOTH + "at {case}, taking turns by steps gave {steps:.3f}x for {metric}, and whole trials {trials:.3f}x. "
         "Pausing changes the speed of one of them, so the verdicts are those of whole trials."
     ),
+    "process_variation.few_rounds": _UNMEASURED + "Measuring it takes 4 rounds: raise --max-time, -n or --rounds.",
+    "process_variation.fork_servers": _UNMEASURED + "--cold-starts measures it.",
+    "process_variation.objects": _UNMEASURED + "Only models that are given by name can be restarted to measure it.",
     "phases_differ": (
         _BOTH + "one prefills some requests while it decodes others. So their prefill and decode speeds mean "
         "different things. Only their overall speed is compared."
