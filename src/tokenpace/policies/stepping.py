@@ -20,7 +20,7 @@ from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, Trial, TurnPlan
 from tokenpace.stats.paired import estimate
 from tokenpace.stats.slices import paired_slices
-from tokenpace.stats.speedups import ROUNDS_THAT_TELL
+from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS
 from tokenpace.stats.stopping import unsettled_metrics
 from tokenpace.stats.within_run import steps_disagree
 
@@ -163,7 +163,8 @@ def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns
     is_last = round.number + 1 == round.total
     if whole < (LEAST_WHOLE_TRIALS if is_last else min(LEAST_WHOLE_TRIALS, round.number + 1)):
         return whole_step
-    spent = budget.seconds_spent(run, variants, case, round)
+    # A round ends at the trial that is nearest to its share of the time.
+    spent = budget.seconds_spent(run, variants, case, round) + stepped[-1].cost_s * len(variants) / 2
     if spent >= _round_seconds(run, variants, case, round) or len(stepped) >= budget.MOST_TRIALS:
         return None
     return step if len(full) < 2 or any(unsettled_metrics(run, variants, case, by_these_processes=True)) else None
@@ -178,7 +179,9 @@ def _round_seconds(run: Run, variants: Sequence[str], case: Case, round: Round) 
     shortest, longest = (run.budget.max_time / count for count in (round.total, min(round.total, _FEWEST_ROUNDS)))
     trials = [run.stepped_trials(name, case) for name in variants]
     pairs = paired_slices(METRICS[COMMANDS[run.experiment.command].main_metric], *trials[:2])
-    if round.number < ROUNDS_THAT_TELL or not (pairs and (variances := estimate(pairs).variances())):
+    if round.number == 0 and round.total >= USUAL_ROUNDS:
+        return shortest / 2  # A first start is slower than a restart, so more rounds may fit than it suggests.
+    if round.number < USUAL_ROUNDS or not (pairs and (variances := estimate(pairs).variances())):
         return shortest
     within, between = variances
     trial_seconds = median(trial.cost_s for trial in trials[0]) * len(variants)

@@ -1,6 +1,6 @@
 """When a case is precise enough to take no more trials."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import log
 
@@ -9,11 +9,11 @@ from tokenpace.metrics.table import judged
 from tokenpace.metrics.values import log_speeds
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Estimate, median
-from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS, Speedup
-from tokenpace.stats.within_run import each_speedup
+from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS, Speedup, gate_outcome
+from tokenpace.stats.within_run import speedups
 
 ROW_PRECISION = 0.02
-# The aims for a speedup in the first half of --max-time and in the second. Both leave room for the verdict "same".
+# The aims for a speedup in the first half of --max-time and in the second. The second also ends at "same".
 SPEEDUP_PRECISIONS = (0.005, 0.01)
 # A few values can agree by luck, and stopping on that luck would make intervals too narrow.
 LEAST_PAIRS_A_ROUND = 4
@@ -38,33 +38,39 @@ def unsettled_metrics(run: Run, variants: Sequence[str], case: Case, by_these_pr
     """
     first, *others = variants
     is_late = 2 * sum(trial.cost_s for trial in run.all_trials(variants, case)) > run.budget.max_time
-    aim = SPEEDUP_PRECISIONS[int(is_late)] if run.budget.precision is None else run.budget.precision
     for other in others:
-        has_speedup = False
-        for name, speedup in each_speedup(run, first, other, case):
-            has_speedup = True
-            if not _is_settled(run, speedup, aim, by_these_processes):
+        found = speedups(run, first, other, case)
+        least = _open_gate(run, found.values())
+        for name, speedup in found.items():
+            judged_by = replace(speedup, overall=speedup.sampling) if by_these_processes else speedup
+            has_rounds = by_these_processes or speedup.rounds >= _rounds_needed(run, speedup)
+            if not (has_rounds and _is_precise(run, judged_by, is_late) and (not least or judged_by.is_decided(least))):
                 yield name
-        if not has_speedup:
+        if not found:
             yield COMMANDS[run.experiment.command].main_metric
 
 
-def _is_settled(run: Run, speedup: Speedup, aim: float, by_these_processes: bool) -> bool:
-    """Return whether a speedup decides any gate, and is within --precision or many times larger than its doubt.
+def _open_gate(run: Run, found: Iterable[Speedup]) -> float | None:
+    """Return the least speedup that the gate allows, or None if there is no gate or one of these has failed it."""
+    if (limit := run.experiment.options.get("fail_if_slower")) is None:
+        return None
+    least: float = 1 / (1 + limit)
+    return None if any(gate_outcome(one.overall.figure(), least) == "failed" for one in found) else least
 
-    Without a gate, nothing looks at whether the interval leaves out 1. Stopping on that would give false verdicts.
+
+def _is_precise(run: Run, speedup: Speedup, is_late: bool) -> bool:
+    """Return whether a speedup is within --precision or the default aim, or is many times larger than its doubt.
+
+    This never looks at whether the interval leaves out 1. Stopping on that would give false verdicts.
     """
-    if by_these_processes:
-        speedup = replace(speedup, overall=speedup.sampling)
-    elif speedup.rounds < _rounds_needed(run, speedup):
-        return False
-    limit = run.experiment.options.get("fail_if_slower")
     if not speedup.overall.reach or (speedup.method == "trials" and speedup.trials < LEAST_PAIRS_A_ROUND):
         return False
-    if limit is not None and not speedup.is_decided(1 / (1 + limit)):
-        return False
     width = min(speedup.overall.reach)  # The other arm allows for hand-overs, which no further trial would narrow.
-    return width <= log(1 + aim) or (run.budget.precision is None and _is_large(speedup, width))
+    if run.budget.precision is not None:
+        return width <= log(1 + run.budget.precision)
+    if is_late and speedup.verdict(run.experiment.options["margin"]) == "same":
+        return True
+    return width <= log(1 + SPEEDUP_PRECISIONS[int(is_late)]) or _is_large(speedup, width)
 
 
 def _rounds_needed(run: Run, speedup: Speedup) -> int:

@@ -1,6 +1,5 @@
 """A variant's speedups over the baseline of its own run: from steps where they can be trusted, else from trials."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from math import log1p
 from statistics import median
@@ -22,11 +21,7 @@ _CHECK_STRICTNESS = 5
 
 def speedups(run: Run, baseline: str, variant: str, case: Case) -> dict[str, Speedup]:
     """The speedup by each metric that the two can be compared by."""
-    return dict(each_speedup(run, baseline, variant, case))
-
-
-def each_speedup(run: Run, baseline: str, variant: str, case: Case) -> Iterator[tuple[str, Speedup]]:
-    """Yield those speedups one by one, with their metrics' names, for a caller that may need only the first."""
+    found = {}
     alpha = paired_alpha(run.experiment)
     trusts_steps = not steps_disagree(run, baseline, variant, case)
     for metric in _metrics(run, baseline, variant, case):
@@ -34,7 +29,8 @@ def each_speedup(run: Run, baseline: str, variant: str, case: Case) -> Iterator[
         if not (speedup and speedup.overall.reach):
             speedup = _from_trials(run, baseline, variant, case, metric, alpha) or speedup
         if speedup:
-            yield metric.name, speedup
+            found[metric.name] = speedup
+    return found
 
 
 def steps_disagree(run: Run, baseline: str, variant: str, case: Case) -> tuple[Metric, Speedup, Speedup] | None:
