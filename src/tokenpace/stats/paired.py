@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy.special import bdtr
 
 from tokenpace.metrics.formulas import Floats
-from tokenpace.stats.intervals import ALPHA, Estimate, student, student_reach
+from tokenpace.stats.intervals import Estimate, student_reach
 from tokenpace.stats.slices import Mask, PairedSlices
 
 _TRIMMED = 0.2  # of the values at a position, from each end
@@ -39,7 +39,7 @@ class PairedEstimate:
     parts: Floats  # A row for each pair adds up to its value. Each column is the share of one block of positions.
     labels: NDArray[np.intp]  # each pair's round
     kept_share: float  # of the pairs, those that are not trimmed away
-    trimmed_away: float  # how far the plain ratio of totals lies from the estimate, if that is more than chance
+    trimmed_away: float  # how far the plain ratio of totals lies from the estimate, if that is over its error
 
     @cached_property
     def values(self) -> Floats:
@@ -107,15 +107,17 @@ def estimate(pairs: Sequence[PairedSlices]) -> PairedEstimate:
     dropped = 2 * int(_TRIMMED * len(alike.get(1, ()))) if is_trimmed else 0
     sliced = [group for group in groups if is_trimmed and group.baseline.shape[1] > 1]
     gaps = np.concatenate([[], *((group.totals() - group.trimmed()).sum(axis=1) for group in sliced)])
-    return PairedEstimate(parts, labels, 1 - dropped / len(pairs), _mean_unless_chance(gaps))
+    return PairedEstimate(parts, labels, 1 - dropped / len(pairs), _mean_above_its_error(gaps))
 
 
-def _mean_unless_chance(values: Floats) -> float:
-    """Return the mean if Student's test tells it from zero, and else zero."""
-    if len(values) < 2:
+def _mean_above_its_error(values: Floats) -> float:
+    """Return the mean if it is larger than its standard error, and else zero.
+
+    A test of significance would be too strict, since a cost that cannot be ruled out belongs in the interval.
+    """
+    if len(values) < 2 or abs(values.mean()) <= values.std(ddof=1) / sqrt(len(values)):
         return 0.0
-    low, high = student(values.tolist(), ALPHA)
-    return 0.0 if low <= 0 <= high else float(values.mean())
+    return float(values.mean())
 
 
 @dataclass(frozen=True)
