@@ -274,3 +274,21 @@ def test_a_long_turn_counts_once_though_it_is_disturbed_less_often_than_the_rest
 
     both = ([trial(name, number, longest) for number in range(6)] for name, longest in (("A", 1), ("B", 11)))
     assert speedup_of("decode_tps", *both) == pytest.approx(10 / 20)
+
+
+def test_one_disturbed_whole_trial_does_not_make_slices_long():
+    run = made_run([Case(8, 10, 1)], names="AB", interleave="auto")
+    for name, stall_s in (("A", 0), ("B", 0.1)):
+        run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
+        run.add(replace(paused_trial(name, 1, stall_s), turns=None))
+    assert policies.next_step(run).turns.seconds < 0.01
+
+
+def test_a_first_trial_whose_slices_were_too_short_is_left_out():
+    run = made_run([Case(8, 10, 1)], names="AB", interleave="steps")
+    for name, extra_s in (("A", 0), ("B", 0.2)):
+        run.add(replace(paused_trial(name, 1, extra_s, index=9), turns=None))
+        run.add(paused_trial(name, 10, extra_s / 10 + 0.005))
+        for index in range(1, 5):
+            run.add(paused_trial(name, 1, extra_s + index / 1e5, index))
+    assert by_metric(run)["decode_tps"]["speedup"]["value"] == pytest.approx(1 / 3, rel=0.001)

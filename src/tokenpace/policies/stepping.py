@@ -87,13 +87,14 @@ def long_turns(
 
 
 def _are_far_apart(run: Run, variants: Sequence[str], case: Case) -> bool:
-    """Whether every variant's speed is far from every other's, by their latest trials.
+    """Whether every variant's speed is far from every other's, by their latest stepped trials.
 
     Fine turns are then not needed, and the time that hand-overs add to both sides would shrink a large ratio.
+    Whole trials cannot tell, since a burst of other work may have doubled one of them.
     """
 
     def latest_seconds(name: str) -> float:
-        full = [trial for trial in run.all_trials([name], case) if not trial.prefill_only]
+        full = [trial for trial in run.stepped_trials(name, case) if not trial.prefill_only]
         return median(values("total_s", full[-_LATEST_TRIALS:]) or [inf])
 
     return all(slower > _FAR_APART * quicker for quicker, slower in pairwise(sorted(map(latest_seconds, variants))))

@@ -1,5 +1,6 @@
 """A variant's speedups over the baseline of its own run: from steps where they can be trusted, else from trials."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import log1p
 from statistics import median
@@ -8,7 +9,7 @@ from typing import Literal
 from tokenpace.metrics.comparable import comparable
 from tokenpace.metrics.table import Metric
 from tokenpace.metrics.values import values
-from tokenpace.records import Case, Run
+from tokenpace.records import Case, Run, Trial
 from tokenpace.stats.intervals import Estimate
 from tokenpace.stats.multiplicity import paired_alpha
 from tokenpace.stats.paired import estimate
@@ -53,10 +54,18 @@ def _metrics(run: Run, baseline: str, variant: str, case: Case) -> list[Metric]:
 
 
 def _from_steps(run: Run, baseline: str, variant: str, case: Case, metric: Metric, alpha: float) -> Speedup | None:
-    pairs = paired_slices(metric, run.stepped_trials(baseline, case), run.stepped_trials(variant, case))
+    pairs = paired_slices(metric, *_without_pilot(run, (baseline, variant), case))
     if not (found := _speedup(run, baseline, variant, pairs, alpha, "steps")) or not found.overall.reach:
         return found
     return replace(found, overall=_allowing_for_hand_overs(found.overall, run, baseline, variant, case))
+
+
+def _without_pilot(run: Run, variants: Sequence[str], case: Case) -> list[list[Trial]]:
+    """Return each variant's stepped trials, less the first if it showed that slices had to be much longer."""
+    rows = [run.stepped_trials(name, case) for name in variants]
+    turns = ([len(trial.turns or ()) for trial in row[:2] if not trial.prefill_only] for row in rows)
+    is_pilot = any(len(counts) == 2 and counts[0] > 2 * counts[1] for counts in turns)
+    return [row[is_pilot:] for row in rows]
 
 
 def _from_trials(run: Run, baseline: str, variant: str, case: Case, metric: Metric, alpha: float) -> Speedup | None:
@@ -104,7 +113,7 @@ def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: 
     slowdowns = [(slowdown_by_slicing(run, name, case) or (0, 0))[1] for name in names]
     shrinkage = abs(found.centre) * min(1.0, max(slowdowns))
     below, above = (below, above + shrinkage) if found.centre > 0 else (below + shrinkage, above)
-    first, second = (sum(len(one.turns or ()) for one in run.stepped_trials(name, case)) for name in names)
+    first, second = (sum(len(one.turns or ()) for one in row) for row in _without_pilot(run, names, case))
     if any(turn.by_timer for turn in run.stepped_trials(variant, case)[0].turns or ()):
         first = second  # The clock pauses both as often in a second, however long each takes.
     if first > second:
