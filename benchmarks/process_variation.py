@@ -17,7 +17,7 @@ from tokenpace.stats.slices import paired_slices
 def half_ratios(file: Path) -> list[list[float]]:
     """For each round, the log of the speedup in the first half of its decoding, and in the second."""
     run, rounds = read_run(file), {}
-    first, second = (run.stepped_trials(name, run.experiment.cases[0]) for name in run.experiment.names)
+    first, second = (run.sliced_trials(name, run.experiment.cases[0]) for name in run.experiment.names)
     for pair in paired_slices(METRICS["decode_tps"], first, second):
         rounds.setdefault(pair.round, []).append(pair.times[pair.calm])
     halves = (np.array_split(np.concatenate(times), 2) for times in rounds.values())

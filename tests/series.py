@@ -57,11 +57,11 @@ def trends_of(all_values, errors=None, margin=0.02):
     return [trend for trend, _ in trends(measured, margin)]
 
 
-def simulated(rng, noise, figures, runs=50, stepping=0, step=3):
+def simulated(rng, noise, figures, runs=50, slicing=0, step=3):
     """The trends of so many figures with independent noise, and the run at which the first few of them step."""
     place = int(rng.integers(runs // 5, runs - runs // 5 + 1))
     all_values = [DRIFT * noise(rng, runs) for _ in range(figures)]
-    for values in all_values[:stepping]:
+    for values in all_values[:slicing]:
         values[place:] -= step * DRIFT
     errors = DRIFT * _budget_noise(runs) if noise is smaller_budget else None
     return trends_of(all_values, errors), place
@@ -74,8 +74,8 @@ def false_alarms(noise, figures, histories, runs=50):
     return np.mean([any(trend.steps or trend.creep for trend in history) for history in found])
 
 
-def well_placed(noise, figures, histories, stepping=1, **options):
+def well_placed(noise, figures, histories, slicing=1, **options):
     """The share of histories in which the first figure shows one step, within one run of the true one."""
     rng = np.random.default_rng(1)
-    found = (simulated(rng, noise, figures, stepping=stepping, **options) for _ in range(histories))
+    found = (simulated(rng, noise, figures, slicing=slicing, **options) for _ in range(histories))
     return np.mean([[abs(step.place - place) <= 1 for step in first.steps] == [True] for (first, *_), place in found])

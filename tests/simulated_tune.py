@@ -7,9 +7,9 @@ import numpy as np
 from helpers import made_header
 
 from tokenpace.policies import race
+from tokenpace.policies.actions import Step
 from tokenpace.policies.standings import TOO_SLOW
-from tokenpace.policies.step import Step
-from tokenpace.records import Case, End, Failure, Loaded, Run, Trace, Trial, Turn, Variant, WorkerStart
+from tokenpace.records import Case, End, Failure, Loaded, Run, TimeSlice, Trace, Trial, Variant, WorkerStart
 from tokenpace.records.quality import PassageScore, Score
 from tokenpace.records.tuning import Final, Spent
 
@@ -75,12 +75,12 @@ class Simulation:
             seconds, records = self.take(move)
             for record in records if seconds <= move.seconds else ():
                 self.run.add(record)
-            self.run.add(Spent(move.task, move.step.variants, min(seconds, move.seconds)))
+            self.run.add(Spent(move.task, move.action.variants, min(seconds, move.seconds)))
         self.run.add(End())
         return self.run
 
     def take(self, move):
-        step, seconds = move.step, 0
+        step, seconds = move.action, 0
         if step.round != self.round:
             self.round, self.offsets = step.round, {}
         for name in (name for name in step.variants if name not in self.offsets):
@@ -112,10 +112,10 @@ class Simulation:
     def trials(self, step):
         tokens = range(1 if step.prefill_only else TOKENS)
         order = [(name, token) for name in step.variants for token in tokens]
-        turns = {name: [Turn(0, 0)] for name in step.variants}
+        turns = {name: [TimeSlice(0, 0)] for name in step.variants}
         for name, token in sorted(order, key=lambda turn: turn[1]) if step.turns else order:
             usual = (STEP_S if token else PREFILL_S) * self.offsets[name] / self.truths[name].speed
-            turns[name].append(Turn(turns[name][-1].end + self.machine.take(usual), 0))
+            turns[name].append(TimeSlice(turns[name][-1].end + self.machine.take(usual), 0))
         for name, own in turns.items():
             trace = Trace(0, [turn.end for turn in own[1:]], 64, len(tokens))
             paused = {"turns": own, "prefill_only": step.prefill_only} if step.turns else {}

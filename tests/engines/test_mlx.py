@@ -12,7 +12,7 @@ from tiny_models import edit_config, greedy
 
 from tokenpace import InputError, engines
 from tokenpace.errors import MeasureError
-from tokenpace.records import TurnPlan, fingerprint
+from tokenpace.records import SlicePlan, fingerprint
 
 
 @pytest.fixture(autouse=True)
@@ -170,9 +170,9 @@ def test_a_row_that_has_ended_leaves_the_batch_before_the_last_position(step):
     assert marks(mlx("model", prefill_step_size=step), prompts=prompts, limits=limits) == expected
 
 
-@pytest.mark.parametrize("takes_turns", [False, True])
+@pytest.mark.parametrize("is_sliced", [False, True])
 @pytest.mark.parametrize("batch", [1, 3])
-def test_tokens_have_the_times_at_which_they_were_computed(tiny, monkeypatch, batch, takes_turns):
+def test_tokens_have_the_times_at_which_they_were_computed(tiny, monkeypatch, batch, is_sliced):
     """On a clock that only the model moves, a prefill takes 10 s and a step 1 s. The prompt's last token is a step."""
     hosted, now = mlx(tiny()), [100.0]
     model = type(hosted.engine.model)
@@ -189,7 +189,7 @@ def test_tokens_have_the_times_at_which_they_were_computed(tiny, monkeypatch, ba
     monkeypatch.setattr(hosted.host, "_hand_over", hand_over)
     for module in ("stopwatch", "mlx.generation"):
         monkeypatch.setattr(f"tokenpace.engines.{module}.perf_counter", lambda: now[0])
-    work = replace(job(limits=[4, 1, 3], batch=batch), turns=TurnPlan(1, 1, 1, 1, 2) if takes_turns else None)
+    work = replace(job(limits=[4, 1, 3], batch=batch), turns=SlicePlan(1, 1, 1, 1, 2) if is_sliced else None)
     times = [[tick - trace.sent for tick in trace.ticks] for trace in hosted.do(work).traces]
     assert times == [[11, 12, 13, 14], [11], [11, 12, 13]]
 

@@ -13,7 +13,7 @@ from hosted import PROMPTS, Hosted, job
 
 from tokenpace.engines.transformers.profiling import clocks, timing, tracing
 from tokenpace.errors import MeasureError
-from tokenpace.records import TurnPlan
+from tokenpace.records import SlicePlan
 from tokenpace.records.profile import PARTS
 from tokenpace.worker.protocol import Inspect
 
@@ -88,7 +88,7 @@ def test_another_variants_turn_is_in_no_part(tiny, clock, nothing_compiled):
     hosted = Hosted(tiny())
     plant(clock, hosted.engine.model.lm_head, 1)
     hosted.host._receive = lambda: hosted.engine.model(torch.tensor([[3]]))  # as a variant with the same object would
-    passes = profiled(hosted, replace(JOB, turns=TurnPlan(0.1, 2, 1, 1, 2))).passes
+    passes = profiled(hosted, replace(JOB, turns=SlicePlan(0.1, 2, 1, 1, 2))).passes
     assert len(hosted.trial.turns) == 8 and [one.seconds for one in passes] == [1] * 5
 
 

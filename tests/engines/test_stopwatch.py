@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from tokenpace.engines.stopwatch import Stopwatch
-from tokenpace.records import Trace, TurnPlan
+from tokenpace.records import SlicePlan, Trace
 
 
 class Clock:
@@ -24,10 +24,10 @@ def clock(monkeypatch):
     return clock
 
 
-def taking_turns(clock, prefill_turns=1, decode_turns=1, decode_steps=1):
+def taking_turns(clock, prefill_slices=1, decode_slices=1, decode_steps=1):
     """A stopwatch whose every pause lasts 100 s."""
     return Stopwatch(
-        plan=TurnPlan(1, prefill_turns, decode_turns, decode_steps, 2), hand_over=lambda: clock.advance(100)
+        plan=SlicePlan(1, prefill_slices, decode_slices, decode_steps, 2), hand_over=lambda: clock.advance(100)
     )
 
 
@@ -72,7 +72,7 @@ def test_a_stamp_from_within_a_pause_reads_as_its_start(clock):
 
 
 def test_each_phase_is_cut_into_its_own_number_of_turns(clock):
-    stopwatch = taking_turns(clock, prefill_turns=5, decode_turns=2)
+    stopwatch = taking_turns(clock, prefill_slices=5, decode_slices=2)
 
     def pauses():
         return [layer for layer in range(30) if stopwatch.pauses_before(layer, 30)]

@@ -109,11 +109,11 @@ class Scripted:
     def live_trace(self, request, stopwatch):
         sent, ticks = stopwatch.start(), []
         for step in range(request.max_tokens):
-            if stopwatch.takes_turns and step == 2:
+            if stopwatch.is_sliced and step == 2:
                 self.fail(self.settings.get("paused_fault"))
             seconds = self.settings.get("token_s" if step else "prefill_s", 0.02)
             seconds += self.settings.get("tenth_s", 0) * (step % 10 == 9)
-            time.sleep(seconds + self.settings.get("paused_s", 0) * stopwatch.takes_turns)
+            time.sleep(seconds + self.settings.get("paused_s", 0) * stopwatch.is_sliced)
             ticks.append(stopwatch.tick())
         return Trace(sent, ticks, len(request.prompt), len(ticks), fingerprint=fingerprint(request.prompt, ticks[:0]))
 

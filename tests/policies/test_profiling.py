@@ -5,7 +5,7 @@ from helpers import made_run
 from profiles import CASE, STEP, passes, traced, trial
 
 from tokenpace import policies
-from tokenpace.policies import Step
+from tokenpace.policies import TrialAction
 from tokenpace.records import Budget, Case, Failure, Loaded
 from tokenpace.records.profile import PartTimes
 
@@ -18,8 +18,10 @@ def new_run(names="ab", cases=(CASE,), pausing="fair", **options):
 def follow(run, most=200):
     """Take the policy's steps, and return each as a letter for its kind and the step itself."""
     taken = []
-    while len(taken) < most and (asked := policies.next_step(run)):
-        kind, step = ("T", asked) if isinstance(asked, Step) else ("O" if asked.by_operator else "P", asked.step)
+    while len(taken) < most and (asked := policies.next_action(run)):
+        kind, step = (
+            ("T", asked) if isinstance(asked, TrialAction) else ("O" if asked.by_operator else "P", asked.action)
+        )
         place = {"round": step.round.label, "index": step.index, "alone": bool(step.round.alone)}
         for name in step.variants:
             timed = trial(name, STEP, step.case, **place)
@@ -56,11 +58,11 @@ def test_a_profiled_job_has_the_prompts_of_the_trial_before():
 
 
 @pytest.mark.parametrize(
-    ("options", "takes_turns"), [({}, True), ({"pausing": "possible"}, False), ({"interleave": "trials"}, False)]
+    ("options", "is_sliced"), [({}, True), ({"pausing": "possible"}, False), ({"interleave": "trials"}, False)]
 )
-def test_profiled_jobs_take_turns_where_that_is_fair(options, takes_turns):
+def test_profiled_jobs_take_turns_where_that_is_fair(options, is_sliced):
     taken = follow(new_run(**options))
-    assert {kind for kind, step in taken if step.turns} == ({"P"} if takes_turns else set())
+    assert {kind for kind, step in taken if step.turns} == ({"P"} if is_sliced else set())
 
 
 def test_each_round_has_its_share():

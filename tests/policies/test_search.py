@@ -13,7 +13,7 @@ from tokenpace.metrics.comparable import comparable
 from tokenpace.metrics.slo import EVERY_LIMIT, Slo, judge
 from tokenpace.metrics.table import METRICS
 from tokenpace.plan.options import LoadPlan
-from tokenpace.policies import next_step
+from tokenpace.policies import next_action
 from tokenpace.records import Case, End, Failure, Retry, Run, Trace
 from tokenpace.report import formats
 from tokenpace.summary.single import summarize
@@ -28,7 +28,7 @@ def search(servers, first=None, slo=None, records=(), most_steps=100, **budget):
     plan = LoadPlan.model_construct(find=first.level_kind, slo=slo)
     run = made_run([first], records, names=servers, command="load", find=plan.find, slo=slo, **RATES)
     run.budget, made = replace(run.budget, **budget), list(records)
-    while (step := next_step(run)) and len(made) < most_steps:
+    while (step := next_action(run)) and len(made) < most_steps:
         (name,), case = step.variants, step.case
         count = sizing.next_count(plan, run, [name], case, sizing.usual_count(plan, run, case))
         made.append(simulate(servers[name], case, [LENGTH] * count, len(made), variant=name))
@@ -59,7 +59,7 @@ def search_with_slow_clients(cores, slots=100, streams_a_client=20):
     plan = LoadPlan.model_construct(find="concurrency", slo=slo)
     run = made_run([first], command="load", find="concurrency", slo=slo, **RATES)
     run.environment["cores"] = cores
-    while step := next_step(run):
+    while step := next_action(run):
         if step.afresh:
             run.add(Retry("a", step.case))
         count = sizing.next_count(plan, run, ["a"], step.case, sizing.usual_count(plan, run, step.case))
@@ -97,7 +97,7 @@ def test_a_resumed_search_ends_as_an_unbroken_one():
         figures_of(broken), "table"
     )
     assert figures_of(search(servers, records=trials[:3])[0]) == figures_of(whole)
-    assert next_step(Run(whole.header, trials)) is None
+    assert next_action(Run(whole.header, trials)) is None
 
 
 def test_a_server_that_never_fails_stops_at_the_ceiling():

@@ -10,7 +10,7 @@ from helpers import SAVED, cli, figures_of, made_run, scripted
 import tokenpace
 from tokenpace import InputError
 from tokenpace.plan.options import CompareOptions
-from tokenpace.records import Case, End, Failure, Loaded, Notice, Trace, Trial, Turn
+from tokenpace.records import Case, End, Failure, Loaded, Notice, TimeSlice, Trace, Trial
 from tokenpace.report import terminal
 from tokenpace.report.answer import answer, ranked_table
 from tokenpace.report.heading import short_heading
@@ -42,7 +42,7 @@ def race(seconds, trials=12, jitter=0.002, seed=0, records=(), steps=0, **option
             made += [trial(name, case, time * exp(random.normal(0, jitter)), index) for index in range(trials)]
             for index in range(steps):
                 took = time * exp(random.normal(0, 0.001))
-                turns = [Turn(took * share, 0) for share in (0.5, 0.75, 1)]
+                turns = [TimeSlice(took * share, 0) for share in (0.5, 0.75, 1)]
                 made.append(trial(name, case, took, index, round=index, turns=turns))
     return made_run(cases, [*made, *records, End()], names=list(seconds), **options)
 

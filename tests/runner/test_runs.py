@@ -56,7 +56,7 @@ def test_a_plain_run_ends_after_five_trials_unless_it_is_asked_for_a_precision()
     def trials(**budget):
         case = Case(8, 2, 1)
         run = made_run([case], **budget)
-        while step := policies.next_step(run):
+        while step := policies.next_action(run):
             seconds = 1 + step.index * 0.618 % 1
             run.add(Trial("a", case, [Trace(0, [seconds, 2 * seconds], 8, 2)], index=step.index, cost_s=2))
         return len(run.trials("a", case))

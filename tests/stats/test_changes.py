@@ -30,7 +30,7 @@ def test_a_step_of_three_drifts_is_placed_within_one_run(kind):
 
 def test_the_drift_is_learnt_and_the_interval_holds_the_step():
     rng = np.random.default_rng(2)
-    trends = [simulated(rng, series.normal, 1, stepping=1, step=5)[0][0] for _ in range(100)]
+    trends = [simulated(rng, series.normal, 1, slicing=1, step=5)[0][0] for _ in range(100)]
     assert np.median([trend.drift for trend in trends]) == pytest.approx(DRIFT, rel=0.05)
     sizes = [trend.steps[0].size for trend in trends]
     assert np.mean([abs(size.centre + 5 * DRIFT) <= size.half_width for size in sizes]) >= 0.93

@@ -7,7 +7,7 @@ import pytest
 from helpers import figures_of, made_run
 
 from tokenpace import policies
-from tokenpace.policies.step import balanced
+from tokenpace.policies.actions import balanced
 from tokenpace.records import Case, End, Loaded, Trace, Trial
 from tokenpace.stats.intervals import figure
 from tokenpace.stats.speedups import USUAL_ROUNDS
@@ -48,7 +48,7 @@ def simulate(seed, noise, slowdown=0.0, process=0.017, rounds=None, cases=1, mos
     loaded = [Loaded({}, variant=name) for name in names]
     run = made_run(sizes, loaded, names=names, seed=seed, rounds=rounds, max_time=most * len(names))
     offsets, levels = {}, {}
-    while step := policies.next_step(run):
+    while step := policies.next_action(run):
         if (step.round, step.case) not in levels:
             levels[step.round, step.case] = iter(NOISES[noise](random, len(names) * most))
         for name in step.variants:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from helpers import figures_of, made_run, value
 
-from tokenpace.records import Case, End, Loaded, Trace, Trial, Turn
+from tokenpace.records import Case, End, Loaded, TimeSlice, Trace, Trial
 from tokenpace.records.speculation import speculative_setting
 from tokenpace.report.answer import answer, ranked_table
 from tokenpace.results.checks import check_record
@@ -26,7 +26,7 @@ def run_of(trace=DRAFTING, case=REAL, settings=None, turns=None, shared=None, **
             ticks = [tick * scale for tick in one.ticks]
             records.append(Trial(name, case, [replace(one, ticks=ticks)], index // 4, index))
             if turns:
-                own = [Turn(ticks[-1] * (number + 1) / turns[name], 0, True) for number in range(turns[name])]
+                own = [TimeSlice(ticks[-1] * (number + 1) / turns[name], 0, True) for number in range(turns[name])]
                 records.append(replace(records[-1], turns=own))
     return made_run([case], [*records, End()], names=("plain", "drafting"), **options)
 

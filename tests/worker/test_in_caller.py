@@ -75,7 +75,7 @@ def test_one_object_can_be_two_variants(model):
     before = state_of(model.train())
     summary = tokenpace.run(model, vary={"logits": ["last", "all"]}, interleave="steps", **SMALL)
     run = read_run(summary.path)
-    first, second = (run.stepped_trials(name, run.experiment.cases[0])[0] for name in run.experiment.names)
+    first, second = (run.sliced_trials(name, run.experiment.cases[0])[0] for name in run.experiment.names)
     assert len(first.turns) == len(second.turns) and state_of(model) == before
 
 

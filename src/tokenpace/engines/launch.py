@@ -81,8 +81,8 @@ class LaunchedServer:
 
     @contextmanager
     def taking_turns(self, stopwatch: Stopwatch) -> Iterator[None]:
-        """Let the stopwatch stop the server for other variants' turns, if its job has any."""
-        if not stopwatch.takes_turns:
+        """Let the stopwatch stop the server for other variants' slices, if its job has any."""
+        if not stopwatch.is_sliced:
             yield
             return
         processes = self.processes()

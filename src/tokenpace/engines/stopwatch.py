@@ -1,7 +1,7 @@
 """The stopwatch that every engine is handed with a job. Standard library only.
 
 An engine keeps its library's own loop, and tells the stopwatch what happens in it. The stopwatch knows when to pause
-for another variant's turn, and takes those pauses out of the times that are saved.
+for another variant's slice, and takes those pauses out of the times that are saved.
 """
 
 import os
@@ -14,15 +14,15 @@ from time import perf_counter
 
 from tokenpace.meters.contention import Contention
 from tokenpace.meters.cpu import cpu_capacity
-from tokenpace.records import Trace, Turn, TurnPlan
+from tokenpace.records import SlicePlan, TimeSlice, Trace
 
-_LEAST_TIMED_TURN_SECONDS = 0.02  # Stopping another process costs more than pausing this one.
+_LEAST_TIMED_SLICE_SECONDS = 0.02  # Stopping another process costs more than pausing this one.
 # Entering it brings an engine's device or server to rest, and leaving it lets that go on.
 AtRest = Callable[[], AbstractContextManager[object]]
 
 
 class Stopwatch:
-    """Stamps a job's steps, and pauses it between turns.
+    """Stamps a job's steps, and pauses it between slices.
 
     Its times are `time.perf_counter`'s, so an engine may also use stamps that its library or socket made.
     """
@@ -30,7 +30,7 @@ class Stopwatch:
     def __init__(
         self,
         progress: Callable[[str], None] = lambda _: None,
-        plan: TurnPlan | None = None,
+        plan: SlicePlan | None = None,
         hand_over: Callable[[], None] = lambda: None,
         origin: float | None = None,
     ) -> None:
@@ -39,15 +39,15 @@ class Stopwatch:
         With a `plan` it takes turns. `hand_over` then returns once the other variants have had theirs.
         """
         self.progress = progress  # It also shows the parent that a long job has not hung.
-        self.turns: list[Turn] = []
+        self.turns: list[TimeSlice] = []
         self._plan = plan
         self._hand_over = hand_over
         self._at_rest: AtRest = nullcontext
         self._contention = Contention(os.getpid(), cpu_capacity()) if plan else None
         self._steps = 0
         self._is_paused = False
-        # When each turn began, and the time on this stopwatch then.
-        self._turn_starts, self._times_at_start = [perf_counter() if origin is None else origin], [0.0]
+        # When each slice began, and the time on this stopwatch then.
+        self._slice_starts, self._times_at_start = [perf_counter() if origin is None else origin], [0.0]
 
     # What an engine reports.
 
@@ -65,14 +65,14 @@ class Stopwatch:
         return now
 
     @property
-    def takes_turns(self) -> bool:
+    def is_sliced(self) -> bool:
         """Whether this job pauses. If so, an engine that can is to ask `pauses_before` at each layer."""
         return bool(self._plan)
 
     def pauses_before(self, layer: int, layers: int) -> bool:
-        """Whether a turn ends before this layer of the model, counted from 0. The engine then calls `pause`."""
-        turns = (self._plan.decode_turns if self._steps else self._plan.prefill_turns) if self._plan else 1
-        if self._is_paused:  # Another variant in this process has the same layer, and it is that one's turn.
+        """Whether a slice ends before this layer of the model, counted from 0. The engine then calls `pause`."""
+        turns = (self._plan.decode_slices if self._steps else self._plan.prefill_slices) if self._plan else 1
+        if self._is_paused:  # Another variant in this process has the same layer, and it is that one's slice.
             return False
         return layer > 0 and layer * turns // layers > (layer - 1) * turns // layers
 
@@ -84,14 +84,14 @@ class Stopwatch:
 
     @contextmanager
     def pausing_on_a_timer(self) -> Iterator[None]:
-        """Take turns by the clock, for an engine whose steps are made in another process."""
+        """End slices by the clock, for an engine whose steps are made in another process."""
         done = Event()
 
-        def take_turns(plan: TurnPlan) -> None:
-            while not done.wait(max(plan.seconds, _LEAST_TIMED_TURN_SECONDS)):
+        def run_in_slices(plan: SlicePlan) -> None:
+            while not done.wait(max(plan.seconds, _LEAST_TIMED_SLICE_SECONDS)):
                 self.pause(by_timer=True)
 
-        (thread := Thread(target=take_turns, args=[self._plan], daemon=True)).start()
+        (thread := Thread(target=run_in_slices, args=[self._plan], daemon=True)).start()
         try:
             yield
         finally:
@@ -99,18 +99,18 @@ class Stopwatch:
             thread.join()
 
     def pause(self, by_timer: bool | None = None) -> None:
-        """End this turn, and wait for the next."""
+        """End this slice, and wait for the next."""
         if not self._contention:
             return
         with self._at_rest():
             ended = self._elapsed(perf_counter())
-            self.turns.append(Turn(round(ended, 7), self._contention.stop(), by_timer))
+            self.turns.append(TimeSlice(round(ended, 7), self._contention.stop(), by_timer))
             self._is_paused = True
             self._hand_over()
             self._is_paused = False
             self._contention.start()
             self._times_at_start.append(ended)
-            self._turn_starts.append(perf_counter())
+            self._slice_starts.append(perf_counter())
 
     def between(self, earlier: float, later: float) -> float:
         """Return the seconds from one moment to another, without the pauses."""
@@ -120,18 +120,18 @@ class Stopwatch:
         """Return the moment that was so many seconds before another, without the pauses."""
         elapsed = self._elapsed(moment) - seconds
         turn = max(0, bisect_right(self._times_at_start, elapsed) - 1)
-        return self._turn_starts[turn] + elapsed - self._times_at_start[turn]
+        return self._slice_starts[turn] + elapsed - self._times_at_start[turn]
 
     # What the worker reads.
 
     def timed(self, trace: Trace) -> Trace:
         """Return a trace with its times counted from the job's start, and the pauses left out."""
         if not self.turns:
-            return trace.since(self._turn_starts[0])
+            return trace.since(self._slice_starts[0])
         return replace(trace, sent=self._elapsed(trace.sent), ticks=list(map(self._elapsed, trace.ticks))).since(0)
 
     def _elapsed(self, moment: float) -> float:
         """The time on this stopwatch at a moment. During a pause it stands still."""
-        turn = max(0, bisect_right(self._turn_starts, moment) - 1)
-        elapsed = self._times_at_start[turn] + moment - self._turn_starts[turn]
+        turn = max(0, bisect_right(self._slice_starts, moment) - 1)
+        elapsed = self._times_at_start[turn] + moment - self._slice_starts[turn]
         return min([elapsed, *self._times_at_start[turn + 1 : turn + 2]])

@@ -141,7 +141,7 @@ def _changes(history: History, name: SeriesName, runs: list[int], trend: Trend) 
             date=run["date"],
             **name,
             kind="step" if new == old + 1 else "gradual",
-            speedup=Estimate(sign * size.centre, size.reach).figure(),
+            speedup=Estimate(sign * size.centre, size.half_widths).figure(),
             before=exp(trend.levels[old]),
             after=exp(trend.levels[old] + size.centre),
             earliest_run=runs[earliest],

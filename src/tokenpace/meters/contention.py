@@ -4,7 +4,7 @@ import os
 import time
 from contextlib import suppress
 
-_LEAST_WORK = 0.05  # A thread that ran for less than this share of a turn counts as idle.
+_LEAST_WORK = 0.05  # A thread that ran for less than this share of a slice counts as idle.
 
 
 def thread_times(pid: int) -> dict[int, tuple[float, float]]:
@@ -26,7 +26,7 @@ def _stolen_seconds() -> float:
 
 
 def _opening_words(path: str) -> list[bytes]:
-    """Read the start of a file with bare system calls. This happens at every turn, and `pathlib` is much slower."""
+    """Read the start of a file with bare system calls. This happens at every slice, and `pathlib` is much slower."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return os.read(descriptor, 256).split()
@@ -35,7 +35,7 @@ def _opening_words(path: str) -> list[bytes]:
 
 
 class Contention:
-    """Measures one turn at a time, from when it is made."""
+    """Measures one slice at a time, from when it is made."""
 
     def __init__(self, pid: int, cores: float) -> None:
         self._pid = pid

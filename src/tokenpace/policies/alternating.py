@@ -1,8 +1,8 @@
 """The policy for variants that do not fit in memory together: each is loaded alone, in alternating rounds."""
 
 from tokenpace.policies import together
+from tokenpace.policies.actions import Round, TrialAction, trial_action
 from tokenpace.policies.budget import remaining, round_count, round_is_done
-from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
 
 ALTERNATING_ROUNDS = 4
@@ -15,11 +15,11 @@ def is_required(run: Run) -> bool:
     return run.experiment.options.get("workers") == "alternate" or run.has_notice("alternating")
 
 
-def next_step(run: Run) -> Step | None:
+def next_action(run: Run) -> TrialAction | None:
     for round, case in remaining(run, rounds(run)):
         variants = [name for name in run.working(case) if name == round.alone]
         if variants and not _was_done_together(run, case) and not round_is_done(run, variants, case, round):
-            return step_for(run, variants, case, round)
+            return trial_action(run, variants, case, round)
     return None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import ceil
 
-from tokenpace.policies.step import Round
+from tokenpace.policies.actions import Round
 from tokenpace.records import Case, Run, Trial
 from tokenpace.records.experiment import DEFAULT_MAX_TIME
 from tokenpace.stats.stopping import LEAST_PAIRS_A_ROUND, row_is_precise, unsettled_metrics

@@ -98,5 +98,5 @@ class Costs:
     def _final_trials(self, names: Sequence[str]) -> float:
         budget = self._run.budget
         if budget.num_trials:
-            return 2 * budget.num_trials * self.trials(names)  # There may be as many stepped trials as whole ones.
+            return 2 * budget.num_trials * self.trials(names)  # There may be as many sliced trials as whole ones.
         return max(min(budget.max_time, self.budget / 4), _LEAST_FINAL_TRIALS * self.trials(names))

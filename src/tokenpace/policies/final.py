@@ -4,8 +4,8 @@ from copy import copy
 from dataclasses import replace
 
 from tokenpace.policies import alternating, together
+from tokenpace.policies.actions import TrialAction
 from tokenpace.policies.standings import Standings
-from tokenpace.policies.step import Step
 from tokenpace.records import Run
 
 TRIALS_FOR_A_ROW = 3
@@ -37,9 +37,9 @@ def as_reported(run: Run) -> Run:
     return as_comparison(run) if run.experiment.command == "tune" else run
 
 
-def next_step(standings: Standings) -> Step | None:
+def next_action(standings: Standings) -> TrialAction | None:
     view = as_comparison(standings.run)
     names = view.experiment.names
     are_apart = len(names) > 1 and standings.must_run_alone(names)
-    step = alternating.next_step(view) if are_apart else together.next_step(view)
-    return step and replace(step, title=f"Final, round {step.round.number + 1}: {' against '.join(names[::-1])}")
+    action = alternating.next_action(view) if are_apart else together.next_action(view)
+    return action and replace(action, title=f"Final, round {action.round.number + 1}: {' against '.join(names[::-1])}")

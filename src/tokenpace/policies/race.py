@@ -9,9 +9,9 @@ from math import inf
 
 from tokenpace.metrics.table import METRICS
 from tokenpace.policies import final, heats, scoring
+from tokenpace.policies.actions import Inspection, Round, TrialAction
 from tokenpace.policies.costs import Costs, may_compile
 from tokenpace.policies.standings import Standings
-from tokenpace.policies.step import Inspection, Round, Step
 from tokenpace.records import Run
 from tokenpace.records.tuning import Final, Task
 
@@ -41,10 +41,10 @@ class Screening(Inspection):
 
 @dataclass(frozen=True)
 class Move:
-    """A step with its limits in time."""
+    """An action with its limits in time."""
 
     task: Task
-    step: Step | Inspection
+    action: TrialAction | Inspection
     seconds: float  # after which it is given up, with no candidate to blame
     patience: float = inf  # A candidate that keeps one call waiting for longer has failed.
 
@@ -68,8 +68,8 @@ def next_move(run: Run) -> Move | Final | None:
 
 def _next_of_race(standings: Standings, costs: Costs) -> Move | None:
     spare = costs.left - costs.after_the_race()
-    if step := heats.continued(standings, costs, spare):
-        return _heat(step, costs, spare)
+    if action := heats.continued(standings, costs, spare):
+        return _heat(action, costs, spare)
     untried = [name for name in standings.untried() if costs.screening(name) < spare]
     if untried and standings.goes_first(untried[0]):
         return _screen(standings, costs, untried[0], spare)
@@ -79,8 +79,8 @@ def _next_of_race(standings: Standings, costs: Costs) -> Move | None:
             return move
     if move := _build_on(standings, costs, untried, spare, kept=_HEATS_SHARE * costs.budget):
         return move
-    if step := heats.begun(standings, costs, spare):
-        return _heat(step, costs, spare)
+    if action := heats.begun(standings, costs, spare):
+        return _heat(action, costs, spare)
     return _build_on(standings, costs, untried, spare, kept=0)
 
 
@@ -122,7 +122,7 @@ def _alone(name: str) -> Round:
 
 
 def _scoring(standings: Standings, name: str) -> Inspection:
-    inspection = scoring.next_step(standings.run, [name])
+    inspection = scoring.next_action(standings.run, [name])
     assert inspection
     return replace(inspection, round=_alone(name))
 
@@ -134,15 +134,15 @@ def _score(standings: Standings, costs: Costs, name: str, seconds: float) -> Mov
     return Move("scoring", _scoring(standings, name), seconds, max(_HUNG * before, _LOADING_SHARE * costs.budget))
 
 
-def _heat(step: Step, costs: Costs, spare: float) -> Move:
+def _heat(action: TrialAction, costs: Costs, spare: float) -> Move:
     # A heat that runs a little over is worth finishing, so it may take some of the final's time.
-    return Move("heat", step, spare + costs.after_the_race() / 4, _patience(step, costs))
+    return Move("heat", action, spare + costs.after_the_race() / 4, _patience(action, costs))
 
 
-def _patience(step: Step, costs: Costs) -> float:
+def _patience(action: TrialAction, costs: Costs) -> float:
     """How long to wait for any one call: a few times a screening, which held a loading, a warm-up and a trial."""
-    longest = max(max(costs.spent_on("screening", name), costs.trials([name])) for name in step.variants)
-    together = costs.restart(step.variants)  # They load at once, so the first may wait for all.
+    longest = max(max(costs.spent_on("screening", name), costs.trials([name])) for name in action.variants)
+    together = costs.restart(action.variants)  # They load at once, so the first may wait for all.
     return max(_HUNG * (max(longest, together) + _SLACK_SECONDS), _HANGING_SHARE * costs.budget)
 
 
@@ -159,10 +159,10 @@ def _final(standings: Standings, costs: Costs) -> Final:
 
 
 def _next_of_final(standings: Standings, costs: Costs) -> Move | None:
-    step = final.next_step(standings)
-    if not step or costs.left <= (0 if step.prefill_only else costs.trials(step.variants)):
+    action = final.next_action(standings)
+    if not action or costs.left <= (0 if action.prefill_only else costs.trials(action.variants)):
         return None
-    return Move("final", step, costs.left, _patience(step, costs))
+    return Move("final", action, costs.left, _patience(action, costs))
 
 
 def _score_the_frugal(standings: Standings, costs: Costs) -> Move | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenpace.policies.step import Inspection, Round
+from tokenpace.policies.actions import Inspection, Round
 from tokenpace.records import Run
 from tokenpace.stats.quality import quality, working_case
 
@@ -10,7 +10,7 @@ from tokenpace.stats.quality import quality, working_case
 _LABEL = -1
 
 
-def next_step(run: Run, variants: Sequence[str]) -> Inspection | None:
+def next_action(run: Run, variants: Sequence[str]) -> Inspection | None:
     """Score the next of these variants that is still to be, with no other loaded."""
     waiting = [name for name in variants if quality(run, name) is None]
     if not waiting:

@@ -8,8 +8,8 @@ from tokenpace.metrics.failures import failed_requests
 from tokenpace.metrics.formulas import arrivals
 from tokenpace.metrics.saturation import client_count, idle_cores
 from tokenpace.metrics.slo import CLIENT, Judgement, Slo, judge
+from tokenpace.policies.actions import Round, TrialAction, trial_action
 from tokenpace.policies.budget import seconds_spent
-from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
 
 MAX_LEVELS = {"concurrency": 1024, "rate": 256, "speed": 64}
@@ -145,16 +145,16 @@ def bracket(probes: dict[float, Judgement]) -> tuple[float | None, float | None]
     return max((level for level in probes if not missed or level < missed), default=None), missed
 
 
-def next_step(run: Run, one_at_a_time: bool = False) -> Step | None:
+def next_action(run: Run, one_at_a_time: bool = False) -> TrialAction | None:
     """The next probe. Variants take turns, so that a change in the machine or the network meets them alike."""
     for first in run.header.experiment.cases:
         searches = [Search(run, name, first) for name in run.experiment.names]
         for search in searches if one_at_a_time else sorted(searches, key=lambda one: one.seconds):
             if search.seconds < search.max_seconds and (level := search.next_level()):
                 round = Round(0, 1, 0, alone=search.variant if one_at_a_time else None)
-                step = step_for(run, [search.variant], first.at_level(level), round)
+                action = trial_action(run, [search.variant], first.at_level(level), round)
                 more, slo, title = search.more_clients(level), Slo.of(run.experiment), _title(search, level)
-                return replace(step, must_meet=slo, clients=more or search.clients, afresh=bool(more), title=title)
+                return replace(action, must_meet=slo, clients=more or search.clients, afresh=bool(more), title=title)
     return None
 
 

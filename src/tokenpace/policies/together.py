@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tokenpace.commands import COMMANDS
-from tokenpace.policies import stepping
+from tokenpace.policies import slicing
+from tokenpace.policies.actions import Round, TrialAction, trial_action
 from tokenpace.policies.budget import MOST_TRIALS, remaining, round_count, round_is_done, seconds_spent
-from tokenpace.policies.step import Round, Step, step_for
 from tokenpace.records import Case, Run
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS
 from tokenpace.stats.stopping import unsettled_metrics
@@ -15,23 +15,23 @@ _LEAST_ROUND_SECONDS = 3
 _RESTARTS_A_ROUND = 3  # a round's trials take at least so many times as long as its restart
 
 
-def next_step(run: Run) -> Step | None:
+def next_action(run: Run) -> TrialAction | None:
     for round, case in remaining(run, rounds(run)):
-        if (variants := run.working(case)) and (step := _next_of_case(run, variants, case, round)):
-            return step
+        if (variants := run.working(case)) and (action := _next_of_case(run, variants, case, round)):
+            return action
     return None
 
 
-def _next_of_case(run: Run, variants: Sequence[str], case: Case, round: Round) -> Step | None:
-    if step := _interrupted_step(run, variants, case, round):
-        return step
+def _next_of_case(run: Run, variants: Sequence[str], case: Case, round: Round) -> TrialAction | None:
+    if action := _interrupted_action(run, variants, case, round):
+        return action
     whole = min(len(run.trials(name, case)) for name in variants)
     if len(variants) > 1 and not run.budget.num_trials and _is_settled(run, variants, case, round):
         has_time = seconds_spent(run, variants, case) < run.budget.max_time
-        return step_for(run, variants, case, round) if has_time and whole < stepping.LEAST_WHOLE_TRIALS else None
-    if turns := stepping.turn_plan(run, variants, case, round):
-        return stepping.next_step(run, variants, case, round, turns)
-    return None if round_is_done(run, variants, case, round) else step_for(run, variants, case, round)
+        return trial_action(run, variants, case, round) if has_time and whole < slicing.LEAST_WHOLE_TRIALS else None
+    if turns := slicing.slice_plan(run, variants, case, round):
+        return slicing.next_action(run, variants, case, round, turns)
+    return None if round_is_done(run, variants, case, round) else trial_action(run, variants, case, round)
 
 
 def _is_settled(run: Run, variants: Sequence[str], case: Case, round: Round) -> bool:
@@ -59,18 +59,18 @@ def _affordable_rounds(run: Run) -> int:
     if COMMANDS[run.experiment.command].measures_a_server:  # A server may take minutes to start.
         fitting = int(run.budget.max_time / restart) if restart else USUAL_ROUNDS
         return min(fitting, USUAL_ROUNDS) if fitting >= ROUNDS_THAT_TELL else 1
-    if run.budget.num_trials or not stepping.may_step(run, list(run.loaded)):
+    if run.budget.num_trials or not slicing.may_slice(run, list(run.loaded)):
         return USUAL_ROUNDS
     affordable = int(run.budget.max_time / max(_LEAST_ROUND_SECONDS, _RESTARTS_A_ROUND * restart))
     return max(USUAL_ROUNDS, min(affordable, MOST_COMPARING_ROUNDS))
 
 
-def _interrupted_step(run: Run, variants: Sequence[str], case: Case, round: Round) -> Step | None:
-    """The rest of a step that was cut short, so that every variant ends with as many trials."""
+def _interrupted_action(run: Run, variants: Sequence[str], case: Case, round: Round) -> TrialAction | None:
+    """The rest of an action that was cut short, so that every variant ends with as many trials."""
     rows = {name: run.trials(name, case) for name in variants}
     longest = max(rows.values(), key=len)
     behind = [name for name, row in rows.items() if len(row) == len(longest) - 1]
     # A negative index marks a trial that was itself such a catching up.
     if behind and longest[-1].round == round.label and longest[-1].index >= 0:
-        return Step(behind, case, round, longest[-1].index, is_paired=False)
+        return TrialAction(behind, case, round, longest[-1].index, is_paired=False)
     return None

@@ -21,7 +21,7 @@ from tokenpace.records.notice import Notice, first_few, notice
 from tokenpace.records.placed import Placed
 from tokenpace.records.run import FORMAT, Compilation, End, Failure, Header, Record, Retry, Run, Status, WarmUp
 from tokenpace.records.trace import MARK_WIDTH, Trace, fingerprint
-from tokenpace.records.trial import Readings, Series, Trial, Turn, merge_trials
+from tokenpace.records.trial import Readings, Series, TimeSlice, Trial, merge_trials
 from tokenpace.records.work import (
     Case,
     Conversation,
@@ -30,7 +30,7 @@ from tokenpace.records.work import (
     Prompt,
     Request,
     Settings,
-    TurnPlan,
+    SlicePlan,
     Variant,
     fits_context,
 )
@@ -68,11 +68,11 @@ __all__ = [
     "SequenceMemory",
     "Series",
     "Settings",
+    "SlicePlan",
     "Status",
+    "TimeSlice",
     "Trace",
     "Trial",
-    "Turn",
-    "TurnPlan",
     "Variant",
     "WarmUp",
     "WorkerStart",

@@ -8,7 +8,7 @@ from tokenpace.records.hidden import may_be_same
 from tokenpace.records.work import Settings
 
 SHARDED = "the model is sharded over ranks"
-# An engine that can pause a trial for another variant's turn is "fair" where that is known not to change its speed.
+# An engine that can pause a trial for another variant's slice is "fair" where that is known not to change its speed.
 Pausing = Literal["fair", "possible"]
 
 

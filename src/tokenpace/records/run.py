@@ -108,7 +108,7 @@ class Run:
         self.latest_trial: Trial | None = None
         self.latest_case: Case | None = None
         self._trials: dict[tuple[str, Case], list[Trial]] = {}
-        self._stepped_trials: dict[tuple[str, Case], list[Trial]] = {}
+        self._sliced_trials: dict[tuple[str, Case], list[Trial]] = {}
         self._partial_trials: dict[tuple[str, Case], list[Trial]] = {}
         self._part_times: dict[tuple[str, Case], dict[tuple[int, int], PartTimes]] = {}
         self._failures: dict[tuple[str, Case | None], Failure] = {}
@@ -172,7 +172,7 @@ class Run:
         self._add_case(trial.case)
         self._requests_sent[trial.variant] += sum(trace.turn in (None, 1) for trace in trial.traces)
         trial = self._with_earlier_parts(trial)
-        trials = self._partial_trials if trial.partial else self._stepped_trials if trial.turns else self._trials
+        trials = self._partial_trials if trial.partial else self._sliced_trials if trial.turns else self._trials
         trials.setdefault((trial.variant, trial.case), []).append(trial)
         if not trial.partial:
             self.latest_trial, self.latest_case = trial, trial.case
@@ -185,7 +185,7 @@ class Run:
         if self.experiment.options.get("ray"):  # Another device compiles all over again.
             self.compilations = [one for one in self.compilations if (one.variant, one.case) != row]
         if not retry.keeps_trials:
-            for by_case in (self._trials, self._stepped_trials):
+            for by_case in (self._trials, self._sliced_trials):
                 by_case.pop(row, None)
             self.placed.pop(retry.case, None)
         elif retry.case in self.placed:
@@ -206,7 +206,7 @@ class Run:
             self.starts |= {name: self.starts[name][-1:] for name in final.variants}
         if earlier:
             self.race.superseded_trials += self.all_trials(earlier.variants, self.experiment.cases[0])
-            self._trials, self._stepped_trials = {}, {}
+            self._trials, self._sliced_trials = {}, {}
             self.latest_trial = self.latest_case = None
 
     def _set_terms(self, terms: Terms) -> None:
@@ -250,12 +250,12 @@ class Run:
         """A row's whole trials, which were never paused, in the order that they ran."""
         return self._trials.get((variant, case), [])
 
-    def stepped_trials(self, variant: str, case: Case) -> list[Trial]:
-        return self._stepped_trials.get((variant, case), [])
+    def sliced_trials(self, variant: str, case: Case) -> list[Trial]:
+        return self._sliced_trials.get((variant, case), [])
 
     def all_trials(self, variants: Iterable[str], case: Case) -> list[Trial]:
-        """These variants' trials of a case, whole and stepped."""
-        return [trial for name in variants for trial in (*self.trials(name, case), *self.stepped_trials(name, case))]
+        """These variants' trials of a case, whole and sliced."""
+        return [trial for name in variants for trial in (*self.trials(name, case), *self.sliced_trials(name, case))]
 
     def part_times(self, variant: str, case: Case) -> list[PartTimes]:
         """A row's profiled jobs. One that was repeated after an interruption counts once."""

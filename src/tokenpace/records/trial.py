@@ -17,8 +17,8 @@ _ADDED_UP = frozenset({"peak_memory_bytes", "worker_cpu_s", "backoff_s"})
 
 
 @dataclass(frozen=True)
-class Turn:
-    """A stretch of a stepped trial between two pauses."""
+class TimeSlice:
+    """A stretch of a sliced trial between two pauses."""
 
     end: float  # on the clock of the trial's traces, which leaves the pauses out
     lost_s: float  # how long its threads waited for cores that other programs had
@@ -42,8 +42,8 @@ class Trial:
     cost_s: float = 0.0  # what it took from the budget, with setting up and reading the answers
     readings: Readings = field(default_factory=dict)
     part_readings: list[Readings] | None = None  # each process's, if it was merged from several
-    # Set if the variants took turns within the trial. Such a stepped trial gives speedups, and never a row's figures.
-    turns: list[Turn] | None = None
+    # Set if the variants took turns within the trial. Such a sliced trial gives speedups, and never a row's figures.
+    turns: list[TimeSlice] | None = None
     prefill_only: bool | None = None  # Its requests were cut to one token, so it says nothing of the other speeds.
     # A long load test saves its finished requests as it goes, in records that have this set and the same `started`.
     # The trial's own record then holds only the rest. If it never came, the parts are all that there is.

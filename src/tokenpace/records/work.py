@@ -96,13 +96,13 @@ class Request:
 
 
 @dataclass(frozen=True)
-class TurnPlan:
+class SlicePlan:
     """How a job pauses, so that variants can take turns within a trial."""
 
-    seconds: float  # about how long a turn is
-    prefill_turns: int  # for each batch
-    decode_turns: int  # for each step of decoding, if a step is longer than a turn
-    decode_steps: int  # in each turn, if it is shorter
+    seconds: float  # about how long a slice is
+    prefill_slices: int  # for each batch
+    decode_slices: int  # for each step of decoding, if a step is longer than a slice
+    decode_steps: int  # in each slice, if it is shorter
     variants: int  # that take turns
 
 
@@ -136,7 +136,7 @@ class Job:
     duration: float | None = None  # in a closed loop, when to stop starting requests
     longest_prompt: int | None = None  # of the whole data set, of which a warm-up has only a part
     template_args: dict[str, Any] = field(default_factory=dict)  # for an engine that applies the template itself
-    turns: TurnPlan | None = None
+    turns: SlicePlan | None = None
     think_time: float = 0.0  # how long a user waits after each answer
     stagger: float = 0.0  # in a closed loop, the seconds over which the users' first requests are spread
     deal: Deal | None = None  # set if several clients share it

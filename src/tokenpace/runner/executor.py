@@ -1,4 +1,4 @@
-"""The loop that asks the policy for a step, takes it, and saves what came of it."""
+"""The loop that asks the policy for an action, takes it, and saves what came of it."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +12,7 @@ from tokenpace.errors import InputError, MeasureError
 from tokenpace.metrics.failures import failures_text, was_only_refused
 from tokenpace.metrics.values import of_trial
 from tokenpace.plan.options import Plan
-from tokenpace.policies.step import Inspection, Round, Step
+from tokenpace.policies.actions import Inspection, Round, TrialAction
 from tokenpace.records import Case, Compilation, Failure, Job, Retry, Run, Trial, WarmUp, notice
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
@@ -21,7 +21,7 @@ from tokenpace.runner.long_trial import LongTrial
 from tokenpace.runner.pool import WorkerPool
 from tokenpace.runner.warm_up import WarmUps
 from tokenpace.worker.handle import Worker
-from tokenpace.worker.turns import take_turns
+from tokenpace.worker.slicing import run_in_slices
 from tokenpace.workloads import Workload
 
 Inspectors = Mapping[str, Callable[["Executor", Any], None]]  # by the `task` of an `Inspection`
@@ -35,7 +35,7 @@ class _DoNotFitTogether(Exception):
 
 
 class Executor:
-    """Takes the policy's steps. Whatever goes wrong becomes a record, which the policy then takes into account."""
+    """Takes the policy's actions. Whatever goes wrong becomes a record, which the policy then takes into account."""
 
     def __init__(
         self,
@@ -54,82 +54,88 @@ class Executor:
         self.run = results.run
         self.redactor = redactor
         self.display = display
-        self.check_loaded: Callable[[Executor, Step], None] = lambda *_: None  # It may refuse a run not yet timed.
+        self.check_loaded: Callable[[Executor, TrialAction], None] = lambda *_: (
+            None
+        )  # It may refuse a run not yet timed.
         self._inspectors = inspectors
         self._measures_a_server = COMMANDS[plan.command].measures_a_server
         self._round: Round | None = None
         self._warm_ups = WarmUps(self.run, workload, plan.warmup, self._warm_up)
         self._refusals: list[InputError] = []
 
-    def follow(self, policy: Callable[[Run], Step | Inspection | None]) -> None:
-        """Take the policy's steps until it has no more."""
-        while step := policy(self.run):
-            self.take(step)
+    def follow(self, policy: Callable[[Run], TrialAction | Inspection | None]) -> None:
+        """Take the policy's actions until it has no more."""
+        while action := policy(self.run):
+            self.take(action)
         if len(self._refusals) == len(self.run.experiment.variants) and not self.run.has_trials():
             raise self._refusals[0]
 
-    def take(self, step: Step | Inspection) -> None:
-        """Take one step."""
+    def take(self, action: TrialAction | Inspection) -> None:
+        """Take one action."""
         try:
-            if isinstance(step, Inspection):
-                if self._load(step):
-                    self._inspectors[step.task](self, step)
+            if isinstance(action, Inspection):
+                if self._load(action):
+                    self._inspectors[action.task](self, action)
                 return
-            self._prepare(step)
-            if self._load(step) and self.warm(step):
-                (self._run_interleaved if step.turns else self._run_in_order)(step)
+            self._prepare(action)
+            if self._load(action) and self.warm(action):
+                (self._run_interleaved if action.turns else self._run_in_order)(action)
         except _DoNotFitTogether:
             self.results.add(notice("alternating"))
         except pauses.SpannedPause:
-            pass  # The policy asks again for what the step still lacks.
+            pass  # The policy asks again for what the action still lacks.
 
-    def _prepare(self, step: Step) -> None:
-        """Give a step's variants the number of clients that it asks for, and drop any trials that it replaces."""
-        for name in step.variants:
-            if step.clients and self.pool.clients.resize(name, step.clients):
+    def _prepare(self, action: TrialAction) -> None:
+        """Give an action's variants the number of clients that it asks for, and drop any trials that it replaces."""
+        for name in action.variants:
+            if action.clients and self.pool.clients.resize(name, action.clients):
                 self.pool.stop(name)
-            if step.afresh:
-                self.results.add(Retry(name, step.case))
+            if action.afresh:
+                self.results.add(Retry(name, action.case))
 
-    def _load(self, step: Step | Inspection) -> bool:
-        """Load all the step's workers, so that no loading comes between its trials. False if one failed."""
-        names = self._starting_order(step)
-        if step.round != self._round:
-            self._round = step.round
+    def _load(self, action: TrialAction | Inspection) -> bool:
+        """Load all the action's workers, so that no loading comes between its trials. False if one failed."""
+        names = self._starting_order(action)
+        if action.round != self._round:
+            self._round = action.round
             self.pool.restart(names)
         for name in names:
-            with self.recovery(name, step.case):
+            with self.recovery(name, action.case):
                 self.pool.worker(name)
                 if self.plan.workers == "auto" and self.pool.overfills_memory():
                     raise _DoNotFitTogether
-        has_loaded = not any(self.run.failure(name, step.case) for name in names)
-        if has_loaded and isinstance(step, Step) and not (self.results.has_new_trials or self.run.has_trials()):
-            self.check_loaded(self, step)
+        has_loaded = not any(self.run.failure(name, action.case) for name in names)
+        if (
+            has_loaded
+            and isinstance(action, TrialAction)
+            and not (self.results.has_new_trials or self.run.has_trials())
+        ):
+            self.check_loaded(self, action)
         return has_loaded
 
-    def warm(self, step: Step) -> bool:
-        """Warm all the step's workers up. False if one failed."""
-        self._announce(step)
-        for name in self._starting_order(step):
-            with self.recovery(name, step.case):
-                self._warm_ups.ensure(self.pool.worker(name), step)
-        return not any(self.run.failure(name, step.case) for name in step.variants)
+    def warm(self, action: TrialAction) -> bool:
+        """Warm all the action's workers up. False if one failed."""
+        self._announce(action)
+        for name in self._starting_order(action):
+            with self.recovery(name, action.case):
+                self._warm_ups.ensure(self.pool.worker(name), action)
+        return not any(self.run.failure(name, action.case) for name in action.variants)
 
-    def _starting_order(self, step: Step | Inspection) -> list[str]:
-        """Order a step's variants, in reverse every other round, so that any gain from going first is shared."""
-        names = [name for name in self.run.experiment.names if name in step.variants]
-        return names[::-1] if step.round.number % 2 else names
+    def _starting_order(self, action: TrialAction | Inspection) -> list[str]:
+        """Order an action's variants, in reverse every other round, so that any gain from going first is shared."""
+        names = [name for name in self.run.experiment.names if name in action.variants]
+        return names[::-1] if action.round.number % 2 else names
 
-    def _run_in_order(self, step: Step) -> None:
-        for name in step.variants:
-            with self.recovery(name, step.case):
-                self._run_whole(self.pool.worker(name), step)
+    def _run_in_order(self, action: TrialAction) -> None:
+        for name in action.variants:
+            with self.recovery(name, action.case):
+                self._run_whole(self.pool.worker(name), action)
 
-    def _run_whole(self, worker: Worker, step: Step) -> None:
-        self._warm_ups.ensure(worker, step)  # It is cold only if another variant's failure has just restarted it.
-        number, planned = len(self.run.trials(worker.variant, step.case)) + 1, self.run.budget.num_trials
+    def _run_whole(self, worker: Worker, action: TrialAction) -> None:
+        self._warm_ups.ensure(worker, action)  # It is cold only if another variant's failure has just restarted it.
+        number, planned = len(self.run.trials(worker.variant, action.case)) + 1, self.run.budget.num_trials
         self.display.detail(f"trial {number} of {planned}" if planned else f"trial {number}")
-        job = self.workload.job(worker, step.case, step.prompts_key)
+        job = self.workload.job(worker, action.case, action.prompts_key)
 
         def attempt() -> list[Trial]:
             time.sleep(self.plan.delay)
@@ -137,28 +143,28 @@ class Executor:
 
         if self._measures_a_server:
             time.sleep(self.plan.delay)
-            LongTrial(worker, job, lambda part: self._save([part], step), step.must_meet).run()
-            if was_only_refused((trials := self.run.trials(worker.variant, step.case))[-1]):
+            LongTrial(worker, job, lambda part: self._save([part], action), action.must_meet).run()
+            if was_only_refused((trials := self.run.trials(worker.variant, action.case))[-1]):
                 message = f"stopped, as the server kept refusing: {failures_text(trials)}"
-                self.results.add(Failure(worker.variant, step.case, "error", message))
+                self.results.add(Failure(worker.variant, action.case, "error", message))
         else:
-            self._save(self.without_compiling(attempt), step)
+            self._save(self.without_compiling(attempt), action)
 
-    def _run_interleaved(self, step: Step) -> None:
-        """Run a step's trials with the variants taking turns. They are saved only if none failed."""
+    def _run_interleaved(self, action: TrialAction) -> None:
+        """Run an action's trials with the variants taking turns. They are saved only if none failed."""
         self.display.detail("taking turns")
-        workers = [self.pool.worker(name) for name in step.variants]
-        jobs = [replace(self.workload.job(one, step.case, step.prompts_key), turns=step.turns) for one in workers]
-        if step.prefill_only:
+        workers = [self.pool.worker(name) for name in action.variants]
+        jobs = [replace(self.workload.job(one, action.case, action.prompts_key), turns=action.turns) for one in workers]
+        if action.prefill_only:
             jobs = [job.cut_to(1) for job in jobs]
 
         def attempt() -> list[Trial]:
             time.sleep(self.plan.delay)
-            trials, errors = take_turns(list(zip(workers, jobs, strict=True)))
-            self.recover_from(errors, step.case)
+            trials, errors = run_in_slices(list(zip(workers, jobs, strict=True)))
+            self.recover_from(errors, action.case)
             return [] if errors else trials
 
-        self._save(self.without_compiling(attempt), step)
+        self._save(self.without_compiling(attempt), action)
 
     def without_compiling(self, attempt: Callable[[], list[Trial]], tries: int = _COMPILING_TRIES) -> list[Trial]:
         """Repeat an attempt until none of its trials compiles. One that did met a new shape, and was a warm-up.
@@ -189,21 +195,21 @@ class Executor:
             self.results.add(Compilation(trial.variant, trial.case, trial.compile_s))
         return trial
 
-    def _save(self, trials: list[Trial], step: Step) -> None:
-        index = step.index if step.is_paired else -1 - step.index  # No other variant has a negative one.
+    def _save(self, trials: list[Trial], action: TrialAction) -> None:
+        index = action.index if action.is_paired else -1 - action.index  # No other variant has a negative one.
         for trial in trials:
-            placed = replace(trial, round=step.round.label, index=index, alone=bool(step.round.alone))
-            self.results.add(replace(placed, prefill_only=step.prefill_only or None))
+            placed = replace(trial, round=action.round.label, index=index, alone=bool(action.round.alone))
+            self.results.add(replace(placed, prefill_only=action.prefill_only or None))
 
-    def _announce(self, step: Step) -> None:
-        if step.title:
-            self.display.stage(step.title)
+    def _announce(self, action: TrialAction) -> None:
+        if action.title:
+            self.display.stage(action.title)
             return
-        experiment, round = self.run.experiment, step.round
+        experiment, round = self.run.experiment, action.round
         of_rounds = f"Round {round.number + 1} of up to {round.total}. " if round.total > 1 else ""
-        number = experiment.case_numbers[step.case] + 1
+        number = experiment.case_numbers[action.case] + 1
         which = f"Case {number} of {len(experiment.cases)}:" if len(experiment.cases) > 1 else "Measuring"
-        self.display.stage(f"{of_rounds}{which} {step.case}")
+        self.display.stage(f"{of_rounds}{which} {action.case}")
 
     @contextmanager
     def recovery(self, name: str, case: Case) -> Iterator[None]:

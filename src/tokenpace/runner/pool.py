@@ -66,7 +66,7 @@ class WorkerPool:
             self._display.stage(self._redactor.text(f"Loading {what}"))
             loaded = worker.finish_loading()
             self._has_loaded.add(name)
-            if not has_model_object(settings):  # The self-test covers workers, and not turns within one process.
+            if not has_model_object(settings):  # The self-test covers workers, and not slices within one process.
                 loaded = worker.loaded = verified.with_verified_pausing(loaded)
             if has_model_object(settings):
                 loaded = worker.loaded = self._as_an_object(loaded)

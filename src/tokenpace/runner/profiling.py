@@ -12,15 +12,15 @@ from tempfile import TemporaryDirectory
 from tokenpace import pauses
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.options import Plan
+from tokenpace.policies.actions import TrialAction
 from tokenpace.policies.profiling import Profiling
-from tokenpace.policies.step import Step
 from tokenpace.records import Case, Experiment, Job, Notice, Trial, notice
 from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.results import inputs
 from tokenpace.results.replacing import replacing
 from tokenpace.runner.executor import Executor
 from tokenpace.worker.handle import Worker
-from tokenpace.worker.turns import take_turns
+from tokenpace.worker.slicing import run_in_slices
 
 _TIMING = "tokenpace.engines.transformers.profiling.timing"
 _TRACING = "tokenpace.engines.transformers.profiling.tracing"
@@ -29,82 +29,82 @@ _LONGEST_NAME = 60
 
 def inspect(executor: Executor, inspection: Profiling) -> None:
     """Profile one job of each of the variants."""
-    step = inspection.step
-    if not executor.warm(step):
+    action = inspection.action
+    if not executor.warm(action):
         return
     executor.display.detail("tracing operators" if inspection.by_operator else "profiling")
-    if step.turns:
-        _time_in_turns(executor, step)
+    if action.turns:
+        _time_in_turns(executor, action)
         return
-    for name in step.variants:
-        with executor.recovery(name, step.case):
-            (_trace if inspection.by_operator else _time)(executor, executor.pool.worker(name), step)
+    for name in action.variants:
+        with executor.recovery(name, action.case):
+            (_trace if inspection.by_operator else _time)(executor, executor.pool.worker(name), action)
 
 
-def _attached(executor: Executor, worker: Worker, step: Step) -> Job:
+def _attached(executor: Executor, worker: Worker, action: TrialAction) -> Job:
     """Ready a worker for a profiled job, and return the job. From one to the next, the other steps are profiled."""
-    job = replace(executor.workload.job(worker, step.case, step.prompts_key), turns=step.turns)
-    worker.inspect(_TIMING, "attach", step.case, (step.round.number + step.index) % 2)
+    job = replace(executor.workload.job(worker, action.case, action.prompts_key), turns=action.turns)
+    worker.inspect(_TIMING, "attach", action.case, (action.round.number + action.index) % 2)
     return job
 
 
 @contextmanager
-def _detaching_after_a_pause(workers: list[Worker], step: Step) -> Iterator[None]:
+def _detaching_after_a_pause(workers: list[Worker], action: TrialAction) -> Iterator[None]:
     try:
         yield
     except pauses.SpannedPause:
         for worker in workers:
-            worker.inspect(_TIMING, "detach", step.case)
+            worker.inspect(_TIMING, "detach", action.case)
         raise
 
 
-def _time(executor: Executor, worker: Worker, step: Step) -> None:
+def _time(executor: Executor, worker: Worker, action: TrialAction) -> None:
     time.sleep(executor.plan.delay)
-    with _detaching_after_a_pause([worker], step):
-        trial = worker.run(_attached(executor, worker, step))
-    executor.results.add(_detached(worker, trial, step))
+    with _detaching_after_a_pause([worker], action):
+        trial = worker.run(_attached(executor, worker, action))
+    executor.results.add(_detached(worker, trial, action))
 
 
-def _time_in_turns(executor: Executor, step: Step) -> None:
+def _time_in_turns(executor: Executor, action: TrialAction) -> None:
     """Profile the variants as they take turns within the job."""
     time.sleep(executor.plan.delay)
     jobs = []
-    for name in step.variants:
-        with executor.recovery(name, step.case):
+    for name in action.variants:
+        with executor.recovery(name, action.case):
             worker = executor.pool.worker(name)
-            jobs.append((worker, _attached(executor, worker, step)))
-    with _detaching_after_a_pause([worker for worker, _ in jobs], step):
-        trials, errors = take_turns(jobs)
+            jobs.append((worker, _attached(executor, worker, action)))
+    with _detaching_after_a_pause([worker for worker, _ in jobs], action):
+        trials, errors = run_in_slices(jobs)
     for name in {worker.variant for worker, _ in jobs} - {trial.variant for trial in trials} - errors.keys():
         executor.pool.stop(name)  # Its job was paused while another failed, and it is still attached.
     for trial in trials:
-        with executor.recovery(trial.variant, step.case):
-            executor.results.add(_detached(executor.pool.worker(trial.variant), trial, step))
-    executor.recover_from(errors, step.case)
+        with executor.recovery(trial.variant, action.case):
+            executor.results.add(_detached(executor.pool.worker(trial.variant), trial, action))
+    executor.recover_from(errors, action.case)
 
 
-def _detached(worker: Worker, trial: Trial, step: Step) -> PartTimes:
-    times: PartTimes = worker.inspect(_TIMING, "detach", step.case)
+def _detached(worker: Worker, trial: Trial, action: TrialAction) -> PartTimes:
+    times: PartTimes = worker.inspect(_TIMING, "detach", action.case)
     if trial.compile_s:  # The trial of the same job has just compiled all that it needs.
         raise MeasureError("error", "cannot profile this model: timing its parts made torch compile it again")
     return replace(
         times,
         variant=worker.variant,
-        round=step.round.label,
-        index=step.index,
-        alone=bool(step.round.alone),
-        took_turns=bool(step.turns),
+        round=action.round.label,
+        index=action.index,
+        alone=bool(action.round.alone),
+        took_turns=bool(action.turns),
         cost_s=trial.cost_s,
     )
 
 
-def _trace(executor: Executor, worker: Worker, step: Step) -> None:
+def _trace(executor: Executor, worker: Worker, action: TrialAction) -> None:
     """Trace the job that was last timed. If that fails, only the kinds of work are lost."""
-    last = executor.run.part_times(worker.variant, step.case)[-1]
-    step = replace(step, round=replace(step.round, label=last.round), index=last.index)
-    job = executor.workload.job(worker, step.case, step.prompts_key)
+    last = executor.run.part_times(worker.variant, action.case)[-1]
+    action = replace(action, round=replace(action.round, label=last.round), index=last.index)
+    job = executor.workload.job(worker, action.case, action.prompts_key)
     steps = max(one.step for one in last.passes if not one.batch)
-    target = _trace_file(executor.plan, executor.run.experiment, worker.variant, step.case)
+    target = _trace_file(executor.plan, executor.run.experiment, worker.variant, action.case)
     with TemporaryDirectory() as folder:
         # torch says nothing when it cannot write a trace, so it writes one where it can, and that is then moved.
         scratch = target and str(Path(folder, target.name))
@@ -116,8 +116,8 @@ def _trace(executor: Executor, worker: Worker, step: Step) -> None:
         except MeasureError as error:
             executor.pool.stop(worker.variant)
             cause = f"{executor.redactor.text(error.message).rstrip('.')}."
-            executor.results.add(Notice("no_operators", {"where": str(step.case), "cause": cause}, worker.variant))
-            times = OperatorTimes("", step.case, [], [])
+            executor.results.add(Notice("no_operators", {"where": str(action.case), "cause": cause}, worker.variant))
+            times = OperatorTimes("", action.case, [], [])
         if target and scratch and times.passes:
             try:
                 _move(scratch, target.expanduser(), executor.results.path)

@@ -13,7 +13,7 @@ from tokenpace.engines.scoring import Material, Reference
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.grid import json_or_text
 from tokenpace.plan.options import BUILT_IN, Plan, RunPlan
-from tokenpace.policies.step import Inspection, Step
+from tokenpace.policies.actions import Inspection, TrialAction
 from tokenpace.prompts.quality import PROMPTS, TextSample, read_sample
 from tokenpace.records import Conversation, Experiment, Header, Run, Settings, notice
 from tokenpace.records.quality import PassageScore, Rescore, Score, unquantized_tokens
@@ -54,12 +54,12 @@ def with_quality(header: Header, plan: Plan) -> Header:
     return replace(header, experiment=replace(experiment, options=experiment.options | options | kind))
 
 
-def check_loaded(executor: Executor, step: Step) -> None:
+def check_loaded(executor: Executor, action: TrialAction) -> None:
     """Refuse, before the first trial, what shows only once the variants have loaded."""
     run, baseline = executor.run, executor.run.experiment.names[0]
-    if not run.experiment.options.get("quality") or baseline not in step.variants:
+    if not run.experiment.options.get("quality") or baseline not in action.variants:
         return
-    for name in step.variants:
+    for name in action.variants:
         _check_gate(executor.plan, name, _other_vocabulary(run, name))
     try:
         material = _material(executor.plan, run)

@@ -11,7 +11,7 @@ from tokenpace.redaction import FREE_FORM_OPTIONS, Redactor
 from tokenpace.results.writing import Results
 from tokenpace.workloads import Source
 
-Policy = Callable[[Run], policies.Step | policies.Inspection | None]
+Policy = Callable[[Run], policies.TrialAction | policies.Inspection | None]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Work:
     plan: Plan
     variants: list[Variant]
     source: Source | None = None
-    policy: Policy = policies.next_step
+    policy: Policy = policies.next_action
 
     def redactor(self) -> Redactor:
         """Make a redactor. Each machine needs its own, which also holds the keys in that machine's environment."""

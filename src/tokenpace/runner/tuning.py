@@ -38,21 +38,21 @@ class Tuner:
             except OutOfTime:
                 executor.pool.stop_all()
             finally:
-                self._account(move.task, move.step.variants)
+                self._account(move.task, move.action.variants)
         self._refuse_a_baseline_that_never_loaded()
 
     def _take(self, move: race.Move) -> None:
-        executor, step = self._executor, move.step
+        executor, action = self._executor, move.action
         limit = executor.pool.time_limit
         limit.deadline = monotonic() + move.seconds
         doing = {"screening": "loading", "scoring": "scoring"}.get(move.task)
         complaint = f"{doing} took over {move.patience:,.0f} s, more than its share of --budget" if doing else ""
         limit.allow(move.patience, complaint or f"it hung, with no answer within {move.patience:,.0f} s")
-        for name in step.variants:
-            with executor.recovery(name, step.case):
+        for name in action.variants:
+            with executor.recovery(name, action.case):
                 self._make_its_file(name, limit.deadline)
-        if not any(executor.run.failure(name, step.case) for name in step.variants):
-            executor.take(step)
+        if not any(executor.run.failure(name, action.case) for name in action.variants):
+            executor.take(action)
 
     def _make_its_file(self, name: str, deadline: float) -> None:
         """Make a candidate's GGUF file, if it is one of tune's own and is not there yet."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from statistics import median
 
-from tokenpace.policies.step import Step
+from tokenpace.policies.actions import TrialAction
 from tokenpace.records import Case, Job, Run, Trial
 from tokenpace.worker.handle import Worker
 from tokenpace.workloads import Workload
@@ -24,25 +24,25 @@ class WarmUps:
         self._warm: dict[str, tuple[Worker, Case]] = {}
         self._brief_is_enough: set[tuple[str, Case]] = set()
 
-    def ensure(self, worker: Worker, step: Step) -> None:
-        """Warm a worker up for a step, unless it is.
+    def ensure(self, worker: Worker, action: TrialAction) -> None:
+        """Warm a worker up for an action, unless it is.
 
-        Stepped comparisons restart their workers often. So before a stepped trial the warm-up stops after a few
+        Sliced comparisons restart their workers often. So before a sliced trial the warm-up stops after a few
         tokens, where an earlier worker's full one has shown that nothing after those is slow the first time.
         """
-        row = (worker.variant, step.case)
-        if self._warm.get(worker.variant) == (worker, step.case):
+        row = (worker.variant, action.case)
+        if self._warm.get(worker.variant) == (worker, action.case):
             return
-        is_brief = step.brief_warm_up or (step.turns and row in self._brief_is_enough)
-        # Threads that first start within a stepped trial would all be pinned to one core.
-        count = max(1, self._count) if step.turns else self._count
+        is_brief = action.brief_warm_up or (action.turns and row in self._brief_is_enough)
+        # Threads that first start within a sliced trial would all be pinned to one core.
+        count = max(1, self._count) if action.turns else self._count
         # The number of trials is in the key because a server would remember an earlier worker's warm-up.
-        key = f"warm-up/{len(self._run.trials(*row)) + len(self._run.stepped_trials(*row))}"
-        for number, job in enumerate(self._workload.warm_ups(worker, step.case, key, count)):
+        key = f"warm-up/{len(self._run.trials(*row)) + len(self._run.sliced_trials(*row))}"
+        for number, job in enumerate(self._workload.warm_ups(worker, action.case, key, count)):
             trial = self._run_job(worker, job.cut_to(_BRIEF_TOKENS) if is_brief else job)
             if not (is_brief or number) and worker.loaded.pausing == "fair" and not _stalled_late(trial):
                 self._brief_is_enough.add(row)
-        self._warm[worker.variant] = (worker, step.case)
+        self._warm[worker.variant] = (worker, action.case)
 
 
 def _stalled_late(trial: Trial) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tokenpace.metrics.formulas import Floats
-from tokenpace.stats.intervals import ALPHA, Estimate, student_reach
+from tokenpace.stats.intervals import ALPHA, Estimate, student_quantile
 from tokenpace.stats.wander import LEAST_DRIFT, Regression
 
 LEAST_RUNS = 5  # Fewer say too little about the drift to judge a step by.
@@ -203,7 +203,9 @@ class Series:
         """The runs far from their level. The latest is the one that people ask about, so it has an alpha of its own."""
         runs, alpha = len(residuals), standard.alpha
         count = min(_TAILS + 1, runs - terms)
-        reaches = np.append(np.full(runs - 1, student_reach(count, alpha / runs)), student_reach(count, alpha / 2))
+        reaches = np.append(
+            np.full(runs - 1, student_quantile(count, alpha / runs)), student_quantile(count, alpha / 2)
+        )
         limits = reaches * np.sqrt(max(drift, LEAST_DRIFT) ** 2 + self._own_excess * self._scale**2)
         return [int(run) for run in np.flatnonzero(np.abs(residuals) > np.maximum(limits, standard.margin))]
 
@@ -213,8 +215,8 @@ def _terms(cuts: Sequence[int], creeps: bool) -> list[int]:
 
 
 def _total(sizes: Sequence[Estimate]) -> Estimate:
-    reach = hypot(*(size.half_width or 0 for size in sizes))
-    return Estimate(sum(size.centre for size in sizes), (reach, reach))
+    half_width = hypot(*(size.half_width or 0 for size in sizes))
+    return Estimate(sum(size.centre for size in sizes), (half_width, half_width))
 
 
 def _price(runs: int, cuts: Collection[int], creeps: bool, standard: Standard) -> float:

@@ -51,5 +51,5 @@ def difference(pairs: Pairs, part: Part | None, alpha: float, margin: float, rou
     losses = [middle(seconds(new) - seconds(old) for old, new in group) for group in pairs.groups]
     usual = middle(seconds(old) for group in pairs.groups for old, _ in group)
     loss = median(losses, alpha)
-    gain = Estimate(-loss.centre, loss.reach and (loss.reach[1], loss.reach[0]))
+    gain = Estimate(-loss.centre, loss.half_widths and (loss.half_widths[1], loss.half_widths[0]))
     return loss, verdict(gain, margin * usual, covers_processes=rounds >= ROUNDS_THAT_TELL)

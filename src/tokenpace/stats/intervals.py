@@ -26,28 +26,36 @@ class Figure(TypedDict):
 
 @dataclass(frozen=True)
 class Estimate:
-    """A centre on the log scale, and how far the interval reaches below and above it, if there is one."""
+    """A centre on the log scale, and the interval's half-widths below and above it, if there is one."""
 
     centre: float
-    reach: tuple[float, float] | None
+    half_widths: tuple[float, float] | None
 
     @property
     def half_width(self) -> float | None:
-        return max(self.reach) if self.reach else None
+        return max(self.half_widths) if self.half_widths else None
 
     def widened(self, by: float) -> "Estimate":
         """This estimate with a further, independent error of that half-width."""
-        return Estimate(self.centre, self.reach and (hypot(self.reach[0], by), hypot(self.reach[1], by)))
+        return Estimate(
+            self.centre, self.half_widths and (hypot(self.half_widths[0], by), hypot(self.half_widths[1], by))
+        )
 
     def is_apart_from(self, other: "Estimate") -> bool:
         """Whether the two differ by more than their errors together allow."""
         lower, upper = sorted((self, other), key=lambda one: one.centre)
-        return bool(lower.reach and upper.reach and upper.centre - lower.centre > hypot(lower.reach[1], upper.reach[0]))
+        return bool(
+            lower.half_widths
+            and upper.half_widths
+            and upper.centre - lower.centre > hypot(lower.half_widths[1], upper.half_widths[0])
+        )
 
     def figure(self) -> Figure:
-        if not self.reach or not any(self.reach):
+        if not self.half_widths or not any(self.half_widths):
             return Figure(value=exp(self.centre), low=None, high=None)
-        below, above = (min(reach, 100.0) for reach in self.reach)  # two trials can reach past any float
+        below, above = (
+            min(half_widths, 100.0) for half_widths in self.half_widths
+        )  # two trials can reach past any float
         return Figure(value=exp(self.centre), low=exp(self.centre - below), high=exp(self.centre + above))
 
 
@@ -61,19 +69,19 @@ def are_apart(one: Figure, other: Figure) -> bool:
     return estimate(one).is_apart_from(estimate(other))
 
 
-def normal_reach(deviation: float, alpha: float) -> float:
-    """How far an interval reaches to each side, where the standard deviation is known."""
+def normal_half_width(deviation: float, alpha: float) -> float:
+    """Return an interval's half-width, where the standard deviation is known."""
     return float(ndtri(1 - alpha / 2)) * deviation
 
 
-def student_reach(count: float, alpha: float) -> float:
-    """How many standard errors an interval for the mean of so many values reaches to each side."""
+def student_quantile(count: float, alpha: float) -> float:
+    """Return the half-width, in standard errors, of Student's interval for the mean of so many values."""
     return float(stdtrit(count - 1, 1 - alpha / 2))
 
 
 def student(values: Sequence[float], alpha: float) -> tuple[float, float]:
     """Student's interval for the mean."""
-    half = student_reach(len(values), alpha) * np.std(values, ddof=1) / sqrt(len(values))
+    half = student_quantile(len(values), alpha) * np.std(values, ddof=1) / sqrt(len(values))
     return float(np.mean(values) - half), float(np.mean(values) + half)
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy.special import bdtr
 
 from tokenpace.metrics.formulas import Floats
-from tokenpace.stats.intervals import Estimate, student_reach
+from tokenpace.stats.intervals import Estimate, student_quantile
 from tokenpace.stats.slices import Mask, PairedSlices
 
 _TRIMMED = 0.2  # of the values at a position, from each end
@@ -70,7 +70,7 @@ class PairedEstimate:
         error = sqrt((sums**2).sum() * count / (count - 1)) / len(values)
         rounds = max(2.0, min(self.rounds, self.kept_share * len(values)))
         # A few rounds can agree by luck, but they are never surer than their trials allow.
-        return self._interval(max(error * student_reach(rounds, alpha), self._half_width_over_trials(alpha)))
+        return self._interval(max(error * student_quantile(rounds, alpha), self._half_width_over_trials(alpha)))
 
     def variances(self) -> tuple[float, float] | None:
         """Return the variance of a pair within its round and that between rounds, if rounds had several pairs."""
@@ -91,7 +91,7 @@ class PairedEstimate:
         variances, count = self.parts.var(axis=0, ddof=1), len(self.parts)
         blocks = float(variances.sum() ** 2 / (variances**2).sum()) if variances.any() else 1
         freedom = blocks * max(1, self.kept_share * count - 1)
-        return sqrt(variances.sum() / count) * student_reach(1 + freedom, alpha)
+        return sqrt(variances.sum() / count) * student_quantile(1 + freedom, alpha)
 
 
 def estimate(pairs: Sequence[PairedSlices]) -> PairedEstimate:

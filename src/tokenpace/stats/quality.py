@@ -9,7 +9,7 @@ from math import exp, sqrt
 
 from tokenpace.records import Case, Run
 from tokenpace.records.quality import PassageScore
-from tokenpace.stats.intervals import ALPHA, Estimate, Figure, student_reach
+from tokenpace.stats.intervals import ALPHA, Estimate, Figure, student_quantile
 
 LEAST_KL = 1e-6  # Any less is the rounding of float32.
 
@@ -60,25 +60,25 @@ def _mean_a_token(sums: Sequence[float], counts: Sequence[int]) -> tuple[float, 
     if passages < 2:
         return mean, None
     squares = sum((total - mean * count) ** 2 for total, count in zip(sums, counts, strict=True))
-    return mean, student_reach(passages, ALPHA) * sqrt(squares * passages / (passages - 1)) / sum(counts)
+    return mean, student_quantile(passages, ALPHA) * sqrt(squares * passages / (passages - 1)) / sum(counts)
 
 
 def _divergence(sums: Sequence[float], counts: Sequence[int]) -> Figure:
     """The mean KL. It is never negative and has a long tail, so its interval is taken on the log scale."""
-    mean, reach = _mean_a_token(sums, counts)
-    if reach is None:
+    mean, half_width = _mean_a_token(sums, counts)
+    if half_width is None:
         return Figure(value=mean, low=None, high=None)
-    factor = exp(reach / mean) if mean else 1
+    factor = exp(half_width / mean) if mean else 1
     return Figure(value=mean, low=mean / factor, high=mean * factor)
 
 
 def _share(hits: Sequence[int], counts: Sequence[int]) -> Figure:
     """Wilson's interval, for as many independent tokens as would scatter as much as these passages do."""
-    share, reach = _mean_a_token(hits, counts)
-    if reach is None:
+    share, half_width = _mean_a_token(hits, counts)
+    if half_width is None:
         return Figure(value=share, low=None, high=None)
-    errors = student_reach(len(counts), ALPHA)
-    independent = min(sum(counts), share * (1 - share) * (errors / reach) ** 2) if reach else sum(counts)
+    errors = student_quantile(len(counts), ALPHA)
+    independent = min(sum(counts), share * (1 - share) * (errors / half_width) ** 2) if half_width else sum(counts)
     weight = errors**2 / independent
     centre, half = share + weight / 2, sqrt(weight * share * (1 - share) + weight**2 / 4)
     low, high = (centre - half) / (1 + weight), (centre + half) / (1 + weight)
@@ -86,7 +86,7 @@ def _share(hits: Sequence[int], counts: Sequence[int]) -> Figure:
 
 
 def _ratio(log_sums: Sequence[float], counts: Sequence[int]) -> Figure:
-    mean, reach = _mean_a_token(log_sums, counts)
-    if reach == 0:
+    mean, half_width = _mean_a_token(log_sums, counts)
+    if half_width == 0:
         return Figure(value=exp(mean), low=exp(mean), high=exp(mean))
-    return Estimate(mean, None if reach is None else (reach, reach)).figure()
+    return Estimate(mean, None if half_width is None else (half_width, half_width)).figure()

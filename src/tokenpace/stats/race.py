@@ -21,11 +21,11 @@ from tokenpace.metrics.formulas import Floats
 from tokenpace.metrics.values import log_speeds
 from tokenpace.records import Trial
 
-Kind = Literal["alone", "whole", "stepped"]
+Kind = Literal["alone", "whole", "sliced"]
 
 # The standard deviation of a trial's log speed, as it is assumed until the race's own trials tell. These are those of
 # a busy shared machine, since assuming too little would drop a good candidate for one slow spell.
-_DEVIATIONS: dict[Kind, float] = {"alone": 0.2, "whole": 0.1, "stepped": 0.02}
+_DEVIATIONS: dict[Kind, float] = {"alone": 0.2, "whole": 0.1, "sliced": 0.02}
 _BETWEEN_PROCESSES, _BETWEEN_SITTINGS = 0.017, 0.5
 _WEIGHT_OF_ASSUMPTION = 4  # in degrees of freedom
 _OUTLIER = 2  # standard deviations, past which a value counts for less (Huber's weights)
@@ -98,7 +98,7 @@ def _observations(trials: Sequence[Trial], metric: str, resumed_at: Sequence[int
         if alone is not None:
             yield Observation(alone, None, float(np.median(table)), "alone", _DEVIATIONS["alone"], sitting)
             continue
-        kind: Kind = "stepped" if next(iter(members.values()))[0].turns else "whole"
+        kind: Kind = "sliced" if next(iter(members.values()))[0].turns else "whole"
         deviation = hypot(_BETWEEN_PROCESSES, _DEVIATIONS[kind] / sqrt(len(shared)))
         levels = np.median(table, axis=0)
         for name, value in zip(speeds, np.median(table - levels, axis=1) + levels.mean(), strict=True):

@@ -9,7 +9,7 @@ from math import sqrt
 
 import numpy as np
 
-from tokenpace.stats.intervals import ALPHA, Estimate, Figure, student_reach
+from tokenpace.stats.intervals import ALPHA, Estimate, Figure, student_quantile
 
 _MOST_CORRELATION = 0.7
 _ROUNDING = 1e-6
@@ -26,5 +26,5 @@ def around(value: float, sections: Sequence[float]) -> Figure:
     # What correlation is left between sections widens the interval. Its estimate runs low by about 1/n.
     correlation = float(deviations[1:] @ deviations[:-1] / (deviations @ deviations)) + 1 / len(sections)
     correlation = min(max(correlation, 0.0), _MOST_CORRELATION)
-    reach = student_reach(len(sections), ALPHA) * error * sqrt((1 + correlation) / (1 - correlation))
-    return Estimate(float(np.log(value)), (reach, reach)).figure() | {"value": value}
+    half_width = student_quantile(len(sections), ALPHA) * error * sqrt((1 + correlation) / (1 - correlation))
+    return Estimate(float(np.log(value)), (half_width, half_width)).figure() | {"value": value}

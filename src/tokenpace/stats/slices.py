@@ -49,7 +49,7 @@ def _matched(metric: Metric, first: Trial, second: Trial) -> PairedSlices | None
     has_failures = any(trace.error for trace in (*first.traces, *second.traces))
     if has_failures or (first.prefill_only and metric.phase != "prefill"):
         return None
-    by_turns = _turns_match(first, second)
+    by_turns = _slices_match(first, second)
     (times, calm), (other_times, other_calm) = _slices(metric, first, by_turns), _slices(metric, second, by_turns)
     if metric.per_request or not np.array_equal(counted := times > 0, other_times > 0):
         return whole._replace(calm=np.array([calm.all() and other_calm.all()]))
@@ -59,8 +59,8 @@ def _matched(metric: Metric, first: Trial, second: Trial) -> PairedSlices | None
     return PairedSlices(first.round, both[counted], (calm & other_calm)[counted])
 
 
-def _turns_match(first: Trial, second: Trial) -> bool:
-    """Whether each turn of one trial did the same part of the work as that turn of the other."""
+def _slices_match(first: Trial, second: Trial) -> bool:
+    """Whether each slice of one trial did the same part of the work as that slice of the other."""
     turns, others = first.turns or [], second.turns or []
     return len(turns) == len(others) and not any(turn.by_timer for turn in turns + others)
 
@@ -68,7 +68,7 @@ def _turns_match(first: Trial, second: Trial) -> bool:
 def _slices(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, Mask]:
     """Return the seconds that each slice of a trial adds to a metric's time, and which slices were undisturbed.
 
-    A slice is a turn, or else the time from one tick to the next.
+    The slices are those between the trial's pauses, or else the times from one tick to the next.
     """
     traces, turns = completed(trial), trial.turns or []
     leaders = traces[:: trial.case.batch_size or 1]  # The rest of a batch has the same ticks.

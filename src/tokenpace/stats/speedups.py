@@ -6,7 +6,7 @@ from math import ceil, hypot, log
 from statistics import median as middle
 from typing import Literal
 
-from tokenpace.stats.intervals import Estimate, Figure, median, normal_reach, student_reach
+from tokenpace.stats.intervals import Estimate, Figure, median, normal_half_width, student_quantile
 
 Verdict = Literal["faster", "slower", "same", "unclear"]
 Outcome = Literal["passed", "failed", "undecided"]
@@ -47,7 +47,7 @@ class Speedup:
         must_leave_out_one = effect > log(1 + margin) and self.covers_processes
         room = (effect if must_leave_out_one else log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
         # An interval from a handful of trials is wide for their fewness, on top of their scatter.
-        settled = sampling * normal_reach(1, self.alpha) / student_reach(self.samples, self.alpha)
+        settled = sampling * normal_half_width(1, self.alpha) / student_quantile(self.samples, self.alpha)
         needed = ceil(self.trials * settled**2 / room) if room > 0 else None
         return max(2, needed - self.trials) if needed is not None and needed <= _MOST_ADVISED else None
 
@@ -66,9 +66,9 @@ def verdict(gain: Estimate, margin: float, covers_processes: bool) -> Verdict:
     "Faster" and "slower" need an interval that leaves out zero, and an estimate outside the margin. If the interval
     does not cover the variation between processes, all of it must be outside the margin.
     """
-    if not gain.reach or not any(gain.reach):
+    if not gain.half_widths or not any(gain.half_widths):
         return "unclear"
-    low, high = gain.centre - gain.reach[0], gain.centre + gain.reach[1]
+    low, high = gain.centre - gain.half_widths[0], gain.centre + gain.half_widths[1]
     if max(-low, high) <= margin:
         return "same"
     if abs(gain.centre) <= margin:
@@ -82,14 +82,17 @@ def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: fl
     if not (old and new):
         return None
     before, after = median(old, alpha), median(new, alpha)
-    reach = None
-    if before.reach and after.reach:
-        reach = (hypot(after.reach[0], before.reach[1]), hypot(after.reach[1], before.reach[0]))
-    sampling = Estimate(after.centre - before.centre, reach)
+    half_widths = None
+    if before.half_widths and after.half_widths:
+        half_widths = (
+            hypot(after.half_widths[0], before.half_widths[1]),
+            hypot(after.half_widths[1], before.half_widths[0]),
+        )
+    sampling = Estimate(after.centre - before.centre, half_widths)
     # A machine that wanders by much within a run wanders as much between runs.
     levels = hypot(max(drift, _deviation(old)), max(drift, _deviation(new)))
     trials = min(len(old), len(new))
-    return Speedup(sampling, sampling.widened(normal_reach(levels, alpha)), trials, alpha, trials, 1, "files")
+    return Speedup(sampling, sampling.widened(normal_half_width(levels, alpha)), trials, alpha, trials, 1, "files")
 
 
 def _deviation(values: Sequence[float]) -> float:

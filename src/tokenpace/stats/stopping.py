@@ -63,9 +63,11 @@ def _is_precise(run: Run, speedup: Speedup, is_late: bool) -> bool:
 
     This never looks at whether the interval leaves out 1. Stopping on that would give false verdicts.
     """
-    if not speedup.overall.reach or (speedup.method == "trials" and speedup.trials < LEAST_PAIRS_A_ROUND):
+    if not speedup.overall.half_widths or (speedup.method == "trials" and speedup.trials < LEAST_PAIRS_A_ROUND):
         return False
-    width = min(speedup.overall.reach)  # The other arm allows for hand-overs, which no further trial would narrow.
+    width = min(
+        speedup.overall.half_widths
+    )  # The other arm allows for hand-overs, which no further trial would narrow.
     if run.budget.precision is not None:
         return width <= log(1 + run.budget.precision)
     if is_late and speedup.verdict(run.experiment.options["margin"]) == "same":

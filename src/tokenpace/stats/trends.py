@@ -37,7 +37,7 @@ def trends(measured: Sequence[Measured], margin: float) -> list[tuple[Trend, Sta
     standards = [replace(alone, prior=prior) for prior in priors]
     found = [one.series.trend(standard) for one, standard in zip(measured, standards, strict=True)]
     # One cause moves many figures. Looking again where one stepped adds no false alarm to a history that had none.
-    if stepped := _stepped_runs(measured, found):
+    if stepped := _sliced_runs(measured, found):
         standards = [replace(old, hints=_places(one, stepped)) for one, old in zip(measured, standards, strict=True)]
         found = [one.series.trend(standard) for one, standard in zip(measured, standards, strict=True)]
     return list(zip(found, standards, strict=True))
@@ -57,7 +57,7 @@ def _groups(measured: Sequence[Measured]) -> list[int]:
     return groups
 
 
-def _stepped_runs(measured: Sequence[Measured], found: Sequence[Trend]) -> list[int]:
+def _sliced_runs(measured: Sequence[Measured], found: Sequence[Trend]) -> list[int]:
     """The runs at which something stepped, the surest first. A step that could be at one of them adds no other."""
     steps = [(one.runs, step) for one, trend in zip(measured, found, strict=True) for step in trend.steps]
     stepped: list[int] = []

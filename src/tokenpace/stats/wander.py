@@ -14,7 +14,7 @@ import numpy as np
 from scipy.linalg.lapack import dptsv
 
 from tokenpace.metrics.formulas import Floats
-from tokenpace.stats.intervals import Estimate, student_reach
+from tokenpace.stats.intervals import Estimate, student_quantile
 
 LEAST_DRIFT = 0.001  # Memory can repeat to the byte, which would make any difference look certain.
 # The kinds of noise: the share of its variance that wanders, and how much of that part lasts into the next run.
@@ -59,8 +59,8 @@ class Fit:
         freedom, sizes = self.runs - self.sizes.shape[1], self.sizes[:, term]
         centre = float(self.odds @ sizes)
         variances = self.variances[:, term] * self.squares / freedom + (sizes - centre) ** 2
-        reach = student_reach(freedom + 1, alpha) * sqrt(self.odds @ variances)
-        return Estimate(centre, (reach, reach))
+        half_width = student_quantile(freedom + 1, alpha) * sqrt(self.odds @ variances)
+        return Estimate(centre, (half_width, half_width))
 
 
 class Regression:

@@ -1,4 +1,4 @@
-"""A variant's speedups over the baseline of its own run: from steps where they can be trusted, else from trials."""
+"""A variant's speedups over its run's baseline: from time slices if they can be trusted, or whole trials."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,8 +26,8 @@ def speedups(run: Run, baseline: str, variant: str, case: Case) -> dict[str, Spe
     alpha = paired_alpha(run.experiment)
     trusts_steps = not steps_disagree(run, baseline, variant, case)
     for metric in _metrics(run, baseline, variant, case):
-        speedup = _from_steps(run, baseline, variant, case, metric, alpha) if trusts_steps else None
-        if not (speedup and speedup.overall.reach):
+        speedup = _from_slices(run, baseline, variant, case, metric, alpha) if trusts_steps else None
+        if not (speedup and speedup.overall.half_widths):
             speedup = _from_trials(run, baseline, variant, case, metric, alpha) or speedup
         if speedup:
             found[metric.name] = speedup
@@ -40,8 +40,8 @@ def steps_disagree(run: Run, baseline: str, variant: str, case: Case) -> tuple[M
     Pausing has then changed one variant's speed more than the other's.
     """
     alpha = paired_alpha(run.experiment) / _CHECK_STRICTNESS
-    for metric in _metrics(run, baseline, variant, case) if run.stepped_trials(variant, case) else ():
-        by_steps = _from_steps(run, baseline, variant, case, metric, alpha)
+    for metric in _metrics(run, baseline, variant, case) if run.sliced_trials(variant, case) else ():
+        by_steps = _from_slices(run, baseline, variant, case, metric, alpha)
         by_trials = _from_trials(run, baseline, variant, case, metric, alpha)
         if by_steps and by_trials and by_steps.overall.is_apart_from(by_trials.overall):
             return metric, by_steps, by_trials
@@ -53,16 +53,16 @@ def _metrics(run: Run, baseline: str, variant: str, case: Case) -> list[Metric]:
     return comparable(run.experiment.command, first, second) if first and second else []
 
 
-def _from_steps(run: Run, baseline: str, variant: str, case: Case, metric: Metric, alpha: float) -> Speedup | None:
+def _from_slices(run: Run, baseline: str, variant: str, case: Case, metric: Metric, alpha: float) -> Speedup | None:
     pairs = paired_slices(metric, *_without_pilot(run, (baseline, variant), case))
-    if not (found := _speedup(run, baseline, variant, pairs, alpha, "steps")) or not found.overall.reach:
+    if not (found := _speedup(run, baseline, variant, pairs, alpha, "steps")) or not found.overall.half_widths:
         return found
     return replace(found, overall=_allowing_for_hand_overs(found.overall, run, baseline, variant, case))
 
 
 def _without_pilot(run: Run, variants: Sequence[str], case: Case) -> list[list[Trial]]:
-    """Return each variant's stepped trials, less the first if it showed that slices had to be much longer."""
-    rows = [run.stepped_trials(name, case) for name in variants]
+    """Return each variant's sliced trials, less the first if it showed that slices had to be much longer."""
+    rows = [run.sliced_trials(name, case) for name in variants]
     turns = ([len(trial.turns or ()) for trial in row[:2] if not trial.prefill_only] for row in rows)
     is_pilot = any(len(counts) == 2 and counts[0] > 2 * counts[1] for counts in turns)
     return [row[is_pilot:] for row in rows]
@@ -93,14 +93,14 @@ def _speedup(
 def slowdown_by_slicing(run: Run, variant: str, case: Case) -> tuple[float, float] | None:
     """Return the least and the most by which hand-overs may have slowed a variant, as shares of a whole trial's time.
 
-    It compares the usual stepped trial with the slowest whole one, and with a quick one: the lower quartile.
+    It compares the usual sliced trial with the slowest whole one, and with a quick one: the lower quartile.
     """
     whole = values("total_s", run.trials(variant, case))
-    stepped = values("total_s", (trial for trial in run.stepped_trials(variant, case) if not trial.prefill_only))
-    if not (whole and stepped):
+    sliced = values("total_s", (trial for trial in run.sliced_trials(variant, case) if not trial.prefill_only))
+    if not (whole and sliced):
         return None
     quick = sorted(whole)[(len(whole) - 1) // 4]
-    return max(0.0, median(stepped) / max(whole) - 1), max(0.0, median(stepped) / quick - 1)
+    return max(0.0, median(sliced) / max(whole) - 1), max(0.0, median(sliced) / quick - 1)
 
 
 def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: str, case: Case) -> Estimate:
@@ -108,13 +108,13 @@ def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: 
 
     They add about as much to both sides, which pulls a ratio towards 1. A side that was paused more often pays more.
     """
-    assert found.reach
-    names, (below, above) = (baseline, variant), found.reach
+    assert found.half_widths
+    names, (below, above) = (baseline, variant), found.half_widths
     slowdowns = [(slowdown_by_slicing(run, name, case) or (0, 0))[1] for name in names]
     shrinkage = abs(found.centre) * min(1.0, max(slowdowns))
     below, above = (below, above + shrinkage) if found.centre > 0 else (below + shrinkage, above)
     first, second = (sum(len(one.turns or ()) for one in row) for row in _without_pilot(run, names, case))
-    if any(turn.by_timer for turn in run.stepped_trials(variant, case)[0].turns or ()):
+    if any(turn.by_timer for turn in run.sliced_trials(variant, case)[0].turns or ()):
         first = second  # The clock pauses both as often in a second, however long each takes.
     if first > second:
         below += log1p(slowdowns[0] * min(1.0, first / second - 1))

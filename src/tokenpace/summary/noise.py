@@ -41,8 +41,8 @@ def _wide_intervals(run: Run, measured: Sequence[Row], total: int) -> Iterator[N
     for row in measured:
         width, metric = max((relative_width(row["metrics"][name]) or 0, name) for name in _leading(run, row))
         case = Case(**row["case"])
-        # A stepped case spends its time on the speedups, so its rows are rough by design.
-        if width > limit and not run.stepped_trials(row["variant"], case):
+        # A sliced case spends its time on the speedups, so its rows are rough by design.
+        if width > limit and not run.sliced_trials(row["variant"], case):
             noisy.append((width, metric, row["variant"], case))
     if not noisy:
         return

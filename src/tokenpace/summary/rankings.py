@@ -94,6 +94,6 @@ def _inverse(speedup: Speedup) -> Speedup:
     """The baseline's speedup over the variant."""
 
     def mirrored(estimate: Estimate) -> Estimate:
-        return Estimate(-estimate.centre, estimate.reach and (estimate.reach[1], estimate.reach[0]))
+        return Estimate(-estimate.centre, estimate.half_widths and (estimate.half_widths[1], estimate.half_widths[0]))
 
     return replace(speedup, sampling=mirrored(speedup.sampling), overall=mirrored(speedup.overall))

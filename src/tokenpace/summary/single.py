@@ -109,7 +109,7 @@ def step_notices(baseline: VariantResults, others: Sequence[VariantResults]) -> 
             yield notice("steps_disagree", **names, **values)
     was_compared = any(baseline.was_measured(case) and one.was_measured(case) for one, case in product(others, cases))
     was_asked = run.experiment.options.get("interleave") == "steps" and was_compared
-    if was_asked and not any(run.stepped_trials(baseline.variant, case) for case in cases):
+    if was_asked and not any(run.sliced_trials(baseline.variant, case) for case in cases):
         yield notice("no_effect.steps")
 
 
@@ -120,7 +120,7 @@ def _unmeasured_variation(
     run = baseline.run
     for other in others:
         cases = (case for case in run.experiment.cases if baseline.was_measured(case) and other.was_measured(case))
-        found = (one for case in cases for one in estimate(baseline, other, case).values() if one.overall.reach)
+        found = (one for case in cases for one in estimate(baseline, other, case).values() if one.overall.half_widths)
         if not all(one.covers_processes for one in found):
             why = unrenewed(run, baseline.variant, other.variant) or "few_rounds"
             yield notice(f"process_variation.{why}", baseline=baseline.label, variant=other.label)

@@ -121,7 +121,7 @@ class Worker:
         time.sleep(_SECONDS_TO_HANG_UP)
 
     def begin(self, job: Job, watcher: Watcher | None = None) -> Trial | None:
-        """Start a job. One with a plan of turns pauses before its first, and gives None."""
+        """Start a job. One with a plan of slices pauses before its first, and gives None."""
         self._note_start(job, watcher)
         return self._trial_after(job)
 
@@ -148,7 +148,7 @@ class Worker:
         (ended,) = self._results(self._ranks, LONGEST_ABORT)
         return replace(self.so_far(), readings=ended.readings, server_metrics=ended.server_metrics)
 
-    def take_turn(self) -> Trial | None:
+    def run_next_slice(self) -> Trial | None:
         """Let a paused job go on. It gives its trial at its end, and None if it has paused again."""
         return self._trial_after(Resume())
 

@@ -54,7 +54,7 @@ from tokenpace.worker.protocol import (
 
 _TRACES_A_MESSAGE = 256
 _QUIET_SECONDS = 0.005
-# Before a turn, the parent and the idle threads that SIGCONT woke get this long to go back to sleep.
+# Before a slice, the parent and the idle threads that SIGCONT woke get this long to go back to sleep.
 _SETTLING_SECONDS = 0.0003
 
 
@@ -102,7 +102,7 @@ class Host:
         self._send(Report(news))
 
     def _hand_over(self) -> None:
-        """Tell the parent that this turn is over, and wait for the next."""
+        """Tell the parent that this slice is over, and wait for the next."""
         self._send(Paused())
         self._receive()
         time.sleep(_SETTLING_SECONDS)
@@ -150,7 +150,7 @@ class Host:
                 traces = self.engine.run_live(job, stopwatch, outlet)
             else:
                 traces = self.engine.run(job, stopwatch)
-            stopwatch.pause()  # The work below must come after every variant's last turn.
+            stopwatch.pause()  # The work below must come after every variant's last slice.
         if reason := overflow(self.engine.loaded, readings):
             raise MeasureError("out_of_memory", f"out of memory: {reason}")
         wait_until_quiet(time.process_time, _QUIET_SECONDS)

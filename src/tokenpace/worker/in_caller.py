@@ -1,6 +1,6 @@
 """A worker that is no process: it hosts a model object in the caller's own.
 
-It runs as a greenlet, so that it can pause for another variant's turn and still use the caller's thread. A thread of
+It runs as a greenlet, so that it can pause for another variant's slice and still use the caller's thread. A thread of
 its own would get its own team of OpenMP threads, which would slow it.
 """
 

@@ -127,7 +127,7 @@ class Process:
         self._channel.close()
         pauses.exclude(self.pid)
         self._signal_group(signal.SIGTERM)
-        self._signal_group(signal.SIGCONT)  # It may be waiting for its turn.
+        self._signal_group(signal.SIGCONT)  # It may be waiting for its slice.
         # Its output closes once every process of the group is gone, a launched server included.
         self._reader.join(boot.GRACE_SECONDS)
         self._signal_group(signal.SIGKILL)

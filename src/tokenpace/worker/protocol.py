@@ -59,7 +59,7 @@ class Inspect:
 
 @dataclass(frozen=True)
 class Resume:
-    """Take the next turn of a job that is paused."""
+    """Take the next slice of a job that is paused."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Fork:
 
 @dataclass(frozen=True)
 class Paused:
-    """A job with a plan of turns is waiting for `Resume`."""
+    """A job with a plan of slices is waiting for `Resume`."""
 
 
 @dataclass(frozen=True)

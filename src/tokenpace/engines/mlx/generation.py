@@ -48,7 +48,7 @@ def pausing(model: Any, stopwatch: Stopwatch) -> Iterator[None]:
 
     A step of decoding is not split, since mlx-lm builds it while the last is still being computed.
     """
-    layers = getattr(model, "layers", []) if stopwatch.takes_turns else []
+    layers = getattr(model, "layers", []) if stopwatch.is_sliced else []
     numbers = {id(layer): number for number, layer in enumerate(layers)}
 
     def with_pause(call: Any) -> Any:

@@ -45,7 +45,7 @@ class Draft:
         """Add the draft to the description of the loaded model."""
         weights = (loaded.weights_bytes or 0) + loading.weights_bytes(self._model)
         settings = loaded.settings | {"draft_tokens": self._tokens}
-        # Turns end after a set number of steps. With fewer and longer ones, it would not keep pace with the others.
+        # Slices end after a set number of steps. With fewer and longer ones, it would not keep pace with the others.
         return replace(loaded, settings=settings, weights_bytes=weights, pausing=None)
 
     def run(self, model: Any, job: Job, stops: Set[int], options: dict[str, Any], stopwatch: Stopwatch) -> list[Answer]:

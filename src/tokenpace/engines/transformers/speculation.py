@@ -83,7 +83,7 @@ class Speculation:
             loaded = replace(loaded, weights_bytes=weights and draft_weights and weights + draft_weights)
         if self._asked:
             loaded = replace(loaded, settings=loaded.settings | self._asked.in_effect(self._tokens()))
-        # Turns end at set points of a step. With fewer and longer steps, it would not keep pace with the others.
+        # Slices end at set points of a step. With fewer and longer steps, it would not keep pace with the others.
         return replace(loaded, pausing=None) if self._is_on else loaded
 
 

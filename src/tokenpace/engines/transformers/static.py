@@ -127,7 +127,7 @@ class StaticBatches:
     def _pausing_between_layers(self, stopwatch: Stopwatch) -> Iterator[None]:
         """Let the stopwatch pause within a pass, unless the hooks for that would make compiled code compile again."""
         is_compiled = "compile_config" in self._options or compile_seconds()  # The user's own code may have done it.
-        layers = self._layers if stopwatch.takes_turns and not is_compiled else []
+        layers = self._layers if stopwatch.is_sliced and not is_compiled else []
 
         def before_layer(number: int, *_: Any) -> None:
             if stopwatch.pauses_before(number, len(layers)):

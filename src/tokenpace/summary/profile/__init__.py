@@ -188,8 +188,8 @@ def _differences(run: Run, baseline: str, profiles: Sequence[_Profile]) -> Itera
         for part in (None, *PARTS):
             alpha = ALPHA / len(others) / (len(PARTS) if part else 1)
             estimate, verdict = difference(pairs, part, alpha, margin, pairs.rounds if is_restarted else 1)
-            ms, reach = 1000 * estimate.centre, estimate.reach
-            low, high = (ms - 1000 * reach[0], ms + 1000 * reach[1]) if reach else (None, None)
+            ms, half_widths = 1000 * estimate.centre, estimate.half_widths
+            low, high = (ms - 1000 * half_widths[0], ms + 1000 * half_widths[1]) if half_widths else (None, None)
             yield Difference(
                 baseline=baseline,
                 variant=one.variant,

@@ -188,8 +188,8 @@ class _Relay(Stopwatch):
         return now
 
     @property
-    def takes_turns(self) -> bool:
-        return self._stopwatch.takes_turns
+    def is_sliced(self) -> bool:
+        return self._stopwatch.is_sliced
 
     def pauses_before(self, layer: int, layers: int) -> bool:
         return self._stopwatch.pauses_before(layer, layers)

@@ -12,7 +12,7 @@ import tokenpace
 from tokenpace.results.reading import read_run
 
 
-def stepped(settings=None, **options):
+def sliced(settings=None, **options):
     defaults = {"interleave": "steps", "generation_tokens": 11, "num_trials": 3, "warmup": 0}
     return scripted({"pausing": "fair", "token_s": 0.01} | (settings or {}), **defaults | options)
 
@@ -22,7 +22,7 @@ def decode(summary):
 
 
 def test_steps_give_the_speedups_and_whole_trials_give_the_rows():
-    summary = stepped(vary="tenth_s=0,0.1")
+    summary = sliced(vary="tenth_s=0,0.1")
     assert {one["method"] for one in summary.comparisons} == {"steps"}
     assert decode(summary)["speedup"]["value"] == pytest.approx(0.5, rel=0.25)
     run = read_run(summary.path)
@@ -34,7 +34,7 @@ def test_steps_give_the_speedups_and_whole_trials_give_the_rows():
 
 
 def test_where_pausing_slows_one_variant_whole_trials_decide():
-    summary = stepped(vary="paused_s=0,0.05", num_trials=8, generation_tokens=5)
+    summary = sliced(vary="paused_s=0,0.05", num_trials=8, generation_tokens=5)
     assert decode(summary)["method"] == "trials"
     assert decode(summary)["speedup"]["value"] == pytest.approx(1, rel=0.25)
     assert "whole trials" in warning(summary, "steps_disagree")
@@ -46,9 +46,9 @@ def test_where_pausing_slows_one_variant_whole_trials_decide():
 )
 def test_auto_takes_steps_only_where_pausing_is_known_to_be_fair(pausing, interleave, method):
     settings = {"pausing": pausing, "token_s": 0.02, "weights": 1e9}  # Weights that fit a CPU's cache get long turns.
-    summary = stepped(settings, vary="model=A,B", interleave=interleave, rounds=4, num_trials=4, generation_tokens=5)
+    summary = sliced(settings, vary="model=A,B", interleave=interleave, rounds=4, num_trials=4, generation_tokens=5)
     run = read_run(summary.path)
-    assert bool(run.stepped_trials("model=B", run.experiment.cases[0])) == (method == "steps")
+    assert bool(run.sliced_trials("model=B", run.experiment.cases[0])) == (method == "steps")
     # By design, the check against whole trials overrules good steps in one run of a hundred.
     assert decode(summary)["method"] == ("trials" if warning(summary, "steps_disagree") else method)
 
@@ -59,7 +59,7 @@ def test_asking_for_steps_of_an_engine_that_cannot_pause_says_so():
 
 def test_a_timeout_does_not_count_the_other_variants_turns():
     variants = ["name=quick", *(f"name=slow{number} token_s=0.09" for number in range(4))]
-    summary = stepped(variant=variants, timeout=1.2, generation_tokens=5, num_trials=2)
+    summary = sliced(variant=variants, timeout=1.2, generation_tokens=5, num_trials=2)
     assert [row["status"] for row in summary.rows] == ["ok"] * 5
     assert decode(summary)["method"] == "steps"
 
@@ -69,7 +69,7 @@ def test_a_timeout_does_not_count_the_other_variants_turns():
 )
 def test_a_fault_in_one_variants_turn_costs_only_its_row(no_orphans, fault, status):
     variants = ["name=A", f"name=B paused_fault={fault}", "name=C"]
-    summary = stepped(variant=variants, timeout=1.5, generation_tokens=5, workers="together")
+    summary = sliced(variant=variants, timeout=1.5, generation_tokens=5, workers="together")
     assert [row["status"] for row in summary.rows] == ["ok", status, "ok"]
     assert (decode(summary)["variant"], decode(summary)["method"]) == ("C", "steps")
 
@@ -132,5 +132,5 @@ def test_a_run_outlives_its_fork_server(no_orphans):
 
 def test_the_variant_that_keeps_compiling_in_its_turns_is_the_one_that_fails():
     for order in (["name=A", "name=B paused_fault=compile"], ["name=B paused_fault=compile", "name=A"]):
-        summary = stepped(variant=order, generation_tokens=4, num_trials=2)
+        summary = sliced(variant=order, generation_tokens=4, num_trials=2)
         assert {row["variant"]: row["status"] for row in summary.rows} == {"A": "ok", "B": "error"}

@@ -1,4 +1,4 @@
-"""Running several workers' jobs interleaved."""
+"""Runs several workers' jobs at once, in alternating time slices."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from tokenpace.records import Job, Trial
 from tokenpace.worker.handle import Worker
 
 
-def take_turns(jobs: Sequence[tuple[Worker, Job]]) -> tuple[list[Trial], dict[str, InputError | MeasureError]]:
-    """Give each worker a turn, round and round. Return the trials, and the error of each variant that failed.
+def run_in_slices(jobs: Sequence[tuple[Worker, Job]]) -> tuple[list[Trial], dict[str, InputError | MeasureError]]:
+    """Give the workers time slices in rotation. Return the trials, and the error of each variant that failed.
 
-    The order never changes within a trial (ABAB, not ABBA). A turn that follows another worker's starts with cold
-    caches, so every turn must. If one worker fails, the others still finish, so that none is left stopped.
+    The order never changes within a trial (ABAB, not ABBA). A slice that follows another worker's starts with cold
+    caches, so every slice must. If one worker fails, the others still finish, so that none is left stopped.
 
     Raises `SpannedPause` after Ctrl-Z, unless there is an error to return.
     """
@@ -22,7 +22,7 @@ def take_turns(jobs: Sequence[tuple[Worker, Job]]) -> tuple[list[Trial], dict[st
     while queue:
         worker, job = queue.popleft()
         try:
-            if trial := worker.begin(job) if job else worker.take_turn():
+            if trial := worker.begin(job) if job else worker.run_next_slice():
                 trials.append(trial)
             else:
                 queue.append((worker, None))

@@ -10,7 +10,7 @@ import tokenpace
 from tokenpace.results.reading import read_run
 
 
-def stepped_run(*variants, **options):
+def sliced_run(*variants, **options):
     defaults = {"interleave": "steps", "num_trials": 2, "generation_tokens": 6, "no_limits": True}
     summary = tokenpace.run(variant=list(variants), **defaults | options)
     assert [row["message"] for row in summary.rows if row["status"] != "ok"] == []
@@ -22,7 +22,7 @@ def check_pausing_changed_no_token(run):
     """With a data set, every trial has the same prompts."""
     for name in run.experiment.names:
         for case in run.experiment.cases:
-            whole, paused = run.trials(name, case)[0], run.stepped_trials(name, case)[0]
+            whole, paused = run.trials(name, case)[0], run.sliced_trials(name, case)[0]
             assert len(paused.turns) >= 2
             assert [one.fingerprint for one in paused.traces] == [one.fingerprint for one in whole.traces]
             assert all(0 <= one.sent <= one.ticks[0] <= one.ticks[-1] <= paused.turns[-1].end for one in paused.traces)
@@ -37,7 +37,7 @@ def test_every_engine_gives_the_same_tokens_when_it_takes_turns(tiny, gguf, no_o
     config = Path(shutil.copytree(tiny(), "older"), "tokenizer_config.json")
     config.write_text(config.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     variants += [{"model": "older", "python": str(old), "device": "cpu"}, {"model": gguf}]
-    check_pausing_changed_no_token(stepped_run(*variants, dataset="prompts.txt", ignore_eos=True, batch_size="1,2"))
+    check_pausing_changed_no_token(sliced_run(*variants, dataset="prompts.txt", ignore_eos=True, batch_size="1,2"))
 
 
 def test_a_forked_worker_reports_the_memory_that_a_new_one_does(tiny):

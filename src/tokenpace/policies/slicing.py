@@ -1,6 +1,6 @@
 """When and how the variants of a comparison take turns within a trial.
 
-A shared machine's speed wanders over seconds and much less from one token to the next, so the finer the turns, the
+A shared machine's speed wanders over seconds and much less from one token to the next, so the finer the slices, the
 sharper the ratio. Some whole trials are still needed: rows take their figures from those, and they check the steps.
 """
 
@@ -16,8 +16,8 @@ from tokenpace.metrics.formulas import completed, total_s
 from tokenpace.metrics.table import METRICS
 from tokenpace.metrics.values import values
 from tokenpace.policies import budget
-from tokenpace.policies.step import Round, Step, step_for
-from tokenpace.records import Case, Loaded, ModelShape, Run, Trace, Trial, TurnPlan
+from tokenpace.policies.actions import Round, TrialAction, trial_action
+from tokenpace.records import Case, Loaded, ModelShape, Run, SlicePlan, Trace, Trial
 from tokenpace.stats.paired import estimate
 from tokenpace.stats.slices import paired_slices
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS
@@ -27,94 +27,94 @@ from tokenpace.stats.within_run import steps_disagree
 LEAST_WHOLE_TRIALS = 3  # for a row's interval
 _FEWEST_ROUNDS = 10  # With fewer, Student's interval widens by more than longer rounds gain.
 _MOST_SLOWDOWN, _AIMED_SLOWDOWN = 0.5, 0.1  # by hand-overs, as shares of a whole trial's time
-_LEAST_TURNS = 6  # a trial of fewer is a short turn already
-# Seconds a turn. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
-_TURN, _LONG_TURN, _UNPROVEN_TURN = 0.005, 0.1, 0.25
+_LEAST_SLICES = 6  # a trial of fewer is a short slice already
+# Seconds a slice. Each hand-over costs the CPU's caches, and a GPU the work that it had queued.
+_SLICE, _LONG_SLICE, _UNPROVEN_SLICE = 0.005, 0.1, 0.25
 _FAR_APART, _LATEST_TRIALS = 1.3, 3
-_MOST_UNEQUAL_TURNS = 1.5
+_MOST_UNEQUAL_SLICES = 1.5
 
 
-def may_step(run: Run, variants: Sequence[str]) -> bool:
+def may_slice(run: Run, variants: Sequence[str]) -> bool:
     """Whether --interleave and these variants' engines allow steps."""
     allowed = {"auto": ["fair"], "steps": ["fair", "possible"]}.get(run.experiment.options.get("interleave", ""), [])
     return len(variants) > 1 and all(name in run.loaded and run.loaded[name].pausing in allowed for name in variants)
 
 
-def turn_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> TurnPlan | None:
-    """Size the turns by the quickest variant's first whole trial, or return None if whole trials are to be used."""
-    if not may_step(run, variants) or case.rate or not all(run.trials(name, case) for name in variants):
+def slice_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> SlicePlan | None:
+    """Size the slices by the quickest variant's first whole trial, or return None if whole trials are to be used."""
+    if not may_slice(run, variants) or case.rate or not all(run.trials(name, case) for name in variants):
         return None
     trials = [run.trials(name, case)[0] for name in variants]
     if not all(map(completed, trials)):
         return None
-    seconds = max(_turn_seconds(run.loaded[name]) for name in variants)
+    seconds = max(_slice_seconds(run.loaded[name]) for name in variants)
     seconds = max(seconds, min(_affordable_seconds(run, name, case) for name in variants))
     # With few rounds, the differences between processes outweigh what steps would gain.
-    has_many_turns = min(total_s(trial) or 0 for trial in trials) >= _LEAST_TURNS * seconds
-    is_worth_it = has_many_turns and round.total >= ROUNDS_THAT_TELL
+    has_many_slices = min(total_s(trial) or 0 for trial in trials) >= _LEAST_SLICES * seconds
+    is_worth_it = has_many_slices and round.total >= ROUNDS_THAT_TELL
     if not (is_worth_it or run.experiment.options["interleave"] == "steps"):
         return None
     if any(steps_disagree(run, variants[0], other, case) for other in variants[1:]):
         return None
     if _are_far_apart(run, variants, case):
-        seconds = max(seconds, _LONG_TURN)
-    return long_turns(run, trials, seconds, *_are_split_alike(run, variants, case))
+        seconds = max(seconds, _LONG_SLICE)
+    return long_slices(run, trials, seconds, *_are_split_alike(run, variants, case))
 
 
-def long_turns(
+def long_slices(
     run: Run, trials: Sequence[Trial], least_seconds: float, splits_prefill: bool, splits_steps: bool = False
-) -> TurnPlan:
-    """Plan turns of at least this length, from one whole trial of each variant.
+) -> SlicePlan:
+    """Plan slices of at least this length, from one whole trial of each variant.
 
-    `splits_prefill` and `splits_steps` say whether a turn may end between the layers of such a pass.
+    `splits_prefill` and `splits_steps` say whether a slice may end between the layers of such a pass.
     """
     variants = [trial.variant for trial in trials]
-    seconds = max(least_seconds, *(_turn_seconds(run.loaded[name]) for name in variants))
+    seconds = max(least_seconds, *(_slice_seconds(run.loaded[name]) for name in variants))
     requests = [completed(trial) for trial in trials]
     prefill = min(median(one.ticks[0] - one.start for one in traces) for traces in requests)
     step = min(max(map(_step_seconds, traces)) for traces in requests) or seconds
-    # With no more turns a pass than any model has layers, every variant has as many, and they can be paired.
+    # With no more slices a pass than any model has layers, every variant has as many, and they can be paired.
     shapes = (run.loaded[name].shape for name in variants)
     layers = min((len(shape.windows) for shape in shapes if isinstance(shape, ModelShape)), default=inf)
     most_in_prefill, most_in_a_step = (layers if splits else 1 for splits in (splits_prefill, splits_steps))
-    return TurnPlan(
+    return SlicePlan(
         seconds,
-        prefill_turns=max(1, int(min(most_in_prefill, 2 * prefill / seconds))),  # half as long, as prefill is short
-        decode_turns=max(1, int(min(most_in_a_step, step / seconds))),
+        prefill_slices=max(1, int(min(most_in_prefill, 2 * prefill / seconds))),  # half as long, as prefill is short
+        decode_slices=max(1, int(min(most_in_a_step, step / seconds))),
         decode_steps=ceil(seconds / step),
         variants=len(variants),
     )
 
 
 def _are_far_apart(run: Run, variants: Sequence[str], case: Case) -> bool:
-    """Whether every variant's speed is far from every other's, by their latest stepped trials.
+    """Whether every variant's speed is far from every other's, by their latest sliced trials.
 
-    Fine turns are then not needed, and the time that hand-overs add to both sides would shrink a large ratio.
+    Fine slices are then not needed, and the time that hand-overs add to both sides would shrink a large ratio.
     Whole trials cannot tell, since a burst of other work may have doubled one of them.
     """
 
     def latest_seconds(name: str) -> float:
-        full = [trial for trial in run.stepped_trials(name, case) if not trial.prefill_only]
+        full = [trial for trial in run.sliced_trials(name, case) if not trial.prefill_only]
         return median(values("total_s", full[-_LATEST_TRIALS:]) or [inf])
 
     return all(slower > _FAR_APART * quicker for quicker, slower in pairwise(sorted(map(latest_seconds, variants))))
 
 
 def _are_split_alike(run: Run, variants: Sequence[str], case: Case) -> tuple[bool, bool]:
-    """Whether the first stepped trial paused every variant about as often in prefill, and in a step of decoding.
+    """Whether the first sliced trial paused every variant about as often in prefill, and in a step of decoding.
 
     Compiled code cannot pause between layers, nor can MLX as it decodes. The other side alone would pay for hand-overs.
     """
     in_prefill: list[float] = []
     in_a_step: list[float] = []
-    for trial in (trial for name in variants for trial in run.stepped_trials(name, case)[:1]):
+    for trial in (trial for name in variants for trial in run.sliced_trials(name, case)[:1]):
         if completed(trial) and trial.turns and not any(turn.by_timer for turn in trial.turns):
             ticks, ends = completed(trial)[0].ticks, [turn.end for turn in trial.turns]
             in_prefill.append(max(1, sum(end < ticks[0] for end in ends)))
             in_a_step.append(max(1, sum(ticks[0] < end < ticks[-1] for end in ends) / max(1, len(ticks) - 1)))
 
     def are_alike(counts: Sequence[float]) -> bool:
-        return max(counts, default=0) <= _MOST_UNEQUAL_TURNS * min(counts, default=0)
+        return max(counts, default=0) <= _MOST_UNEQUAL_SLICES * min(counts, default=0)
 
     return are_alike(in_prefill), are_alike(in_a_step)
 
@@ -123,8 +123,8 @@ def _step_seconds(trace: Trace) -> float:
     return (trace.ticks[-1] - trace.ticks[0]) / max(1, len(trace.ticks) - 1)
 
 
-def _turn_seconds(loaded: Loaded) -> float:
-    return _TURN if loaded.pausing == "fair" else _UNPROVEN_TURN
+def _slice_seconds(loaded: Loaded) -> float:
+    return _SLICE if loaded.pausing == "fair" else _UNPROVEN_SLICE
 
 
 def _affordable_seconds(run: Run, variant: str, case: Case) -> float:
@@ -132,43 +132,43 @@ def _affordable_seconds(run: Run, variant: str, case: Case) -> float:
 
     A model that fits in the CPU's cache loses it at each hand-over. No machine's description of itself can tell that.
     """
-    first = run.stepped_trials(variant, case)[:1]
+    first = run.sliced_trials(variant, case)[:1]
     sliced, whole = values("total_s", first), values("total_s", run.trials(variant, case))
     if not (sliced and whole) or sliced[0] <= (1 + _MOST_SLOWDOWN) * max(whole):
         return 0.0
     return (sliced[0] - max(whole)) / len(first[0].turns or [None]) / _AIMED_SLOWDOWN
 
 
-def next_step(run: Run, variants: Sequence[str], case: Case, round: Round, turns: TurnPlan) -> Step | None:
+def next_action(run: Run, variants: Sequence[str], case: Case, round: Round, turns: SlicePlan) -> TrialAction | None:
     """Return a case's next trial in this round, or None if the round has had its share."""
     # Count by the variant with the fewest, since an interruption can fall between the saving of two trials.
-    stepped = min((run.stepped_trials(name, case) for name in variants), key=len)
-    full = [trial for trial in stepped if not trial.prefill_only]
+    sliced = min((run.sliced_trials(name, case) for name in variants), key=len)
+    full = [trial for trial in sliced if not trial.prefill_only]
     whole = min(len(run.trials(name, case)) for name in variants)
-    whole_step = step_for(run, variants, case, round)
-    step = replace(step_for(run, variants, case, round, done=len(stepped)), turns=turns)
+    whole_action = trial_action(run, variants, case, round)
+    action = replace(trial_action(run, variants, case, round, done=len(sliced)), turns=turns)
     if run.budget.num_trials:
         due = budget.trials_due(run, round)
         if len(full) < due:
-            return step
-        return whole_step if whole < due else None
+            return action
+        return whole_action if whole < due else None
     seconds_left = run.budget.max_time - budget.seconds_spent(run, variants, case) - _spent_on_restarts(run)
     if seconds_left <= 0:
         return None
     if set(unsettled_metrics(run, variants, case)) == {"prefill_tps"} and _can_time_prefill_alone(run, variants, case):
-        step = replace(step, prefill_only=True)
-    # A round opens with a stepped trial, so that its whole one meets workers that have done the full work before.
-    if not any(trial.round == round.label for trial in stepped):
+        action = replace(action, prefill_only=True)
+    # A round opens with a sliced trial, so that its whole one meets workers that have done the full work before.
+    if not any(trial.round == round.label for trial in sliced):
         least = run.restart_seconds / len(run.experiment.cases) + full[-1].cost_s * len(variants) if full else 0
-        return None if len(full) >= ROUNDS_THAT_TELL and seconds_left < least else step
+        return None if len(full) >= ROUNDS_THAT_TELL and seconds_left < least else action
     is_last = round.number + 1 == round.total
     if whole < (LEAST_WHOLE_TRIALS if is_last else min(LEAST_WHOLE_TRIALS, round.number + 1)):
-        return whole_step
+        return whole_action
     # A round ends at the trial that is nearest to its share of the time.
-    spent = budget.seconds_spent(run, variants, case, round) + stepped[-1].cost_s * len(variants) / 2
-    if spent >= _round_seconds(run, variants, case, round) or len(stepped) >= budget.MOST_TRIALS:
+    spent = budget.seconds_spent(run, variants, case, round) + sliced[-1].cost_s * len(variants) / 2
+    if spent >= _round_seconds(run, variants, case, round) or len(sliced) >= budget.MOST_TRIALS:
         return None
-    return step if len(full) < 2 or any(unsettled_metrics(run, variants, case, by_these_processes=True)) else None
+    return action if len(full) < 2 or any(unsettled_metrics(run, variants, case, by_these_processes=True)) else None
 
 
 def _round_seconds(run: Run, variants: Sequence[str], case: Case, round: Round) -> float:
@@ -178,7 +178,7 @@ def _round_seconds(run: Run, variants: Sequence[str], case: Case, round: Round) 
     the square root of the ratio of those variances, times that of a restart's cost to a trial's.
     """
     shortest, longest = (run.budget.max_time / count for count in (round.total, min(round.total, _FEWEST_ROUNDS)))
-    trials = [run.stepped_trials(name, case) for name in variants]
+    trials = [run.sliced_trials(name, case) for name in variants]
     pairs = paired_slices(METRICS[COMMANDS[run.experiment.command].main_metric], *trials[:2])
     if round.number == 0 and round.total >= USUAL_ROUNDS:
         return shortest / 2  # A first start is slower than a restart, so more rounds may fit than it suggests.

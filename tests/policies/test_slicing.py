@@ -9,7 +9,7 @@ from helpers import figures_of, made_run
 
 from tokenpace import policies
 from tokenpace.metrics.table import METRICS
-from tokenpace.records import Case, End, Loaded, Trace, Trial, Turn, WorkerStart
+from tokenpace.records import Case, End, Loaded, TimeSlice, Trace, Trial, WorkerStart
 from tokenpace.stats.paired import estimate
 from tokenpace.stats.slices import paired_slices
 
@@ -52,10 +52,10 @@ def take_step(machine, step, slowness):
     """Make up a step's trials. `slowness` gives a variant's share of the usual time for a token."""
     tokens = range(1 if step.prefill_only else TOKENS)
     order = [(name, token) for name in step.variants for token in tokens]
-    turns = {name: [Turn(0, 0)] for name in step.variants}
+    turns = {name: [TimeSlice(0, 0)] for name in step.variants}
     for name, token in sorted(order, key=lambda turn: turn[1]) if step.turns else order:
         seconds, lost = machine.take((STEP_S if token else PREFILL_S) * slowness(name, token))
-        turns[name].append(Turn(turns[name][-1].end + seconds, lost))
+        turns[name].append(TimeSlice(turns[name][-1].end + seconds, lost))
     for name, own in turns.items():
         trace = Trace(0, [turn.end for turn in own[1:]], 64, len(tokens))
         paused = {"turns": own, "prefill_only": step.prefill_only} if step.turns else {}
@@ -70,7 +70,7 @@ def simulate(seed, cost=even(0), hog=False, process=0.004, cases=1, stalls=0, **
 
 def follow(run, machine, cost, process):
     offsets = defaultdict(lambda: np.exp(machine.random.normal(0, process)))
-    while step := policies.next_step(run):
+    while step := policies.next_action(run):
         for name in (name for name in step.variants if (step.round.label, name) not in offsets):
             run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
 
@@ -141,7 +141,7 @@ def test_a_gate_measures_on_until_it_is_decided():
 def test_rounds_are_longer_where_processes_do_not_differ():
     def rounds(process):
         runs = (simulate(seed, process=process, precision=1e-4) for seed in range(4))
-        return sum(len({one.round for one in run.stepped_trials("A", run.experiment.cases[0])}) for run in runs)
+        return sum(len({one.round for one in run.sliced_trials("A", run.experiment.cases[0])}) for run in runs)
 
     assert rounds(0) < rounds(0.03)
 
@@ -154,7 +154,7 @@ def test_leaving_out_disturbed_turns_does_not_hide_a_cost_on_every_tenth_step():
 
 def test_a_large_difference_is_settled_in_the_fewest_rounds_that_show_how_processes_vary():
     run = simulate(0, even(2))
-    full = [trial for trial in run.stepped_trials("B", run.experiment.cases[0]) if not trial.prefill_only]
+    full = [trial for trial in run.sliced_trials("B", run.experiment.cases[0]) if not trial.prefill_only]
     assert [trial.round for trial in full] == [0, 1, 2, 3] and holds(by_metric(run)["decode_tps"], 1 / 3)
     assert len(run.trials("B", run.experiment.cases[0])) == 3
 
@@ -173,8 +173,8 @@ def test_a_cost_that_only_pausing_causes_is_not_blamed_on_the_variant():
 def test_disturbed_steps_count_where_too_few_others_are_left(disturbed):
     run = made_run([Case(64, TOKENS, 1)], names="AB", interleave="steps", num_trials=2)
     follow(run, Machine(0, hog=False), even(0), process=0)
-    for trial in run.stepped_trials("B", run.experiment.cases[0])[:disturbed]:
-        trial.turns[1] = Turn(trial.turns[1].end, lost_s=PREFILL_S / 2)
+    for trial in run.sliced_trials("B", run.experiment.cases[0])[:disturbed]:
+        trial.turns[1] = TimeSlice(trial.turns[1].end, lost_s=PREFILL_S / 2)
         trial.cache.clear()
     found = by_metric(run)
     assert (found["prefill_tps"]["method"], found["decode_tps"]["method"]) == ("steps", "steps")
@@ -191,10 +191,10 @@ def test_the_gate_trips_on_a_case_whose_trials_were_never_paired():
 
 def test_learning_that_restarts_are_quick_adds_rounds_and_restarts_nobody():
     run = made_run([Case(64, TOKENS, 1)], names="AB", interleave="auto")
-    before = policies.next_step(run).round
+    before = policies.next_action(run).round
     for name in "AB":
         run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
-    after = policies.next_step(run).round
+    after = policies.next_action(run).round
     assert after.total > before.total and after == before
 
 
@@ -214,7 +214,7 @@ def test_more_time_on_resuming_narrows_the_interval():
 def test_disturbed_turns_do_not_change_a_phases_share_of_the_whole(disturbed):
     def trial(name, prefill_turn):
         ends = np.cumsum([prefill_turn] * 4 + [1] * 4).tolist()
-        turns = [Turn(end, float(number in disturbed)) for number, end in enumerate(ends)]
+        turns = [TimeSlice(end, float(number in disturbed)) for number, end in enumerate(ends)]
         return Trial(name, Case(8, 5, 1), [Trace(0, ends[3:], 8, 5)], turns=turns)
 
     assert speedup_of("output_tps", [trial("A", 1)], [trial("B", 3)]) == pytest.approx(8 / 16)
@@ -228,7 +228,7 @@ def paused_trial(name, turns_a_step, hand_over_s, index=0):
     """Ten steps of 100 ms, in which each turn also pays for its hand-over."""
     ends = np.cumsum([0.1 / turns_a_step + hand_over_s] * 10 * turns_a_step).tolist()
     trace = Trace(0, ends[turns_a_step - 1 :: turns_a_step], 8, 10)
-    return Trial(name, Case(8, 10, 1), [trace], index, 0, turns=[Turn(end, 0) for end in ends])
+    return Trial(name, Case(8, 10, 1), [trace], index, 0, turns=[TimeSlice(end, 0) for end in ends])
 
 
 def test_hand_overs_that_only_one_side_paid_for_are_no_speedup():
@@ -252,7 +252,7 @@ def test_slices_are_as_short_as_their_measured_cost_allows(cache_bytes, hand_ove
         run.add(Loaded({}, variant=name, pausing="fair", weights_bytes=500 << 20, start=WorkerStart(RESTART_S)))
         run.add(replace(paused_trial(name, 1, 0), turns=None))
         run.add(paused_trial(name, 14, hand_over_s))
-    assert (policies.next_step(run).turns.seconds < 0.01) == is_short
+    assert (policies.next_action(run).turns.seconds < 0.01) == is_short
 
 
 @pytest.mark.parametrize(("turns_of_b", "is_split"), [(14, True), (1, False)])
@@ -262,14 +262,14 @@ def test_no_variant_pauses_within_a_step_once_one_has_shown_that_it_cannot(turns
         run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
         run.add(replace(paused_trial(name, 1, 0), turns=None))
         run.add(paused_trial(name, turns, 0))
-    turns = policies.next_step(run).turns
-    assert (turns.prefill_turns > 1, turns.decode_turns > 1) == (is_split, is_split)
+    turns = policies.next_action(run).turns
+    assert (turns.prefill_slices > 1, turns.decode_slices > 1) == (is_split, is_split)
 
 
 def test_a_long_turn_counts_once_though_it_is_disturbed_less_often_than_the_rest():
     def trial(name, number, longest):
         ends = np.cumsum([1] * 9 + [longest]).tolist()
-        turns = [Turn(end, float(place < 9 and (place + number) % 2)) for place, end in enumerate(ends)]
+        turns = [TimeSlice(end, float(place < 9 and (place + number) % 2)) for place, end in enumerate(ends)]
         return Trial(name, Case(8, 11, 1), [Trace(0, [0, *ends], 8, 11)], number, 0, turns=turns)
 
     both = ([trial(name, number, longest) for number in range(6)] for name, longest in (("A", 1), ("B", 11)))
@@ -281,7 +281,7 @@ def test_one_disturbed_whole_trial_does_not_make_slices_long():
     for name, stall_s in (("A", 0), ("B", 0.1)):
         run.add(Loaded({}, variant=name, pausing="fair", start=WorkerStart(RESTART_S)))
         run.add(replace(paused_trial(name, 1, stall_s), turns=None))
-    assert policies.next_step(run).turns.seconds < 0.01
+    assert policies.next_action(run).turns.seconds < 0.01
 
 
 def test_a_first_trial_whose_slices_were_too_short_is_left_out():
