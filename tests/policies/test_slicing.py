@@ -10,8 +10,11 @@ from helpers import figures_of, made_run
 from tokenpace import policies
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Case, End, Loaded, TimeSlice, Trace, Trial, WorkerStart
+from tokenpace.stats import stopping
+from tokenpace.stats.intervals import Estimate
 from tokenpace.stats.paired import estimate
 from tokenpace.stats.slices import paired_slices
+from tokenpace.stats.speedups import Speedup
 
 TOKENS, PREFILL_S, STEP_S, RESTART_S = 21, 0.2, 0.06, 1.2
 RUNS = 40
@@ -292,3 +295,12 @@ def test_a_first_trial_whose_slices_were_too_short_is_left_out():
         for index in range(1, 5):
             run.add(paused_trial(name, 1, extra_s + index / 1e5, index))
     assert by_metric(run)["decode_tps"]["speedup"]["value"] == pytest.approx(1 / 3, rel=0.001)
+
+
+@pytest.mark.parametrize(("wider_side", "is_settled"), [(0.01, True), (0.018, False)])
+def test_a_run_goes_on_while_a_stretched_interval_blocks_its_verdict(monkeypatch, wider_side, is_settled):
+    found = Estimate(0.005, (0.004, wider_side))
+    speedup = Speedup(found, found, trials=8, alpha=0.05, samples=8, rounds=8, method="steps")
+    monkeypatch.setattr(stopping, "speedups", lambda *_: {"decode_tps": speedup})
+    run = made_run([case := Case(8, 10, 1)], names="AB")
+    assert list(stopping.unsettled_metrics(run, "AB", case)) == ([] if is_settled else ["decode_tps"])

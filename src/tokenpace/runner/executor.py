@@ -54,9 +54,8 @@ class Executor:
         self.run = results.run
         self.redactor = redactor
         self.display = display
-        self.check_loaded: Callable[[Executor, TrialAction], None] = lambda *_: (
-            None
-        )  # It may refuse a run not yet timed.
+        # It may refuse a run that is not yet timed.
+        self.check_loaded: Callable[[Executor, TrialAction], None] = lambda *_: None
         self._inspectors = inspectors
         self._measures_a_server = COMMANDS[plan.command].measures_a_server
         self._round: Round | None = None

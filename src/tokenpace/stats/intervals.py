@@ -53,9 +53,7 @@ class Estimate:
     def figure(self) -> Figure:
         if not self.half_widths or not any(self.half_widths):
             return Figure(value=exp(self.centre), low=None, high=None)
-        below, above = (
-            min(half_widths, 100.0) for half_widths in self.half_widths
-        )  # two trials can reach past any float
+        below, above = (min(side, 100.0) for side in self.half_widths)  # two trials can reach past any float
         return Figure(value=exp(self.centre), low=exp(self.centre - below), high=exp(self.centre + above))
 
 

@@ -61,16 +61,16 @@ def _open_gate(run: Run, found: Iterable[Speedup]) -> float | None:
 def _is_precise(run: Run, speedup: Speedup, is_late: bool) -> bool:
     """Return whether a speedup is within --precision or the default aim, or is many times larger than its doubt.
 
-    This never looks at whether the interval leaves out 1. Stopping on that would give false verdicts.
+    An interval that leaves out 1 is never enough. Stopping on that would give false verdicts.
     """
     if not speedup.overall.half_widths or (speedup.method == "trials" and speedup.trials < LEAST_PAIRS_A_ROUND):
         return False
-    width = min(
-        speedup.overall.half_widths
-    )  # The other arm allows for hand-overs, which no further trial would narrow.
+    verdict = speedup.verdict(run.experiment.options["margin"])
+    # The wider side allows for hand-overs or rare costs. It narrows slowly, so it counts only if it blocks a verdict.
+    width = max(speedup.overall.half_widths) if verdict == "unclear" else min(speedup.overall.half_widths)
     if run.budget.precision is not None:
         return width <= log(1 + run.budget.precision)
-    if is_late and speedup.verdict(run.experiment.options["margin"]) == "same":
+    if is_late and verdict == "same":
         return True
     return width <= log(1 + SPEEDUP_PRECISIONS[int(is_late)]) or _is_large(speedup, width)
 
