@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.signal import lfilter
 
-from tokenpace.stats.changes import Series
-from tokenpace.stats.trends import Measured, trends
+from tokenpace.history.changes import Series
+from tokenpace.history.trends import Measured, trends
 
 
 def normal(rng, runs):

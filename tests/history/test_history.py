@@ -11,9 +11,9 @@ from nightly import CASE, save_night
 
 import tokenpace
 from tokenpace.history.analysis import read_history
+from tokenpace.history.formats import render
 from tokenpace.history.snapshot import snapshot
 from tokenpace.records import Case, End, Failure
-from tokenpace.report.history.formats import render
 from tokenpace.results.reading import read_run
 from tokenpace.summary.sentences import ratio
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokenpace.cli.output import drawn, print_encoded, save_report
 from tokenpace.cli.streams import say
+from tokenpace.history import formats, layout
 from tokenpace.history.schema import History
-from tokenpace.report.history import formats, layout
 
 _ASCII_SPARKLINE = str.maketrans(layout.BARS + layout.GAP, "12345678.")
 

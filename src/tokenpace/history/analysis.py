@@ -7,15 +7,15 @@ from pathlib import Path
 from statistics import median
 
 from tokenpace.errors import InputError
+from tokenpace.history.changes import LEAST_RUNS, Series, Trend
 from tokenpace.history.experiments import main_experiment
 from tokenpace.history.files import read_snapshots
 from tokenpace.history.schema import Change, FailedRow, History, LeftOut, OddRun, RunInfo, SeriesName, TrendInfo
 from tokenpace.history.snapshot import Reading, Snapshot
 from tokenpace.history.tracks import Track, environment_changes, tracks
+from tokenpace.history.trends import Measured, trends
 from tokenpace.metrics.table import METRICS
-from tokenpace.stats.changes import LEAST_RUNS, Series, Trend
 from tokenpace.stats.intervals import Estimate
-from tokenpace.stats.trends import Measured, trends
 
 FORMAT = 1
 _MOST_NAMED = 3

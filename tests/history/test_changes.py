@@ -5,8 +5,8 @@ import pytest
 import series
 from series import DRIFT, false_alarms, simulated, trends_of, well_placed
 
-from tokenpace.stats.changes import Series, Standard
-from tokenpace.stats.wander import EVEN_ODDS
+from tokenpace.history.changes import Series, Standard
+from tokenpace.history.regression import EVEN_ODDS
 
 
 def noise(runs=50, seed=0):

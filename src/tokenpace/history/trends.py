@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenpace.stats.changes import Series, Standard, Step, Trend
+from tokenpace.history.changes import Series, Standard, Step, Trend
+from tokenpace.history.regression import EVEN_ODDS
 from tokenpace.stats.intervals import ALPHA
-from tokenpace.stats.wander import EVEN_ODDS
 
 _ALIKE = 0.95  # Series whose noise correlates this well are one test, as decode speed and TPOT often are.
 

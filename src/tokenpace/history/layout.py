@@ -5,15 +5,15 @@ from math import log
 from statistics import median
 
 from tokenpace.commands import COMMANDS
+from tokenpace.history.answer import answer
+from tokenpace.history.changes import LEAST_RUNS
 from tokenpace.history.schema import Change, EnvironmentChange, History, TrendInfo
+from tokenpace.history.words import Names, amount, fact_changes, restless_facts, series_key, size_of
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Column, Paragraph, Section, Table, column
 from tokenpace.report.heading import hardware_text
-from tokenpace.report.history.answer import answer
-from tokenpace.report.history.words import Names, amount, fact_changes, restless_facts, series_key, size_of
 from tokenpace.report.numbers import NOTHING
 from tokenpace.report.tables import DIMENSIONS
-from tokenpace.stats.changes import LEAST_RUNS
 from tokenpace.summary.sentences import case_text, counted, fixed_sizes_text, listed
 
 BARS = "▁▂▃▄▅▆▇█"

@@ -1,10 +1,10 @@
 """A history as an HTML page, with a chart of each trend."""
 
+from tokenpace.history import layout
+from tokenpace.history.answer import answer
 from tokenpace.history.schema import EnvironmentChange, History, TrendInfo
+from tokenpace.history.words import Names, amount, fact_changes, restless_facts, series_key, size_of
 from tokenpace.metrics.table import METRICS
-from tokenpace.report.history import layout
-from tokenpace.report.history.answer import answer
-from tokenpace.report.history.words import Names, amount, fact_changes, restless_facts, series_key, size_of
 from tokenpace.report.html.frame import drawn, render_page
 from tokenpace.report.html.shapes import Chart, Mark, Point, Series
 from tokenpace.summary.sentences import listed, upper_first

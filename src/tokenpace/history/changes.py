@@ -12,9 +12,9 @@ from math import hypot, log, sqrt
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tokenpace.history.regression import LEAST_DRIFT, Regression
 from tokenpace.metrics.formulas import Floats
 from tokenpace.stats.intervals import ALPHA, Estimate, student_quantile
-from tokenpace.stats.wander import LEAST_DRIFT, Regression
 
 LEAST_RUNS = 5  # Fewer say too little about the drift to judge a step by.
 _ODD = 3  # A run this many drifts from its neighbours counts for less.

@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Sequence
 from math import ceil, log
 
+from tokenpace.history.changes import LEAST_RUNS
 from tokenpace.history.schema import Change, History, OddRun
 from tokenpace.history.snapshot import MEMORY
+from tokenpace.history.words import Names, amount, fact_changes, from_to, series_key, size_of
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.history.words import Names, amount, fact_changes, from_to, series_key, size_of
-from tokenpace.stats.changes import LEAST_RUNS
 from tokenpace.summary.sentences import counted, listed, upper_first
 
 _MOST_EVENTS = 5

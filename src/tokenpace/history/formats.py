@@ -3,10 +3,10 @@
 import json
 
 from tokenpace.errors import InputError, suggestion
+from tokenpace.history import page
+from tokenpace.history.layout import layout
 from tokenpace.history.schema import History
 from tokenpace.report import markdown, terminal
-from tokenpace.report.history import page
-from tokenpace.report.history.layout import layout
 
 FORMATS = ("table", "markdown", "json", "html")
 

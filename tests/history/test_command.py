@@ -21,9 +21,9 @@ def slowdown(in_scratch_folder):
     Path("runs/bad.jsonl").write_text("{")
 
 
-def test_json_has_the_changes_and_the_files_left_out(typed):
-    done = typed("history", "runs", "--json")
-    assert done.exit_code == 0
+def test_json_has_the_changes_and_the_files_left_out():
+    done = cli("history", "runs", "--json")
+    assert done.returncode == 0
     found = json.loads(done.stdout)
     assert [(one["label"], one["metric"]) for one in found["changes"]] == [(LABEL, "decode_tps"), (LABEL, "output_tps")]
     assert found["changes"][0]["speedup"]["value"] == pytest.approx(0.7, rel=0.02)
@@ -45,16 +45,16 @@ def test_the_terminal_leads_with_the_answer_even_if_narrow_and_without_unicode()
 @pytest.mark.parametrize(
     ("flags", "cause"), [(["--format", "csv"], "no format 'csv'"), (["-o", "runs/1.jsonl"], "must not replace")]
 )
-def test_bad_input_is_named(typed, flags, cause):
-    done = typed("history", "runs", *flags)
-    assert (done.exit_code, cause in done.stderr) == (2, True)
+def test_bad_input_is_named(flags, cause):
+    done = cli("history", "runs", *flags)
+    assert (done.returncode, cause in done.stderr) == (2, True)
 
 
-def test_the_page_charts_each_trend_and_marks_the_environment(typed):
+def test_the_page_charts_each_trend_and_marks_the_environment():
     from playwright.sync_api import sync_playwright
 
     require(program := shutil.which("chromium") or shutil.which("google-chrome"), "Chromium")
-    assert "runs/bad.jsonl" in typed("history", "runs", "-o", "history.html").stderr
+    assert "runs/bad.jsonl" in cli("history", "runs", "-o", "history.html").stderr
     with sync_playwright() as playwright:
         page, complaints = playwright.chromium.launch(executable_path=program).new_page(), []
         page.on("console", lambda message: complaints.append(message.text))

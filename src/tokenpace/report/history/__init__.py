@@ -1,1 +1,0 @@
-"""Words, tables and charts for `tokenpace history`."""
