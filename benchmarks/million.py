@@ -1,6 +1,6 @@
 """A trace of a million rows: how soon its replay starts, and the memory that it takes (Linux).
 
-Targets: the first request within 10 s, and under 500 MB over all of tokenpace's processes, through to the summary.
+Both should grow no faster than --rows.
 
   replay   the real command on each format, interrupted after --seconds (`inf` replays the whole trace)
   summary  what the parent does with a whole replay's requests, which are made up so that it takes minutes, not hours

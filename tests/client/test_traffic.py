@@ -22,7 +22,6 @@ from helpers import (
     cli_json,
     figures_of,
     made_run,
-    marked_processes,
     scripted,
     value,
     wait_until,
@@ -36,7 +35,6 @@ from tokenpace.plan.options import LoadPlan
 from tokenpace.plan.repeating import repeat_commands
 from tokenpace.records import Case, Trace, Trial, WarmUp
 from tokenpace.results.reading import read_run
-from tokenpace.runner import head_start, measure
 from tokenpace.workloads import sizing
 
 
@@ -394,18 +392,3 @@ def test_a_client_that_starts_its_streams_late_says_so(longest, is_warned):
     )
     run = made_run([case], [Trial("a", case, [Trace(0, [3], 8, 1)], readings=readings)], command="load")
     assert ("late_starts" in {one["code"] for one in figures_of(run)["warnings"]}) == is_warned
-
-
-def test_the_client_of_a_long_trace_starts_while_it_is_read_and_is_used_or_stopped(serve, monkeypatch, no_orphans):
-    server, real_read = serve(Chat()), measure.read_trace
-
-    def read_once_probed(*arguments):
-        wait_until(lambda: server.bodies)
-        return real_read(*arguments)
-
-    monkeypatch.setattr(head_start, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(measure, "read_trace", read_once_probed)
-    assert replay(server, [(0, 20, 2)]).exit_code == 0 and len(server.bodies) == 3  # with one worker's two probes
-    with pytest.raises(InputError, match="line 2"):
-        replay(server, [(0, 20, 2), (1, -1, 2)])
-    wait_until(lambda: not marked_processes())

@@ -3,16 +3,14 @@
 import gzip
 import json
 import pickle
-import sys
 import tempfile
 from random import Random
 
 import pytest
 
 from tokenpace import InputError
-from tokenpace.prompts import trace_files, trace_rows
+from tokenpace.prompts import trace_files
 from tokenpace.prompts.trace_files import read_trace
-from tokenpace.records import spool
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\r\n"
 BURST = "Timestamp,Model,Request tokens,Response tokens\n"
@@ -101,6 +99,7 @@ def test_clock_times_are_exact_and_rounding_is_reported(read, times, seconds, st
         (SEMICOLONS + "1;m;2.000;1\n", "line 2: .*2 or 2000"),
         (BURST + "1,m,1,1\n\n2,5,m,1,1\n", "line 4: .*row has 5"),
         (BURST + '1,"m,1,1\n2,m",1,1\n', "line 2: .*quotation mark"),
+        (BURST + "1,m,1,1\n2,1,1\n", "line 3: .*row has 3"),
         (BURST + "1,m,-1,1\n", "line 2: Request tokens"),
         (BURST + "1,m,1,1.5\n", "line 2: Response tokens"),
         (BURST + "1,m,1,0\n", "no requests"),
@@ -128,7 +127,7 @@ def test_a_cut_archive_and_a_missing_file_are_input_errors(read, tmp_path):
 
 
 def test_a_file_past_the_limit_is_refused_before_parsing_but_its_start_can_be_taken(read, monkeypatch):
-    monkeypatch.setattr(trace_rows, "MAX_ROWS", 100)
+    monkeypatch.setattr(trace_files, "MAX_ROWS", 100)
     text = BURST + "1,m,1,1\nbroken\n" * 100
     with pytest.raises(InputError, match="--samples"):
         read(text)
@@ -169,7 +168,7 @@ PLAIN_ROWS = {
         ("BurstGPT", "inf,m,1,1\n", ".*not a plain number"),
     ],
 )
-@pytest.mark.parametrize(("before", "after"), [(300, ""), (300, "broken\n"), (2 * trace_files._BATCH - 1, "")])
+@pytest.mark.parametrize(("before", "after"), [(300, ""), (300, "broken\n")])
 def test_the_first_bad_row_among_many_plain_ones_is_named(read, format, row, message, before, after):
     header, plain = PLAIN_ROWS[format]
     rows = [*map(plain, range(before)), row, plain(600), after]
@@ -178,29 +177,17 @@ def test_the_first_bad_row_among_many_plain_ones_is_named(read, format, row, mes
 
 
 @pytest.mark.parametrize("format", PLAIN_ROWS)
-def test_shuffled_rows_are_the_same_trace_however_many_are_read_at_once(read, monkeypatch, format):
+def test_shuffled_rows_are_the_same_trace(read, format):
     header, plain = PLAIN_ROWS[format]
     rows = list(map(plain, range(1000)))
     in_order = read(header + "".join(rows))
     Random(0).shuffle(rows)
-    monkeypatch.setattr(trace_files, "_BATCH", 7)
-    monkeypatch.setattr(trace_files, "_DIGEST_ROWS", 64)
     shuffled = read(header + "".join(rows))
     assert (shuffled.digest, shuffled.was_unsorted, in_order.was_unsorted) == (in_order.digest, True, False)
     assert rows[shuffled.lines[-1] - 1 - bool(header)] == plain(999)
     assert len(read(header + "".join(rows), limit=500)) == 500
 
 
-@pytest.mark.parametrize("has_proc", [True, False])
-def test_a_traces_temporary_file_is_not_left_behind(read, tmp_path, monkeypatch, has_proc):
-    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
-    with pytest.raises(InputError, match="TMPDIR"):
-        read(BURST + "1,m,1,1\n")
-    scratch.mkdir()
-    if not has_proc:
-        monkeypatch.setattr(spool, "_path_in_proc", lambda _: None)
-    trace = read(BURST + "1,m,7,1\n")
-    assert list(pickle.loads(pickle.dumps(trace)).input_tokens) == [7]
-    assert len(list(scratch.iterdir())) == (0 if has_proc and sys.platform == "linux" else 1)
-    del trace
-    assert not list(scratch.iterdir())
+def test_a_trace_needs_no_temporary_folder(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert list(pickle.loads(pickle.dumps(read(BURST + "1,m,7,1\n"))).input_tokens) == [7]

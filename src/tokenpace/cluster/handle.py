@@ -1,12 +1,10 @@
 """The parent's handle on a Ray cluster, and on each worker there."""
 
-import pickle
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from io import BytesIO
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,7 +13,6 @@ from tokenpace import pauses
 from tokenpace.cluster.devices import Device, Need
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
-from tokenpace.records.spool import Spool
 from tokenpace.worker.process import Log, Process, with_replies
 from tokenpace.worker.protocol import Call, Failed, Invoke, Reply, Value
 from tokenpace.worker.spawning import process_settings, spawn_anew
@@ -108,9 +105,8 @@ class ClusterRank:
         return self._channel.fileno()
 
     def ask(self, call: Call) -> None:
-        _ForAnotherHost(pickled := BytesIO()).dump(call)
         with suppress(OSError):  # Waiting for the answer will tell why it is gone.
-            self._channel.send_bytes(pickled.getbuffer())
+            self._channel.send(call)
 
     def receive(self) -> Reply:
         try:
@@ -127,10 +123,3 @@ class ClusterRank:
             self._channel.send_bytes(b"")
             while not self._is_gone and self._channel.poll(max(0, deadline - time.monotonic())):
                 self.receive()
-
-
-class _ForAnotherHost(pickle.Pickler):
-    """Pickles a temporary file, such as a trace's, with its contents."""
-
-    def reducer_override(self, value: Any) -> Any:
-        return (Spool.holding, (value.contents(),)) if isinstance(value, Spool) else NotImplemented

@@ -1,11 +1,11 @@
-"""A row's columns, looked up by name, with a record of which ones went into the prompt."""
+"""Tell from their names what a row's columns hold: a prompt, or the token counts of a traffic trace."""
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import date, time, timedelta
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 PROMPT_NAMES = (
@@ -14,6 +14,10 @@ PROMPT_NAMES = (
 )
 # These hold the prompt only where no name above is present: beside `conversation`, `turns` is often a count.
 FALLBACK_PROMPT_NAMES = ("turns", "question_stem", "ctx")
+
+TIME_COLUMN = "timestamp"
+BLOCKS_COLUMN = "hash_ids"
+USE_TRACE = "Replay a trace with `tokenpace load URL --trace FILE`"
 
 # Ids and a request's routing are text, but no model is ever shown them.
 _BOOKKEEPING = re.compile(r"(.*_)?(id|uid|uuid)|model|method")
@@ -60,7 +64,7 @@ def _is_bookkeeping(name: str, value: Any) -> bool:
 
 
 class Columns:
-    """The columns of one row, or the fields of one message."""
+    """The columns of one row, or the fields of one message, with a record of which ones went into the prompt."""
 
     def __init__(self, row: Mapping[str, Any]) -> None:
         self.row = row
@@ -88,3 +92,48 @@ class Columns:
             for key, value in self.row.items()
             if key not in self._used and not _is_bookkeeping(self._names[key], value) and _has_content(value)
         ]
+
+
+class TraceFormat(NamedTuple):
+    """A published format of traces: its columns of lengths, and the unit of its timestamps."""
+
+    name: str
+    input_column: str
+    output_column: str
+    unit_s: float | None  # None where timestamps are dates
+
+
+MOONCAKE = TraceFormat("Mooncake", "input_length", "output_length", 0.001)
+AZURE = TraceFormat("Azure", "ContextTokens", "GeneratedTokens", None)
+BURSTGPT = TraceFormat("BurstGPT", "Request tokens", "Response tokens", 1.0)
+FORMATS = (BURSTGPT, AZURE, MOONCAKE)
+
+
+def column_key(name: str) -> str:
+    """Spell a column's name so that "ContextTokens" and "context tokens" are the same."""
+    return plain_name(name).replace("_", "")
+
+
+def trace_format(columns: Iterable[str]) -> TraceFormat | None:
+    """Return the format whose columns of lengths are among these."""
+    keys = set(map(column_key, columns))
+    return next((one for one in FORMATS if {column_key(one.input_column), column_key(one.output_column)} <= keys), None)
+
+
+_TRACE_COLUMNS = {
+    *(TIME_COLUMN, BLOCKS_COLUMN, "model", "log_type", "total_tokens", "session_id", "elapsed_time", "numimages"),
+    *(plain_name(name) for one in FORMATS for name in (one.input_column, one.output_column)),
+}
+
+
+def refusal_of_trace(columns: Iterable[str], chosen: str | None) -> str | None:
+    """Say why a file with these columns is no data set, or return None if it is not a trace.
+
+    A data set may give token counts beside its prompts, so a file with a prompt column is not a trace.
+    """
+    names = set(map(plain_name, columns))
+    prompt_names = {plain_name(chosen)} - _TRACE_COLUMNS if chosen else set()
+    if names & prompt_names.union(PROMPT_NAMES, FALLBACK_PROMPT_NAMES) or not (found := trace_format(names)):
+        return None
+    kind = f"{'an' if found is AZURE else 'a'} {found.name} trace"
+    return f"this looks like {kind}, which has token counts but no prompts for --dataset. {USE_TRACE}"

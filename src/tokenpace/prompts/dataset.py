@@ -7,10 +7,9 @@ from typing import Any
 
 from tokenpace.errors import InputError, one_line
 from tokenpace.prompts import sources
-from tokenpace.prompts.columns import RowError, is_number_or_time
+from tokenpace.prompts.columns import USE_TRACE, RowError, is_number_or_time
 from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, MAX_ROW_BYTES, TOO_LARGE
 from tokenpace.prompts.rows import RowReader, Sample
-from tokenpace.prompts.trace_formats import USE_TRACE
 from tokenpace.records import Conversation, Notice, first_few
 
 MAX_TOTAL_BYTES = 256_000_000

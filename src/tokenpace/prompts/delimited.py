@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenpace.errors import InputError
-from tokenpace.prompts.columns import FALLBACK_PROMPT_NAMES, PROMPT_NAMES, plain_name
+from tokenpace.prompts.columns import FALLBACK_PROMPT_NAMES, PROMPT_NAMES, plain_name, refusal_of_trace
 from tokenpace.prompts.lines import HEADER_WITHIN, MAX_ROW_BYTES, SEPARATORS, TOO_LARGE, lines, problem
-from tokenpace.prompts.trace_formats import refusal_of_trace
 
 # Text never holds this character, so as a separator it reads a file of one column, whose commas belong to the prompts.
 _NO_SEPARATOR = "\x1f"
@@ -37,7 +36,7 @@ def _width(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-class _Candidate(NamedTuple):
+class Header(NamedTuple):
     """A line that may be the header, as one separator splits it."""
 
     line: int
@@ -45,21 +44,21 @@ class _Candidate(NamedTuple):
     cells: list[str]
 
 
-def _candidates(path: Path) -> list[_Candidate]:
+def possible_headers(path: Path) -> list[Header]:
     """Split the file's first rows by each separator in turn, and return those that are not blank in line order."""
     found = []
     for separator in (_NO_SEPARATOR, *SEPARATORS):
         with suppress(InputError):  # The separator is wrong, or the row is bad but may never be wanted.
             for line, cells in islice(_records(path, separator), HEADER_WITHIN):
                 if _width(cells):
-                    found.append(_Candidate(line, separator, cells))
+                    found.append(Header(line, separator, cells))
     return sorted(found, key=lambda candidate: candidate.line)
 
 
-def _find_header(path: Path, column: str | None) -> _Candidate:
+def _find_header(path: Path, column: str | None) -> Header:
     """Find the first line that names a prompt column."""
     wanted = {plain_name(column)} if column else {*PROMPT_NAMES, *FALLBACK_PROMPT_NAMES}
-    candidates = _candidates(path)
+    candidates = possible_headers(path)
     headers = [one for one in candidates if wanted & set(map(plain_name, one.cells))]
     if not headers:
         raise _no_header(path, column, candidates)
@@ -71,7 +70,7 @@ def _find_header(path: Path, column: str | None) -> _Candidate:
     return next((one for one in headers if one.line == following and _width(one.cells) > 1), first)
 
 
-def _no_header(path: Path, column: str | None, candidates: list[_Candidate]) -> InputError:
+def _no_header(path: Path, column: str | None, candidates: list[Header]) -> InputError:
     """Explain why no line names a prompt column."""
     next(lines(path), None)  # This raises if the cause is the encoding.
     for candidate in candidates:
@@ -83,20 +82,23 @@ def _no_header(path: Path, column: str | None, candidates: list[_Candidate]) -> 
     return InputError(f"{path}: {missing}. It needs a header row; pass --column with one of: {columns or 'none'}")
 
 
+def rows_under(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line and the cells of each row under a header. A blank row has no cells."""
+    for line, cells in _records(path, header.separator):
+        if line > header.line:
+            is_blank = not "".join(cells).strip() or cells == header.cells  # Joined exports repeat their header.
+            yield line, [] if is_blank else cells
+
+
 def delimited_rows(path: Path, column: str | None) -> Iterator[tuple[int, dict[str, str] | None]]:
     """Yield each row's line and its cells by column name, or None in place of a blank row's cells."""
-    header_line, separator, _ = _find_header(path, column)
-    records = (record for record in _records(path, separator) if record[0] >= header_line)
-    header = next(records)[1]
-    names = [name.strip() for name in header if name.strip()]
+    header = _find_header(path, column)
+    names = [name.strip() for name in header.cells if name.strip()]
     if len(set(names)) < len(names):
-        raise problem(path, header_line, f"two columns have the same name, among {', '.join(names)}")
-    keys = [name.strip() or f"column {number}" for number, name in enumerate(header, start=1)]
-    for line, cells in records:
-        if _width(cells[len(header) :]):
-            raise problem(path, line, f"{len(cells)} cells under a header of {len(header)}: put the prompt in quotes")
-        if not _width(cells) or cells == header:  # Exports that were joined repeat their header.
-            yield line, None
-        else:
-            cells += [""] * (len(header) - len(cells))
-            yield line, {key: cell.strip() for key, cell in zip(keys, cells, strict=False)}
+        raise problem(path, header.line, f"two columns have the same name, among {', '.join(names)}")
+    keys = [name.strip() or f"column {number}" for number, name in enumerate(header.cells, start=1)]
+    for line, cells in rows_under(path, header):
+        if _width(cells[len(keys) :]):
+            raise problem(path, line, f"{len(cells)} cells under a header of {len(keys)}: put the prompt in quotes")
+        padded = cells + [""] * (len(keys) - len(cells))
+        yield line, {key: cell.strip() for key, cell in zip(keys, padded, strict=False)} if cells else None

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -72,3 +73,16 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
         if len(line.encode()) > MAX_ROW_BYTES:
             raise problem(path, number, TOO_LARGE)
         yield number, line.removeprefix("\ufeff")  # Files that were joined keep their byte-order marks.
+
+
+def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each line's number and its JSON value, which is None for a blank line."""
+    for number, line in lines(path):
+        try:
+            yield number, json.loads(line) if line.strip() else None
+        except json.JSONDecodeError as error:
+            raise problem(path, number, f"not valid JSON ({error.msg}). Each line must hold one whole row") from None
+        except RecursionError:
+            raise problem(path, number, "not valid JSON (nested too deeply)") from None
+        except ValueError:  # Python refuses to read a whole number of thousands of digits.
+            raise problem(path, number, "a number has too many digits") from None

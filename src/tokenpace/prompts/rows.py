@@ -14,10 +14,10 @@ from tokenpace.prompts.columns import (
     RowError,
     decode_json,
     plain_name,
+    refusal_of_trace,
 )
 from tokenpace.prompts.messages import Message, text_of, to_messages
 from tokenpace.prompts.tools import to_tools
-from tokenpace.prompts.trace_formats import refusal_of_trace
 from tokenpace.records import Conversation
 
 _CONTEXT_NAMES = (

@@ -1,6 +1,5 @@
 """Stream the rows of files and data sets."""
 
-import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -12,19 +11,19 @@ from typing import Any
 import ijson
 
 from tokenpace.errors import InputError, one_line
-from tokenpace.prompts.columns import decode_json
+from tokenpace.prompts.columns import decode_json, refusal_of_trace
 from tokenpace.prompts.delimited import delimited_rows
 from tokenpace.prompts.lines import (
     DECOMPRESSORS,
     MAX_ROW_BYTES,
     TOO_LARGE,
     format_suffix,
+    json_lines,
     lines,
     open_bytes,
     pieces,
     problem,
 )
-from tokenpace.prompts.trace_formats import refusal_of_trace
 
 # Each row comes with its place, such as "line 7". A blank line's row is None.
 Rows = Iterator[tuple[str, Any]]
@@ -50,7 +49,7 @@ def rows(source: str, config: str | None, split: str | None, column: str | None)
 def _file_rows(path: Path, column: str | None) -> Rows:
     match suffix := format_suffix(path):
         case ".jsonl" | ".ndjson":
-            return _json_lines(path)
+            return ((f"line {number}", row) for number, row in json_lines(path))
         case ".json":
             return _json_values(path)
         case ".csv" | ".tsv":
@@ -76,18 +75,6 @@ def _text_lines(path: Path) -> Rows:
             if cause := refusal_of_trace(names, None):
                 raise problem(path, number, cause)
         yield f"line {number}", line.strip() or None
-
-
-def _json_lines(path: Path) -> Rows:
-    for number, line in lines(path):
-        try:
-            yield f"line {number}", json.loads(line) if line.strip() else None
-        except json.JSONDecodeError as error:
-            raise problem(path, number, f"not valid JSON ({error.msg})") from None
-        except RecursionError:
-            raise problem(path, number, "not valid JSON (nested too deeply)") from None
-        except ValueError:  # Python refuses to read a whole number of thousands of digits.
-            raise problem(path, number, "a number has too many digits") from None
 
 
 def _json_values(path: Path) -> Rows:

@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
+import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha256
-from itertools import chain, compress, islice
-from operator import mul, not_
+from itertools import accumulate
 from pathlib import Path
-from tempfile import gettempdir
 from typing import Any
 
 import numpy as np
 
 from tokenpace.errors import InputError
-from tokenpace.prompts.columns import RowError, decode_json
-from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, format_suffix, problem
-from tokenpace.prompts.trace_formats import BLOCKS_COLUMN, BURSTGPT
-from tokenpace.prompts.trace_lengths import token_counts
-from tokenpace.prompts.trace_rows import MAX_ROWS, Batch, Row, Table, check_size, open_table
+from tokenpace.prompts.columns import (
+    BLOCKS_COLUMN,
+    BURSTGPT,
+    FORMATS,
+    TIME_COLUMN,
+    RowError,
+    TraceFormat,
+    column_key,
+    decode_json,
+    trace_format,
+)
+from tokenpace.prompts.delimited import Header, possible_headers, rows_under
+from tokenpace.prompts.lines import DECOMPRESSION_ERRORS, HEADER_WITHIN, format_suffix, json_lines, lines, problem
 from tokenpace.prompts.trace_times import Dates, Numbers, timestamp_reader
-from tokenpace.prompts.traffic_trace import BLOCK_TOKENS, Column, Omission, TrafficTrace
-from tokenpace.records.spool import Spool
+from tokenpace.prompts.traffic_trace import BLOCK_TOKENS, Omission, TrafficTrace
 
-_BATCH = 256  # Many more lines at once would set the garbage collector off.
-_DIGEST_ROWS = 8192
+MAX_ROWS = 2_000_000
+MAX_CHARACTERS = 1_000_000_000
+MAX_TOKENS = 100_000_000
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*")
+
+# A line's number, and its cells: the timestamp, the input length, the output length and perhaps the block ids.
+Rows = Iterator[tuple[int, list[Any]]]
 
 
 def read_trace(path: str | Path, limit: int | None = None) -> TrafficTrace:
@@ -42,16 +54,116 @@ def read_trace(path: str | Path, limit: int | None = None) -> TrafficTrace:
             raise InputError(f"{path} is not a regular file" if path.exists() else f"there is no file {path}")
         if format_suffix(path) in (".xlsx", ".xls", ".ods", ".parquet", ".zip"):
             raise InputError(f"cannot read {path}: save the trace as CSV or JSON Lines")
-        table = open_table(path)
+        found, separator, rows = _recognise(path)
         if limit is None or limit > MAX_ROWS:
-            check_size(path)
-        return _Collector(path, table).read(limit)
+            _check_size(path)
+        return _Collector(path, found, separator).read(rows, limit)
     except (OSError, *DECOMPRESSION_ERRORS) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def _recognise(path: Path) -> tuple[TraceFormat, str | None, Rows]:
+    """Return a trace's format, its separator (None for JSON Lines) and its rows, whatever the file is called."""
+    first = next((line.lstrip() for _, line in lines(path) if line.strip()), "")
+    if first.startswith(("{", "[")):
+        if found := trace_format(next(_json_objects(path))[1]):
+            return found, None, _json_rows(path, found)
+    else:
+        for header in possible_headers(path):
+            if found := trace_format(header.cells):
+                return found, header.separator, _csv_rows(path, found, header)
+    wanted = "; ".join(f"{one.input_column} and {one.output_column} ({one.name})" for one in FORMATS)
+    raise InputError(f"{path} is not a trace. A trace has a {TIME_COLUMN} column, and one of these pairs: {wanted}")
+
+
+def _check_size(path: Path) -> None:
+    """Refuse a file that is too large, without taking the time to parse it."""
+    characters = 0
+    for number, line in lines(path):
+        characters += len(line)
+        if number > MAX_ROWS + HEADER_WITHIN or characters > MAX_CHARACTERS:
+            raise InputError(
+                f"{path} is past the limit for a trace, which is {MAX_ROWS:,} rows and "
+                f"{MAX_CHARACTERS / 1e9:g} GB of text. Take its first rows with --samples N"
+            )
+
+
+@lru_cache(maxsize=16)  # Every row of JSON Lines spells its names out again.
+def _positions(names: tuple[str, ...], found: TraceFormat) -> list[int]:
+    """Return where a format's columns stand among these names, in the order of a row's cells."""
+    keys, positions = list(map(column_key, names)), []
+    for name in (TIME_COLUMN, found.input_column, found.output_column, BLOCKS_COLUMN):
+        if keys.count(key := column_key(name)) > 1:
+            raise RowError(f"two columns are named {name}")
+        if key in keys:
+            positions.append(keys.index(key))
+        elif name != BLOCKS_COLUMN:
+            raise RowError(f"{name} is missing, which a {found.name} trace needs")
+    return positions
+
+
+def _json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, row in json_lines(path):
+        if isinstance(row, dict):
+            yield line, row
+        elif row is not None:
+            raise problem(path, line, "not a JSON object. Save the trace as JSON Lines, with one request on each line")
+
+
+def _json_rows(path: Path, found: TraceFormat) -> Rows:
+    for line, row in _json_objects(path):
+        try:
+            positions, cells = _positions(tuple(row), found), list(row.values())
+        except RowError as error:
+            raise problem(path, line, error) from None
+        yield line, [cells[position] for position in positions]
+
+
+def _csv_rows(path: Path, found: TraceFormat, header: Header) -> Rows:
+    try:
+        positions = _positions(tuple(header.cells), found)
+    except RowError as error:
+        raise problem(path, header.line, error) from None
+    width = max(position for position, name in enumerate(header.cells, start=1) if name.strip())
+    for line, cells in rows_under(path, header):
+        if not cells:
+            continue
+        if "\n" in "".join(cells):  # Two stray quotation marks would swallow the rows between them.
+            raise problem(path, line, "a quotation mark is not closed on its line")
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise problem(path, line, f"the header has {width} cells, but this row has {len(cells)}")
+        yield line, [cells[position] for position in positions]
+
+
+def _token_count(cell: Any, column: str, separator: str | None) -> int:
+    """Return the number of tokens in a cell, which a spreadsheet may have saved as 1,234 or 1234.0 or the like."""
+    text, has_decimal_point = str(cell).strip(), separator in (",", None)
+    if (match := _GROUPED.fullmatch(text)) and not (has_decimal_point and match[1] == "."):
+        if not has_decimal_point and match[1] in ",." and not match[2] and text.endswith("000"):
+            raise RowError(f"{column} is {text}, which may be {text[:-4]} or {text[:-4]}000. Save plain numbers")
+        text = text.replace(match[1], "")
+    with suppress(ValueError):
+        if (number := float(text.replace(",", "."))).is_integer() and 0 <= number <= MAX_TOKENS:
+            return int(number)
+    raise RowError(f"{column} is {cell!r:.50}, but must be a whole number from 0 to {MAX_TOKENS:,}")
+
+
+def _block_ids(cell: Any, input_tokens: int) -> list[int]:
+    """Return a row's block ids, which are either none or one for each block of its input."""
+    ids = [] if cell in (None, "") else decode_json(cell)
+    if type(ids) is not list:
+        raise RowError(f"{BLOCKS_COLUMN} is {cell!r:.50}, which is not a list")
+    needed = (input_tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS
+    if ids and len(ids) != needed:
+        raise RowError(
+            f"{BLOCKS_COLUMN} has {len(ids)} ids, but {input_tokens:,} tokens need {needed}: "
+            f"one for each block of {BLOCK_TOKENS}"
+        )
+    return list(map(_block_id, ids))
+
+
 def _block_id(value: Any) -> int:
-    """Read an id that was saved as text, as a float that holds it exactly, or with a sign."""
+    """Return an id as an unsigned number. It may be saved as text, as a float that holds it exactly, or with a sign."""
     is_exact_float = type(value) is float and value.is_integer() and abs(value) < 2**53
     if is_exact_float or (type(value) is str and value.isdecimal() and len(value) <= 20):
         value = int(value)
@@ -61,153 +173,69 @@ def _block_id(value: Any) -> int:
 
 
 class _Collector:
-    """Checks a table's rows, and gathers them in columns.
+    """Checks a trace's rows, and gathers them in columns."""
 
-    It takes many rows at once, which is several times as quick, and goes cell by cell only where one is not plain.
-    """
-
-    def __init__(self, path: Path, table: Table) -> None:
-        self._path, self._table = path, table
+    def __init__(self, path: Path, found: TraceFormat, separator: str | None) -> None:
+        self._path, self._format, self._separator = path, found, separator
         self._inputs, self._outputs, self._lines = array("I"), array("I"), array("I")
-        self._block_ids, self._block_counts = array("I"), array("I")
+        self._block_ids, self._block_offsets = array("Q"), array("I", [0])
         self._left_out: dict[Omission, array[int]] = {}
         self._times: Numbers | Dates | None = None
 
-    def read(self, limit: int | None) -> TrafficTrace:
-        first = self._table.first_line
-        while lines := list(islice(self._table.lines, min(_BATCH, limit - len(self._lines)) if limit else _BATCH)):
-            self._add_lines(first, lines)
-            first += len(lines)
+    def read(self, rows: Rows, limit: int | None) -> TrafficTrace:
+        for line, cells in rows:
+            try:
+                self._add(line, *cells)
+            except RowError as error:
+                raise problem(self._path, line, error) from None
+            if len(self._lines) == limit:
+                break
         if self._times is None:
             cause = ": every row has an input or an output of 0 tokens" if self._left_out else ""
             raise InputError(f"{self._path} has no requests{cause}")
         return self._sorted(self._times)
 
-    def _add_lines(self, first: int, lines: list[str]) -> None:
-        if columns := self._table.plain_batch(first, lines):
-            self._add_or_name_the_fault(columns)
+    def _add(self, line: int, time: Any, input_cell: Any, output_cell: Any, blocks: Any = None) -> None:
+        inputs = _token_count(input_cell, self._format.input_column, self._separator)
+        outputs = _token_count(output_cell, self._format.output_column, self._separator)
+        if not (inputs and outputs):
+            reason: Omission = "no_input" if outputs else "failed" if self._format is BURSTGPT else "no_output"
+            self._left_out.setdefault(reason, array("I")).append(line)
             return
-        rows: list[Row] = []
-        try:
-            rows.extend(self._table.rows(first, lines))
-        finally:  # If a line cannot be parsed, a fault in an earlier one is still the one to name.
-            if rows:
-                self._add_or_name_the_fault(tuple(zip(*rows, strict=True)))
-
-    def _add_or_name_the_fault(self, columns: Batch) -> None:
-        """Add a batch. If it is refused, add its rows one by one, so that the error names the first bad line."""
-        try:
-            self._add(columns)
-        except RowError as error:
-            for row in range(len(columns[0]) - 1):
-                self._add_or_name_the_fault(tuple([column[row]] for column in columns))
-            raise problem(self._path, columns[0][-1], error) from None  # It is in no earlier row.
-
-    def _add(self, columns: Batch) -> None:
-        lines, times, input_cells, output_cells, blocks = columns
-        inputs = token_counts(input_cells, self._table.format.input_column, self._table.separator)
-        outputs = token_counts(output_cells, self._table.format.output_column, self._table.separator)
-        if not (all(inputs) and all(outputs)):
-            is_kept = list(map(mul, inputs, outputs))
-            for row in compress(range(len(lines)), map(not_, is_kept)):
-                self._leave_out(lines[row], outputs[row])
-            if not any(is_kept):
-                return
-            lines, times, blocks = (tuple(compress(column, is_kept)) for column in (lines, times, blocks))
-            inputs, outputs = (list(compress(column, is_kept)) for column in (inputs, outputs))
-        self._block_counts.fromlist(self._add_all_blocks(blocks, inputs))
-        self._add_times(times, lines)  # last, since a batch that is refused must leave no times behind
-        self._inputs.fromlist(inputs)
-        self._outputs.fromlist(outputs)
-        self._lines.fromlist(list(lines))
-
-    def _leave_out(self, line: int, outputs: int) -> None:
-        reason: Omission = "no_input" if outputs else "failed" if self._table.format is BURSTGPT else "no_output"
-        self._left_out.setdefault(reason, array("I")).append(line)
-
-    def _add_times(self, cells: Sequence[Any], lines: Sequence[int]) -> None:
-        self._times = self._times or timestamp_reader(self._path, self._table.format, self._table.separator, cells[0])
-        if self._times.add_if_plain(cells):
-            return
-        for cell, line in zip(cells, lines, strict=True):
-            try:
-                self._times.add(cell, line)
-            except RowError as error:
-                raise problem(self._path, line, error) from None
-
-    def _add_all_blocks(self, cells: Sequence[Any], inputs: Sequence[int]) -> list[int]:
-        """Keep these rows' block ids, and return how many each has."""
-        if cells.count(None) == len(cells):
-            return [0] * len(cells)
-        needed = [(tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS for tokens in inputs]
-        if set(map(type, cells)) == {list} and list(map(len, cells)) == needed:
-            with suppress(OverflowError, TypeError):
-                self._block_ids.fromlist(list(chain.from_iterable(cells)))
-                return needed
-        return [0 if cell is None else self._add_blocks(cell, size) for cell, size in zip(cells, inputs, strict=True)]
-
-    def _add_blocks(self, cell: Any, inputs: int) -> int:
-        """Keep a row's block ids, and return how many there are."""
-        ids = cell if type(cell) is list else [] if cell == "" else decode_json(cell)
-        if type(ids) is not list:
-            raise RowError(f"{BLOCKS_COLUMN} is {cell!r:.50}, which is not a list")
-        needed = (inputs + BLOCK_TOKENS - 1) // BLOCK_TOKENS
-        if ids and len(ids) != needed:
-            raise RowError(
-                f"{BLOCKS_COLUMN} has {len(ids)} ids, but {inputs:,} tokens need {needed}: "
-                f"one for each block of {BLOCK_TOKENS}"
-            )
-        try:
-            self._block_ids.fromlist(ids)
-        except (OverflowError, TypeError):
-            ids = [_block_id(one) for one in ids]
-            if max(ids) >= 2**32 and self._block_ids.typecode != "Q":  # Real hashes take twice the room.
-                self._block_ids = array("Q", self._block_ids)
-            self._block_ids.fromlist(ids)
-        return len(ids)
+        self._block_ids.extend(_block_ids(blocks, inputs))
+        self._block_offsets.append(len(self._block_ids))
+        self._times = self._times or timestamp_reader(self._path, self._format, self._separator, time)
+        self._times.add(time, line)
+        self._inputs.append(inputs)
+        self._outputs.append(outputs)
+        self._lines.append(line)
 
     def _sorted(self, times: Numbers | Dates) -> TrafficTrace:
-        """Sort the gathered rows by arrival, and move them to a temporary file."""
+        """Return the gathered rows in order of arrival."""
         seconds, coarse_step = times.finish(self._lines[0])
-        was_unsorted = bool((seconds[1:] < seconds[:-1]).any())
-        order = np.argsort(seconds, kind="stable") if was_unsorted else slice(None)
+        order = np.argsort(seconds, kind="stable")
 
         def in_order(column: Any, typecode: str = "I") -> array[Any]:
             return array(typecode, np.asarray(column, dtype=typecode)[order].tobytes())
 
-        arrivals = in_order(seconds.round(6), "d")
-        inputs, outputs, counts = in_order(self._inputs), in_order(self._outputs), in_order(self._block_counts)
-        offsets = in_order(np.cumsum(self._block_counts) - self._block_counts)
+        arrivals, inputs, outputs = in_order(seconds.round(6), "d"), in_order(self._inputs), in_order(self._outputs)
+        block_counts = in_order(np.diff(self._block_offsets))
+        block_ids = array("I" if max(self._block_ids, default=0) < 2**32 else "Q")  # Most traces count ids from 0.
+        for row in order:
+            block_ids.fromlist(self._block_ids[self._block_offsets[row] : self._block_offsets[row + 1]].tolist())
         digest = sha256()
-        for column in (arrivals, inputs, outputs, counts):
+        for column in (arrivals, inputs, outputs, block_counts, block_ids):
             digest.update(column)
-        if was_unsorted and self._block_ids:
-            for at in range(0, len(counts), _DIGEST_ROWS):
-                digest.update(self._blocks_of(offsets[at : at + _DIGEST_ROWS], counts[at : at + _DIGEST_ROWS]))
-        else:
-            digest.update(self._block_ids)
-        try:
-            spool = Spool(is_shared=True)
-            return TrafficTrace(
-                format=self._table.format.name,
-                arrivals=Column(spool, arrivals),
-                input_tokens=Column(spool, inputs),
-                output_tokens=Column(spool, outputs),
-                lines=Column(spool, in_order(self._lines)),
-                block_ids=Column(spool, self._block_ids),
-                block_offsets=Column(spool, offsets),
-                block_counts=Column(spool, counts),
-                digest=digest.hexdigest()[:16],
-                left_out=self._left_out,
-                was_unsorted=was_unsorted,
-                coarse_step_s=coarse_step,
-            )
-        except OSError as error:
-            cause = f"cannot write a temporary file in {gettempdir()}: {error.strerror}"
-            raise InputError(f"{cause}. Name another folder with TMPDIR") from None
-
-    def _blocks_of(self, offsets: array[int], counts: array[int]) -> bytes:
-        """The block ids of some rows, one row's after another's."""
-        sizes = np.asarray(counts, dtype=np.int64)
-        places = np.repeat(np.asarray(offsets) - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
-        return bytes(np.asarray(self._block_ids)[places].tobytes())
+        return TrafficTrace(
+            format=self._format.name,
+            arrivals=arrivals,
+            input_tokens=inputs,
+            output_tokens=outputs,
+            lines=in_order(self._lines),
+            block_ids=block_ids,
+            block_offsets=array("I", accumulate(block_counts, initial=0)),
+            digest=digest.hexdigest()[:16],
+            left_out=self._left_out,
+            was_unsorted=bool((np.diff(seconds) < 0).any()),
+            coarse_step_s=coarse_step,
+        )

@@ -2,7 +2,6 @@
 
 import re
 from array import array
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -12,14 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenpace.prompts.columns import RowError
+from tokenpace.prompts.columns import RowError, TraceFormat
 from tokenpace.prompts.lines import problem
-from tokenpace.prompts.trace_formats import TraceFormat
 
 Seconds = NDArray[np.float64]
 
 _NUMBER = re.compile(r"[-+]?(?P<whole>\d{1,20})(?:(?P<mark>[.,])(?P<fraction>\d+))?(?P<exponent>[eE][-+]?\d\d?)?")
-_PLAIN_NUMBERS = re.compile(r"(?:[0-9]{1,20}(?:\.[0-9]+)?\n)*")
 _DATE_AND_TIME = re.compile(
     r"(.{6,24}?),?[ T]+(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*([AP]M)?\s*(Z|UTC|[-+]\d\d:?\d\d)?", re.IGNORECASE
 )
@@ -28,7 +25,6 @@ _DATE_ORDERS = (("%m %d %Y", "%m %d %y"), ("%d %m %Y", "%d %m %y", "%d %b %y"), 
 _EPOCH, _UTC_EPOCH = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 _UNIX_SECONDS = (1e9, 4e9)  # 2001 to 2096
 _LARGEST = 1e20
-_MAX_DATES = 1000
 _RESAVE = "Use the original file, or save the column as yyyy-mm-dd hh:mm:ss.000"
 
 
@@ -52,30 +48,8 @@ class Numbers:
         self._decimal_marks = {"."} if separator in (",", None) else set()
         self._doubts: dict[str, tuple[int, str]] = {}  # for each mark, the first cell in which it may group thousands
 
-    def add_if_plain(self, cells: Sequence[Any]) -> bool:
-        """Add many cells at once, unless one of them needs the care that `add` takes. Return whether it did."""
-        kinds = set(map(type, cells))
-        if kinds == {str}:
-            text = "\n".join(cells) + "\n"
-            if any(mark in text for mark in {".", ","} - self._decimal_marks) or text.count("\n") != len(cells):
-                return False
-            if not _PLAIN_NUMBERS.fullmatch(text := text.replace(",", ".")):
-                return False
-            cells = text.split()
-        elif not kinds <= {int, float}:
-            return False
-        with suppress(OverflowError):
-            values = array("d", list(map(float, cells)))
-            if np.abs(values).max() < _LARGEST:
-                self._values += values
-                return True
-        return False
-
     def add(self, cell: Any, line: int) -> None:
-        if type(cell) is str and cell.isdecimal():
-            value = float(cell)
-        else:
-            value = cell if type(cell) in (int, float) else self._read_text(cell, line)
+        value = cell if type(cell) in (int, float) else self._read_text(cell, line)
         if not -_LARGEST < value < _LARGEST:
             raise RowError(f"{_shown(cell)} is out of range")
         self._values.append(value)
@@ -135,15 +109,6 @@ class Dates:
         # Only the whole column can tell whether 01/02 is in January, so such dates are added at the end.
         self._dates: dict[str, tuple[int, array[int]]] = {}  # each one's first line, and its rows
 
-    def add_if_plain(self, cells: Sequence[Any]) -> bool:
-        """Add many cells at once, if all are in ISO 8601 and like those before. Return whether it did."""
-        epoch = _UTC_EPOCH if self._has_zone else _EPOCH
-        with suppress(ValueError, LookupError, TypeError):
-            if self._values and {cell[16] for cell in cells} == {":"}:
-                self._values.fromlist([(one - epoch).total_seconds() for one in map(datetime.fromisoformat, cells)])
-                return True
-        return False
-
     def add(self, cell: Any, line: int) -> None:
         try:
             moment = datetime.fromisoformat(cell) if cell[16] == ":" else None  # It would accept missing seconds.
@@ -173,8 +138,6 @@ class Dates:
         if zone and zone[0] in "+-":
             minutes -= int(f"{zone[0]}1") * (int(zone[1:3]) * 60 + int(zone[-2:]))
         if date not in self._dates:
-            if len(self._dates) == _MAX_DATES:
-                raise RowError(f"the trace has over {_MAX_DATES:,} different dates")
             self._dates[date] = line, array("I")
         self._dates[date][1].append(len(self._values))
         return minutes * 60 + float(second.replace(",", ".")), zone is not None

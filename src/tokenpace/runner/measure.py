@@ -26,7 +26,6 @@ from tokenpace.results.inputs import named_in
 from tokenpace.results.writing import SaveError
 from tokenpace.runner import scoring
 from tokenpace.runner.display import Display
-from tokenpace.runner.head_start import start_client_early
 from tokenpace.runner.here import Here
 from tokenpace.runner.output import open_results, report_file
 from tokenpace.runner.resuming import record_changes
@@ -65,7 +64,7 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Meas
         try:
             with _site(plan, placement, display) as site:
                 work = _with_safe_names(Work(*site.spell_out(plan)))
-                return _measure(work, options.get("plan"), site, placement, display)
+                return _measure(work, options.get("plan"), site, display)
         except InputError as error:
             raise InputError(work.redactor().text(str(error))) from None
 
@@ -97,7 +96,7 @@ def _site(plan: Plan, placement: Placement, display: Display) -> Iterator[Site]:
         yield spread
 
 
-def _measure(work: Work, plan_file: Any, site: Site, placement: Placement, display: Display) -> Measurement:
+def _measure(work: Work, plan_file: Any, site: Site, display: Display) -> Measurement:
     plan, variants, redactor = work.plan, work.variants, work.redactor()
     cases = grid.cases(plan)
     check_sizes(plan, variants, cases)
@@ -106,7 +105,6 @@ def _measure(work: Work, plan_file: Any, site: Site, placement: Placement, displ
     site.check(plan, variants, cases)
     if (plan.resume or plan.retry_failed) and any(has_model_object(variant.settings) for variant in variants):
         raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
-    start_client_early(plan, variants[0], placement, lambda line: display.log(redactor.text(line)))
     source = _read_source(plan, cases, display)
     header = scoring.with_quality(header_of(plan, variants, cases, source, redactor, site.describe()), plan)
     header = replace(header, inputs=[redactor.text(str(path)) for path in inputs])

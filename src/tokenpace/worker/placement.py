@@ -23,18 +23,12 @@ class Placement:
         self.launcher = launcher
         self._links = accept_followers(launcher) if launcher else []
         self._worker_numbers = count()
-        self._early: dict[str, Process] = {}
-
-    def start_early(self, load: Load, log: Log) -> None:
-        """Start a worker that is not sharded, and keep it for its variant's next `start`."""
-        self._early[load.variant] = Process.loading(load, log)
 
     def start(self, load: Load, log: Log, spawn: Spawn | None = None) -> list[Rank]:
         """Start a variant's ranks, and ask each to load. `spawn` may start one that is not sharded."""
         size = load.settings.get("ranks", 1)
         if size == 1:
-            early = self._early.pop(load.variant, None)
-            return [early or Process.loading(load, log, spawn=spawn)]
+            return [Process.loading(load, log, spawn=spawn)]
         ports = _free_ports(size)
         if not self.launcher:
             return [Process.loading(load, log, Place(rank, size, rank, size, ports)) for rank in range(size)]
@@ -47,8 +41,6 @@ class Placement:
         return [leader, *followers]
 
     def close(self) -> None:
-        for process in self._early.values():
-            process.stop()
         for link in self._links:
             link.close()
 

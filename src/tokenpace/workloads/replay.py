@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenpace.errors import MeasureError
-from tokenpace.prompts.trace_requests import TraceRequests
-from tokenpace.prompts.traffic_trace import TrafficTrace
+from tokenpace.prompts.traffic_trace import TraceRequests, TrafficTrace
 from tokenpace.records import Case, Job, Notice, first_few, notice
 from tokenpace.worker.handle import Worker
 from tokenpace.workloads import Notify
@@ -30,9 +29,9 @@ class Replay:
     def job(self, worker: Worker, case: Case, key: str) -> Job:
         trace, lexicon = self._trace, lexicon_of(worker)
         rows = self._fitting_rows(worker)
-        if short := int(np.sum(np.asarray(trace.input_tokens.read())[rows] < lexicon.least)):
+        if short := int(np.sum(np.asarray(trace.input_tokens)[rows] < lexicon.least)):
             self._notify(Notice("longer_prompt.trace", {"count": short, "shortest": lexicon.least}, worker.variant))
-        arrivals = np.asarray(trace.arrivals.read())[rows]
+        arrivals = np.asarray(trace.arrivals)[rows]
         due = array("d", ((arrivals - arrivals[0]) / case.level).tobytes())
         requests = TraceRequests(trace, rows, lexicon, self._prompts.new_seed(worker, case, key))
         return Job(case, requests, due=due)
@@ -40,12 +39,12 @@ class Replay:
     def _fitting_rows(self, worker: Worker) -> "array[int]":
         """The rows that fit the server's context. The others are named, and never cut to fit."""
         trace, context = self._trace, worker.loaded.context_tokens
-        inputs = np.asarray(trace.input_tokens.read())
-        fits = inputs + np.asarray(trace.output_tokens.read()) <= (context or np.inf)
+        inputs = np.asarray(trace.input_tokens)
+        fits = inputs + np.asarray(trace.output_tokens) <= (context or np.inf)
         if not fits.any():
             raise MeasureError("too_long", f"no row of the trace fits the server's context of {context:,}")
         if not fits.all():
-            lines = np.sort(np.asarray(trace.lines.read())[~fits])
+            lines = np.sort(np.asarray(trace.lines)[~fits])
             share = float(inputs[~fits].sum() / inputs.sum())
             fields = _first_lines(lines) | {"context": context, "share": share}
             self._notify(Notice("rows_skipped.past_context", fields | {"total": len(trace)}, worker.variant))
