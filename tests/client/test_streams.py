@@ -3,11 +3,12 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_server import DONE, delta, event, usage
 
 from tokenpace.client.capture import Capture
+from tokenpace.client.events import _events_by_line, events
 from tokenpace.client.http import api_root
 from tokenpace.client.traces import to_trace
 from tokenpace.metrics.values import of_trial
@@ -311,3 +312,12 @@ def test_any_split_and_any_line_end_give_the_same_answer(texts, line_end, done, 
 )
 def test_a_url_works_however_much_of_it_is_given(given_url, root):
     assert str(api_root(given_url)) == root
+
+
+PIECES = st.sampled_from([b"data: a\n\n", b"data: ", b"b ", b"\n", b"\r", b"\n\n", b"event: x\n", b": c\n\n"])
+
+
+@settings(max_examples=400)
+@given(st.lists(st.lists(PIECES, max_size=4).map(b"".join), max_size=8))
+def test_events_read_whole_are_the_same_as_those_read_by_line(reads):
+    assert list(events(enumerate(reads))) == list(_events_by_line(enumerate(reads)))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenpace.client.events import StreamError, events
-from tokenpace.client.repeats import Repeat
 
 _REASONING_PARTS = ("thinking", "reasoning")
 # Where APIs report prompt tokens that came from their cache: OpenAI's place first, then DeepSeek's, Moonshot's,
@@ -19,8 +18,6 @@ _CACHE_HIT_PATHS = (
     ("cache_read_input_tokens",),
     ("input_tokens_details", "cached_tokens"),
 )
-_STAND_IN = "<the text of a chunk>"
-_MOST_WRONG_GUESSES = 4  # in a row, after which a stream's chunks are taken never to repeat
 
 
 @dataclass
@@ -97,33 +94,15 @@ class AnswerReader:
         self._answer = Answer()
         self._usage: Any = None
         self._is_done = self._streamed_reasoning = False
-        self._repeat: Repeat | None = None
-        self._repeats_content = False  # Its text is the content, and not reasoning or a completion's text.
-        self._repeats_count = 0  # its first running count, if it has one
-        self._wrong_guesses = 0
 
     def add(self, time: float, name: bytes, data: bytes) -> bool:
         """Take an event, and return whether more may follow."""
-        answer, repeat = self._answer, self._repeat
-        answer.ended_at = time
-        chunk = data.decode("utf-8", "replace")
-        if repeat and not name and (text := repeat.next_text(chunk)):
-            answer.times.append(time)
-            answer.texts.append(text)
-            answer.contents.append(text if self._repeats_content else None)
-            if self._repeats_count:
-                answer.running_counts.append((time, self._repeats_count + repeat.seen))
-            return True
+        self._answer.ended_at = time
         if data == b"[DONE]":
             self._is_done = True
             return False
-        if name not in (b"", b"message", b"error") or not data:  # such as a ping
-            return True
-        self._end_repeat()
-        texts = len(answer.texts)
-        self._parse(time, name, chunk)
-        if len(answer.texts) > texts and not answer.finish and self._wrong_guesses < _MOST_WRONG_GUESSES:
-            self._begin_repeat(chunk)
+        if data and name in (b"", b"message", b"error"):  # Other events, such as pings, hold no chunk.
+            self._parse(time, name, data.decode("utf-8", "replace"))
         return True
 
     def _parse(self, time: float, name: bytes, chunk: str) -> None:
@@ -142,33 +121,7 @@ class AnswerReader:
             cause = "error event" if name == b"error" else "bad stream: an event is not a completion chunk"
             raise StreamError(f"{cause}: {chunk[:4096]}") from None
 
-    def _begin_repeat(self, chunk: str) -> None:
-        """Expect this chunk to be repeated, if parsing one repeat shows that its gap holds all of its text."""
-        self._wrong_guesses += 1
-        if not (repeat := Repeat.of(chunk)):
-            return
-        check = AnswerReader()
-        try:
-            check._parse(0, b"", repeat.with_text(_STAND_IN, 1))
-        except StreamError:
-            return
-        found, (count, reasoning) = check._answer, _output_counts(check._usage)
-        is_text_alone = found.texts == [_STAND_IN] and found.contents[0] in (_STAND_IN, None) and not found.blanks
-        is_counted = 0 < _output_counts(self._usage)[0] == count - 1 and len(repeat.counts) == 2 and not reasoning
-        if is_text_alone and _STAND_IN not in chunk and (is_counted if check._usage else not repeat.counts):
-            self._repeat, self._repeats_content = repeat, bool(found.contents[0])
-            self._repeats_count = count - 1 if repeat.counts else 0
-
-    def _end_repeat(self) -> None:
-        """Take the usage of the last chunk that was not parsed."""
-        if (repeat := self._repeat) and repeat.seen:
-            self._wrong_guesses = 0
-            if repeat.counts:
-                self._usage = json.loads(repeat.with_text("", repeat.seen))["usage"]
-        self._repeat = None
-
     def answer(self) -> Answer:
-        self._end_repeat()
         answer, usage = self._answer, self._usage
         if answer.finish in ("error", "abort"):
             raise StreamError(f"error event: the finish reason is {answer.finish}")
