@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import uvloop
 from yarl import URL
 
-from tokenpace.client import first_reads
 from tokenpace.client.capture import Capture
 from tokenpace.client.capture_queue import CaptureQueue
 from tokenpace.client.conversation import next_turn, read_in_slices
@@ -309,7 +308,6 @@ class Driver:
                 self._lag.add_timer(now - expected)
                 for _ in range(ceil(len(self._unpacked) / _PACKING_SHARE)):
                     self._unpacked.popleft().pack()
-                    first_reads.look_if_due()
                 if self._job.case.speed:
                     excess = self.captures.in_memory - len(self.under_way) - _MOST_UNSHELVED
                     for _ in range(ceil(excess / _PACKING_SHARE)):

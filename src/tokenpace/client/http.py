@@ -15,7 +15,7 @@ import aiohttp
 import uvloop
 from yarl import URL
 
-from tokenpace.client import first_reads, tap
+from tokenpace.client import tap
 from tokenpace.client.answers import error_text
 from tokenpace.client.backoff import Backoff, retry_after_seconds
 from tokenpace.client.capture import Capture
@@ -106,7 +106,6 @@ class Client:
 
         `hold` is awaited once the connection is open, before the request's clock starts.
         """
-        first_reads.look_if_due()
         try:
             async with asyncio.timeout(self.timeout + _CONNECT_SECONDS) as deadline:
                 context = {"capture": capture, "hold": hold, "deadline": deadline, "timeout": self.timeout}
@@ -188,7 +187,6 @@ async def _before_writing(_: aiohttp.ClientSession, trace: SimpleNamespace, __: 
             await context["hold"]()
         if not deadline.expired():
             deadline.reschedule(loop.time() + context["timeout"])
-        first_reads.look_if_due()
         context["capture"].sent = perf_counter()
 
 

@@ -7,10 +7,8 @@ from typing import Any
 
 import aiohttp
 
-from tokenpace.client import first_reads
 from tokenpace.client.capture import Capture
 
-_EARLY_READS = 2  # Many servers send a chunk with the role, and no text, before the first token.
 _CHUNK_SIZE = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 # How a read opens if it is one whole chunk, by the read's length.
 _OPENINGS = {len(opening := b"%x\r\n" % size) + size + 2: opening for size in range(1, 4096)}
@@ -40,23 +38,12 @@ class _Tap(asyncio.Protocol):
         headers = response.headers
         self._is_chunked = headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in headers
         self._may_skip = self._is_chunked
-        self._first_reads, self._early_reads_left = first_reads.of_this_loop(), 0
         if self._transport:
             self._transport.set_protocol(self)
-            if not (self._transport.get_extra_info("sslcontext") or self._transport.is_closing()):
-                self._descriptor = self._transport.get_extra_info("socket").fileno()
-                self._early_reads_left = _EARLY_READS
-                self._first_reads.watch(self._descriptor, self.data_received)
         self._drain(perf_counter())
 
     def data_received(self, data: bytes) -> None:
         now = perf_counter()
-        if self._early_reads_left > 1:
-            self._early_reads_left -= 1
-        elif self._early_reads_left:
-            self._stop_early_reads()
-        elif now > self._first_reads.next_look:
-            self._first_reads.look(now)
         opening = _OPENINGS.get(len(data))
         if opening and self._may_skip and data.startswith(opening) and data.endswith(b"\n\r\n"):
             if not self._add(now, data[len(opening) : -2]):
@@ -72,13 +59,7 @@ class _Tap(asyncio.Protocol):
         if not wants_more:
             self._end()
 
-    def _stop_early_reads(self) -> None:
-        if self._early_reads_left:
-            self._early_reads_left = 0
-            self._first_reads.forget(self._descriptor)
-
     def connection_lost(self, error: Exception | None) -> None:
-        self._stop_early_reads()
         self._transport = None
         self._aiohttp.connection_lost(error)
         self._drain(perf_counter())
@@ -106,7 +87,6 @@ class _Tap(asyncio.Protocol):
 
     def detach(self) -> None:
         """Give the connection back to aiohttp."""
-        self._stop_early_reads()
         if self._transport and not self._transport.is_closing():
             self._transport.set_protocol(self._aiohttp)
         self._transport = None
