@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from helpers import require
 
-from tokenpace.client.http import api_root
 from tokenpace.engines.server.api_key import with_api_key
+from tokenpace.http.urls import api_root
 
 KEY = "sk-meant-for-openai"
 

@@ -4,18 +4,19 @@ from functools import partial
 import pytest
 from scripted_server import ordinary
 
-from tokenpace.client import driver
-from tokenpace.client.dialect import Dialect
-from tokenpace.client.driver import Driver
-from tokenpace.client.http import Client, api_root
-from tokenpace.client.traces import to_trace
+from tokenpace.http import driver
+from tokenpace.http.client import Client
+from tokenpace.http.dialect import Dialect
+from tokenpace.http.driver import Driver
+from tokenpace.http.traces import to_trace
+from tokenpace.http.urls import api_root
 from tokenpace.records import Case, Job, Request
 
 
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_traces_unread_captures_leave_the_memory_if_they_can(serve, monkeypatch, tmp_path, has_room):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if has_room else tmp_path / "absent"))
-    monkeypatch.setattr(driver, "_MOST_UNSHELVED", 0)
+    monkeypatch.setattr(driver, "_MOST_IN_MEMORY", 0)
     client, dialect = Client(api_root(serve(partial(ordinary, ttft=0.01)).url)), Dialect("m", chat=True)
     requests = [Request("a", 1 + line % 3, line=line) for line in range(30)]
     job = Job(Case(None, speed=1), requests, due=[line / 100 for line in range(30)])

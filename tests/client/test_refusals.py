@@ -12,8 +12,8 @@ from aiohttp import web
 from scripted_server import ordinary
 
 import tokenpace
-from tokenpace.client.backoff import retry_after_seconds
 from tokenpace.engines.server.echoes import MARK, without_echoes
+from tokenpace.http.backoff import retry_after_seconds
 from tokenpace.records import Conversation
 
 

@@ -14,10 +14,10 @@ from helpers import figures_of, made_run
 from yarl import URL
 
 from tokenpace import InputError
-from tokenpace.client import metrics_sampler
-from tokenpace.client.http import Client, api_root
-from tokenpace.client.metrics_sampler import MetricsSampler, metrics_url
-from tokenpace.client.server_metrics import ServerMetrics, ServerReading, parse_page
+from tokenpace.http import server_metrics
+from tokenpace.http.client import Client
+from tokenpace.http.server_metrics import MetricsSampler, ServerMetrics, ServerReading, metrics_url, parse_page
+from tokenpace.http.urls import api_root
 from tokenpace.records import Case, Trace, Trial
 
 KEY = {"Authorization": "Bearer secret", "X-Team": "secret"}
@@ -144,7 +144,7 @@ def test_a_bad_page_is_a_result_that_says_why(answer, cause):
 
 
 def test_a_long_trial_is_thinned_but_keeps_its_ends_and_outlasts_a_failure(monkeypatch):
-    monkeypatch.setattr(metrics_sampler, "MAX_KEPT_BYTES", 500)
+    monkeypatch.setattr(server_metrics, "MAX_KEPT_BYTES", 500)
     numbers = count()
 
     def answer(_):

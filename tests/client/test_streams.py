@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_server import DONE, delta, event, usage
 
-from tokenpace.client.capture import Capture
-from tokenpace.client.events import _events_by_line, events
-from tokenpace.client.http import api_root
-from tokenpace.client.traces import to_trace
+from tokenpace.http.answers import _events_by_line, events
+from tokenpace.http.capture import Capture
+from tokenpace.http.traces import to_trace
+from tokenpace.http.urls import api_root
 from tokenpace.metrics.values import of_trial
 from tokenpace.records import Case, Trial
 

@@ -6,8 +6,9 @@ from unittest.mock import Mock
 import aiohttp
 import pytest
 
-from tokenpace.client.capture import Capture
-from tokenpace.client.http import Client, api_root
+from tokenpace.http.capture import Capture
+from tokenpace.http.client import Client
+from tokenpace.http.urls import api_root
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 CHUNKS = [b"data: a\n\n", b"data: " + b"b" * 20 + b"\r\n\r\n", b"data: c", b"d\n\n"] * 4 + [b"data: [DONE]\n\n"]

@@ -16,11 +16,11 @@ from tiny_models import BOS, edit_config
 
 import tokenpace
 from tokenpace import InputError, engines
-from tokenpace.client.capture import Capture
-from tokenpace.client.events import StreamError
 from tokenpace.engines.llama_cpp import completion, cores, files, header, scoring
 from tokenpace.engines.llama_cpp.command import _chosen
 from tokenpace.engines.llama_cpp.model import Model
+from tokenpace.http.answers import StreamError
+from tokenpace.http.capture import Capture
 from tokenpace.records import Case, Job, Request, fingerprint
 
 pytestmark = pytest.mark.usefixtures("no_orphans")

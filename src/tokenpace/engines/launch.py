@@ -13,11 +13,12 @@ import aiohttp
 import psutil
 import uvloop
 
-from tokenpace.client.http import Client, api_root
 from tokenpace.engines import Progress
 from tokenpace.engines.quiet import USUAL_WAIT_SECONDS, wait_until_quiet
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError, MeasureError
+from tokenpace.http.client import Client
+from tokenpace.http.urls import api_root
 
 _READY_WITHIN = 1800
 _QUIET_SECONDS = 0.04

@@ -7,16 +7,15 @@ from typing import Any
 
 import uvloop
 
-from tokenpace.client.answers import error_text
-from tokenpace.client.capture import Capture
-from tokenpace.client.driver import Driver
-from tokenpace.client.events import StreamError, events
-from tokenpace.client.http import Client
 from tokenpace.engines import Progress
 from tokenpace.engines.launch import LaunchedServer
 from tokenpace.engines.quiet import USUAL_WAIT_SECONDS
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError, MeasureError
+from tokenpace.http.answers import StreamError, error_text, events
+from tokenpace.http.capture import Capture
+from tokenpace.http.client import Client
+from tokenpace.http.driver import Driver
 from tokenpace.records import Job, Request, Trace
 
 _NO_TIMEOUT = 14 * 86400  # The parent's timeout applies instead.

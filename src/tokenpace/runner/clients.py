@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 from urllib.parse import urlsplit
 
-from tokenpace.client.loopback import is_loopback
 from tokenpace.cluster.handle import Cluster
 from tokenpace.errors import InputError
+from tokenpace.http.urls import is_loopback
 from tokenpace.plan.options import LoadPlan, Plan
 from tokenpace.records import Settings, Variant
 from tokenpace.runner.display import Display

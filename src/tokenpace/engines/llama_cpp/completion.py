@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from tokenpace.client.capture import Capture
-from tokenpace.client.events import StreamError
 from tokenpace.engines.private_server import check_work, json_events
 from tokenpace.engines.speculation import with_reported_drafts
+from tokenpace.http.answers import StreamError
+from tokenpace.http.capture import Capture
 from tokenpace.records import Job, Request, Trace, fingerprint
 
 Stream = list[tuple[float, Any]]  # one request's events, each with its time of arrival

@@ -6,7 +6,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from tokenpace.client.capture import Capture
 from tokenpace.engines import Progress, page_cache
 from tokenpace.engines.launch import raise_file_limit
 from tokenpace.engines.llama_cpp import SERVER, completion, files, speculation
@@ -17,6 +16,7 @@ from tokenpace.engines.private_server import PrivateServerEngine
 from tokenpace.engines.speculation import Drafting, drafting, warn_of_idle_length
 from tokenpace.engines.tokens import added_start, with_one_start
 from tokenpace.errors import InputError
+from tokenpace.http.capture import Capture
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import Growth, cpu_capacity
 from tokenpace.meters.memory import resident_memory

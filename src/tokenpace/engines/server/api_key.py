@@ -5,9 +5,8 @@ from contextlib import suppress
 
 from yarl import URL
 
-from tokenpace.client.http import azure_deployment, http_url
-from tokenpace.client.loopback import is_loopback
 from tokenpace.errors import InputError
+from tokenpace.http.urls import azure_deployment, http_url, is_loopback
 
 # Only OpenAI and Microsoft run servers under these. Azure's other domains, such as cloudapp.azure.com, are for rent.
 _OWN_DOMAINS = (

@@ -12,14 +12,14 @@ from dataclasses import replace
 from functools import partial
 from socket import gethostname
 
-from tokenpace.client.backoff import Backoff
-from tokenpace.client.ticks import TokenCounter
 from tokenpace.engines import Progress
 from tokenpace.engines.notices import Notices
 from tokenpace.engines.outlet import Outlet
 from tokenpace.engines.server.sender import Sender, Target, set_process_up
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import InputError
+from tokenpace.http.backoff import Backoff
+from tokenpace.http.traces import TokenCounter
 from tokenpace.meters import Meter
 from tokenpace.records import Job, Loaded, Settings, Trace
 

@@ -14,10 +14,6 @@ from typing import Any
 
 import uvloop
 
-from tokenpace.client import dialect
-from tokenpace.client.answers import Answer
-from tokenpace.client.http import Client, api_root
-from tokenpace.client.metrics_sampler import MetricsSampler, metrics_url
 from tokenpace.engines import Progress, family
 from tokenpace.engines.launch import LaunchedServer
 from tokenpace.engines.notices import Notices
@@ -28,6 +24,11 @@ from tokenpace.engines.server.sender import Sender, Target, set_process_up
 from tokenpace.engines.server.served_model import context_tokens, identity, launched_files
 from tokenpace.engines.stopwatch import Stopwatch
 from tokenpace.errors import ChildDied, InputError
+from tokenpace.http import dialect
+from tokenpace.http.answers import Answer
+from tokenpace.http.client import Client
+from tokenpace.http.server_metrics import MetricsSampler, metrics_url
+from tokenpace.http.urls import api_root
 from tokenpace.meters import Meter
 from tokenpace.prompts.chats import ServerLexicon
 from tokenpace.prompts.synthetic import Alphabet

@@ -6,9 +6,9 @@ from math import inf
 from statistics import median
 from time import perf_counter, process_time
 
-from tokenpace.client.driver import Driver
 from tokenpace.engines.outlet import Outlet, Tally
 from tokenpace.engines.server.tracing import Tracer
+from tokenpace.http.driver import Driver
 from tokenpace.records import Trace
 
 _POLL_SECONDS = 0.1

@@ -9,16 +9,16 @@ from functools import partial
 from itertools import chain
 from time import perf_counter
 
-from tokenpace.client.dialect import Dialect
-from tokenpace.client.driver import Driver, at_once
-from tokenpace.client.http import Client
-from tokenpace.client.ticks import TokenCounter
 from tokenpace.engines import Progress
 from tokenpace.engines.launch import raise_file_limit
 from tokenpace.engines.outlet import Outlet
 from tokenpace.engines.server.live import LiveReader
 from tokenpace.engines.server.tracing import Tracer
 from tokenpace.errors import MeasureError
+from tokenpace.http.client import Client
+from tokenpace.http.dialect import Dialect
+from tokenpace.http.driver import Driver, at_once
+from tokenpace.http.traces import TokenCounter
 from tokenpace.records import Deal, Job, Readings, Trace
 from tokenpace.redaction import Redactor
 

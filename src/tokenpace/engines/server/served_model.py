@@ -8,9 +8,9 @@ from typing import Any
 
 import aiohttp
 
-from tokenpace.client.answers import json_field
-from tokenpace.client.http import Client
 from tokenpace.engines.digests import model_digests
+from tokenpace.http.answers import json_field
+from tokenpace.http.client import Client
 
 _SECONDS = 15
 _IDENTIFYING = (("id",), ("root",), ("parent",), ("meta", "n_params"), ("meta", "size"), ("meta", "n_vocab"))

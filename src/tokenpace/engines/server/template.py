@@ -7,8 +7,8 @@ The probes are made up, since a real row would afterwards be in the server's pre
 from dataclasses import replace
 from typing import Any
 
-from tokenpace.client.dialect import Dialect, ask
-from tokenpace.client.http import Client
+from tokenpace.http.client import Client
+from tokenpace.http.dialect import Dialect, ask
 from tokenpace.records import Conversation, Prompt
 
 FIELD = "chat_template_kwargs"

@@ -5,13 +5,10 @@ import re
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from tokenpace.client.answers import Answer, content_text
-from tokenpace.client.capture import Capture
-from tokenpace.client.conversation import read_in_slices
-from tokenpace.client.events import StreamError
-from tokenpace.client.ticks import TokenCounter
-from tokenpace.client.traces import to_trace
 from tokenpace.engines.server.echoes import without_echoes
+from tokenpace.http.answers import Answer, StreamError, content_text, read_in_slices
+from tokenpace.http.capture import Capture
+from tokenpace.http.traces import TokenCounter, to_trace
 from tokenpace.records import Conversation, Deal, Prompt, Request, Trace
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT, begin_fingerprint, finish_fingerprint
 from tokenpace.redaction import Redactor
@@ -61,7 +58,7 @@ class Tracer:
         answer = None
         if not capture.error:
             try:
-                answer = await read_in_slices(capture, _REST_SECONDS)
+                answer = await read_in_slices(capture.chunks(), _REST_SECONDS)
             except StreamError as error:
                 capture.error = str(error)
             if not capture.request.prompt_tokens:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenpace.client.http import Client
+from tokenpace.http.client import Client
 
 
 @dataclass(frozen=True)

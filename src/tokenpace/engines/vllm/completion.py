@@ -6,11 +6,11 @@ from collections.abc import Set
 from itertools import accumulate, pairwise
 from typing import Any
 
-from tokenpace.client.capture import Capture
-from tokenpace.client.events import StreamError
 from tokenpace.engines.private_server import check_work, json_events
 from tokenpace.engines.speculation import with_reported_drafts
 from tokenpace.engines.tokens import token_trace
+from tokenpace.http.answers import StreamError
+from tokenpace.http.capture import Capture
 from tokenpace.records import Request, Trace
 
 PATH = "/v1/completions"

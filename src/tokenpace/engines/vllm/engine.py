@@ -8,7 +8,6 @@ from typing import Any
 
 import uvloop
 
-from tokenpace.client.capture import Capture
 from tokenpace.engines import Progress
 from tokenpace.engines.launch import raise_file_limit
 from tokenpace.engines.model_files import refusals
@@ -23,6 +22,7 @@ from tokenpace.engines.vllm.cache import cache_state
 from tokenpace.engines.vllm.checkpoint import Checkpoint
 from tokenpace.engines.vllm.command import Command, Sizes
 from tokenpace.errors import InputError, MeasureError
+from tokenpace.http.capture import Capture
 from tokenpace.meters import Meter
 from tokenpace.meters.cpu import Growth
 from tokenpace.records import Case, Conversation, Job, Loaded, Prompt, Settings, Trace

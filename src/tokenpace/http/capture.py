@@ -1,14 +1,16 @@
-"""One response as it arrived: raw bytes and their times, to be parsed once the clock has stopped."""
+"""Stores responses as they arrived, as raw bytes with their times, so that parsing can wait until after the trial."""
 
 import marshal
 import pickle
 import zlib
+from array import array
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-from tokenpace.client.events import MAX_EVENT_BYTES
+from tokenpace.http.answers import MAX_EVENT_BYTES
 from tokenpace.records.spool import Extent, Spool
 
 _DONE = (b"data: [DONE]\n\n", b"data: [DONE]\r\n\r\n")
@@ -72,12 +74,13 @@ class Capture:
             return self._spool.append(data) if self._spool else None
         return None
 
-    def shelve(self) -> Extent | None:
-        """Write all the rest of a finished capture to the spool, if it has room, and return where."""
+    def spill(self) -> Extent | None:
+        """Write a finished capture to the spool, and return its place there, or None if there is no room."""
         return self._spooled(pickle.dumps({name: getattr(self, name) for name in self.__slots__ if name != "_spool"}))
 
     @classmethod
-    def unshelve(cls, spool: Spool, offset: int, size: int) -> "Capture":
+    def restore(cls, spool: Spool, offset: int, size: int) -> "Capture":
+        """Return the capture that `spill` wrote at this place."""
         capture = cls(0, spool=spool)
         for name, value in pickle.loads(spool.read(offset, size)).items():
             setattr(capture, name, value)
@@ -92,3 +95,54 @@ class Capture:
                 block = self._spool.read(*block)
             yield from zip(*marshal.loads(zlib.decompress(block)), strict=True)
         yield from zip(times, chunks, strict=True)
+
+
+class CaptureQueue:
+    """Holds captures in the order that they began. Finished ones that pile up can be spilled to their spool file."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._oldest: Capture | None = None  # A reader may be at work on it.
+        self._offsets, self._sizes = array("Q"), array("Q")  # of those that were spilled
+        self._restored = 0
+        self._has_room = True
+        self._recent: deque[Capture] = deque()
+
+    def __len__(self) -> int:
+        return bool(self._oldest) + len(self._offsets) - self._restored + len(self._recent)
+
+    @property
+    def in_memory(self) -> int:
+        return len(self._recent)
+
+    def append(self, capture: Capture) -> None:
+        self._recent.append(capture)
+
+    def spill_one(self) -> None:
+        """Move the oldest capture that is in memory to the spool, if it has finished."""
+        if not (self._has_room and self._recent and self._recent[0].is_over):
+            return
+        if extent := self._recent[0].spill():
+            self._recent.popleft()
+            self._offsets.append(extent[0])
+            self._sizes.append(extent[1])
+        else:
+            self._has_room = False
+
+    def oldest(self) -> Capture | None:
+        """Return the capture that began first. It stays in the queue until `remove_oldest`."""
+        if not self._oldest and self._restored < len(self._offsets):
+            self._oldest = Capture.restore(self._spool, self._offsets[self._restored], self._sizes[self._restored])
+            self._restored += 1
+        elif not self._oldest and self._recent:
+            self._oldest = self._recent.popleft()
+        return self._oldest
+
+    def remove_oldest(self) -> None:
+        self._oldest = None
+
+    def take_all(self) -> Iterator[Capture]:
+        """Remove and yield every capture, oldest first."""
+        while capture := self.oldest():
+            self.remove_oldest()
+            yield capture

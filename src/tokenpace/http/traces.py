@@ -1,4 +1,4 @@
-"""Works out how many of an answer's tokens arrived at each moment.
+"""Turns a captured response into a trace: how many tokens arrived at each moment, and whether they were streamed.
 
 A tick is a moment at which output arrived. Most servers report only the total number of tokens, so the
 share of each tick is estimated. Only the first tick's share bears on any figure.
@@ -6,10 +6,15 @@ share of each tick is estimated. Only the first tick's share bears on any figure
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate, pairwise
+from math import ceil
 from statistics import median
 
-from tokenpace.client.answers import Answer
+from tokenpace.http.answers import Answer, StreamError, read_answer
+from tokenpace.http.capture import Capture
+from tokenpace.records import Trace
+from tokenpace.records.trace import Delivery
 
 TokenCounter = Callable[[str], int]
 
@@ -21,13 +26,62 @@ _LEAST_ASCII_SHARE = 0.75
 # How far one step's time may be from the typical step's.
 _STEP_TOLERANCE = 2
 
+_BURST_SHARE = 0.9  # The last few chunks of a burst may straggle.
+_BURST_GAP = 0.00025  # Seconds between chunks: 4,000 a second is faster than models decode one stream.
+# A slower burst is recognised by how brief it is beside the wait for it.
+_SLOW_BURST_GAP = 0.001
+_SLOW_BURST_SHARE_OF_WAIT = 0.02
 
-def ticks(answer: Answer, total: int, sent: float, count: TokenCounter | None) -> dict[float, int]:
-    """Return the tokens by arrival time. They add up to `total`."""
-    return _reported(answer, total) or _estimated(answer, total, sent, count)
+
+def to_trace(capture: Capture, count: TokenCounter | None, answer: Answer | None = None) -> tuple[Trace, str]:
+    """Return the trace, with the server's own counts where it gave them, and the answer's text.
+
+    `answer` is the capture's, if it has been parsed already.
+    """
+    failed = Trace(capture.sent, [], 0, 0, "failed", due=capture.due)
+    if capture.error:
+        return replace(failed, error=capture.error), ""
+    try:
+        answer = answer or read_answer(capture.chunks())
+    except StreamError as error:
+        return replace(failed, error=str(error)), ""
+    total = answer.generated_tokens or _estimated_tokens(answer, capture.max_tokens, count)
+    if answer.is_empty or not total:
+        return replace(failed, error="empty answer: the server generated nothing"), ""
+    arrivals = _ticks(answer, total, capture.sent, count)
+    held_back = _delivery(answer, arrivals, capture.sent)
+    if held_back == "hidden":
+        arrivals = {answer.finished_at or answer.ended_at: total}
+    trace = Trace(
+        capture.sent,
+        list(arrivals),
+        answer.prompt_tokens or 0,
+        total,
+        "length" if answer.finish == "length" else "eos",
+        None if set(arrivals.values()) == {1} else list(arrivals.values()),
+        due=capture.due,
+        cached_tokens=answer.cached_tokens,
+        estimated=None if answer.generated_tokens and answer.prompt_tokens else True,
+        delivery=held_back,
+    )
+    return trace, answer.text
 
 
-def _reported(answer: Answer, total: int) -> dict[float, int] | None:
+def _estimated_tokens(answer: Answer, max_tokens: int, count: TokenCounter | None) -> int:
+    """Estimate the length of an answer that came with no usage."""
+    if not answer.times:
+        return max_tokens
+    if count:
+        return count(answer.text)  # Its chunks, counted one by one, would come to more tokens.
+    return max(len(answer.times), len(answer.text.split()))
+
+
+def _ticks(answer: Answer, total: int, sent: float, count: TokenCounter | None) -> dict[float, int]:
+    """Return the number of tokens that arrived at each moment. They add up to `total`."""
+    return _reported_ticks(answer, total) or _estimated_ticks(answer, total, sent, count)
+
+
+def _reported_ticks(answer: Answer, total: int) -> dict[float, int] | None:
     """Return ticks from the server's running count, if it sent one that rises through the answer."""
     times, running = answer.times or answer.blanks, answer.running_counts
     counts = [0, *(so_far for _, so_far in running)]
@@ -43,7 +97,7 @@ def _reported(answer: Answer, total: int) -> dict[float, int] | None:
     return arrivals
 
 
-def _estimated(answer: Answer, total: int, sent: float, count: TokenCounter | None) -> dict[float, int]:
+def _estimated_ticks(answer: Answer, total: int, sent: float, count: TokenCounter | None) -> dict[float, int]:
     """Return ticks from the chunks' times and texts."""
     times = answer.times or answer.blanks
     if not times:
@@ -135,3 +189,27 @@ def _steps_to_finish(answer: Answer, times: list[float], one_each: bool) -> floa
         return steps
     ends_with_eos = one_each and answer.finish != "length"
     return 1 if ends_with_eos else 0
+
+
+def _delivery(answer: Answer, arrivals: dict[float, int], sent: float) -> Delivery | None:
+    """Return how the answer was held back, or None if it was streamed as it was generated."""
+    total = sum(arrivals.values())
+    if not answer.times:
+        # A lone EOS has no text either, and some servers send an empty chunk for each token that has none.
+        are_tokens_timed = not answer.hidden_tokens and total <= 2 * len(answer.blanks) + 1
+        return None if are_tokens_timed else "hidden"
+    eos = 0 if answer.finish == "length" else 1
+    text_tokens = max(total - answer.hidden_tokens - eos, len(answer.text.split()))
+    after_the_text = sum(tokens for time, tokens in arrivals.items() if time > answer.times[-1])
+    after_the_text = min(after_the_text, total - len(answer.times))  # Each chunk of text held a token.
+    if text_tokens < 2 or after_the_text > max(eos, (1 - _BURST_SHARE) * text_tokens):
+        return None
+    return "buffered" if _is_one_burst(answer.times, sent) else None
+
+
+def _is_one_burst(times: list[float], sent: float) -> bool:
+    """Return whether nearly all chunks arrived faster than a model could have generated them."""
+    gaps = ceil(_BURST_SHARE * len(times)) - 1
+    seconds = times[gaps] - times[0]
+    is_brief = seconds <= _SLOW_BURST_SHARE_OF_WAIT * (times[0] - sent)
+    return seconds <= gaps * (_SLOW_BURST_GAP if is_brief else _BURST_GAP)

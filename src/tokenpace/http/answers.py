@@ -1,12 +1,14 @@
-"""Parses a stream of completion chunks into what it said, and when."""
+"""Parses a response's bytes into server-sent events, and those into the answer: what was said, and when."""
 
+import asyncio
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
+from time import perf_counter
 from typing import Any
 
-from tokenpace.client.events import StreamError, events
-
+_SLICE_SECONDS = 0.0002
 _REASONING_PARTS = ("thinking", "reasoning")
 # Where APIs report prompt tokens that came from their cache: OpenAI's place first, then DeepSeek's, Moonshot's,
 # Mistral's, and those of gateways to the Messages and Responses APIs.
@@ -18,6 +20,9 @@ _CACHE_HIT_PATHS = (
     ("cache_read_input_tokens",),
     ("input_tokens_details", "cached_tokens"),
 )
+
+MAX_EVENT_BYTES = 16_000_000
+_LINE_FEED, _RETURN = b"\n\r"
 
 
 @dataclass
@@ -41,17 +46,17 @@ class Answer:
 
     @property
     def is_empty(self) -> bool:
-        """Whether nothing shows that a token was generated. With no usage, reaching the length limit does show it."""
+        """Return whether no token was generated. With no usage, reaching the length limit shows that some were."""
         return not (self.times or self.generated_tokens) and (self.counted_nothing or self.finish != "length")
 
     @property
     def text(self) -> str:
-        """All of the output, with any lone surrogate replaced, since a tokenizer refuses those."""
+        """Return all of the output, with any lone surrogate replaced, since a tokenizer refuses those."""
         return "".join(self.texts).encode(errors="replace").decode()
 
     @property
     def reply(self) -> str:
-        """What a chat client would send back as the assistant's message."""
+        """Return what a chat client would send back as the assistant's message."""
         parts = (part for content in self.contents for part in (content if isinstance(content, list) else [content]))
         said = (part for part in parts if not (isinstance(part, dict) and part.get("type") in _REASONING_PARTS))
         return content_text(list(said)).encode(errors="replace").decode()
@@ -80,14 +85,29 @@ def content_text(content: Any) -> str:
 
 def read_answer(chunks: Iterable[tuple[float, bytes]]) -> Answer:
     """Parse a response's bytes. Raise StreamError if it holds an error, is malformed or was cut short."""
-    reader = AnswerReader()
+    reader = _AnswerReader()
     for event in events(chunks):
         if not reader.add(*event):
             break
     return reader.answer()
 
 
-class AnswerReader:
+async def read_in_slices(chunks: Iterable[tuple[float, bytes]], rest: float = 0) -> Answer:
+    """Parse a response while others are streaming, a little at a time, so that none of their tokens is stamped late.
+
+    It sleeps for `rest` seconds after each slice, and raises StreamError as `read_answer` does.
+    """
+    reader, slice_began = _AnswerReader(), perf_counter()
+    for event in events(chunks):
+        if not reader.add(*event):
+            break
+        if perf_counter() - slice_began > _SLICE_SECONDS:
+            await asyncio.sleep(rest)
+            slice_began = perf_counter()
+    return reader.answer()
+
+
+class _AnswerReader:
     """Parses a response one event at a time."""
 
     def __init__(self) -> None:
@@ -96,7 +116,7 @@ class AnswerReader:
         self._is_done = self._streamed_reasoning = False
 
     def add(self, time: float, name: bytes, data: bytes) -> bool:
-        """Take an event, and return whether more may follow."""
+        """Parse an event, and return whether more may follow."""
         self._answer.ended_at = time
         if data == b"[DONE]":
             self._is_done = True
@@ -122,6 +142,7 @@ class AnswerReader:
             raise StreamError(f"{cause}: {chunk[:4096]}") from None
 
     def answer(self) -> Answer:
+        """Return the answer with its token counts. Raise StreamError if the stream failed or was cut short."""
         answer, usage = self._answer, self._usage
         if answer.finish in ("error", "abort"):
             raise StreamError(f"error event: the finish reason is {answer.finish}")
@@ -185,3 +206,69 @@ def _count(usage: Any, *path: str) -> int:
     """Return the count at this path of keys, or 0 if there is none."""
     count = json_field(usage, *path)
     return count if type(count) is int and count > 0 else 0
+
+
+class StreamError(Exception):
+    """Why a request failed, as "cause: detail"."""
+
+
+def _lines(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:
+    """Yield each line, with the time at which its end arrived."""
+    begun: list[bytes] = []
+    time, after_return = 0.0, False
+    for time, chunk in chunks:
+        if not chunk:
+            continue
+        # A CRLF that was split between two reads is one line end.
+        lines = (chunk.removeprefix(b"\n") if after_return else chunk).splitlines()
+        after_return = chunk.endswith(b"\r")
+        rest = None if not lines or chunk.endswith((b"\n", b"\r")) else lines.pop()
+        for line in lines:
+            yield time, b"".join([*begun, line]) if begun else line
+            begun = []
+        if rest:
+            begun.append(rest)
+    if begun:
+        yield time, b"".join(begun)
+
+
+def events(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes, bytes]]:
+    """Yield each event's arrival time, name and data. An event has arrived when its last line of data has."""
+    chunks = iter(chunks)
+    for time, chunk in chunks:
+        # Nearly every read is one whole event of one line, which needs no splitting.
+        is_whole = chunk.startswith(b"data: ") and chunk.endswith(b"\n\n") and len(chunk) <= MAX_EVENT_BYTES
+        if is_whole and _LINE_FEED not in (data := chunk[6:-2]) and _RETURN not in data:
+            yield time, b"", data.strip()
+        else:
+            yield from _events_by_line(_through_an_events_end(chain([(time, chunk)], chunks)))
+
+
+def _through_an_events_end(chunks: Iterator[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:
+    """Yield reads up to the first that ends with a blank line, and so with a whole event."""
+    for time, chunk in chunks:
+        yield time, chunk
+        if chunk.endswith(b"\n\n"):
+            return
+
+
+def _events_by_line(chunks: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, bytes, bytes]]:
+    """Yield events as `events` does, however their lines are split between reads."""
+    arrived, name, data, size = 0.0, b"", [], 0
+    for time, line in _lines(chunks):
+        if line:
+            size += len(line)
+            if size > MAX_EVENT_BYTES:
+                raise StreamError(f"bad stream: an event is over {MAX_EVENT_BYTES // 10**6} MB")
+            field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+            if field == b"data" or field == b"error":  # Older llama-servers send errors in a field of their own.
+                arrived, name = time, field if field == b"error" else name
+                data.append(value.strip())
+            elif field == b"event":
+                name = value.strip()
+            continue
+        if data:
+            yield arrived, name, b"\n".join(data)
+        name, data, size = b"", [], 0
+    if data:
+        yield arrived, name, b"\n".join(data)

@@ -7,7 +7,7 @@ from typing import Any
 
 import aiohttp
 
-from tokenpace.client.capture import Capture
+from tokenpace.http.capture import Capture
 
 _CHUNK_SIZE = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 # How a read opens if it is one whole chunk, by the read's length.

@@ -13,14 +13,11 @@ from typing import Any, NamedTuple
 import uvloop
 from yarl import URL
 
-from tokenpace.client.capture import Capture
-from tokenpace.client.capture_queue import CaptureQueue
-from tokenpace.client.conversation import next_turn, read_in_slices
-from tokenpace.client.events import StreamError
-from tokenpace.client.http import Client, Hold
-from tokenpace.client.lag import Lag
-from tokenpace.client.pacing import TIMER_STEP, StartThrottle, until
-from tokenpace.records import Deal, Job, Readings, Request
+from tokenpace.http.answers import Answer, StreamError, read_in_slices
+from tokenpace.http.capture import Capture, CaptureQueue
+from tokenpace.http.client import Client, Hold
+from tokenpace.http.pacing import TIMER_STEP, Lag, StartThrottle, until
+from tokenpace.records import Conversation, Deal, Job, Readings, Request
 from tokenpace.records.spool import Spool
 
 Work = Callable[[], Coroutine[None, None, None]]
@@ -28,8 +25,8 @@ Work = Callable[[], Coroutine[None, None, None]]
 _CONNECT_AHEAD = 0.25  # seconds before a request is due
 _FIRST_WAVE_WAIT = 3.0  # Waiting longer for the slowest connection would get the others closed as idle.
 _WATCH_PERIOD = 0.004
-_PACKING_SHARE = 100  # One in this many finished captures is packed, or shelved, at a time.
-_MOST_UNSHELVED = 2048  # finished captures of a trace, which may have millions
+_PACKING_SHARE = 100  # One in this many finished captures is packed, or spilled to disk, at a time.
+_MOST_IN_MEMORY = 2048  # finished captures of a trace, which may have millions
 _PREBUILT_BYTES = 64 << 20
 _PREBUILT_TRACE_ROWS = 256  # The rest are quick to build, and a long trace needs the memory.
 _PREBUILT_WAVES = 8
@@ -50,7 +47,7 @@ async def at_once() -> float:
 
 
 class Driver:
-    """Sends one job's requests, or those that it was dealt, and captures the responses.
+    """Sends one job's requests, or this client's shard of them, and captures the responses.
 
     The constructor builds as many request bodies as it can, so that this work is outside the clock.
     """
@@ -131,16 +128,16 @@ class Driver:
         self._sending.cancel()
 
     def reads(self) -> int:
-        """How many reads all the responses have taken so far."""
+        """Return how many reads all the responses have taken so far."""
         return self._finished_reads + sum(capture.reads for capture in self.under_way)
 
     def seconds_left(self) -> float:
-        """How long it is until an open loop's last request is due, or 0 if no more are to start."""
+        """Return how long it is until an open loop's last request is due, or 0 if no more are to start."""
         due = self._job.due
         return max(0.0, self._start + due[-1] - perf_counter()) if due and not self._is_draining else 0.0
 
     def lag(self) -> Readings:
-        """How late the event loop ran during the job, and the share of a core that it used."""
+        """Return how late the event loop ran during the job, and the share of a core that it used."""
         return self._lag.readings()
 
     async def _run(
@@ -227,12 +224,12 @@ class Driver:
         while built.conversation and built.conversation.later_turns and not capture.error:
             ready, turn = perf_counter() + self._job.think_time, (capture.turn or 0) + 1
             try:
-                answer = await read_in_slices(capture)
+                answer = await read_in_slices(capture.chunks())
             except StreamError:
                 break
             if answer.is_empty:
                 break  # An empty answer is a failure too.
-            built = self._build(next_turn(built.conversation, answer))
+            built = self._build(_next_turn(built.conversation, answer))
             if not await self._pause_until(ready):
                 break
             capture = Capture(built.max_tokens, None, self._spool)
@@ -309,9 +306,24 @@ class Driver:
                 for _ in range(ceil(len(self._unpacked) / _PACKING_SHARE)):
                     self._unpacked.popleft().pack()
                 if self._job.case.speed:
-                    excess = self.captures.in_memory - len(self.under_way) - _MOST_UNSHELVED
+                    excess = self.captures.in_memory - len(self.under_way) - _MOST_IN_MEMORY
                     for _ in range(ceil(excess / _PACKING_SHARE)):
-                        self.captures.shelve_one()
+                        self.captures.spill_one()
                 if now - reported >= 1:
                     reported = now
                     progress(f"{self._begun:,} requests sent")
+
+
+def _next_turn(request: Request, answer: Answer) -> Request:
+    """Return the request that follows an answer: all that was said so far, and what the user says next.
+
+    The answer goes back as it came, since a made-up one would miss the server's prefix cache.
+    """
+    assert request.later_turns
+    turn, *later = request.later_turns
+    so_far, new = Conversation.of(request.prompt), Conversation.of(turn.prompt)
+    messages = [*so_far.messages, {"role": "assistant", "content": answer.reply}, *new.messages]
+    # Reasoning comes first and is not sent back, so the next prompt then parts from the cached text where it began.
+    is_sent_whole = answer.reply == answer.text and not answer.hidden_tokens
+    shared = (answer.prompt_tokens or 0) + ((answer.generated_tokens or 0) if is_sent_whole else 0)
+    return Request(Conversation(messages, so_far.tools), turn.max_tokens, None, shared, tuple(later))

@@ -1,8 +1,7 @@
-"""Makes HTTP requests to one server. Nothing is retried, and no redirect is followed."""
+"""Sends HTTP requests to one server. Nothing is retried, and no redirect is followed."""
 
 import asyncio
 import json
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,54 +14,19 @@ import aiohttp
 import uvloop
 from yarl import URL
 
-from tokenpace.client import tap
-from tokenpace.client.answers import error_text
-from tokenpace.client.backoff import Backoff, retry_after_seconds
-from tokenpace.client.capture import Capture
-from tokenpace.client.events import StreamError
-from tokenpace.client.loopback import is_loopback
-from tokenpace.errors import InputError
+from tokenpace.http import tap
+from tokenpace.http.answers import StreamError, error_text
+from tokenpace.http.backoff import Backoff, retry_after_seconds
+from tokenpace.http.capture import Capture
+from tokenpace.http.urls import is_loopback
 from tokenpace.records.trace import REFUSALS
 
 Hold = Callable[[], Awaitable[None]]
 
-_COMPLETIONS = ("/chat/completions", "/completions")
 _NEVER_PROXIED = ("127.0.0.1", "localhost", "::1")
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 2  # Servers usually allow 5, and no request must meet a connection as it closes.
 _MAX_DOCUMENT_BYTES = 16 << 20
-
-
-def http_url(text: str) -> URL:
-    """Parse a URL whose scheme may have been left out. Raise ValueError unless it is HTTP or HTTPS."""
-    url = URL(text if "://" in text else f"http://{text}")
-    if url.scheme not in ("http", "https") or not url.host or not url.port:
-        raise ValueError
-    return url
-
-
-def api_root(url: str) -> URL:
-    """Return the URL under which the API's endpoints lie, given a host, that URL or an endpoint's."""
-    try:
-        parsed = http_url(url)
-    except ValueError:
-        raise InputError(f"{url} is not an http or https URL") from None
-    path = parsed.path.rstrip("/")
-    has_version = re.search(r"/v\d", path)
-    # Azure puts the version in the query, and one of its roots is /models.
-    is_azure_root = azure_deployment(parsed) or (path and "api-version" in parsed.query and not has_version)
-    endpoints = _COMPLETIONS if is_azure_root else (*_COMPLETIONS, "/models")
-    if endpoint := next(filter(path.endswith, endpoints), None):
-        path = path.removesuffix(endpoint)
-    elif not (has_version or is_azure_root):
-        path += "/v1"
-    return parsed.with_path(path).with_query(parsed.query)
-
-
-def azure_deployment(url: URL) -> str | None:
-    """Return the name of the Azure deployment that a URL points to, if it points to one."""
-    match = re.search(r"/openai/deployments/([^/]+)", url.path)
-    return match[1] if match else None
 
 
 @dataclass

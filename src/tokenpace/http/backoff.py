@@ -23,7 +23,7 @@ def retry_after_seconds(header: str | None) -> float | None:
 
 
 class Backoff:
-    """What one server's refusals mean for the requests that are still to be sent. Times are `perf_counter`'s."""
+    """Tracks one server's refusals, and when it may next be sent a request. Times are `perf_counter`'s."""
 
     def __init__(self) -> None:
         self.not_before = -inf  # No request may be sent earlier. It lasts from one trial to the next.
@@ -31,7 +31,7 @@ class Backoff:
         self._attempt_ends = -inf
 
     def note_refusal(self, sent: float, retry_after: float | None) -> float:
-        """Take in the refusal of a request, and return the moment at which its user may send another.
+        """Record the refusal of a request, and return the moment at which its user may send another.
 
         A wait that the server names holds for every user, because rate limits apply to a key or a client.
         """

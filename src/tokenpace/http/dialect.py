@@ -11,11 +11,11 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from tokenpace.client.answers import Answer, read_answer
-from tokenpace.client.capture import Capture
-from tokenpace.client.events import StreamError
-from tokenpace.client.http import Client, azure_deployment
 from tokenpace.errors import InputError
+from tokenpace.http.answers import Answer, StreamError, read_answer
+from tokenpace.http.capture import Capture
+from tokenpace.http.client import Client
+from tokenpace.http.urls import azure_deployment
 from tokenpace.records import Conversation, Prompt, Request
 
 OPTIONAL: dict[str, Any] = {"ignore_eos": True, "stream_options": {"include_usage": True}, "temperature": 0}
