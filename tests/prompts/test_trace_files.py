@@ -107,6 +107,7 @@ def test_clock_times_are_exact_and_rounding_is_reported(read, times, seconds, st
         (mooncake((0, 1, 1), (1, 1)), "line 2: output_length is missing"),
         (mooncake((0, 1, 1)) + '{"timestamp": 3', "line 2: not valid JSON"),
         (mooncake((0, 1, 1), (float("nan"), 1, 1)), "line 2: .*out of range"),
+        ("# exported\n" + mooncake((0, 1, 1)), "line 1: not valid JSON"),
         (mooncake((1700158546, 1, 1)), "line 1: .*milliseconds"),
         (mooncake((0, 32, 1, [1, 2])), "line 1: .*2 ids"),
         (mooncake((0, 32, 1, [1.5])), "line 1: .*whole numbers"),

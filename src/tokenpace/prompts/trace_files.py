@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +64,7 @@ def read_trace(path: str | Path, limit: int | None = None) -> TrafficTrace:
 
 def _recognise(path: Path) -> tuple[TraceFormat, str | None, Rows]:
     """Return a trace's format, its separator (None for JSON Lines) and its rows, whatever the file is called."""
-    first = next((line.lstrip() for _, line in lines(path) if line.strip()), "")
-    if first.startswith(("{", "[")):
+    if any(line.lstrip().startswith(("{", "[")) for _, line in islice(lines(path), HEADER_WITHIN)):
         if found := trace_format(next(_json_objects(path))[1]):
             return found, None, _json_rows(path, found)
     else:
