@@ -1,6 +1,7 @@
 """Ctrl-Z: stops the workers along with this process, and keeps the pause out of time limits and figures.
 
-Each worker is in a session of its own, so the terminal's signal does not reach it.
+Each worker is in a session of its own, so the terminal's signal does not reach it. `uninterrupted` defers both
+Ctrl-Z and Ctrl-C around work that must not be left half done.
 """
 
 import os
@@ -10,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+
+_HELD = (signal.SIGINT, signal.SIGTERM, signal.SIGTSTP)
 
 
 class SpannedPause(Exception):
@@ -61,6 +64,27 @@ def timed(prepare: Callable[[], None] | None = None) -> Iterator[None]:
         _state.preparations.remove(prepare)
     if count() != before:
         raise SpannedPause
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold SIGINT, SIGTERM and SIGTSTP back until the end of the block.
+
+    Masking them would not do: another thread would take the signal, and Python would still raise it in this one.
+    """
+    is_main = threading.current_thread() is threading.main_thread()  # No other thread is interrupted.
+    handlers = {number: signal.getsignal(number) for number in _HELD if is_main}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+    held: list[int] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda caught, _: held.append(caught))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in sorted(set(held)):
+            signal.raise_signal(caught)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenpace.records import Deal, Trace
-from tokenpace.worker.clocks import Clock, measure_clock
+from tokenpace.worker.clients import Clock, measure_clock
 from tokenpace.worker.merging import TraceMerge
 
 

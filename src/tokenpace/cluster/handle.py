@@ -13,9 +13,8 @@ from tokenpace import pauses
 from tokenpace.cluster.devices import Device, Need
 from tokenpace.errors import InputError
 from tokenpace.records import Settings
-from tokenpace.worker.process import Log, Process, with_replies
+from tokenpace.worker.process import Log, Process, process_settings, spawn_anew, with_replies
 from tokenpace.worker.protocol import Call, Failed, Invoke, Reply, Value
-from tokenpace.worker.spawning import process_settings, spawn_anew
 
 _RELAY = "tokenpace.cluster.relay"
 _CONNECT_SECONDS = 20

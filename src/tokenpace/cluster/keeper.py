@@ -54,8 +54,7 @@ class Keeper:
         return identify(place, ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids())))
 
     def start(self, key: int, settings: dict[str, Any], who: str) -> None:
-        from tokenpace.worker.process import Process
-        from tokenpace.worker.spawning import spawn_anew
+        from tokenpace.worker.process import Process, spawn_anew
 
         self._workers[key] = Process(partial(spawn_anew, settings), lambda _: None, who)
         with suppress(OSError):  # Ray lowers its workers' priority, and only some users may raise it again.

@@ -13,9 +13,8 @@ from tokenpace.records import Settings, Variant
 from tokenpace.runner.display import Display
 from tokenpace.worker.clients import CLIENT_ENGINE
 from tokenpace.worker.handle import Rank
-from tokenpace.worker.process import Log, Process
+from tokenpace.worker.process import Log, Process, spawn_anew
 from tokenpace.worker.protocol import Load
-from tokenpace.worker.spawning import spawn_anew
 
 
 class Clients:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.metrics.slo import Slo
+from tokenpace.pauses import uninterrupted
 from tokenpace.records import Job, Trace, Trial
 from tokenpace.worker.handle import Worker
-from tokenpace.worker.interrupts import uninterrupted
 
 
 class LongTrial:

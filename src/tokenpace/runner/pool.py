@@ -17,11 +17,10 @@ from tokenpace.runner.clients import Clients
 from tokenpace.runner.display import Display
 from tokenpace.worker.clients import ClientGroup
 from tokenpace.worker.fork_servers import ForkServers
-from tokenpace.worker.handle import Rank, Worker
+from tokenpace.worker.handle import Rank, TimeLimit, Worker
 from tokenpace.worker.in_caller import InCaller
 from tokenpace.worker.placement import Placement
 from tokenpace.worker.protocol import Invoke, Load, Progress
-from tokenpace.worker.time_limit import TimeLimit
 
 _MOST_MEMORY_FOR_WEIGHTS = 0.8  # of what was free as the run began
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tokenpace import policies
 from tokenpace.cluster.devices import Device
 from tokenpace.naming import device_name
+from tokenpace.pauses import uninterrupted
 from tokenpace.records import (
     Case,
     DeviceLimits,
@@ -22,7 +23,6 @@ from tokenpace.records import (
 )
 from tokenpace.results.writing import Results
 from tokenpace.runner.site import Work
-from tokenpace.worker.interrupts import uninterrupted
 from tokenpace.worker.protocol import Failed
 
 _LOST_CASE = "Add --resume to finish its case."

@@ -11,7 +11,7 @@ from tokenpace.policies import race
 from tokenpace.records import Variant, notice
 from tokenpace.records.tuning import Final, Spent, Task
 from tokenpace.runner.executor import Executor
-from tokenpace.worker.time_limit import OutOfTime
+from tokenpace.worker.handle import OutOfTime
 
 
 class Tuner:

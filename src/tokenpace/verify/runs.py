@@ -20,9 +20,8 @@ from tokenpace.runner.display import Display
 from tokenpace.verify import bare, checks, plants, server
 from tokenpace.verify.checks import Check, Figures
 from tokenpace.worker.handle import LEAST_LOAD_TIMEOUT, Worker
-from tokenpace.worker.process import Process
+from tokenpace.worker.process import Process, spawn_anew
 from tokenpace.worker.protocol import Invoke
-from tokenpace.worker.spawning import spawn_anew
 
 _ALLOCATION_BYTES = 256 << 20
 _SLOWDOWN = 0.1

@@ -1,17 +1,16 @@
 """The parent's handle on a load test that has several clients: it deals each job out, and merges their trials."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from tokenpace.engines.outlet import Ending, Tally
 from tokenpace.errors import MeasureError
+from tokenpace.pauses import uninterrupted
 from tokenpace.records import Deal, Job, Loaded, Notice, Trial, merge_trials
-from tokenpace.worker.clocks import Clock, measure_clock
 from tokenpace.worker.handle import LARGEST_PART, LEAST_LOAD_TIMEOUT, LONGEST_ABORT, Listener, Rank, Watcher, Worker
-from tokenpace.worker.interrupts import uninterrupted
 from tokenpace.worker.merging import TraceMerge
 from tokenpace.worker.process import with_replies
 from tokenpace.worker.protocol import EndEarly, Failed, Inspect, Invoke, Progress, Ready, Release, Reply, Traces
@@ -20,6 +19,33 @@ CLIENT_ENGINE = "tokenpace.engines.server.clients"
 _LEADER_ENGINE = "tokenpace.engines.server.engine"
 # How long before the common start its time is sent out, so that every client has heard it by then.
 _NOTICE_SECONDS, _NOTICE_SECONDS_A_CLIENT, _NOTICE_ROUND_TRIPS = 0.05, 0.002, 4
+_CLOCK_READINGS = 24
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A host's `perf_counter` is this one's plus `offset`, give or take `error`. By default it is this host's own."""
+
+    offset: float = 0.0
+    error: float = 0.0
+
+    def error_until(self, later: "Clock") -> float:
+        """Return the most by which this offset was wrong up to a later measurement, if the clock drifted steadily."""
+        return max(self.error, abs(later.offset - self.offset) + later.error)
+
+
+def measure_clock(read: Callable[[], float]) -> Clock:
+    """Measure a clock that `read` gives over a network.
+
+    Each reading was taken between asking and hearing, so it bounds the offset on both sides, however unequal the two
+    ways are. The tightest bounds of several are kept.
+    """
+    lows, highs = [], []
+    for _ in range(_CLOCK_READINGS):
+        asked, reading, heard = time.perf_counter(), read(), time.perf_counter()
+        lows.append(reading - heard)
+        highs.append(reading - asked)
+    return Clock((max(lows) + min(highs)) / 2, abs(min(highs) - max(lows)) / 2)
 
 
 class ClientGroup(Worker):
@@ -74,7 +100,7 @@ class ClientGroup(Worker):
         self._results(clients, self._timeout)
 
     def _measure_clocks(self) -> dict[Rank, Clock]:
-        """Each worker's clock. The processes of one host share theirs, so each other host is measured once."""
+        """Return each worker's clock. The processes of one host share theirs, so each other host is measured once."""
 
         def read(client: Rank) -> Any:
             client.ask(Invoke("time", "perf_counter"))
@@ -153,7 +179,7 @@ class ClientGroup(Worker):
             self._take(Traces(traces, is_live))
 
     def _merged(self, clock_errors: Mapping[Rank, float]) -> Trial:
-        """The job's trial so far, with the clients' readings and what the leader read of the server."""
+        """Return the job's trial so far, with the clients' readings and what the leader read of the server."""
         parts = []
         for client in self._clients:
             part, clock = self._trials[client], {"clock_error_s": clock_errors[client]} if self._hosts[client] else {}

@@ -11,9 +11,8 @@ from typing import Any
 
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.records import Settings
-from tokenpace.worker.process import Log, Process, with_replies
+from tokenpace.worker.process import Child, Log, Process, process_settings, spawn_anew, with_replies
 from tokenpace.worker.protocol import Call, Failed, Fork, Invoke, Load, Value
-from tokenpace.worker.spawning import Child, process_settings, spawn_anew
 
 _FORKING = "tokenpace.worker.forking"
 _LONGEST_IMPORT_SECONDS = 300
@@ -23,7 +22,7 @@ _READ_AT_START_UP = ("LD_", "GLIBC_", "MALLOC_", "LANG", "LC_", "LOCPATH", "TZ",
 
 
 def _may_fork(load: Load) -> bool:
-    """Whether a variant's workers can be forks. Importing a library may start a GPU's driver, which a fork breaks."""
+    """Return whether a variant's workers can be forks. An import may start a GPU's driver, which a fork breaks."""
     may_use_gpu = load.settings.get("device") != "cpu" and any(Path(driver).exists() for driver in _GPU_DRIVERS)
     is_sharded = load.settings.get("ranks", 1) > 1
     return (
@@ -32,7 +31,7 @@ def _may_fork(load: Load) -> bool:
 
 
 def _start_up_settings(settings: Settings) -> Settings:
-    """The settings that must be in place as Python starts. Any other variable can be set before the imports."""
+    """Return the settings that must be in place as Python starts. The others can be set before the imports."""
     own = process_settings(settings)
     # Another Python may be a script that reads any variable, and so may a library that is preloaded.
     if "python" in own or "env.LD_PRELOAD" in own or os.environ.get("LD_PRELOAD"):

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tokenpace.engines import family
 from tokenpace.records import Settings
-from tokenpace.worker.boot import leave_a_guard
+from tokenpace.worker.guard import start_guard
 
 _PAGE_IS_PRESENT = 1 << 63
 _THREAD_PATIENCE = 0.5  # for one that is about to end
@@ -52,7 +52,7 @@ def fork_worker(channel: int, lifeline: int, output: int, serve: Callable[[], No
         os.close(lifeline)
         os.close(output)
         os.set_inheritable(channel, False)
-        leave_a_guard()
+        start_guard()
         # A fork starts with its libraries' pages unmapped, and would report less memory than a new process does.
         for address in _resident_library_pages:
             ctypes.string_at(address, 1)
@@ -77,7 +77,7 @@ def exit_code(pid: int, timeout: float) -> int | None:
 
 
 def _resident_file_pages() -> list[int]:
-    """The address of every page of a shared library that this process has in memory."""
+    """Return the address of every page of a shared library that this process has in memory."""
     pages: list[int] = []
     with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
         for line in Path("/proc/self/maps").read_text().splitlines():

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from math import inf
 from typing import Any, Protocol
 
 from tokenpace import pauses
 from tokenpace.engines.outlet import Ending
 from tokenpace.errors import MeasureError
+from tokenpace.pauses import uninterrupted
 from tokenpace.prompts.synthetic import Alphabet
 from tokenpace.records import Conversation, Job, Loaded, Notice, Prompt, Settings, Trace, Trial, merge_trials
-from tokenpace.worker.interrupts import uninterrupted
-from tokenpace.worker.process import Process, with_replies
+from tokenpace.worker.process import Process, spawn_anew, with_replies
 from tokenpace.worker.protocol import (
     Call,
     Encode,
@@ -29,8 +30,6 @@ from tokenpace.worker.protocol import (
     Resume,
     Traces,
 )
-from tokenpace.worker.spawning import spawn_anew
-from tokenpace.worker.time_limit import TimeLimit
 
 Listener = Callable[[Progress | Notice], None]
 Watcher = Callable[[Trial], None]  # takes a load test's requests over as they finish, in parts of its trial
@@ -41,6 +40,33 @@ _WAIT_FOR_THE_CAUSE = 1.0
 LONGEST_ABORT = 10.0
 _SECONDS_TO_HANG_UP = 0.5  # for clients to notice an abort, which they look for ten times a second
 LARGEST_PART = 1024  # requests
+
+
+class OutOfTime(Exception):
+    """The time for the work under way is over. No variant is to blame, so it is not a `MeasureError`."""
+
+
+class TimeLimit:
+    """A deadline, and a time limit for any one call. A run's workers share one, which by default limits nothing."""
+
+    def __init__(self) -> None:
+        self.deadline = inf  # on the clock of `pauses.monotonic`
+        self._call_seconds = inf
+        self._message = ""
+
+    def allow(self, seconds: float, message: str) -> None:
+        """From now on, fail any call that takes longer than this, with that message."""
+        self._call_seconds, self._message = seconds, message
+
+    def seconds_left(self, began: float) -> float:
+        """Return how much longer to wait for a call that began at that time."""
+        return max(0.0, min(self.deadline, began + self._call_seconds) - pauses.monotonic())
+
+    def check(self, began: float) -> None:
+        """Raise an error if a call that began at that time has passed either limit."""
+        if self.seconds_left(began):
+            return
+        raise OutOfTime if self.deadline <= began + self._call_seconds else MeasureError("timeout", self._message)
 
 
 class Rank(Protocol):
@@ -130,7 +156,7 @@ class Worker:
         self._case, self._watcher, self._pauses_at_start = job.case, watcher, pauses.count()
 
     def so_far(self) -> Trial:
-        """The requests that the job under way, or the one that failed, has reported and no watcher was given."""
+        """Return the requests that the current or failed job has reported, less those that a watcher was given."""
         cost_s = max(0.0, time.time() - self._started)
         return Trial(self.variant, self._case, self._traces, started=self._started, cost_s=cost_s, partial=True)
 

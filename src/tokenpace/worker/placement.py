@@ -11,9 +11,8 @@ from tokenpace.records import Job
 from tokenpace.worker.handle import Rank
 from tokenpace.worker.launchers import Launcher
 from tokenpace.worker.link import Link, Stop, accept_followers
-from tokenpace.worker.process import Log, Process
+from tokenpace.worker.process import Log, Process, Spawn
 from tokenpace.worker.protocol import Call, Failed, Load, Reply
-from tokenpace.worker.spawning import Spawn
 
 
 class Placement:

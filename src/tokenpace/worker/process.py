@@ -1,31 +1,92 @@
-"""The parent's handle on one worker process."""
+"""Starts one worker process, talks to it and ends it."""
 
 import os
 import signal
+import subprocess
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from multiprocessing.reduction import send_handle
+from pathlib import Path
 from threading import Thread
 from typing import IO, Any, TypeVar
 
 from tokenpace import environment, pauses
 from tokenpace.engines.ranks import Place
-from tokenpace.errors import KILLED, ChildDied, tells_of_no_memory
-from tokenpace.worker import boot
+from tokenpace.errors import KILLED, ChildDied, InputError, tells_of_no_memory
+from tokenpace.meters.cpu import threads_for
+from tokenpace.records import Settings
+from tokenpace.worker.guard import GRACE_SECONDS
 from tokenpace.worker.protocol import Call, Failed, Load, Paused, Reply, Result, Resume
-from tokenpace.worker.spawning import Spawn, process_settings, spawn_anew
 
 Log = Callable[[str], None]
 T = TypeVar("T")
 
+_BOOT_SCRIPT = Path(__file__).with_name("boot.py")
 _LINES_KEPT = 40
 _LINES_SHOWN = 5
 _LONGEST_EXIT_SECONDS = 600  # Freeing a large model's memory can take a while.
+
+
+@dataclass(frozen=True)
+class Child:
+    """A process that was started, and the way to wait for its end."""
+
+    pid: int
+    wait: Callable[[float], int | None]  # for so many seconds at most; gives its exit code if it has ended
+
+
+# Starts a worker, given its ends of three descriptors: the channel for calls, a lifeline that closes when the parent
+# is gone, and its output.
+Spawn = Callable[[int, int, int], Child]
+
+
+def process_settings(settings: Settings) -> Settings:
+    """Return the settings that apply to a worker's process, and not to its engine."""
+    return {key: value for key, value in settings.items() if key == "python" or key.startswith("env.")}
+
+
+def _thread_variables(ranks: int) -> dict[str, str]:
+    """Return the variables that size the libraries' thread pools, where their own defaults would be too large.
+
+    They count the machine's cores, and know neither of a CPU quota nor of the other ranks on this host.
+    """
+    # torch, the BLAS libraries and vLLM take a thread for each physical core, and tokenizers for each logical one.
+    defaults = {"OMP_NUM_THREADS": environment.physical_cores(), "RAYON_NUM_THREADS": environment.usable_cores()}
+    allowed = {name: max(1, threads_for(cores) // ranks) for name, cores in defaults.items()}
+    return {name: str(threads) for name, threads in allowed.items() if threads < defaults[name]}
+
+
+def spawn_anew(settings: Settings, channel: int, lifeline: int, output: int, ranks: int = 1) -> Child:
+    """Start a worker, as one of so many `ranks` on this host. The user's own variables win over the defaults."""
+    python = settings.get("python", sys.executable)
+    variables = {key.removeprefix("env."): value for key, value in settings.items() if key.startswith("env.")}
+    # As if its environment were activated: libraries build extensions with the ninja in there.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(python).absolute().parent)])
+    try:
+        process = subprocess.Popen(
+            [python, "-u", str(_BOOT_SCRIPT), str(channel)],
+            stdin=lifeline,
+            stdout=output,
+            stderr=output,
+            env=_thread_variables(ranks) | os.environ | {"PATH": path} | variables,
+            pass_fds=[channel],
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+    except OSError as error:
+        raise InputError(f"cannot run python={Path(python)}: {error.strerror}") from None
+
+    def wait(seconds: float) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+        return process.returncode
+
+    return Child(process.pid, wait)
 
 
 def with_replies(handles: Iterable[T], seconds: float | None = None) -> list[T]:
@@ -89,7 +150,7 @@ class Process:
         try:
             reply: Reply = self._channel.recv()
         except (EOFError, OSError):
-            reply = replace(Failed.of(ChildDied(self._who, self._child.wait(boot.GRACE_SECONDS) or 0)), is_lost=True)
+            reply = replace(Failed.of(ChildDied(self._who, self._child.wait(GRACE_SECONDS) or 0)), is_lost=True)
         if isinstance(reply, Paused):
             self._signal(signal.SIGSTOP)  # Its idle threads would otherwise spin through the next time slice.
         if isinstance(reply, Result):
@@ -129,10 +190,10 @@ class Process:
         self._signal_group(signal.SIGTERM)
         self._signal_group(signal.SIGCONT)  # It may be waiting for its slice.
         # Its output closes once every process of the group is gone, a launched server included.
-        self._reader.join(boot.GRACE_SECONDS)
+        self._reader.join(GRACE_SECONDS)
         self._signal_group(signal.SIGKILL)
         self._child.wait(_LONGEST_EXIT_SECONDS)
-        self._reader.join(boot.GRACE_SECONDS)
+        self._reader.join(GRACE_SECONDS)
         self._lifeline.close()
 
     def _signal(self, number: int) -> None:
