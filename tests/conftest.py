@@ -57,7 +57,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def calm_machine(monkeypatch):
     """Tests run side by side, so a run in this process would otherwise warn of its neighbours."""
-    monkeypatch.setattr("tokenpace.runner.here.disturbances", SimpleNamespace(found=lambda _: []))
+    monkeypatch.setattr("tokenpace.runner.backend.disturbances", SimpleNamespace(found=lambda _: []))
 
 
 @pytest.fixture(scope="session", autouse=True)

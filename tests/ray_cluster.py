@@ -82,7 +82,7 @@ class TwoNodes:
     def ours(self, *hosts):
         """The workers and actors on these hosts, or on both."""
         everything = [one for host in hosts or (HEAD, NODE) for one in self.processes(host)]
-        return [one for one in everything if "boot.py" in one.words or one.words.startswith("ray::Keeper")]
+        return [one for one in everything if "boot.py" in one.words or one.words.startswith("ray::NodeAgent")]
 
     def kill(self, host):
         while processes := self.processes(host):

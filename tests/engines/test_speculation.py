@@ -190,7 +190,7 @@ def test_a_length_with_nothing_to_draft_is_warned_of(hosted, tiny):
     ],
 )
 def test_what_cannot_be_done_is_refused_before_anything_loads(tiny, monkeypatch, options, message):
-    monkeypatch.setattr("tokenpace.runner.here.WorkerPool", None)
+    monkeypatch.setattr("tokenpace.runner.backend.WorkerPool", None)
     edit_config(Path(shutil.copytree(tiny(), "padded")), vocab_size=2048)
     vocabulary = Path(shutil.copytree(tiny(), "foreign"), "tokenizer.json")
     vocabulary.write_text(vocabulary.read_text().replace("finally", "finaily"))

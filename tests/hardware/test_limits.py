@@ -75,7 +75,7 @@ def test_a_probe_that_failed_is_not_repeated_until_asked(monkeypatch, tmp_path):
 @pytest.mark.parametrize("no_limits", [False, True])
 def test_no_limits_measures_none(monkeypatch, no_limits):
     searches = []
-    monkeypatch.setattr("tokenpace.runner.here.find_limits", lambda *given: searches.append(given) or {})
+    monkeypatch.setattr("tokenpace.runner.backend.find_limits", lambda *given: searches.append(given) or {})
     assert scripted(no_limits=no_limits).to_dict()["variants"][0]["limits"] is None
     assert len(searches) == (0 if no_limits else 1)
 

@@ -21,7 +21,7 @@ Need = Literal["cpus", "one_gpu", "all_gpus"]
 class Device:
     """One GPU, or a whole node."""
 
-    place: int  # the number of its keeper
+    place: int  # the number of its node agent
     node: str
     gpu_ids: list[str]
     gpu: str | None  # their name

@@ -61,7 +61,7 @@ class Cluster:
         return reserved
 
     def renew(self, device: Device) -> bool:
-        """Reserve a device again after Ray ended its keeper, and return whether that worked."""
+        """Reserve a device again after Ray ended its node agent, and return whether that worked."""
         return bool(self._call(Invoke(_RELAY, "renew", (device.place,))) == device.gpu_ids)
 
     def release(self, places: list[int]) -> None:

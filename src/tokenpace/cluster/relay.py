@@ -21,7 +21,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tokenpace.cluster import keeper
+from tokenpace.cluster import agent
 from tokenpace.cluster.devices import Device, Need
 from tokenpace.errors import InputError, one_line
 from tokenpace.records import Settings
@@ -34,16 +34,16 @@ _VERDICT_SECONDS = 60  # for Ray to decide whether a silent node is dead
 
 
 @dataclass(frozen=True)
-class _KeeperOnNode:
-    """A keeper, with its node's id and address."""
+class _PlacedAgent:
+    """A node agent, with its node's id and address."""
 
     actor: Any
     node: str
     address: str
 
 
-_keepers: list[_KeeperOnNode] = []
-_keeper_kinds: dict[str, Any] = {}  # by node, with the resources of one of its devices
+_agents: list[_PlacedAgent] = []
+_agent_kinds: dict[str, Any] = {}  # by node, with the resources of one of its devices
 _worker_keys = count()
 
 
@@ -53,26 +53,26 @@ def connect(address: str) -> bool:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises many kinds.
         raise InputError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from None
-    ray.cloudpickle.register_pickle_by_value(keeper)
+    ray.cloudpickle.register_pickle_by_value(agent)
     addresses = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
     return bool(addresses - {ray.util.get_node_ip_address()})
 
 
 def place(wanted: int, workers_each: int) -> list[tuple[str, str]]:
-    """Spread so many keepers over the nodes, unless all are still there. Return each one's node and its address."""
-    if not (_keepers and _are_alive(_keepers)):
-        for one in _keepers:
+    """Spread so many agents over the nodes, unless all are still there. Return each one's node and its address."""
+    if not (_agents and _are_alive(_agents)):
+        for one in _agents:
             ray.kill(one.actor)
-        _keepers.clear()
+        _agents.clear()
         # Each worker has a thread that waits for its replies and one that hands it calls.
         options = {"num_cpus": _cpus_each(wanted), "max_concurrency": 2 * workers_each + 2}
-        kind = ray.remote(scheduling_strategy="SPREAD", **options)(keeper.Keeper)
-        _keepers.extend(_checked([kind.remote() for _ in range(wanted)]))
-    return [(one.node, one.address) for one in _keepers]
+        kind = ray.remote(scheduling_strategy="SPREAD", **options)(agent.NodeAgent)
+        _agents.extend(_checked([kind.remote() for _ in range(wanted)]))
+    return [(one.node, one.address) for one in _agents]
 
 
 def reserve(need: Need) -> tuple[list[Device], list[str]]:
-    """Put a keeper on each device, with all of Ray's resources for it, so that Ray puts nothing else there.
+    """Put an agent on each device, with all of Ray's resources for it, so that Ray puts nothing else there.
 
     Return the devices, and the addresses of the nodes where another job has one.
     """
@@ -86,8 +86,8 @@ def reserve(need: Need) -> tuple[list[Device], list[str]]:
         cpus = node["Resources"]["CPU"] // shares or floor(100 * node["Resources"]["CPU"] / shares) / 100
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         kind = ray.remote(scheduling_strategy=there, num_cpus=cpus, num_gpus=gpus // shares, max_concurrency=4)
-        _keeper_kinds[node["NodeID"]] = kind(keeper.Keeper)
-        for actor in (_keeper_kinds[node["NodeID"]].remote() for _ in range(shares)):
+        _agent_kinds[node["NodeID"]] = kind(agent.NodeAgent)
+        for actor in (_agent_kinds[node["NodeID"]].remote() for _ in range(shares)):
             asked[actor.describe.remote()] = (actor, node["NodeManagerAddress"])
     _, late = ray.wait(list(asked), num_returns=len(asked), timeout=_RESERVING_SECONDS) if asked else ([], [])
     for reference in late:
@@ -95,8 +95,8 @@ def reserve(need: Need) -> tuple[list[Device], list[str]]:
     if len(late) == len(asked):
         what = "GPU" if with_gpus and need == "one_gpu" else "whole node"
         raise InputError(f"the Ray cluster had no {what} free within {_RESERVING_SECONDS} s: a case needs its own")
-    _keepers[:] = _checked([actor for reference, (actor, _) in asked.items() if reference not in late])
-    found = ray.get([one.actor.identify.remote(place, str(Path.cwd())) for place, one in enumerate(_keepers)])
+    _agents[:] = _checked([actor for reference, (actor, _) in asked.items() if reference not in late])
+    found = ray.get([one.actor.identify.remote(place, str(Path.cwd())) for place, one in enumerate(_agents)])
     per_node = Counter(address for _, address in asked.values())
     found = [replace(one, shares_cpus=bool(one.gpu_ids) and per_node[one.node] > 1) for one in found]
     busy = list(dict.fromkeys(asked[reference][1] for reference in late))
@@ -104,9 +104,9 @@ def reserve(need: Need) -> tuple[list[Device], list[str]]:
 
 
 def renew(place: int) -> list[str] | None:
-    """Put a new keeper where Ray ended one. Return the GPUs that it was given, or None if it did not start."""
-    old = _keepers[place]
-    _keepers[place] = new = replace(old, actor=_keeper_kinds[old.node].remote())
+    """Put a new agent where Ray ended one. Return the GPUs that it was given, or None if it did not start."""
+    old = _agents[place]
+    _agents[place] = new = replace(old, actor=_agent_kinds[old.node].remote())
     try:
         device: Device = ray.get(new.actor.identify.remote(place, str(Path.cwd())), timeout=_PLACING_SECONDS)
     except RayError:
@@ -116,13 +116,13 @@ def renew(place: int) -> list[str] | None:
 
 
 def release(places: list[int]) -> None:
-    """End these keepers, so that Ray can give their devices to other jobs."""
+    """End these agents, so that Ray can give their devices to other jobs."""
     for place in places:
-        ray.kill(_keepers[place].actor)
+        ray.kill(_agents[place].actor)
 
 
-def _are_alive(placed: list[_KeeperOnNode]) -> bool:
-    """Wait for Ray's verdict on every keeper. Until it has one, it would count a dead node's CPUs as free."""
+def _are_alive(placed: list[_PlacedAgent]) -> bool:
+    """Wait for Ray's verdict on every agent. Until it has one, it would count a dead node's CPUs as free."""
     deadline = time.monotonic() + _VERDICT_SECONDS
 
     def is_alive(actor: Any) -> bool:
@@ -138,21 +138,21 @@ def _are_alive(placed: list[_KeeperOnNode]) -> bool:
     return sum(is_alive(one.actor) for one in placed) == len(placed)
 
 
-def _cpus_each(keepers: int) -> float:
-    """One CPU, or if too few are free, the share of one with which all fit."""
+def _cpus_each(agents: int) -> float:
+    """Return the CPUs for each agent: one, or if too few are free, the share of one with which all fit."""
     deadline = time.monotonic() + _FREE_CPU_SECONDS
     while not (free := int(ray.available_resources().get("CPU", 0))):
         if time.monotonic() > deadline:
             raise InputError("the Ray cluster has no free CPU")
         time.sleep(0.2)
-    return 1 / ceil(keepers / free)
+    return 1 / ceil(agents / free)
 
 
-def _checked(actors: list[Any]) -> list[_KeeperOnNode]:
+def _checked(actors: list[Any]) -> list[_PlacedAgent]:
     """Wait for the actors to start, and refuse a node whose tokenpace is not this one."""
-    own, deadline = keeper.installed(), time.monotonic() + _PLACING_SECONDS
+    own, deadline = agent.installed(), time.monotonic() + _PLACING_SECONDS
     pending = {actor.describe.remote(): actor for actor in actors}
-    placed: list[_KeeperOnNode] = []
+    placed: list[_PlacedAgent] = []
     while pending:
         if not (ready := ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))[0]):
             raise InputError(f"Ray started only {len(placed)} of {len(actors)} actors within {_PLACING_SECONDS} s")
@@ -162,7 +162,7 @@ def _checked(actors: list[Any]) -> list[_KeeperOnNode]:
             raise InputError(f"Ray could not start an actor: {one_line(error)}") from None
         if not (own and theirs and own[1] == theirs[1] and (own[0] == theirs[0] or None in (own[0], theirs[0]))):
             raise InputError(f"the node {address} has {_named(theirs)}, and this has {_named(own)}: install the same")
-        placed.append(_KeeperOnNode(pending.pop(ready[0]), node, address))
+        placed.append(_PlacedAgent(pending.pop(ready[0]), node, address))
     return placed
 
 
@@ -171,8 +171,8 @@ def _named(found: tuple[str | None, str] | None) -> str:
 
 
 def attach(number: int, settings: Settings, who: str, descriptor: int) -> None:
-    """Start a worker at a keeper, and relay between it and a channel to the parent. An empty call ends it."""
-    actor, key, channel = _keepers[number].actor, next(_worker_keys), Connection(descriptor)
+    """Start a worker at an agent, and relay between it and a channel to the parent. An empty call ends it."""
+    actor, key, channel = _agents[number].actor, next(_worker_keys), Connection(descriptor)
     started = actor.start.remote(key, settings, who)
 
     def pass_calls_on() -> None:

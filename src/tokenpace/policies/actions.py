@@ -49,7 +49,7 @@ class Inspection:
     It must end in a record for each variant, or else the policy would ask for it again.
     """
 
-    task: Literal["scoring", "profiling", "screening"]  # `runner/here.py` names the function that does each
+    task: Literal["scoring", "profiling", "screening"]  # `runner/backend.py` names the function that does each
     variants: list[str]
     case: Case
     round: Round

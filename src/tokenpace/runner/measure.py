@@ -1,20 +1,20 @@
 """Sets a run up from its options, and sees it through to its last record."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from tokenpace import pauses
+from tokenpace.commands import COMMANDS
 from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
 from tokenpace.metrics.failures import row_failure
 from tokenpace.plan import grid
 from tokenpace.plan.build import build
 from tokenpace.plan.header import header_of
-from tokenpace.plan.options import LoadPlan, Plan, RunPlan
-from tokenpace.plan.profile import ProfilePlan
+from tokenpace.plan.options import LoadPlan, Plan
 from tokenpace.plan.sizes import check_sizes
 from tokenpace.plan.tuning import TunePlan
 from tokenpace.prompts.dataset import Dataset, read_dataset
@@ -25,12 +25,10 @@ from tokenpace.redaction import Redactor
 from tokenpace.results.inputs import named_in
 from tokenpace.results.writing import SaveError
 from tokenpace.runner import scoring
+from tokenpace.runner.backend import Backend, LocalBackend, Work
 from tokenpace.runner.display import Display
-from tokenpace.runner.here import Here
 from tokenpace.runner.output import open_results, report_file
 from tokenpace.runner.resuming import record_changes
-from tokenpace.runner.site import Site, Work
-from tokenpace.runner.spread import Spread
 from tokenpace.worker import launchers
 from tokenpace.worker.follower import Follower
 from tokenpace.worker.in_caller import borrowing
@@ -62,9 +60,9 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Meas
         plan = build(kind, options)
         work = Work(plan, [])
         try:
-            with _site(plan, placement, display) as site:
-                work = _with_safe_names(Work(*site.spell_out(plan)))
-                return _measure(work, options.get("plan"), site, display)
+            with _open_backend(plan, placement, display) as backend:
+                work = _with_safe_names(Work(*backend.spell_out(plan)))
+                return _measure(work, options.get("plan"), backend, display)
         except InputError as error:
             raise InputError(work.redactor().text(str(error))) from None
 
@@ -82,31 +80,27 @@ def _renamed(variants: list[Variant], names: list[str]) -> list[Variant]:
     return [replace(variant, name=name) for variant, name in zip(variants, names, strict=True)]
 
 
-@contextmanager
-def _site(plan: Plan, placement: Placement, display: Display) -> Iterator[Site]:
-    if not (isinstance(plan, RunPlan) and plan.ray):
-        yield Here(placement, display)
-        return
-    if isinstance(plan, ProfilePlan):
-        raise InputError("--ray is an option of run, tune and load, and not of profile")
-    if placement.launcher:
-        raise InputError("--ray starts its own workers: run it without a launcher, and give --ranks")
-    with closing(Spread(plan, display)) as spread:
-        spread.join()
-        yield spread
+def _open_backend(plan: Plan, placement: Placement, display: Display) -> AbstractContextManager[Backend]:
+    """Return the backend that measures this plan. The code for clusters is imported only if --ray is given."""
+    if not getattr(plan, "ray", None):
+        return nullcontext(LocalBackend(placement, display))
+    if not (module := COMMANDS[plan.command].ray_backend):
+        raise InputError(f"--ray is an option of run, tune and load, and not of {plan.command}")
+    backend: AbstractContextManager[Backend] = import_module(module).open_backend(plan, placement, display)
+    return backend
 
 
-def _measure(work: Work, plan_file: Any, site: Site, display: Display) -> Measurement:
+def _measure(work: Work, plan_file: Any, backend: Backend, display: Display) -> Measurement:
     plan, variants, redactor = work.plan, work.variants, work.redactor()
     cases = grid.cases(plan)
     check_sizes(plan, variants, cases)
     inputs = named_in(dict(plan) | {"plan": plan_file}, (variant.settings for variant in variants))
     report = report_file(plan, inputs)
-    site.check(plan, variants, cases)
+    backend.check(plan, variants, cases)
     if (plan.resume or plan.retry_failed) and any(has_model_object(variant.settings) for variant in variants):
         raise InputError("a run of model objects cannot be resumed: nothing shows that they are the same objects")
     source = _read_source(plan, cases, display)
-    header = scoring.with_quality(header_of(plan, variants, cases, source, redactor, site.describe()), plan)
+    header = scoring.with_quality(header_of(plan, variants, cases, source, redactor, backend.describe()), plan)
     header = replace(header, inputs=[redactor.text(str(path)) for path in inputs])
     with borrowing(variants), closing(open_results(plan, header, report)) as results:
         run = results.run
@@ -119,7 +113,7 @@ def _measure(work: Work, plan_file: Any, site: Site, display: Display) -> Measur
             if not run.finished:
                 for notice in _source_notices(source):
                     results.add(notice)
-                site.measure(replace(work, source=source), results)
+                backend.measure(replace(work, source=source), results)
             elif any(row_failure(run, name, case) for name in run.experiment.names for case in run.experiment.cases):
                 display.stage("Nothing is left to measure. --retry-failed measures the rows that failed again.")
         except KeyboardInterrupt:

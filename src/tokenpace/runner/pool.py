@@ -33,6 +33,7 @@ class WorkerPool:
         plan: Plan,
         variants: list[Variant],
         placement: Placement,
+        clients: Clients,
         results: Results,
         redactor: Redactor,
         display: Display,
@@ -46,7 +47,7 @@ class WorkerPool:
         self._workers: dict[str, Worker] = {}
         self.time_limit = TimeLimit()
         self._fork_servers = ForkServers(self._log)
-        self.clients = Clients(plan, variants, self._log)
+        self.clients = clients
         self._has_loaded: set[str] = set()
         self._forked_from: dict[str, int | None] = {}
         self._free_memory = environment.available_memory()

@@ -1,4 +1,7 @@
-"""Measures on a cluster's node as on any machine, but sends the records to the driver in place of saving them."""
+"""The runner process on each device of a cluster, and the driver's handles on them.
+
+A runner measures as on any machine, but sends the records to the driver in place of saving them.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,21 +10,55 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, Literal
 
+from tokenpace.cluster.devices import Device
+from tokenpace.cluster.handle import Cluster, ClusterRank
 from tokenpace.errors import InputError
 from tokenpace.pauses import monotonic
 from tokenpace.records import Record, Run
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
+from tokenpace.runner.backend import LocalBackend, Work
 from tokenpace.runner.display import Display
-from tokenpace.runner.here import Here
-from tokenpace.runner.site import Work
 from tokenpace.worker.placement import Placement
+from tokenpace.worker.protocol import Invoke
 
 Send = Callable[[Any], None]
 
 
+class NodeRunners:
+    """The driver's handles on the runners. Each is kept between calls, since starting one takes a second or more.
+
+    A runner loads no model: each task starts and stops workers of its own.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._by_place: dict[int, ClusterRank] = {}
+
+    def call(self, device: Device, function: str, *arguments: Any) -> ClusterRank:
+        """Call a function of this module on a device, and return the runner from which its replies will come."""
+        if device.place not in self._by_place:
+            self._by_place[device.place] = self._cluster.start(device.place, {}, f"the runner on {device}")
+        runner = self._by_place[device.place]
+        runner.ask(Invoke(__name__, function, arguments, reports=True))
+        return runner
+
+    def stop(self, device: Device) -> None:
+        """End a device's runner, if it has one. A later call starts another."""
+        if runner := self._by_place.pop(device.place, None):
+            runner.stop()
+
+    def renew(self, device: Device) -> bool:
+        """Reserve a device again after Ray ended all that ran there, and return whether that worked."""
+        return self._cluster.renew(device)
+
+    def close(self) -> None:
+        while self._by_place:
+            self._by_place.popitem()[1].stop()
+
+
 @dataclass(frozen=True)
-class Shown:
+class DisplayLine:
     """A line for the driver's display, and the method of `Display` that takes it."""
 
     method: Literal["stage", "log"]
@@ -29,9 +66,9 @@ class Shown:
 
 
 def ask(send: Send, method: str, *arguments: Any) -> Any:
-    """Answer one of the questions that a `Site` is asked before anything is measured."""
+    """Return the result of one of the `Backend` methods that come before measuring."""
     with _without_secrets(Redactor({})):
-        return getattr(Here(Placement(None), _SentDisplay(send)), method)(*arguments)
+        return getattr(LocalBackend(Placement(None), _SentDisplay(send)), method)(*arguments)
 
 
 def read_clock(send: Send) -> float:
@@ -48,7 +85,7 @@ def measure(send: Send, work: Work, run: Run, path: Path) -> None:
             send(news)
 
     with _without_secrets(work.redactor()):
-        Here(Placement(None), _SentDisplay(send_whole)).measure(work, _SentResults(path, run, send_whole))
+        LocalBackend(Placement(None), _SentDisplay(send_whole)).measure(work, _SentResults(path, run, send_whole))
 
 
 @contextmanager
@@ -78,7 +115,7 @@ class _SentDisplay(Display):
         self._send = send
 
     def stage(self, text: str) -> None:
-        self._send(Shown("stage", text))
+        self._send(DisplayLine("stage", text))
 
     def log(self, text: str) -> None:
-        self._send(Shown("log", text))
+        self._send(DisplayLine("log", text))

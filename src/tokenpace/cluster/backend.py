@@ -1,12 +1,16 @@
 """`run --ray` and `tune --ray`: each device of a cluster takes the next task when it is free."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
-from tokenpace.cluster import devices
+from tokenpace.cluster import devices, tasks
 from tokenpace.cluster.devices import Device, Need
 from tokenpace.cluster.handle import Cluster
+from tokenpace.cluster.node_runner import NodeRunners
+from tokenpace.cluster.scheduler import Scheduler
 from tokenpace.errors import InputError
 from tokenpace.pauses import monotonic
 from tokenpace.plan import grid
@@ -15,19 +19,27 @@ from tokenpace.plan.tuning import RacePlan
 from tokenpace.records import Case, End, Notice, Placed, Settings, Variant, first_few
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
-from tokenpace.runner import tasks
-from tokenpace.runner.dealer import Dealer
+from tokenpace.runner.backend import Backend, Work
 from tokenpace.runner.display import Display
-from tokenpace.runner.node_runners import NodeRunners
-from tokenpace.runner.site import Work
+from tokenpace.worker.placement import Placement
 from tokenpace.worker.protocol import Failed, Report, Value
 
 # Each of these lets a variant use GPUs other than the one that Ray would give it.
 _PICK_GPUS = ("load.device_map", "server_args", "env.CUDA_VISIBLE_DEVICES", "env.HIP_VISIBLE_DEVICES")
 
 
-class Spread:
-    """The `Site` that measures on the devices of a cluster."""
+@contextmanager
+def open_backend(plan: RunPlan, placement: Placement, display: Display) -> Iterator[Backend]:
+    """Yield a backend that holds the cluster's free devices until the block ends."""
+    if placement.launcher:
+        raise InputError("--ray starts its own workers: run it without a launcher, and give --ranks")
+    with closing(ClusterBackend(plan, display)) as backend:
+        backend.join()
+        yield backend
+
+
+class ClusterBackend:
+    """The `Backend` that measures on the devices of a cluster."""
 
     def __init__(self, plan: RunPlan, display: Display) -> None:
         if grid.has_model_objects(plan):
@@ -71,7 +83,7 @@ class Spread:
         return self._devices[0].machine
 
     def _call(self, device: Device, function: str, *arguments: Any) -> Any:
-        """Call a function of `on_node` on a device, and wait for its value."""
+        """Call a function of `node_runner` on a device, and wait for its value."""
         runner = self._runners.call(device, function, *arguments)
         while isinstance(reply := runner.receive(), Report):
             getattr(self._display, reply.news.method)(self._redactor.text(reply.news.text))
@@ -88,8 +100,8 @@ class Spread:
             # The first device noted when the tune began, by a clock that means nothing on another host.
             started = self._call(used[0], "read_clock") - (monotonic() - self._spelled_out_at)
             work = replace(work, plan=work.plan.model_copy(update={"started": started}))
-        dealer = Dealer(self._runners, used, results, work.redactor(), self._display)
-        if all(dealer.do(stage) for stage in tasks.stages(work, results)):
+        scheduler = Scheduler(self._runners, used, results, work.redactor(), self._display)
+        if all(scheduler.run(stage) for stage in tasks.stages(work, results)):
             results.add(End())
 
     def _narrowed(self, earlier: list[Placed]) -> list[Device]:
@@ -106,14 +118,14 @@ class Spread:
 
 
 def _typed_settings(plan: Plan) -> list[Settings]:
-    """The variants' settings as they were given. Only a node can check them, and fill in the rest."""
+    """Return the variants' settings as they were given. Only a node can check them, and fill in the rest."""
     picks = islice(product(*plan.vary.values()), grid.MAX_VARIANTS)  # The node refuses more.
     varied = [dict(zip(plan.vary, values, strict=True)) for values in picks]
     return [plan.set | listed | own for listed in plan.variant or [{}] for own in varied]
 
 
 def _need(given: list[Settings]) -> Need:
-    """What each case must have to itself."""
+    """Return the hardware that each case must have to itself."""
     named = {str(settings.get("device", "auto")) for settings in given}
     is_sharded = any(str(settings.get("ranks", 1)) != "1" for settings in given)
     if named == {"cpu"}:

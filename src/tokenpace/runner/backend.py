@@ -1,9 +1,11 @@
-"""Measuring on this machine: the workers, the workload and the executor, from a run's first step to its last."""
+"""What a run needs of the backend that measures it, and the backend that measures on this machine."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
-from tokenpace import engines, environment
+from tokenpace import engines, environment, policies
 from tokenpace.commands import COMMANDS
 from tokenpace.hardware import disturbances
 from tokenpace.plan import grid
@@ -12,22 +14,60 @@ from tokenpace.plan.options import BUILT_IN, Plan, RunPlan
 from tokenpace.plan.tuning import RacePlan, TunePlan
 from tokenpace.records import Case, End, Notice, Run, Variant
 from tokenpace.records.speculation import speculative_setting
+from tokenpace.redaction import FREE_FORM_OPTIONS, Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner import profiling, scoring, screening
+from tokenpace.runner.clients import Clients
 from tokenpace.runner.display import Display
 from tokenpace.runner.executor import Executor, Inspectors
 from tokenpace.runner.limits import find_limits
 from tokenpace.runner.pool import WorkerPool
-from tokenpace.runner.site import Work
 from tokenpace.runner.tuning import Tuner
 from tokenpace.worker.placement import Placement
+from tokenpace.workloads import Source
+
+Policy = Callable[[Run], policies.TrialAction | policies.Inspection | None]
 
 
-class Here:
-    """The `Site` that measures on this machine."""
+@dataclass(frozen=True)
+class Work:
+    """All that measuring needs and the results file does not hold, such as prompts and secrets."""
 
-    def __init__(self, placement: Placement, display: Display) -> None:
+    plan: Plan
+    variants: list[Variant]
+    source: Source | None = None
+    policy: Policy = policies.next_action
+
+    def redactor(self) -> Redactor:
+        """Make a redactor. Each machine needs its own, which also holds the keys in that machine's environment."""
+        plan = self.plan
+        options = {name: getattr(plan, name, None) for name in FREE_FORM_OPTIONS}
+        typed = [plan.set, plan.variant, plan.vary]  # Variants are named by their settings as they were typed.
+        return Redactor([*(variant.settings for variant in self.variants), *typed, options], plan.secrets())
+
+
+class Backend(Protocol):
+    """Where the models are loaded: this machine, or the devices of a cluster."""
+
+    def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
+        """Return the completed plan and its variants, which depend on the files and engines that are there."""
+
+    def check(self, plan: Plan, variants: list[Variant], cases: list[Case]) -> None:
+        """Raise `InputError` if an engine can tell, without loading anything, that it cannot do its work."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return the facts about its hardware that a results file keeps."""
+
+    def measure(self, work: Work, results: Results) -> None:
+        """Add what the run still lacks, and then its `End`."""
+
+
+class LocalBackend:
+    """The `Backend` that measures on this machine. `clients` is the class that starts a load test's clients."""
+
+    def __init__(self, placement: Placement, display: Display, clients: type[Clients] = Clients) -> None:
         self._placement = placement
+        self._clients = clients
         self._display = display
 
     def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
@@ -54,7 +94,8 @@ class Here:
         plan, variants, redactor, display = work.plan, work.variants, work.redactor(), self._display
         for notice in self._disturbances(plan, results.run):
             results.add(notice)
-        pool = WorkerPool(plan, variants, self._placement, results, redactor, display)
+        clients = self._clients(plan, variants, lambda line: display.log(redactor.text(line)))
+        pool = WorkerPool(plan, variants, self._placement, clients, results, redactor, display)
         workload = import_module(COMMANDS[plan.command].workload).create(plan, results.run, work.source, results.add)
         inspectors: Inspectors = {
             "scoring": scoring.Scorer().inspect,
@@ -63,7 +104,7 @@ class Here:
         }
         executor = Executor(plan, pool, workload, results, redactor, display, inspectors)
         try:
-            pool.clients.join_cluster(display)
+            clients.prepare(display)
             if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
                 pool.preload()
             if isinstance(plan, RacePlan):

@@ -4,11 +4,11 @@ import pytest
 from helpers import made_run
 
 from tokenpace.cluster.devices import Device, chosen
+from tokenpace.cluster.tasks import OneCase
 from tokenpace.records import Case, DeviceLimits, Placed
 from tokenpace.report.warnings import message
 from tokenpace.results.writing import ResultsFile
-from tokenpace.runner.site import Work
-from tokenpace.runner.tasks import OneCase
+from tokenpace.runner.backend import Work
 from tokenpace.stats.multiplicity import paired_alpha
 from tokenpace.worker.protocol import Failed
 

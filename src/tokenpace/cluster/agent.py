@@ -1,4 +1,4 @@
-"""The actor that keeps workers on a node.
+"""The node agent: the Ray actor that starts and ends workers on a node.
 
 Ray is sent this module's code, so that it runs even on a node with another tokenpace or none, and can say so. It must
 therefore import nothing of tokenpace until that has been checked.
@@ -19,7 +19,7 @@ _MOST_REPLIES_AT_ONCE = 64
 
 
 def installed() -> tuple[str | None, str] | None:
-    """This Python's tokenpace: its version, and a digest of its source, which tells one commit from another."""
+    """Return the installed tokenpace's version, and a digest of its source that tells one commit from another."""
     if not ((spec := find_spec("tokenpace")) and spec.origin):
         return None
     files = sorted(Path(spec.origin).parent.rglob("*.py"))
@@ -29,15 +29,14 @@ def installed() -> tuple[str | None, str] | None:
     return None, digest
 
 
-class Keeper:
+class NodeAgent:
     """Passes pickled calls and replies on. A worker's output stays out of Ray's logs, and it ends with this actor."""
 
     def __init__(self) -> None:
         self._workers: dict[int, Any] = {}
-        self._calls: dict[int, Any] = {}
 
     def describe(self) -> tuple[str, str, tuple[str | None, str] | None]:
-        """This node's id, its address and its tokenpace."""
+        """Return this node's id, its address and its tokenpace."""
         import ray
 
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), installed()
@@ -62,11 +61,7 @@ class Keeper:
 
     def ask(self, key: int, pickled: bytes) -> None:
         if worker := self._workers.get(key):
-            # The call is kept until the next job, since the worker reads a trace from its temporary file.
-            call = pickle.loads(pickled)
-            if hasattr(call, "requests"):
-                self._calls[key] = call
-            worker.ask(call)
+            worker.ask(pickle.loads(pickled))
 
     def replies(self, key: int) -> tuple[list[bytes], bool]:
         """Wait for a worker's next replies, and return them with whether it is still there."""
@@ -76,7 +71,6 @@ class Keeper:
             replies.append(pickle.dumps(reply := worker.receive()))
             if getattr(reply, "is_death", False):
                 del self._workers[key]
-                self._calls.pop(key, None)
                 return replies, False
         return replies, True
 

@@ -22,7 +22,7 @@ from tokenpace.records import (
     notice,
 )
 from tokenpace.results.writing import Results
-from tokenpace.runner.site import Work
+from tokenpace.runner.backend import Work
 from tokenpace.worker.protocol import Failed
 
 _LOST_CASE = "Add --resume to finish its case."
@@ -45,8 +45,8 @@ class Task:
         """Return the run that the device is to go on with."""
         return self.results.run
 
-    def objection(self, record: Record) -> str | None:
-        """Why the task must go to another device, if this record shows a reason."""
+    def rejection(self, record: Record) -> str | None:
+        """Return why the task must go to another device, if this record shows a reason."""
         return None
 
     def take(self, record: Record) -> None:
@@ -65,8 +65,8 @@ class Scoring(Task):
         plan = work.plan.model_copy(update={"no_limits": True})
         super().__init__(replace(work, plan=plan, policy=policies.next_score), results)
 
-    def objection(self, record: Record) -> str | None:
-        """Object to any failure, which would stand against a row that was measured well elsewhere."""
+    def rejection(self, record: Record) -> str | None:
+        """Reject a device after any failure, which would stand against a row that was measured well elsewhere."""
         return f"{record.variant} failed: {record.message}" if isinstance(record, Failure) else None
 
 
@@ -111,8 +111,8 @@ class OneCase(Task):
         failures = filter(None, (run.failure(name, self._case) for name in whole.names))
         return Run(replace(run.header, experiment=part), [*loaded, *trials, *failures, run.budget])
 
-    def objection(self, record: Record) -> str | None:
-        """Object to a device on which nothing loaded. It fails quickly, and so would take most of the cases."""
+    def rejection(self, record: Record) -> str | None:
+        """Reject a device on which nothing loaded. It fails quickly, and so would take most of the cases."""
         if isinstance(record, End) and not self._has_loaded:
             return next((one.message for one in self._unsaved if isinstance(one, Failure)), None)
         return None
@@ -184,7 +184,7 @@ def _placed(case: Case, device: Device, run: Run) -> Placed:
 
 
 def stages(work: Work, results: Results) -> list[list[Task]]:
-    """The tasks that a run still needs. Those of one stage may be done at once, and only after the stage before."""
+    """Return the tasks that a run still needs, in stages. A stage's tasks may run at once, after the stage before."""
     run = results.run
     if run.experiment.command == "tune":
         return [[Tune(work, results)]]

@@ -6,20 +6,19 @@ from dataclasses import replace
 
 from tokenpace.cluster.devices import Device
 from tokenpace.cluster.handle import ClusterRank
+from tokenpace.cluster.node_runner import DisplayLine, NodeRunners
+from tokenpace.cluster.tasks import Task
 from tokenpace.errors import InputError
 from tokenpace.hardware.disturbances import CODES
 from tokenpace.records import Failure, Loaded, Notice, Record, notice
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
-from tokenpace.runner import on_node
 from tokenpace.runner.display import Display
-from tokenpace.runner.node_runners import NodeRunners
-from tokenpace.runner.tasks import Task
 from tokenpace.worker.process import with_replies
 from tokenpace.worker.protocol import Failed, Report
 
 
-class Dealer:
+class Scheduler:
     """Gives each free device the next task. One whose node dies, or that refuses its task, is not used again."""
 
     def __init__(
@@ -39,20 +38,20 @@ class Dealer:
         self._refusals: list[str] = []
         self._can_end = True
 
-    def do(self, tasks: Sequence[Task]) -> bool:
+    def run(self, tasks: Sequence[Task]) -> bool:
         """Do these tasks, and return whether the run can go on.
 
         Raises `InputError` if every device refuses before anything is measured.
         """
         self._waiting, self._tasks = deque(tasks), len(tasks)
-        while self._deal():
+        while self._assign():
             for runner in with_replies(self._under_way):
                 self._listen(runner)
         if len(self._refusals) == len(self._devices) and not self._results.has_new_trials:
             raise InputError(self._refusals[0])
         return self._can_end and not self._waiting
 
-    def _deal(self) -> bool:
+    def _assign(self) -> bool:
         """Give each free device a task, and return whether any is under way."""
         for device in list(self._free):
             if not (task := self._next_for(device)):
@@ -74,28 +73,28 @@ class Dealer:
 
     def _listen(self, runner: ClusterRank) -> None:
         (device, task), reply = self._under_way[runner], runner.receive()
-        if isinstance(reply, Report) and isinstance(reply.news, on_node.Shown):
+        if isinstance(reply, Report) and isinstance(reply.news, DisplayLine):
             self._show(reply.news, device)
-        elif isinstance(reply, Report) and (objection := self._objection(reply.news, device, task)):
-            self._end(runner, Failed(None, objection))
+        elif isinstance(reply, Report) and (rejection := self._rejection(reply.news, device, task)):
+            self._end(runner, Failed(None, rejection))
         elif isinstance(reply, Report):
             self._take(reply.news, device, task)
         else:
             self._end(runner, reply if isinstance(reply, Failed) else None)
 
-    def _show(self, shown: on_node.Shown, device: Device) -> None:
+    def _show(self, shown: DisplayLine, device: Device) -> None:
         line = f"{device}: {self._redactor.text(shown.text)}"
         if shown.method == "log":
             self._display.log(line)
         else:
             (self._display.detail if self._tasks > 1 else self._display.stage)(line)
 
-    def _objection(self, record: Record, device: Device, task: Task) -> str | None:
-        """Why a device must not go on, if this record of its shows a reason."""
+    def _rejection(self, record: Record, device: Device, task: Task) -> str | None:
+        """Return why a device must not be used further, if this record from it shows a reason."""
         if isinstance(record, Failure) and not record.case and record.variant in self._loaded:
             return f"{record.variant} did not load, though it has elsewhere in this run: {record.message}"
         if not isinstance(record, Loaded):
-            return task.objection(record)
+            return task.rejection(record)
         if device.shares_cpus and record.is_on_cpu:
             return (
                 f"{record.variant} loaded on the CPU, which the cases on the node's other GPUs would share. "
