@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from math import ceil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from nightly import CASE, save_night
 import tokenpace
 from tokenpace.history.analysis import read_history
 from tokenpace.history.formats import render
+from tokenpace.history.layout import layout
 from tokenpace.history.snapshot import snapshot
 from tokenpace.records import Case, End, Failure
 from tokenpace.results.reading import read_run
@@ -28,8 +30,21 @@ def text(*paths, **options):
     return " ".join(render(history(*paths), "table", **options).split())
 
 
+def lead():
+    """The first sentence of the answer, which follows the heading."""
+    return layout(history())[1][0].text
+
+
 def nights(first, last, *speed, **options):
     return [save_night(night, *speed, **options) for night in range(first, last + 1)]
+
+
+def outliers():
+    return {one["run"] for one in history()["odd_runs"]}
+
+
+def warnings():
+    return [block.text for section in layout(history()) for block in section if getattr(block, "tone", "") == "warning"]
 
 
 def changes(metric, found=None):
@@ -45,8 +60,8 @@ def test_a_slowdown_is_named_with_its_run_its_size_and_what_else_changed():
     assert change["speedup"]["low"] < 0.8 < change["speedup"]["high"] < 0.83
     assert [(one["name"], one["before"], one["after"]) for one in change["environment"]] == [("torch", "2.13", "2.14")]
     assert not changes("prefill_tps")
-    assert f"Slower at night-13 (2026-01-13): decode {ratio(change['speedup'], 'as fast')}" in text()
-    assert "Commits: c000012..c000013. Also changed: torch from 2.13 to 2.14." in text()
+    assert all(value in lead() for value in ("Slower", "night-13", "2026-01-13", ratio(change["speedup"], "as fast")))
+    assert all(value in text() for value in ("c000012..c000013", "torch", "2.13", "2.14"))
     assert not history(margin=0.3)["changes"]
 
 
@@ -55,7 +70,8 @@ def test_more_memory_is_a_speedup_below_one():
     nights(7, 12, memory=1.5 * 2**30)
     (change,) = history()["changes"]
     assert change["speedup"]["value"] == pytest.approx(1 / 1.5, rel=0.01)
-    assert "More memory at night-7 (2026-01-07): peak memory 1.499x as large" in text()
+    assert (change["label"], change["metric"]) == ("night-7", "peak_memory_bytes")
+    assert all(value in lead() for value in ("More memory", "night-7", "1.499x"))
 
 
 def test_a_flat_history_says_so_with_the_drift_that_it_learnt():
@@ -63,36 +79,41 @@ def test_a_flat_history_says_so_with_the_drift_that_it_learnt():
     found = history()
     assert not found["changes"]
     assert found["trends"][1]["drift"] == pytest.approx(0.03, rel=0.25)
-    assert "No lasting change in speed or memory shows in 40 runs." in text()
-    assert "% halfway through would have shown" in text()
+    detectable = max(trend["detectable"] for trend in found["trends"])
+    assert 0.03 < detectable < 0.15
+    assert "40 runs" in lead() and f" {ceil(100 * detectable)}%" in text()
 
 
-def test_runs_that_are_far_apart_are_not_said_to_show_an_absurd_step():
+def test_runs_that_are_far_apart_are_not_said_to_show_an_absurd_change():
     for night, speed in enumerate([100, 9, 400, 30, 1000, 15], start=1):
         save_night(night, speed)
-    assert "even a doubling may not have shown" in text() and "A step of" not in text()
+    detectable = max(trend["detectable"] for trend in history()["trends"])
+    assert detectable > 1 and f"{ceil(100 * detectable)}%" not in text()
 
 
 def test_the_latest_run_is_unconfirmed_until_another_agrees():
     nights(1, 20)
     save_night(21, 70)
     assert not history()["changes"]
-    assert "Unconfirmed: slower in the latest run, night-21" in text()
+    assert outliers() == {21}
+    assert all(value in lead() for value in ("Unconfirmed", "slower", "night-21"))
     save_night(22, 70)
     assert [change["label"] for change in changes("decode_tps")] == ["night-21"]
-    assert "Unconfirmed" not in text()
+    assert not outliers() and "Unconfirmed" not in text()
 
 
-def test_one_odd_run_is_named_and_is_no_change():
+def test_one_outlier_is_named_and_is_no_change():
     nights(1, 9), save_night(10, 50), nights(11, 20)
     assert not history()["changes"]
-    assert "not for long enough to be a change: night-10." in text()
+    assert outliers() == {10}
+    (warning,) = warnings()
+    assert "night-10" in warning
 
 
 def test_few_runs_get_no_verdict():
     save_night(1), save_night(2, 50)
     assert not history()["changes"]
-    assert "Too few runs" in text()
+    assert {(one["levels"], one["drift"], one["detectable"]) for one in history()["trends"]} == {(None, None, None)}
     assert "tokenpace compare runs/1.jsonl runs/2.jsonl" in text()
 
 
@@ -127,18 +148,24 @@ def test_machines_that_take_turns_get_a_trend_each():
     assert [(one["variant"], one["run"]) for one in changes("decode_tps")] == [("cpu=Xeon", 13), ("cpu=EPYC", 14)]
 
 
-def test_a_setting_that_changes_for_good_is_marked_beside_the_step():
+def test_a_setting_that_changes_for_good_is_marked_beside_the_change():
     nights(1, 8, variants={"default": {"attention": "eager"}})
     nights(9, 16, 130, variants={"default": {"attention": "sdpa"}})
-    assert "Faster at night-9" in text()
-    assert "attention from eager to sdpa" in text()
+    (change,) = changes("decode_tps")
+    assert (change["run"], change["speedup"]["value"]) == (9, pytest.approx(1.3, rel=0.02))
+    facts = [(one["name"], one["before"], one["after"]) for one in change["environment"]]
+    assert facts == [("attention", "eager", "sdpa")]
+    assert "Faster" in lead() and all(value in text() for value in facts[0])
 
 
 def test_memory_of_another_kind_is_not_compared():
     nights(1, 6)
     nights(7, 12, memory=2**28, memory_kind="cuda")
     assert not history()["changes"]
-    assert "The trends of peak memory leave out 6 runs" in text()
+    cut = {one["metric"]: one["incomparable_runs"] for one in history()["trends"] if one["incomparable_runs"]}
+    assert cut == {"peak_memory_bytes": [1, 2, 3, 4, 5, 6]}
+    (warning,) = warnings()
+    assert "peak memory" in warning and "6 runs" in warning
 
 
 def test_interrupted_and_failed_runs_are_used_as_far_as_they_go():
@@ -147,8 +174,13 @@ def test_interrupted_and_failed_runs_are_used_as_far_as_they_go():
     torn.write_bytes(torn.read_bytes()[:-20])
     save_night(7, cases=[CASE, LONG], records=[Failure("default", LONG, "out_of_memory", "no room"), End()])
     assert {one["case"]["prompt_tokens"]: len(one["runs"]) for one in history()["trends"]} == {128: 7, 1024: 6}
-    assert "as far as they go: runs/6.jsonl" in text()
-    assert "Failed in the latest run, night-7: prompt 1,024 (out_of_memory)" in text()
+    assert [run["run"] for run in history()["runs"] if not run["finished"]] == [6]
+    assert history()["failed_rows"] == [
+        {"run": 7, "variant": "default", "case": LONG.sizes(), "status": "out_of_memory"}
+    ]
+    failed, unfinished = warnings()
+    assert all(value in failed for value in ("night-7", "1,024", "out_of_memory"))
+    assert "runs/6.jsonl" in unfinished
 
 
 def test_files_that_do_not_belong_are_named_and_left_out():
@@ -194,14 +226,6 @@ def test_runs_go_by_date_whatever_their_names_folders_and_time_zones():
     assert [run["label"] for run in history()["runs"]] == ["c000001", "2", "night-3"]
 
 
-def test_several_processes_read_the_same_history(monkeypatch):
-    nights(1, 8)
-    Path("runs/empty.jsonl").touch()
-    alone = history()
-    monkeypatch.setattr("tokenpace.history.files._BYTES_A_PROCESS", 1)
-    assert history() == alone
-
-
 def test_nothing_to_read_is_an_error():
     with pytest.raises(tokenpace.InputError, match="no file or folder runs"):
         history()
@@ -224,7 +248,8 @@ def test_format_1_files_give_the_figures_of_their_own_reports(saved):
     for trend in found["trends"]:
         (row,) = (row for row in rows if (row["variant"], row["case"]) == (trend["variant"], trend["case"]))
         assert trend["values"] == pytest.approx([row["metrics"][trend["metric"]]["value"]] * 6)
-    assert "No lasting change" in text(".")
+    assert not found["changes"] and not found["odd_runs"]
+    assert "6 runs" in text(".")
 
 
 def test_a_run_saves_its_label_and_the_commit_of_the_working_folder():

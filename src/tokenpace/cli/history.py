@@ -8,10 +8,9 @@ from tokenpace.cli.streams import say
 from tokenpace.history import formats, layout
 from tokenpace.history.schema import History
 
-_ASCII_SPARKLINE = str.maketrans(layout.BARS + layout.GAP, "12345678.")
-
 
 def show_history(history: History, format: str, target: Path | None, details: bool) -> None:
+    """Print a history in a format, or save it to `target`."""
     if target:
         sources = [one["file"] for one in history["runs"]] + [one["file"] for one in history["left_out"]]
         save_report(formats.render(history, format, details), target, map(Path, sources))
@@ -20,7 +19,7 @@ def show_history(history: History, format: str, target: Path | None, details: bo
     else:
         text = drawn(layout.layout(history, details)) if format == "table" else formats.render(history, format, details)
         has_bars = sys.stdout.encoding.lower().startswith("utf")
-        print_encoded(text if has_bars else text.translate(_ASCII_SPARKLINE), sys.stdout.encoding)
+        print_encoded(text if has_bars else text.translate(layout.ASCII_SPARKLINES), sys.stdout.encoding)
     if target or format in ("json", "html"):  # so that a log names them, though no one reads the report
         for one in history["left_out"]:
             say(f"Left out: {one['message']}")

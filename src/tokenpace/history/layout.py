@@ -1,14 +1,13 @@
-"""Lays a history out: the answer, a trend for each row, and then what to watch."""
+"""Lays a history out as the sections of a document: heading, answer, table of trends, environment and warnings."""
 
 from collections.abc import Iterator, Sequence
 from math import log
 from statistics import median
 
 from tokenpace.commands import COMMANDS
-from tokenpace.history.answer import answer
-from tokenpace.history.changes import LEAST_RUNS
+from tokenpace.history.change_points import MIN_RUNS
 from tokenpace.history.schema import Change, EnvironmentChange, History, TrendInfo
-from tokenpace.history.words import Names, amount, fact_changes, restless_facts, series_key, size_of
+from tokenpace.history.sentences import Names, answer, fact_changes, quantity, ratio_text, series_key, volatile_facts
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Column, Paragraph, Section, Table, column
 from tokenpace.report.heading import hardware_text
@@ -16,15 +15,17 @@ from tokenpace.report.numbers import NOTHING
 from tokenpace.report.tables import DIMENSIONS
 from tokenpace.summary.sentences import case_text, counted, fixed_sizes_text, listed
 
-BARS = "▁▂▃▄▅▆▇█"
-GAP = "·"
+_BARS = "▁▂▃▄▅▆▇█"
+_GAP = "·"
+ASCII_SPARKLINES = str.maketrans(_BARS + _GAP, "12345678.")  # for terminals without Unicode
 _SPARK_WIDTH = 20
-_LEAST_SPAN = 0.08  # of a sparkline, on the log scale
-_MOST_TRENDS = 16
-_MOST_LISTED = 5
+_MIN_SPAN = 0.08  # of a sparkline, on the log scale
+_MAX_TRENDS = 16
+_MAX_LISTED = 5
 
 
 def layout(history: History, details: bool = False) -> list[Section]:
+    """Return the sections of the report that the terminal and Markdown show."""
     names = Names(history)
     sections: list[Section] = [
         [Paragraph(heading(history), "quiet")],
@@ -38,6 +39,7 @@ def layout(history: History, details: bool = False) -> list[Section]:
 
 
 def heading(history: History) -> str:
+    """Return one line with the model, the hardware, the sizes that never vary and the dates."""
     names = Names(history)
     days = " to ".join(dict.fromkeys([names.day(1), names.day(len(names.runs))]))
     where = "from a client on" if COMMANDS[history["command"]].measures_a_server else "on"
@@ -47,7 +49,7 @@ def heading(history: History) -> str:
 
 
 def sparkline(trend: TrendInfo, runs: int) -> str:
-    """Draw a trend in a few characters: the median of each few runs, and last the latest run alone."""
+    """Return a trend as a few bars: the median of each few runs, and last the latest run alone."""
     width = min(runs, _SPARK_WIDTH)
     buckets: list[list[float]] = [[] for _ in range(width)]
     for run, value in zip(trend["runs"], trend["values"], strict=True):
@@ -55,18 +57,19 @@ def sparkline(trend: TrendInfo, runs: int) -> str:
     heights = [median(bucket) if bucket else None for bucket in buckets]
     low, high = (extreme(one for one in heights if one is not None) for extreme in (min, max))
     # Stretched to the full height, mere drift would look like a change.
-    span = max(high - low, _LEAST_SPAN, 10 * (trend["drift"] or 0))
+    span = max(high - low, _MIN_SPAN, 10 * (trend["drift"] or 0))
     places = (one if one is None else 0.5 + (one - (low + high) / 2) / span for one in heights)
     # The middle must not fall between two bars, or a flat trend would flicker between them.
-    return "".join(GAP if place is None else BARS[int(place * (len(BARS) - 0.9))] for place in places)
+    return "".join(_GAP if place is None else _BARS[int(place * (len(_BARS) - 0.9))] for place in places)
 
 
 def trends_table(history: History, names: Names, details: bool, sparklines: bool = True) -> Section:
+    """Return a table of the trends. A long one keeps only the main metric and what changed, unless `details`."""
     changes: dict[object, list[Change]] = {}
     for change in history["changes"]:
         changes.setdefault(series_key(change), []).append(change)
     trends = history["trends"]
-    if len(trends) > _MOST_TRENDS and not details:
+    if len(trends) > _MAX_TRENDS and not details:
         main = COMMANDS[history["command"]].main_metric
         trends = [trend for trend in trends if trend["metric"] == main or series_key(trend) in changes]
 
@@ -74,7 +77,7 @@ def trends_table(history: History, names: Names, details: bool, sparklines: bool
         if not (own := changes.get(series_key(trend))):
             return "none" if trend["levels"] else f"only {counted(len(trend['runs']), 'run')}"
         when = f"at {names.run(own[-1]['run'])}" if own[-1]["kind"] == "step" else "gradually"
-        return f"{size_of(own[-1], is_brief=True)} {when}" + (f", {len(own) - 1} earlier" if own[1:] else "")
+        return f"{ratio_text(own[-1], is_brief=True)} {when}" + (f", {len(own) - 1} earlier" if own[1:] else "")
 
     drifts = [NOTHING if trend["drift"] is None else f"{trend['drift']:.1%}" for trend in trends]
     columns = [
@@ -86,7 +89,7 @@ def trends_table(history: History, names: Names, details: bool, sparklines: bool
         ),
         column("metric", trends, lambda trend: METRICS[trend["metric"]].label, True),
         *([column("trend", trends, lambda trend: sparkline(trend, len(names.runs)))] if sparklines else []),
-        column("latest", trends, lambda trend: amount(trend["metric"], trend["values"][-1])),
+        column("latest", trends, lambda trend: quantity(trend["metric"], trend["values"][-1])),
         Column("drift", drifts, is_spare=True),
         column("last change", trends, last_change, True),
     ]
@@ -96,21 +99,22 @@ def trends_table(history: History, names: Names, details: bool, sparklines: bool
 
 
 def environment(history: History, names: Names, details: bool) -> Section:
-    """The changes of environment. Without `details`, only the latest few that the answer has not named."""
-    restless = set() if details else restless_facts(history)
-    steps = (change for change in history["changes"] if change["kind"] == "step")
-    told = {(fact["run"], fact["name"]) for change in steps for fact in change["environment"]}
+    """Return the changes of environment: without `details`, only the latest few that the answer has not named."""
+    volatile = set() if details else volatile_facts(history)
+    change_points = (change for change in history["changes"] if change["kind"] == "step")
+    told = {(fact["run"], fact["name"]) for change in change_points for fact in change["environment"]}
     by_run: dict[int, list[EnvironmentChange]] = {}
     for change in history["environment_changes"]:
-        if details or not ((change["run"], change["name"]) in told or change["name"] in restless):
+        if details or not ((change["run"], change["name"]) in told or change["name"] in volatile):
             by_run.setdefault(change["run"], []).append(change)
     lines = [f"Changed at {names.dated_run(run)}: {'; '.join(fact_changes(own))}." for run, own in by_run.items()]
     lines = _first_few(lines[::-1], details, "earlier changes of environment")
-    lines += [f"Changed at most runs: {listed(sorted(restless))}."] if restless else []
+    lines += [f"Changed at most runs: {listed(sorted(volatile))}."] if volatile else []
     return [Paragraph(line, "quiet") for line in lines]
 
 
 def warnings(history: History, names: Names, details: bool) -> Section:
+    """Return warnings about failed, outlying, unfinished and incomparable runs, and files that were left out."""
     # Damaged files come first, so that many of another experiment cannot hide them.
     left_out = sorted(history["left_out"], key=lambda one: one["reason"] != "unusable")
     files = _first_few([f"Left out: {one['message']}." for one in left_out], details, "more files that were left out")
@@ -124,8 +128,8 @@ def _cautions(history: History, names: Names) -> Iterator[str]:
             f"{names.row(one['variant'], one['case']) or case_text(one['case'])} ({one['status']})" for one in failed
         )
         yield f"Failed in the latest run, {names.run(latest)}: {listed(rows)}."
-    if odd := sorted({one["run"] for one in history["odd_runs"]} - {latest}, reverse=True):
-        yield f"Far from the usual level, but not for long enough to be a change: {listed(map(names.run, odd))}."
+    if outliers := sorted({one["run"] for one in history["odd_runs"]} - {latest}, reverse=True):
+        yield f"Far from the usual level, but not for long enough to be a change: {listed(map(names.run, outliers))}."
     if unfinished := [run["file"] for run in reversed(names.runs) if not run["finished"]]:
         yield f"Interrupted or cut short, and used as far as they go: {listed(unfinished)}."
     if cut := [trend for trend in history["trends"] if trend["incomparable_runs"]]:
@@ -134,13 +138,14 @@ def _cautions(history: History, names: Names) -> Iterator[str]:
         yield f"The trends of {metrics} leave out {runs}, which had another device, batching or amount of work."
     young = [trend for trend in history["trends"] if trend["drift"] is None]
     if young and len(young) < len(history["trends"]):
-        yield f"Not judged, with fewer than {LEAST_RUNS} runs: {len(young):,} of the {len(history['trends']):,} trends."
+        yield f"Not judged, with fewer than {MIN_RUNS} runs: {len(young):,} of the {len(history['trends']):,} trends."
 
 
 def _first_few(lines: Sequence[str], details: bool, rest: str) -> list[str]:
-    if details or len(lines) <= _MOST_LISTED + 1:
+    """Return the first few lines and a count of the rest, or all of them with `details`."""
+    if details or len(lines) <= _MAX_LISTED + 1:
         return list(lines)
-    return [*lines[:_MOST_LISTED], f"Add --details for {len(lines) - _MOST_LISTED:,} {rest}."]
+    return [*lines[:_MAX_LISTED], f"Add --details for {len(lines) - _MAX_LISTED:,} {rest}."]
 
 
 def runs_table(history: History) -> Section:

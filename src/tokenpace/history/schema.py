@@ -16,6 +16,8 @@ class RunInfo(TypedDict):
 
 
 class SeriesName(TypedDict):
+    """Identifies one metric of one row."""
+
     variant: str
     case: dict[str, Any]
     metric: str
@@ -51,7 +53,9 @@ class Change(SeriesName):
     environment: list[EnvironmentChange]
 
 
-class OddRun(SeriesName):
+class Outlier(SeriesName):
+    """A run that is far from its series' level, but not for long enough to be a change."""
+
     run: int
     label: str
     date: str
@@ -67,6 +71,8 @@ class FailedRow(TypedDict):
 
 
 class LeftOut(TypedDict):
+    """A file that is not part of the history, and why."""
+
     file: str
     reason: Literal["unusable", "other_experiment", "copy"]
     message: str
@@ -80,7 +86,7 @@ class History(TypedDict):
     margin: float
     runs: list[RunInfo]
     changes: list[Change]
-    odd_runs: list[OddRun]
+    odd_runs: list[Outlier]
     trends: list[TrendInfo]
     environment_changes: list[EnvironmentChange]
     failed_rows: list[FailedRow]

@@ -1,18 +1,19 @@
-"""What a history keeps of one run, which is little enough to hold thousands."""
+"""Reduces a run to what a history needs, its medians and its setup, so that only one run's trials are in memory."""
 
 import json
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from math import log, sqrt
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
+
+import numpy as np
 
 from tokenpace.errors import InputError
 from tokenpace.metrics.comparable import dependencies, mixes_phases
 from tokenpace.metrics.deviations import Work, work_done
 from tokenpace.metrics.failures import row_failure
-from tokenpace.metrics.table import Metric, judged, reported
+from tokenpace.metrics.table import judged, reported
 from tokenpace.metrics.values import values
 from tokenpace.naming import flag_name
 from tokenpace.policies import final
@@ -20,8 +21,8 @@ from tokenpace.records import Case, CommandName, Loaded, Run, Settings, Status, 
 from tokenpace.records.experiment import WORK_OPTIONS
 
 MEMORY = "peak_memory_bytes"
-# The beginnings of the options that only judge the figures, say where files are, or are a tune's own notes.
-_NO_BEARING = (
+# Prefixes of the options that only judge the figures, say where files are, or are a tune's own notes.
+_IGNORED_OPTIONS = (
     *("margin", "fail_if_", "slo", "max_error_rate", "quality", "max_kl"),
     *("dataset", "trace", "split", "column", "perfetto", "gguf_folder"),
     *("builds_on", "left_out", "levels", "fixed"),
@@ -35,12 +36,14 @@ class Reading:
 
     value: float  # the median, as the run's own report gives it
     trials: int
-    scatter: float | None  # the standard deviation of its trials' logarithms
+    log_std: float | None  # the standard deviation of its trials' logarithms
     kind: str | None  # Readings of two kinds, such as a GPU's memory and a process's, cannot be compared.
 
 
 @dataclass(frozen=True)
 class VariantSnapshot:
+    """One variant of one run."""
+
     model: str  # without its folder or its owner
     settings: Settings  # those in effect
     chosen: dict[str, Any]  # the hardware, and the settings that were asked for
@@ -50,22 +53,24 @@ class VariantSnapshot:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One run, without its trials."""
+
     path: Path
     date: datetime
     label: str | None
     commit: str | None
     command: CommandName
-    work: dict[str, Any]
+    work: dict[str, Any]  # the options that define the prompts and traffic, where they are not the defaults
     machine: dict[str, Any]
-    variants: dict[str, VariantSnapshot]  # those with a row that stands
+    variants: dict[str, VariantSnapshot]  # those with a row that did not fail
     failures: list[tuple[str, Case, Status]]
     finished: bool
     trials: int
-    beginning: tuple[float, float]  # when its first trial started and ended, which a copy of the file shares
+    first_trial: tuple[float, float]  # when its first trial started and ended, which a copy of the file shares
 
 
 def snapshot(run: Run, path: Path) -> Snapshot:
-    """Reduce a run to its medians and its setup. Raises InputError if it has no place in a history."""
+    """Return a run's medians and setup. Raises InputError if it has no figures or no date."""
     run = final.as_reported(run)
     experiment, environment = run.experiment, run.environment
     rows = [(name, case) for name in experiment.names for case in experiment.cases]
@@ -88,17 +93,12 @@ def snapshot(run: Run, path: Path) -> Snapshot:
         failures=failures,
         finished=run.finished,
         trials=len(trials),
-        beginning=(first.started, max(first.traces[0].ticks, default=0.0)),
+        first_trial=(first.started, max(first.traces[0].ticks, default=0.0)),
     )
 
 
-def followed(command: CommandName, case: Case) -> list[Metric]:
-    """The metrics that a history follows: those that get verdicts, and memory."""
-    return judged(command, case.generation_tokens) + [metric for metric in reported(command) if metric.name == MEMORY]
-
-
 def canonical(value: Any) -> str:
-    """Spell a setting's value so that equal values are equal texts."""
+    """Return a setting's value as text, such that equal values give equal texts."""
     return json.dumps(value, sort_keys=True)
 
 
@@ -121,7 +121,7 @@ def _variant(run: Run, variant: Variant) -> VariantSnapshot:
     options = {
         flag_name(key): "a cluster" if key == "ray" and value else value  # Its address has no bearing.
         for key, value in (run.experiment.options | asdict(run.budget)).items()
-        if key not in run.experiment.traffic and not key.startswith(_NO_BEARING)
+        if key not in run.experiment.traffic and not key.startswith(_IGNORED_OPTIONS)
     }
     readings = {
         case: found
@@ -140,6 +140,7 @@ def _variant(run: Run, variant: Variant) -> VariantSnapshot:
 
 
 def _machine_facts(environment: dict[str, Any]) -> dict[str, Any]:
+    """Return the facts about the machine whose change could explain a change of speed."""
     gpus = [gpu["name"] for gpu in environment["gpus"]]
     return {
         **{key: environment.get(key) for key in ("cpu", "cores", "driver", "os", "tokenpace")},
@@ -150,18 +151,15 @@ def _machine_facts(environment: dict[str, Any]) -> dict[str, Any]:
 
 
 def _readings(command: CommandName, trials: list[Trial], loaded: Loaded, work: Work) -> dict[str, Reading]:
+    """Return a row's reading of each metric that gets a verdict, and of peak memory."""
     case, readings = trials[0].case, {}
     phases = "overlapping phases" if (case.batch_size or 1) > 1 and mixes_phases(trials[:1]) else "separate phases"
-    for metric in followed(command, case):
+    memory = [metric for metric in reported(command) if metric.name == MEMORY]
+    for metric in judged(command, case.generation_tokens) + memory:
         if found := [value for value in values(metric.name, trials) if 0 < value < float("inf")]:
             kind = loaded.memory_kind if metric.name == MEMORY else metric.phase and phases
             if deviating := [amount for amount in dependencies(metric, case) if work.deviates_in(amount)]:
                 kind = f"{kind}, deviating in {', '.join(deviating)}"
-            readings[metric.name] = Reading(median(found), len(found), _scatter(found), kind)
+            log_std = float(np.log(found).std(ddof=1)) if len(found) > 1 else None
+            readings[metric.name] = Reading(median(found), len(found), log_std, kind)
     return readings
-
-
-def _scatter(found: list[float]) -> float | None:
-    logs = [log(value) for value in found]
-    mean = fmean(logs)
-    return sqrt(sum((one - mean) ** 2 for one in logs) / (len(logs) - 1)) if len(logs) > 1 else None

@@ -1,4 +1,7 @@
-"""Follows each variant from run to run, and notes where its environment changed."""
+"""Follows each variant from run to run, and notes where its environment changed.
+
+A track is the sequence of one variant's snapshots. It continues when the variant is renamed.
+"""
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -11,7 +14,7 @@ Track = dict[int, VariantSnapshot]  # by the numbers of the runs that have the v
 
 
 def tracks(snapshots: Sequence[Snapshot]) -> dict[str, Track]:
-    """Each variant's runs, under the name that it had last."""
+    """Return each variant's track, under the name that the variant had last."""
     found: dict[str, Track] = {}
     renamed: dict[str, str] = {}
     for number, run in reversed(list(enumerate(snapshots, start=1))):
@@ -26,13 +29,13 @@ def tracks(snapshots: Sequence[Snapshot]) -> dict[str, Track]:
 
 
 def _later_name(variant: VariantSnapshot, later: dict[str, Track], run: Snapshot) -> str | None:
-    """The name that a variant went on under. "default" becomes "dtype=float32" once there is a second dtype."""
+    """Return the name that a variant has in later runs: "default" becomes "dtype=float32" beside a second dtype."""
     earliest = {name: track[min(track)] for name, track in later.items() if name not in run.variants}
     return next((name for name, other in earliest.items() if other.settings == variant.settings), None)
 
 
 def _split(name: str, track: Track) -> dict[str, Track]:
-    """Give a track of its own to each machine or setting that takes turns with others, as in a pool of CI runners.
+    """Return one track for each machine or setting that alternates with others, as in a pool of CI runners.
 
     Their differences would otherwise pass for drift, and hide the real changes.
     """
@@ -41,28 +44,28 @@ def _split(name: str, track: Track) -> dict[str, Track]:
     alternating = [key for key, column in columns.items() if _alternates(column)]
     parts: dict[str, Track] = {}
     for number, variant in track.items():
-        words = [f"{key}={spelled(variant.chosen.get(key))}" for key in alternating]
+        words = [f"{key}={value_text(variant.chosen.get(key))}" for key in alternating]
         parts.setdefault(" ".join(words if words and name == "default" else [name, *words]), {})[number] = variant
     return parts
 
 
 def _alternates(column: list[str]) -> bool:
-    """Whether a few values keep coming back. To come back once is only to undo a change."""
+    """Return whether a few values keep coming back. To come back once is only to undo a change."""
     distinct = len(set(column))
     return len(list(groupby(column))) - distinct >= max(2, distinct - 1)
 
 
-def spelled(value: Any) -> str:
-    """A setting's value as people read it."""
+def value_text(value: Any) -> str:
+    """Return a setting's value as people read it."""
     return "unset" if value is None else value if isinstance(value, str) else canonical(value)
 
 
 def environment_changes(all_tracks: dict[str, Track]) -> list[EnvironmentChange]:
-    """Each fact that differs from its variant's run before, in the order of the runs."""
+    """Return each fact that differs from its variant's previous run, in the order of the runs."""
     found: dict[tuple[int, str, str, str], EnvironmentChange] = {}
     for variant, track in all_tracks.items():
         for (_, old), (run, new) in pairwise(track.items()):
-            for name in old.facts | new.facts if old.facts != new.facts else ():
+            for name in old.facts | new.facts:
                 before, after = old.facts.get(name), new.facts.get(name)
                 # A file that lacks an option is older than the option.
                 is_new_option = name.startswith("--") and not (name in old.facts and name in new.facts)

@@ -10,7 +10,7 @@ from importlib.resources import files
 from textwrap import wrap
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from tokenpace.report.document import Table, printable
 from tokenpace.report.html.columns import breakable, styled_columns
@@ -40,7 +40,7 @@ class DrawnChart:
     file_name: str  # without a suffix
 
 
-def render_page(template: str, title: str, **context: Any) -> str:
+def render_page(template: str | Template, title: str, **context: Any) -> str:
     """Fill a template that extends `frame.html`. The page may run its own script and load nothing."""
     script = "".join(files(__package__).joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
     script_hash = b64encode(sha256(script.encode()).digest()).decode()
