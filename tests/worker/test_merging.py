@@ -1,4 +1,4 @@
-"""Dealing a job out, merging what comes back, and measuring another host's clock."""
+"""Sharding a job, merging what comes back, and measuring another host's clock."""
 
 import time
 from itertools import cycle
@@ -6,17 +6,17 @@ from itertools import cycle
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenpace.records import Deal, Trace
+from tokenpace.records import Shard, Trace
 from tokenpace.worker.clients import Clock, measure_clock
 from tokenpace.worker.merging import TraceMerge
 
 
 @given(st.integers(1, 6), st.integers(0, 40), st.none() | st.integers(1, 9))
-def test_each_request_is_dealt_once_and_in_step_with_its_user(clients, count, users):
-    hands = [list(Deal(client, clients).requests(count, users)) for client in range(clients)]
-    assert sorted(number for hand in hands for number in hand) == list(range(count))
-    for client, hand in enumerate(hands):
-        assert hand == sorted(hand) and all(number % (users or clients) % clients == client for number in hand)
+def test_each_request_is_in_one_shard_and_in_step_with_its_user(clients, count, users):
+    shards = [list(Shard(client, clients).requests(count, users)) for client in range(clients)]
+    assert sorted(number for shard in shards for number in shard) == list(range(count))
+    for client, shard in enumerate(shards):
+        assert shard == sorted(shard) and all(number % (users or clients) % clients == client for number in shard)
 
 
 @given(st.lists(st.integers(0, 2), max_size=60), st.randoms(use_true_random=False))

@@ -55,7 +55,7 @@ class Outlet:
     has_room: Callable[[], bool]  # whether saving would not have to wait for the parent
     report: Callable[[Tally], None]
     ending: Callable[[], Ending | None]  # whether the parent has asked for the job to end early
-    ready: Callable[[], None]  # says that this worker is waiting for the others to which its job was dealt
+    ready: Callable[[], None]  # says that this worker is waiting for the others that have a shard of its job
     released: Callable[[], float | None]  # once they all are, the reading of `perf_counter` at which to go on
     server_metrics: Series | None = None  # The engine sets it, with `perf_counter`'s times.
 

@@ -17,7 +17,7 @@ from tokenpace.http.answers import Answer, StreamError, read_in_slices
 from tokenpace.http.capture import Capture, CaptureQueue
 from tokenpace.http.client import Client, Hold
 from tokenpace.http.pacing import TIMER_STEP, Lag, StartThrottle, until
-from tokenpace.records import Conversation, Deal, Job, Readings, Request
+from tokenpace.records import Conversation, Job, Readings, Request, Shard
 from tokenpace.records.spool import Spool
 
 Work = Callable[[], Coroutine[None, None, None]]
@@ -70,9 +70,9 @@ class Driver:
         self._watch_period = watch_period
         self._client, self._url, self._job, self._body, self._describe = client, url, job, body, describe
         self._concurrency = min(job.case.concurrency or job.case.batch_size or 1, len(job.requests))
-        deal = job.deal or Deal()
-        self._users = deal.users(self._concurrency)
-        numbers = partial(deal.requests, len(job.requests), self._concurrency if job.due is None else None)
+        shard = job.shard or Shard()
+        self._users = shard.users(self._concurrency)
+        numbers = partial(shard.requests, len(job.requests), self._concurrency if job.due is None else None)
         self._numbers = numbers()
         self._next_number = next(self._numbers, None)
         self._begun = self._finished_reads = 0

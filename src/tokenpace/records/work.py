@@ -107,7 +107,7 @@ class SlicePlan:
 
 
 @dataclass(frozen=True)
-class Deal:
+class Shard:
     """Which part of a load test's job one of several clients sends. By default it is the whole."""
 
     client: int = 0
@@ -115,11 +115,11 @@ class Deal:
     origin: float = 0.0  # of the trial's times, as this client's `perf_counter` reads it
 
     def users(self, count: int) -> range:
-        """This client's, of so many users."""
+        """Return the numbers of this client's users, out of `count`."""
         return range(self.client, count, self.clients)
 
     def requests(self, count: int, users: int | None) -> Iterator[int]:
-        """Yield this client's, of so many requests. They go round the users, or in an open loop round the clients."""
+        """Yield the numbers of this client's requests. They go round the users, or in an open loop the clients."""
         wave = users or self.clients
         numbers = (first + user for first in range(0, count, wave) for user in self.users(wave))
         return (number for number in numbers if number < count)
@@ -139,7 +139,7 @@ class Job:
     turns: SlicePlan | None = None
     think_time: float = 0.0  # how long a user waits after each answer
     stagger: float = 0.0  # in a closed loop, the seconds over which the users' first requests are spread
-    deal: Deal | None = None  # set if several clients share it
+    shard: Shard | None = None  # set if several clients share it
     salt_tokens: int = 0  # the most that were put before each prompt to keep it out of the server's cache
 
     def cut_to(self, max_tokens: int) -> "Job":

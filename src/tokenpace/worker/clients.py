@@ -1,4 +1,4 @@
-"""The parent's handle on a load test that has several clients: it deals each job out, and merges their trials."""
+"""The parent's handle on a load test that has several clients: it shards each job, and merges their trials."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from tokenpace.engines.outlet import Ending, Tally
 from tokenpace.errors import MeasureError
 from tokenpace.pauses import uninterrupted
-from tokenpace.records import Deal, Job, Loaded, Notice, Trial, merge_trials
+from tokenpace.records import Job, Loaded, Notice, Shard, Trial, merge_trials
 from tokenpace.worker.handle import LARGEST_PART, LEAST_LOAD_TIMEOUT, LONGEST_ABORT, Listener, Rank, Watcher, Worker
 from tokenpace.worker.merging import TraceMerge
 from tokenpace.worker.process import with_replies
@@ -73,7 +73,7 @@ class ClientGroup(Worker):
         self._clients = list(self._hosts)[: min(len(job.requests), job.case.concurrency or len(self._hosts))]
         self._tell(self._clients, "aim", self.inspect(_LEADER_ENGINE, "pickled_target", job.template_args))
         self._clocks = self._measure_clocks()
-        self._deal(job)
+        self._send_shards(job)
         self._follow(self._timeout)
         later = self._measure_clocks()
         trial = self._merged({client: self._clocks[client].error_until(later[client]) for client in self._clients})
@@ -110,16 +110,16 @@ class ClientGroup(Worker):
         by_host = {host: measure_clock(partial(read, client)) for host, client in one_of_each.items()}
         return {rank: by_host.get(self._hosts.get(rank) or "", Clock()) for rank in (self._leader, *self._clients)}
 
-    def _deal(self, job: Job) -> None:
+    def _send_shards(self, job: Job) -> None:
         count, origin = len(self._clients), time.perf_counter()
         self._merge = TraceMerge(count)
         self._waiting: set[Rank] = set()
         self._tallies: dict[Rank, Tally] = {}
         self._trials: dict[Rank, Trial] = {}
         self._leaders_failure: Failed | None = None
-        self._leader.ask(replace(job, requests=[], due=None, deal=Deal(0, count, origin)))
+        self._leader.ask(replace(job, requests=[], due=None, shard=Shard(0, count, origin)))
         for number, client in enumerate(self._clients):
-            client.ask(replace(job, deal=Deal(number, count, origin + self._clocks[client].offset)))
+            client.ask(replace(job, shard=Shard(number, count, origin + self._clocks[client].offset)))
         self._pending = [self._leader, *self._clients]
 
     def _end_early(self, ending: Ending) -> None:

@@ -144,7 +144,7 @@ class Host:
         self._release: float | None = None
         outlet = Outlet(save, self._has_room, report, self._ending, self._ready, self._released)
         with _reading(meters) as readings, self._sharing_cores() if job.turns else nullcontext():
-            stopwatch = Stopwatch(self._progress, job.turns, self._hand_over, job.deal.origin if job.deal else None)
+            stopwatch = Stopwatch(self._progress, job.turns, self._hand_over, job.shard.origin if job.shard else None)
             stopwatch.pause()  # If the variants take turns, none begins until all are ready.
             if isinstance(self.engine, LiveEngine) and not job.turns:
                 traces = self.engine.run_live(job, stopwatch, outlet)

@@ -71,7 +71,7 @@ class EndEarly:
 
 @dataclass(frozen=True)
 class Release:
-    """Go on with a job that was dealt out, now that all its workers are `Ready`."""
+    """Go on with a sharded job, now that all its workers are `Ready`."""
 
     moment: float  # on that worker's `perf_counter`
 
@@ -88,7 +88,7 @@ class Paused:
 
 @dataclass(frozen=True)
 class Ready:
-    """A job that was dealt out is waiting for `Release`."""
+    """A sharded job is waiting for `Release`."""
 
 
 @dataclass(frozen=True)

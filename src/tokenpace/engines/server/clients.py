@@ -31,7 +31,7 @@ def load(settings: Settings, progress: Progress) -> "ClientEngine":
 
 
 class ClientEngine:
-    """Sends what it is dealt of each job. It is told of the server by the leader, and so makes no probe."""
+    """Sends its shard of each job. It is told of the server by the leader, and so makes no probe."""
 
     count: TokenCounter | None
     target: Target

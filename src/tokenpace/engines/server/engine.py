@@ -42,7 +42,7 @@ _NEEDS_CHAT = "conversations need endpoint=chat, where the server applies its te
 
 
 class ServerEngine:
-    """Measures an OpenAI-compatible server, at a URL or launched here. It leads the clients of a dealt job."""
+    """Measures an OpenAI-compatible server, at a URL or launched here. It leads the clients of a sharded job."""
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         settings = dict(settings)
@@ -135,7 +135,7 @@ class ServerEngine:
         shortest = lexicon.bare.least + (lexicon.added_with_system or lexicon.added)
         if (job.case.min_prompt_tokens or job.case.prompt_tokens or shortest) < shortest:
             self.notices.add("longer_prompt", shortest=shortest)
-        self._sender = None if job.deal else Sender(job, self._target(), self._count, self._file_limit)
+        self._sender = None if job.shard else Sender(job, self._target(), self._count, self._file_limit)
 
     def _target(self) -> Target:
         tokens = self._lexicon.added_with_system or self._template_tokens

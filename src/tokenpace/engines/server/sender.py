@@ -19,7 +19,7 @@ from tokenpace.http.client import Client
 from tokenpace.http.dialect import Dialect
 from tokenpace.http.driver import Driver, at_once
 from tokenpace.http.traces import TokenCounter
-from tokenpace.records import Deal, Job, Readings, Trace
+from tokenpace.records import Job, Readings, Shard, Trace
 from tokenpace.redaction import Redactor
 
 _SPARE_FILES = 64
@@ -44,10 +44,10 @@ def set_process_up() -> int:
 
 
 class Sender:
-    """Sends one job, or what it was dealt of one. It is also the meter of how far the client fell behind."""
+    """Sends one job, or its shard of one. It is also the meter of how far the client fell behind."""
 
     def __init__(self, job: Job, target: Target, count: TokenCounter | None, file_limit: int) -> None:
-        if len((job.deal or Deal()).users(job.case.concurrency or 0)) + _SPARE_FILES > file_limit:
+        if len((job.shard or Shard()).users(job.case.concurrency or 0)) + _SPARE_FILES > file_limit:
             message = f"the limit on open files is {file_limit:,}, too few for this case: raise `ulimit -n`"
             raise MeasureError("error", message)
         client, dialect = target.client, target.dialect
@@ -57,7 +57,7 @@ class Sender:
         known = target.template_tokens
         self._opening = {} if known is None else {"opening_tokens": known + job.salt_tokens}
         is_greedy = "temperature" not in (*dialect.refused, *dialect.extra)
-        self._tracer = Tracer(count, target.redactor, job.ignore_eos, is_greedy, job.deal)
+        self._tracer = Tracer(count, target.redactor, job.ignore_eos, is_greedy, job.shard)
         body = partial(dialect.body, ignore_eos=job.ignore_eos)
         self.driver = Driver(client, client.url(dialect.path), job, body, describe=self._tracer.describe)
 

@@ -9,7 +9,7 @@ from tokenpace.engines.server.echoes import without_echoes
 from tokenpace.http.answers import Answer, StreamError, content_text, read_in_slices
 from tokenpace.http.capture import Capture
 from tokenpace.http.traces import TokenCounter, to_trace
-from tokenpace.records import Conversation, Deal, Prompt, Request, Trace
+from tokenpace.records import Conversation, Prompt, Request, Shard, Trace
 from tokenpace.records.trace import OUTGREW_CONTEXT, PAST_CONTEXT, begin_fingerprint, finish_fingerprint
 from tokenpace.redaction import Redactor
 
@@ -41,7 +41,7 @@ class Tracer:
     redactor: Redactor
     ignores_eos: bool
     is_greedy: bool
-    deal: Deal | None = None
+    shard: Shard | None = None
 
     def describe(self, request: Request) -> _Sent:
         prompt, tokens = request.prompt, request.prompt_tokens
@@ -67,8 +67,8 @@ class Tracer:
 
     def trace(self, capture: Capture, answer: Answer | None = None) -> Trace:
         trace = self._trace_of_request(capture, answer)
-        if self.deal:
-            trace.client, trace.number = self.deal.client, capture.number
+        if self.shard:
+            trace.client, trace.number = self.shard.client, capture.number
         return trace
 
     def _trace_of_request(self, capture: Capture, answer: Answer | None) -> Trace:
