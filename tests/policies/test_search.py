@@ -171,8 +171,7 @@ def test_a_level_too_short_to_judge_is_not_the_servers_limit():
     run = made_run([one.case for one in trials], trials, command="load", slo={"ttft": 1}, **RATES)
     assert level_of(run)["limited_by"] == "not_steady"
     assert "holds at least 5 requests" in formats.render(figures_of(run), "table")
-    released = Run(replace(run.header, format=1), trials)
-    assert level_of(released)["highest"] == 100
+    assert level_of(Run(replace(run.header, format=1), trials)) == level_of(run)
 
 
 def test_a_trace_is_not_given_up_on_for_its_opening_rows():

@@ -151,8 +151,7 @@ def judge(run: Run, variant: str, case: Case) -> Judgement | None:
         judged = (Requests.of(slo.judged(trial)) for trial in trials if worst.startswith("tpot"))
         held_back = sum(int(np.count_nonzero(one.is_held_back)) for one in judged)
         return Judgement(worst, is_sure, requests, within, held_back)
-    problem = _load_problem(trials)
-    if problem and not (problem == NOT_STEADY and run.header.format == 1):  # Its trials were never sized for that.
+    if problem := _load_problem(trials):
         is_client = problem == QUEUE_GROWING and any(map(is_out_of_cpu, trials))
         return Judgement(CLIENT if is_client else problem, False, requests, within)
     work = work_done(run, variant, case)

@@ -293,15 +293,3 @@ class Run:
 
     def has_notice(self, code: str) -> bool:
         return any(notice.code == code for notice in self.notices)
-
-    @property
-    def race_trials(self) -> list[Trial]:
-        return self.race.trials
-
-    @property
-    def final(self) -> Final | None:
-        return self.race.final
-
-    @property
-    def spent(self) -> list[Spent]:
-        return self.race.spent

@@ -38,7 +38,7 @@ class _Result:
 
     def __init__(self, standings: Standings, figures: Figures) -> None:
         self._standings, self._run, self._baseline = standings, standings.run, standings.baseline
-        finalists = self._run.final.variants if self._run.final else []
+        finalists = self._run.race.final.variants if self._run.race.final else []
         self._finalist = next((name for name in finalists[1:] if name not in standings.bars), None)
         fresh = (one for one in with_speedups(figures) if one["metric"] == standings.goal and self._finalist)
         self._fresh: Comparison | None = next(fresh, None)
@@ -57,15 +57,15 @@ class _Result:
     def tuning(self) -> Tuning:
         run, standings, best, fresh = self._run, self._standings, self._best, self._fresh
         recipe = recipes.recipe(run, best) if best else None
-        trials = Counter(trial.variant for trial in run.race_trials)
+        trials = Counter(trial.variant for trial in run.race.trials)
         candidates = [self._candidate(variant, trials[variant.name]) for variant in run.experiment.variants]
         return Tuning(
             goal=standings.goal,
             max_kl=standings.max_kl,
             max_memory_bytes=standings.max_memory,
             budget_s=run.budget.budget or 0,
-            spent_s=sum(one.seconds for one in run.spent),
-            scoring_s=sum(one.seconds for one in run.spent if one.task == "scoring"),
+            spent_s=sum(one.seconds for one in run.race.spent),
+            scoring_s=sum(one.seconds for one in run.race.spent if one.task == "scoring"),
             baseline=self._baseline,
             finalist=self._finalist,
             best=best,

@@ -40,7 +40,7 @@ def recipe(run: Run, name: str) -> Recipe:
     secrets = [key for key, value in (run.loaded[name].settings | saved).items() if is_hidden(value)]
     asked = {key: value for key, value in saved.items() if key not in secrets}
     in_effect = {key: value for key, value in run.loaded[name].settings.items() if not is_hidden(value)}
-    lengths = [trace.prompt_tokens for trial in run.race_trials if trial.variant == name for trace in trial.traces]
+    lengths = [trace.prompt_tokens for trial in run.race.trials if trial.variant == name for trace in trial.traces]
     source = Source(asked, in_effect, run.experiment.cases[0], max(lengths, default=0))
     notes = []
     if secrets:

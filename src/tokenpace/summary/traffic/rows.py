@@ -35,7 +35,7 @@ def add_traffic(row: Row, run: Run, case: Case, trials: Sequence[Trial]) -> None
     metrics["cache_hit_share"] = _bare(server["prefix_hit_share"] if hits is None and server else hits)
     metrics |= _steady_figures(trials, run.experiment.options.get("think_time", 0))
     metrics |= _goodput(trials, slo)
-    if run.header.format > 1 and 0 < len(trials) < _ENOUGH_TRIALS:  # Older files keep the intervals that they had.
+    if 0 < len(trials) < _ENOUGH_TRIALS:
         _narrow_intervals(row["metrics"], trials)
     row["partial"] = any(trial.partial for trial in trials)
     row["queue_growing"] = None if case.concurrency or not trials else is_overloaded(trials)
