@@ -106,8 +106,8 @@ def test_saved_profiles_go_side_by_side_and_can_be_compared():
     [
         ("parttimes", {"variant": "another"}, "a row that has no trial"),
         ("parttimes", {"passes": []}, "no profiled prefill"),
-        ("parttimes", {"passes": [{"batch": 0, "step": 0, "seconds": 0, "parts": {"mlp": 0}}]}, "impossible"),
-        ("parttimes", {"weights": {"mlp": {"dense_bytes": 1, "active_share": 2}}}, "impossible"),
+        ("parttimes", {"passes": [{"batch": 0, "step": 0, "seconds": 0, "parts": {"mlp": 0}}]}, "passes.0.seconds"),
+        ("parttimes", {"weights": {"mlp": {"dense_bytes": 1, "active_share": 2}}}, "weights.mlp.active_share"),
         ("operatortimes", {"operators": [{"phase": "decode", "part": "wing"}]}, "Input should be"),
     ],
 )

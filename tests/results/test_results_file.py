@@ -141,8 +141,8 @@ def test_a_file_cut_anywhere_gives_its_whole_trials():
         (lambda text: text.replace('"name":"default"', '"name":"renamed"'), "header has no variant 'default'"),
         (lambda text: text.replace('"prompt_tokens":8', '"prompt_tokens":9', 1), "header has no such case"),
         (lambda text: text + text, "second run"),
-        (lambda text: text + '{"type":"terms","prices":{"x":1}}\n', "a price is of a variant that"),
-        (lambda text: text + '{"type":"terms","fail_if_slower":-1}\n', "negative"),
+        (lambda text: text + '{"type":"terms","prices":{"x":1}}\n', "header has no variant 'x'"),
+        (lambda text: text + '{"type":"terms","fail_if_slower":-1}\n', "is damaged: fail_if_slower"),
     ],
 )
 def test_a_bad_file_is_refused(spoil, message):

@@ -8,7 +8,6 @@ from helpers import figures_of, made_run, value
 from tokenpace.records import Case, End, Loaded, TimeSlice, Trace, Trial
 from tokenpace.records.speculation import speculative_setting
 from tokenpace.report.answer import answer, ranked_table
-from tokenpace.results.checks import check_record
 
 REAL = Case(None, 13, 1)
 PLAIN = Trace(0, [1 + step / 10 for step in range(13)], 8, 13)
@@ -97,4 +96,4 @@ def test_settings_that_are_off_or_only_tune_do_not_count_as_speculation():
 @pytest.mark.parametrize("damage", [{"accepted_tokens": 13}, {"drafted_tokens": 3}, {"accepted_in_prefill": 10}])
 def test_impossible_counts_are_a_damaged_file(damage):
     with pytest.raises(ValueError, match="accepted more tokens"):
-        check_record(Trial("drafting", REAL, [replace(DRAFTING, **damage)]), run_of())
+        replace(DRAFTING, **damage).check()

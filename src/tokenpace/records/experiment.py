@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from tokenpace.records.constraints import Amount, Count
 from tokenpace.records.work import Case, Variant
 
 CommandName = Literal["run", "tokenize", "load", "profile", "tune"]
@@ -71,10 +72,10 @@ class Experiment:
 class Budget:
     """How much each case is measured. A resumed run may have another."""
 
-    num_trials: int | None  # if given, it alone decides
-    precision: float | None  # None leaves it to the stopping rule
-    max_time: float
-    rounds: int | None
-    max_level: float | None = None  # the highest that --find tries; None leaves it to the policy
-    max_search_time: float | None = None  # for each search
-    budget: float | None = None  # a tune's wall time, in seconds
+    num_trials: Count | None  # if given, it alone decides
+    precision: Amount | None  # None leaves it to the stopping rule
+    max_time: Amount
+    rounds: Count | None
+    max_level: Amount | None = None  # the highest that --find tries; None leaves it to the policy
+    max_search_time: Amount | None = None  # for each search
+    budget: Amount | None = None  # a tune's wall time, in seconds

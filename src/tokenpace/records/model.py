@@ -2,14 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from tokenpace.records.constraints import Amount, Checked, Count, PositiveCount, Range, Share
 from tokenpace.records.hidden import may_be_same
 from tokenpace.records.work import Settings
 
 SHARDED = "the model is sharded over ranks"
 # An engine that can pause a trial for another variant's slice is "fair" where that is known not to change its speed.
 Pausing = Literal["fair", "possible"]
+_Rate = Annotated[float, Range(1)]  # Ceilings divide by it.
 
 
 @dataclass(frozen=True)
@@ -19,16 +21,16 @@ class ModelShape:
     The parameter counts are of those that multiply one token, so they include only the active experts.
     """
 
-    dense_bytes: int  # the stored weights that every step reads
-    expert_bytes: int
-    active_share: float  # of the experts, for one token
-    attention_parameters: int
-    feed_forward_parameters: int
-    head_parameters: int
-    hidden: int
-    query_width: int  # of all heads together
-    kv_bytes: float  # for one token in one layer
-    windows: list[int | None]  # for each layer, how many tokens it attends to at most
+    dense_bytes: PositiveCount  # the stored weights that every step reads
+    expert_bytes: Count
+    active_share: Share  # of the experts, for one token
+    attention_parameters: Count
+    feed_forward_parameters: Count
+    head_parameters: PositiveCount
+    hidden: Count
+    query_width: Count  # of all heads together
+    kv_bytes: Amount  # for one token in one layer
+    windows: list[Count | None]  # for each layer, how many tokens it attends to at most
 
     def kv_cache_bytes(self, tokens: int) -> float:
         """The size of one sequence's cache at this length."""
@@ -79,14 +81,18 @@ class ModelOutline:
 
 
 @dataclass(frozen=True)
-class DeviceLimits:
+class DeviceLimits(Checked):
     """The highest bandwidth and matrix throughput that were measured on a device."""
 
     device: str
-    bandwidth: float  # bytes a second
-    matmul: dict[str, float]  # operations a second, by dtype
+    bandwidth: _Rate  # bytes a second
+    matmul: dict[str, _Rate]  # operations a second, by dtype
     threads: int | None = None  # on a CPU
     disturbed: bool = False  # something else was running
+
+    def check(self) -> None:
+        if "float32" not in self.matmul:
+            raise ValueError("a device has no limit for float32")
 
     def dtype_for(self, arithmetic: str | None) -> str:
         """The dtype whose throughput is the limit for this arithmetic.
@@ -124,8 +130,8 @@ class Loaded:
 
     settings: Settings
     libraries: dict[str, str] = field(default_factory=dict)
-    load_s: float | None = None
-    weights_bytes: int | None = None
+    load_s: Amount | None = None
+    weights_bytes: Count | None = None
     context_tokens: int | None = None
     memory_kind: str | None = None
     variant: str = ""

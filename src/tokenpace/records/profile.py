@@ -1,8 +1,9 @@
 """Where a model's time went. These records are apart from its trials, so that no timed figure can rest on them."""
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
+from tokenpace.records.constraints import LARGEST, Amount, Checked, Count, Range, Share
 from tokenpace.records.work import Case
 
 Phase = Literal["prefill", "decode"]
@@ -12,17 +13,22 @@ Kind = Literal["matmul", "attention", "other", "outside"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 PARTS: tuple[Part, ...] = get_args(Part)
 KINDS: tuple[Kind, ...] = get_args(Kind)
+_SHORTEST_SECONDS = 1e-9  # Shares divide by a pass's time.
 
 
 @dataclass(frozen=True)
-class Pass:
+class Pass(Checked):
     """A batch's prefill, or one step of its decoding, until its tokens reached the host."""
 
-    batch: int  # its number within the job
-    step: int  # 0 for the prefill
-    seconds: float
-    parts: dict[Part, float] | None = None  # The seconds in each. None if the pass was not profiled.
-    cache_bytes: int | None = None  # the size of the KV cache and any recurrent state after it
+    batch: Count  # its number within the job
+    step: Count  # 0 for the prefill
+    seconds: Annotated[float, Range(_SHORTEST_SECONDS)]
+    parts: dict[Part, Amount] | None = None  # The seconds in each. None if the pass was not profiled.
+    cache_bytes: Count | None = None  # the size of the KV cache and any recurrent state after it
+
+    def check(self) -> None:
+        if self.parts is not None and not _SHORTEST_SECONDS <= sum(self.parts.values()) <= LARGEST:
+            raise ValueError("a pass's parts add up to an impossible time")
 
     @property
     def phase(self) -> Phase:
@@ -33,13 +39,13 @@ class Pass:
 class Weights:
     """The stored bytes of the weights that a part multiplies by."""
 
-    dense_bytes: int
-    expert_bytes: int = 0
-    active_share: float | None = None  # of the experts, for one token; None where the config does not say
+    dense_bytes: Count
+    expert_bytes: Count = 0
+    active_share: Share | None = None  # of the experts, for one token; None where the config does not say
 
 
 @dataclass(frozen=True)
-class PartTimes:
+class PartTimes(Checked):
     """One job, timed part by part. Every other step of its decoding ran unprofiled, as a check on the rest.
 
     It had the prompts of the trial with the same round and index, and ran straight after it.
@@ -53,7 +59,11 @@ class PartTimes:
     index: int = 0
     alone: bool = False  # the other variants were unloaded
     took_turns: bool = False  # with the other variants, within the job
-    cost_s: float = 0.0  # what it took from the budget
+    cost_s: Amount = 0.0  # what it took from the budget
+
+    def check(self) -> None:
+        if not any(one.parts and one.phase == "prefill" for one in self.passes):
+            raise ValueError("a profile has no profiled prefill")
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,7 @@ class OperatorTime:
     part: Part
     kind: Kind
     name: str  # empty for time outside any operator
-    seconds: float
+    seconds: Amount
 
 
 @dataclass(frozen=True)

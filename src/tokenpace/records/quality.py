@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenpace.records.constraints import Amount, Checked, Count, PositiveCount
+
 _RESIDUAL_LENGTH = 128  # the default of transformers' quantized cache
+_MOST_NATS_A_TOKEN = 500
 
 
 def unquantized_tokens(settings: Mapping[str, Any]) -> int:
@@ -20,17 +23,21 @@ def unquantized_tokens(settings: Mapping[str, Any]) -> int:
 
 
 @dataclass(frozen=True)
-class PassageScore:
+class PassageScore(Checked):
     """Sums over the scored tokens of one passage."""
 
-    tokens: int
-    kl: float  # in nats, from the baseline's prediction to the variant's
-    agreed: int  # how often the two had the same likeliest token
+    tokens: PositiveCount
+    kl: Amount  # in nats, from the baseline's prediction to the variant's
+    agreed: Count  # how often the two had the same likeliest token
     extra_loss: float  # how many nats more surprised the variant was by the text's own tokens
+
+    def check(self) -> None:
+        if self.agreed > self.tokens or max(self.kl, abs(self.extra_loss)) > _MOST_NATS_A_TOKEN * self.tokens:
+            raise ValueError("a score is impossibly large")
 
 
 @dataclass(frozen=True)
-class Score:
+class Score(Checked):
     """A variant scored against the run's first, or why it could not be. The first has a score too, of no difference."""
 
     variant: str
@@ -39,6 +46,10 @@ class Score:
     seconds: float | None = None  # without loading
     error: str | None = None
     longest_prefill: int = 0  # in tokens
+
+    def check(self) -> None:
+        if bool(self.passages) == bool(self.error):
+            raise ValueError("a score has neither passages nor an error, or both")
 
 
 @dataclass(frozen=True)

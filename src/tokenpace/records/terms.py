@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tokenpace.records.constraints import Amount
 from tokenpace.records.experiment import Experiment
 from tokenpace.records.work import Settings
 
@@ -13,10 +14,10 @@ _PRICE = "price"
 class Terms:
     """How a run's figures are judged and priced. As a record, it takes the place of what the header says."""
 
-    fail_if_slower: float | None = None
-    fail_if_memory_grows: float | None = None
+    fail_if_slower: Amount | None = None
+    fail_if_memory_grows: Amount | None = None
     fail_if_unclear: bool = False
-    prices: dict[str, float] = field(default_factory=dict)  # by variant, for those that have one
+    prices: dict[str, Amount] = field(default_factory=dict)  # by variant, for those that have one
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Terms":

@@ -4,7 +4,10 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
+from itertools import pairwise
 from typing import Literal
+
+from tokenpace.records.constraints import Checked, Count
 
 MARK_WIDTH = 4
 # The causes of failure of a conversation's later turn, and of a trace's row, that the server found too long.
@@ -17,7 +20,7 @@ Delivery = Literal["buffered", "hidden"]
 
 
 @dataclass(slots=True)
-class Trace:
+class Trace(Checked):
     """One request as it happened.
 
     A tick is a moment at which output arrived. Times are seconds from any origin that the trial's traces share.
@@ -25,34 +28,41 @@ class Trace:
 
     sent: float
     ticks: Sequence[float]
-    prompt_tokens: int
-    generated_tokens: int
+    prompt_tokens: Count
+    generated_tokens: Count
     end: Literal["length", "eos", "failed", "unfinished"] = "length"  # the last only in a trial that was cut short
     tick_tokens: Sequence[int] | None = None  # None: one token a tick
     fingerprint: str | None = None
-    wasted_slots: int | None = None  # padding, and steps spent finished in a running batch
-    prompt_bytes: int | None = None
+    wasted_slots: Count | None = None  # padding, and steps spent finished in a running batch
+    prompt_bytes: Count | None = None
     due: float | None = None  # in an open loop, when the request should have started
     error: str | None = None  # "cause: detail"
-    asked_tokens: int | None = None  # set if a server was asked for an exact length
-    least_prompt_tokens: int | None = None  # the prompt's length by the client's own count
-    cached_tokens: int | None = None  # None where the server does not tell
+    asked_tokens: Count | None = None  # set if a server was asked for an exact length
+    least_prompt_tokens: Count | None = None  # the prompt's length by the client's own count
+    cached_tokens: Count | None = None  # None where the server does not tell
     estimated: bool | None = None  # true if the counts are not the server's own
     ignored_eos_at: int | None = None  # how many tokens came before the first EOS, if generation went on past it
     known_tokens: int | None = None  # how many the fingerprint covers, if the engine hides ids or forbids EOS
     delivery: Delivery | None = None  # None: the ticks show when the tokens were generated
-    shared_tokens: int | None = None  # what a perfect prefix cache would hit, where sharing was asked for
-    conversation: int | None = None  # its number within the trial
-    turn: int | None = None  # within that conversation, from 1
-    drafted_tokens: int | None = None  # by speculative decoding. None without it, or where the engine does not tell
-    accepted_tokens: int | None = None  # of those, the ones that saved a step
-    accepted_in_prefill: int | None = None  # of those again, the ones in the first step, if the engine drafts in it
-    client: int | None = None  # which of several sent it, from 0
-    number: int | None = None  # with several clients, its place in the job, or that of its conversation
+    shared_tokens: Count | None = None  # what a perfect prefix cache would hit, where sharing was asked for
+    conversation: Count | None = None  # its number within the trial
+    turn: Count | None = None  # within that conversation, from 1
+    drafted_tokens: Count | None = None  # by speculative decoding. None without it, or where the engine does not tell
+    accepted_tokens: Count | None = None  # of those, the ones that saved a step
+    accepted_in_prefill: Count | None = None  # of those again, the ones in the first step, if the engine drafts in it
+    client: Count | None = None  # which of several sent it, from 0
+    number: Count | None = None  # with several clients, its place in the job, or that of its conversation
 
     def __post_init__(self) -> None:
         self.ticks = array("d", self.ticks)  # An array takes a quarter of a list's memory.
         self.tick_tokens = self.tick_tokens and array("I", self.tick_tokens)
+
+    def check(self) -> None:
+        if any(before > after for before, after in pairwise((self.start, *self.ticks))):
+            raise ValueError("a request's times are out of order")
+        most_accepted = min(self.drafted_tokens or 0, max(0, self.generated_tokens - 1))
+        if not (self.accepted_in_prefill or 0) <= (self.accepted_tokens or 0) <= most_accepted:
+            raise ValueError("a request accepted more tokens than it drafted or generated")
 
     def since(self, origin: float) -> "Trace":
         """Return this trace with times from `origin`, to a tenth of a microsecond."""

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tokenpace.records.constraints import Amount, Checked
 from tokenpace.records.trace import Trace
 from tokenpace.records.work import Case
 
 # What meters read during a trial, by names that end in their unit.
-Readings = dict[str, float]
+Readings = dict[str, Amount]
 # Readings over time: "time_s", on the clock of the trial's traces, and a list as long for each thing that was read.
 Series = dict[str, list[float | None]]
 
@@ -20,13 +21,13 @@ _ADDED_UP = frozenset({"peak_memory_bytes", "worker_cpu_s", "backoff_s"})
 class TimeSlice:
     """A stretch of a sliced trial between two pauses."""
 
-    end: float  # on the clock of the trial's traces, which leaves the pauses out
-    lost_s: float  # how long its threads waited for cores that other programs had
+    end: Amount  # on the clock of the trial's traces, which leaves the pauses out
+    lost_s: Amount  # how long its threads waited for cores that other programs had
     by_timer: bool | None = None  # It ended after a set time, and not at a set point of the work.
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(Checked):
     """One timed job. Trials with the same case, round and index had the same prompts.
 
     A worker fills in what it saw, and the executor adds the variant's name and the trial's place in the run.
@@ -39,7 +40,7 @@ class Trial:
     index: int = 0
     alone: bool = False  # the other variants were unloaded, so their trials are not its neighbours in time
     started: float = 0.0  # Unix time
-    cost_s: float = 0.0  # what it took from the budget, with setting up and reading the answers
+    cost_s: Amount = 0.0  # what it took from the budget, with setting up and reading the answers
     readings: Readings = field(default_factory=dict)
     part_readings: list[Readings] | None = None  # each process's, if it was merged from several
     # Set if the variants took turns within the trial. Such a sliced trial gives speedups, and never a row's figures.
@@ -51,6 +52,10 @@ class Trial:
     server_metrics: Series | None = None  # what the server's Prometheus page said
     # Metrics that were already worked out, since a policy asks for them again after every trial. It is not saved.
     cache: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def check(self) -> None:
+        if len({len(values) for values in (self.server_metrics or {}).values()}) > 1:
+            raise ValueError("the server's metrics are not all as long")
 
     @property
     def compile_s(self) -> float:

@@ -1,11 +1,13 @@
 """The records that only `tokenpace tune` saves, and the race that they add up to."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from tokenpace.records.constraints import Range
 from tokenpace.records.trial import Trial
 
 Task = Literal["setup", "screening", "scoring", "heat", "final"]
+_Seconds = Annotated[float, Range(0, 1e9)]
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,7 @@ class Spent:
 
     task: Task
     variants: list[str]
-    seconds: float
+    seconds: _Seconds
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Final:
     """The race is over, and the trials that follow are fresh. Only they give rows and speedups."""
 
     variants: list[str]  # the baseline, and then its challenger if it has one
-    seconds: float  # for their trials, as --max-time is in a comparison
+    seconds: _Seconds  # for their trials, as --max-time is in a comparison
 
 
 @dataclass

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from tokenpace.records.constraints import Amount, Count
+
 Settings = dict[str, Any]
 
 
@@ -27,15 +29,15 @@ Prompt = list[int] | str | Conversation
 class Case:
     """One size of work. `prompt_tokens` is None for real prompts, and both lengths are None for a trace."""
 
-    prompt_tokens: int | None
-    generation_tokens: int | None = None
-    batch_size: int | None = None
-    concurrency: int | None = None
-    rate: float | None = None
-    speed: float | None = None  # how many times faster than it was recorded a trace is replayed
+    prompt_tokens: Count | None
+    generation_tokens: Count | None = None
+    batch_size: Count | None = None
+    concurrency: Count | None = None
+    rate: Amount | None = None
+    speed: Amount | None = None  # how many times faster than it was recorded a trace is replayed
     # Where these are set, lengths are drawn from a range, whose top is `prompt_tokens` or `generation_tokens`.
-    min_prompt_tokens: int | None = None
-    min_generation_tokens: int | None = None
+    min_prompt_tokens: Count | None = None
+    min_generation_tokens: Count | None = None
 
     @property
     def level_kind(self) -> str:

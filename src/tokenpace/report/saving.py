@@ -4,16 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokenpace.errors import InputError
-from tokenpace.results import inputs
 from tokenpace.results.replacing import replacing
 
 
 def write(text: str, target: Path, sources: Iterable[Path]) -> None:
     """Write a report whole, unless that would replace a results file or what the runs in `sources` read."""
     target = target.expanduser()
-    inputs.check_replaceable(target, (path for source in sources for path in inputs.of_results_file(source)))
     try:
-        with replacing(target) as file:
+        with replacing(target, sources) as file:
             file.write(text.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from None

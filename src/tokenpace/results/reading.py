@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from tokenpace.errors import InputError
 from tokenpace.records import FORMAT, Header, Notice, Record, Run
-from tokenpace.results.checks import check_header, check_record
+from tokenpace.results.checks import check_record
+from tokenpace.results.header import check_header
 from tokenpace.results.migration import FIRST_WITH_DIGESTS, Redaction, migrated
 from tokenpace.results.places import REPORT_SUFFIXES, beside
 
@@ -79,14 +80,22 @@ def read_records(file: BinaryIO, path: Path) -> tuple[Run, int]:
             if not line.endswith(b"\n"):
                 run.add(Notice("torn_line", {"path": str(path)}))
                 break
-            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-            raise InputError(f"{path}, line {number}, is damaged: {cause}") from None
+            raise InputError(f"{path}, line {number}, is damaged: {_cause(error)}") from None
         if isinstance(record, Header):
             raise InputError(f"{path}, line {number}, starts a second run: keep each run in its own file")
         if record:
             run.add(record)
         whole += len(line)
     return run, whole
+
+
+def _cause(error: Exception) -> str:
+    """Return what is wrong with a line, after the path of the field if that is known, as in "traces.0.turn"."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    field, message = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    return f"{field}: {message}" if field else message
 
 
 def read_run(path: Path) -> Run:

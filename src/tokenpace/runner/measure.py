@@ -22,7 +22,7 @@ from tokenpace.prompts.trace_files import read_trace
 from tokenpace.records import Case, End, Notice, Run, Variant
 from tokenpace.records.hidden import WITH_DIGEST
 from tokenpace.redaction import Redactor
-from tokenpace.results.inputs import named_in
+from tokenpace.results.replacing import named_in
 from tokenpace.results.writing import SaveError
 from tokenpace.runner import scoring
 from tokenpace.runner.backend import Backend, LocalBackend, Work

@@ -6,10 +6,10 @@ from pathlib import Path
 from tokenpace.errors import InputError
 from tokenpace.plan.options import Plan
 from tokenpace.records import Header
-from tokenpace.results.inputs import check_replaceable
 from tokenpace.results.matching import latest_like
 from tokenpace.results.places import DEFAULT_FOLDER, REPORT_SUFFIXES, beside
 from tokenpace.results.reading import is_results_file
+from tokenpace.results.replacing import check_replaceable
 from tokenpace.results.writing import ResultsFile
 
 

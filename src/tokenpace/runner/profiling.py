@@ -16,7 +16,6 @@ from tokenpace.policies.actions import TrialAction
 from tokenpace.policies.profiling import Profiling
 from tokenpace.records import Case, Experiment, Job, Notice, Trial, notice
 from tokenpace.records.profile import OperatorTimes, PartTimes
-from tokenpace.results import inputs
 from tokenpace.results.replacing import replacing
 from tokenpace.runner.executor import Executor
 from tokenpace.worker.handle import Worker
@@ -129,8 +128,7 @@ def _trace(executor: Executor, worker: Worker, action: TrialAction) -> None:
 
 
 def _move(source: str, target: Path, results: Path) -> None:
-    inputs.check_replaceable(target, inputs.of_results_file(results))
-    with Path(source).open("rb") as trace, replacing(target) as file:
+    with Path(source).open("rb") as trace, replacing(target, [results]) as file:
         shutil.copyfileobj(trace, file)
 
 
