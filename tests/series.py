@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.signal import lfilter
 
-from tokenpace.history.change_points import Series, fit_trends
+from tokenpace.trends.change_points import Series, fit_trends
 
 
 def normal(rng, runs):

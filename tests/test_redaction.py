@@ -18,8 +18,8 @@ from scripted_server import Server
 
 import tokenpace
 from tokenpace import InputError
-from tokenpace.history.analysis import read_history
 from tokenpace.redaction import Redactor, digest, find
+from tokenpace.trends.analysis import read_history
 
 FORMATS = ("table", "markdown", "csv", "json", "html")
 KEY, OTHER_KEY = "Zq8vT3xLm0Rk7YwB2nHc", "Pd4sW9jXe1Gu6KaV5fNb"

@@ -2,21 +2,39 @@
 
 An `output` such as "run.html" names a report, and the results file then goes beside it.
 
-The runner and the HTML report are imported where they are used, since each is slow to import and often not needed.
+The runner, `fit`, `history` and the HTML report are imported where they are used, since they are slow to import.
 """
 
+import json
+import os
+from abc import ABC, abstractmethod
+from contextlib import closing
 from copy import deepcopy
-from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, cast
 
-from tokenpace.errors import InputError
+from tokenpace.errors import InputError, suggestion
+from tokenpace.keywords import (
+    CompareKeywords,
+    FitKeywords,
+    Fraction,
+    LoadKeywords,
+    ProfileKeywords,
+    RunKeywords,
+    StrPath,
+    TokenizeKeywords,
+    TuneKeywords,
+)
 from tokenpace.plan.build import check_gate, validate
-from tokenpace.plan.options import CompareOptions, LoadPlan, Plan, RunPlan, TokenizePlan
+from tokenpace.plan.options import CompareOptions, FitOptions, Gate, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan
 from tokenpace.records import Run
-from tokenpace.report import flat, formats, saving
+from tokenpace.report import flat, formats, markdown, saving, terminal
+from tokenpace.report.advice import fit_layout
+from tokenpace.report.document import Section
+from tokenpace.report.layout import layout
+from tokenpace.report.progress import StderrDisplay, is_interactive
 from tokenpace.report.warnings import with_warnings
 from tokenpace.results.places import REPORT_SUFFIXES
 from tokenpace.results.reading import read_run
@@ -24,13 +42,45 @@ from tokenpace.runner.display import Display
 from tokenpace.summary import across
 from tokenpace.summary.capacity import unmeasured_rows
 from tokenpace.summary.quality import lacks_a_score
-from tokenpace.summary.schema import Analysis, Row, Warning
+from tokenpace.summary.schema import Analysis, Figures, Row, Warning
 from tokenpace.summary.single import summarize
 
-StrPath = str | PathLike[str]
+if TYPE_CHECKING:
+    from tokenpace.trends import schema as history_schema
+
+F = TypeVar("F")
 
 
-class Summary:
+class Result(ABC, Generic[F]):
+    """The answer of a command, which prints as its report and shows as a table in a notebook."""
+
+    _figures: F
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return a copy of all that `--json` prints."""
+        return cast(dict[str, Any], deepcopy(self._figures))
+
+    @abstractmethod
+    def render(self, format: str = "table", *, details: bool = False) -> str:
+        """Return the report as text."""
+
+    @abstractmethod
+    def _sections(self, details: bool) -> list[Section]:
+        """Return the report's paragraphs and tables."""
+
+    def __repr__(self) -> str:
+        return self.render()
+
+    def _repr_markdown_(self) -> str:
+        return self.render("markdown")
+
+    def _repr_html_(self) -> str:
+        from tokenpace.report.html import frame
+
+        return frame.render_fragment(self._sections(details=False), [])
+
+
+class Summary(Result[Figures]):
     """The figures of a run. Its parts are the plain lists and dicts of the summary's JSON."""
 
     def __init__(self, analysis: Analysis, path: Path | None = None, runs: dict[str, Run] | None = None) -> None:
@@ -45,7 +95,7 @@ class Summary:
 
     @property
     def exit_code(self) -> int:
-        """As the command would exit: 3 if a gate failed, 4 if it is undecided, 1 if something is unmeasured, or 0."""
+        """The command's exit code: 3 if a gate failed, 4 if it is undecided, 1 if something is unmeasured, or 0."""
         if "gate" in self._figures and not self._figures["gate"]["passed"]:
             return 4 if self._figures["gate"]["outcome"] == "undecided" else 3
         if "tuning" in self._figures and not self._figures["tuning"]["best"]:
@@ -53,20 +103,19 @@ class Summary:
         is_partial = any(warning["code"] == "incomplete" for warning in self.warnings)
         return int(is_partial or bool(unmeasured_rows(self._figures)) or lacks_a_score(self._figures))
 
-    def to_dict(self) -> dict[str, Any]:
-        """All that `--json` prints."""
-        return cast(dict[str, Any], deepcopy(self._figures))
-
     def flat_rows(self) -> list[dict[str, Any]]:
-        """Rows of scalars, as `pandas.DataFrame` takes them."""
+        """Return rows of scalars, as `pandas.DataFrame` takes them."""
         return flat.flat_rows(self._figures)
 
     def render(self, format: str = "table", *, details: bool = False) -> str:
-        """The report in one of the formats of `tokenpace report`.
+        """Return the report in one of the formats of `tokenpace report`.
 
         A table or Markdown has the answer and one table, and every table with `details`. The others always have all.
         """
         return self._page() if format == "html" else formats.render(self._figures, format, details)
+
+    def _sections(self, details: bool) -> list[Section]:
+        return layout(self._figures, details)
 
     def _page(self) -> str:
         from tokenpace.plan.repeating import repeat_commands
@@ -79,45 +128,87 @@ class Summary:
         )
         return page.render(self._figures, self._runs, list(dict.fromkeys(commands)))
 
-    def __repr__(self) -> str:
-        return self.render()
-
-    def _repr_markdown_(self) -> str:
-        return self.render("markdown")
-
     def _repr_html_(self) -> str:
         from tokenpace.report.html import page
 
         return page.fragment(self._figures)
 
 
-def run(model: StrPath | object = None, **options: Any) -> Summary:
-    """Measure a model in a local engine, and save a results file. It may be given by name, or as an object."""
-    return _measure_and_report(RunPlan, {"model": model, **options})
+class Fit(Result[dict[str, Any]]):
+    """A model's expected memory and speed ceiling. `fits` is None if the size of its cache is unknown."""
+
+    def __init__(self, figures: dict[str, Any]) -> None:
+        self._figures = figures
+        self.fits: bool | None = figures["fits"]
+
+    def render(self, format: str = "table", *, details: bool = False) -> str:
+        """Return the report as a table, Markdown or JSON. It has no further details."""
+        if format not in (known := ("table", "markdown", "json")):
+            raise InputError(f"a fit has no format {format!r}. {suggestion(format, known)}")
+        if format == "json":
+            return json.dumps(self._figures, indent=2) + "\n"
+        sections = self._sections(details)
+        return markdown.render(sections) if format == "markdown" else terminal.render(sections)
+
+    def _sections(self, details: bool) -> list[Section]:
+        return fit_layout(self._figures)
 
 
-def profile(model: StrPath | object = None, **options: Any) -> Summary:
+class History(Result["history_schema.History"]):
+    """Saved runs in date order, and the changes among them. Its parts are the plain lists and dicts of its JSON."""
+
+    def __init__(self, figures: "history_schema.History") -> None:
+        self._figures = figures
+        self.runs = figures["runs"]
+        self.changes = figures["changes"]
+        self.trends = figures["trends"]
+
+    def render(self, format: str = "table", *, details: bool = False) -> str:
+        """Return the report as a table, Markdown, JSON or HTML."""
+        from tokenpace.trends.formats import render
+
+        return render(self._figures, format, details)
+
+    def _sections(self, details: bool) -> list[Section]:
+        from tokenpace.trends.layout import layout
+
+        return layout(self._figures, details)
+
+
+def run(model: StrPath | object = None, *, progress: bool | None = None, **options: Unpack[RunKeywords]) -> Summary:
+    """Measure a model in a local engine, and save a results file. It may be given by name, or as an object.
+
+    `progress` shows each stage on stderr. By default it is on in a terminal or a notebook.
+    """
+    return _measure_and_report(RunPlan, {"model": model, **options}, progress)
+
+
+def profile(
+    model: StrPath | object = None, *, progress: bool | None = None, **options: Unpack[ProfileKeywords]
+) -> Summary:
     """Split a model's time by its parts, and save a results file."""
-    return _measure_and_report(ProfilePlan, {"model": model, **options})
+    return _measure_and_report(ProfilePlan, {"model": model, **options}, progress)
 
 
-def tune(model: StrPath | None = None, **options: Any) -> Summary:
+def tune(model: StrPath | None = None, *, progress: bool | None = None, **options: Unpack[TuneKeywords]) -> Summary:
     """Find the fastest way to run a model within limits on quality and memory, and save a results file."""
-    return _measure_and_report(TunePlan, {"model": model, **options})
+    return _measure_and_report(TunePlan, {"model": model, **options}, progress)
 
 
-def tokenize(model: StrPath | None = None, **options: Any) -> Summary:
+def tokenize(
+    model: StrPath | None = None, *, progress: bool | None = None, **options: Unpack[TokenizeKeywords]
+) -> Summary:
     """Measure a model's tokenizer, and save a results file."""
-    return _measure_and_report(TokenizePlan, {"model": model, **options})
+    return _measure_and_report(TokenizePlan, {"model": model, **options}, progress)
 
 
-def load(url: str | None = None, **options: Any) -> Summary:
+def load(url: str | None = None, *, progress: bool | None = None, **options: Unpack[LoadKeywords]) -> Summary:
     """Measure an OpenAI-compatible server, and save a results file."""
-    return _measure_and_report(LoadPlan, {"url": url, **options})
+    return _measure_and_report(LoadPlan, {"url": url, **options}, progress)
 
 
 def read(path: StrPath, *more: StrPath, baseline: str | None = None) -> Summary:
-    """The summary of a results file, or of several side by side. `baseline` names the variant to compare with."""
+    """Return the summary of a results file, or of several side by side. `baseline` names the variant to compare to."""
     if more:
         runs = _labelled(path, *more)
         return Summary(across.overlay(runs, validate(CompareOptions, {}).model_dump(), baseline), runs=runs)
@@ -125,12 +216,27 @@ def read(path: StrPath, *more: StrPath, baseline: str | None = None) -> Summary:
     return _summary_of(read_run(file), file, baseline)
 
 
-def compare(old: StrPath, new: StrPath, **options: Any) -> Summary:
+def compare(old: StrPath, new: StrPath, **options: Unpack[CompareKeywords]) -> Summary:
     """Judge the results file `new` against `old`."""
-    given = validate(CompareOptions, options)
+    given = validate(CompareOptions, dict(options))
     check_gate(given)
     runs = _labelled(old, new)
     return Summary(across.compare(runs, given.model_dump()), runs=runs)
+
+
+def history(path: StrPath, *more: StrPath, margin: Fraction | None = None) -> History:
+    """Find the runs at which speed or memory changed by over `margin`, among results files or folders of them."""
+    from tokenpace.trends.analysis import read_history
+
+    return History(read_history([Path(one) for one in (path, *more)], validate(Gate, {"margin": margin}).margin))
+
+
+def fit(model: StrPath, **options: Unpack[FitKeywords]) -> Fit:
+    """Work out from a model's config whether it will fit in memory, and its speed ceiling. No weights are read."""
+    from tokenpace.advice import fit as fitting
+
+    name = os.path.expanduser(model)  # noqa: PTH111 (Path would drop "./")
+    return Fit(fitting.fit(name, validate(FitOptions, dict(options))))
 
 
 # The rest is for the command line, and is not part of the public interface.
@@ -156,8 +262,11 @@ def measure(kind: type[Plan], options: dict[str, Any], display: Display | None =
     return summary
 
 
-def _measure_and_report(kind: type[Plan], options: dict[str, Any]) -> Summary:
-    summary = measure(kind, options)
+def _measure_and_report(kind: type[Plan], options: dict[str, Any], progress: bool | None) -> Summary:
+    """Measure, and write the report that `output` asks for."""
+    is_shown = is_interactive() if progress is None else progress
+    with closing(StderrDisplay() if is_shown else Display()) as display:
+        summary = measure(kind, options, display)
     if summary._report and summary.path:
         try:
             saving.write(

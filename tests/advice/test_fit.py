@@ -11,6 +11,7 @@ import pytest
 import transformers
 from helpers import SMOL, cli
 
+import tokenpace
 from tokenpace import InputError
 from tokenpace.advice import fit
 from tokenpace.hardware import limits
@@ -35,6 +36,17 @@ def fitted(monkeypatch):
         return fit.fit("model", validate(FitOptions, {"dtype": "bfloat16", "device": "cpu"} | options))
 
     return answer
+
+
+def test_the_api_gives_the_answer_and_its_report(fitted, tmp_path):
+    answer = fitted("llama", memory="1GiB", generation_tokens=8)
+    result = tokenpace.fit(tmp_path / "model", dtype="bf16", device="cpu", memory="1GiB", max_new_tokens=8)
+    assert result.fits is False
+    assert result.to_dict() == json.loads(result.render("json")) == answer | {"model": str(tmp_path / "model")}
+    assert repr(result) == result.render() and "| weights |" in result.render("markdown")
+    assert "<table" in result._repr_html_()
+    with pytest.raises(InputError, match="csv"):
+        result.render("csv")
 
 
 def test_fit_downloads_no_weights(tmp_path, monkeypatch):

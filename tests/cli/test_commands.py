@@ -18,7 +18,9 @@ SCRIPTED = ["run", "--engine", "scripted", "-p", "8", "-g", "4", "-n", "3"]
 
 def test_the_public_names():
     assert {name for name in dir(tokenpace) if callable(getattr(tokenpace, name))} == {
-        *("InputError", "Summary", "compare", "load", "profile", "read", "run", "tokenize", "tune")
+        *("compare", "fit", "history", "load", "profile", "read", "run", "tokenize", "tune"),
+        *("Fit", "History", "InputError", "Summary"),
+        *(f"{name}Keywords" for name in ("Compare", "Fit", "Load", "Profile", "Run", "Tokenize", "Tune")),
     }
 
 

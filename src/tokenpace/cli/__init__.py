@@ -16,7 +16,7 @@ def main() -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        from tokenpace.cli.streams import discard, say
+        from tokenpace.report.streams import discard, say
 
         discard(sys.stdout)
         say(f"error: cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}")

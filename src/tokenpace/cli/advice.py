@@ -1,16 +1,15 @@
 """The commands that give advice before anything is measured."""
 
 from contextlib import closing
-from os.path import expanduser
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 from tokenpace.cli.flags import Json, with_flags
-from tokenpace.cli.output import plain_errors, show_answer
-from tokenpace.cli.progress import StderrDisplay
+from tokenpace.cli.output import plain_errors, show, show_answer
 from tokenpace.errors import InputError
 from tokenpace.plan.options import FitOptions
+from tokenpace.report.progress import StderrDisplay
 
 
 @with_flags(FitOptions)
@@ -28,13 +27,10 @@ def fit(
     Example:
       tokenpace fit MODEL -p 4k -g 512 -b 8 --dtype bfloat16 --memory 24GiB
     """
-    from tokenpace.advice import fit as fitting
-    from tokenpace.plan.build import validate
-    from tokenpace.report.advice import fit_layout
+    from tokenpace import api
 
     with plain_errors():
-        answer = fitting.fit(expanduser(model), validate(FitOptions, options))  # noqa: PTH111 (Path would drop "./")
-        show_answer(answer, fit_layout, as_json)
+        show(api.fit(model, **options), "json" if as_json else "table")
 
 
 def doctor(
@@ -63,7 +59,7 @@ def doctor(
     from tokenpace.advice.doctor import examine
     from tokenpace.report.advice import doctor_layout
 
-    with plain_errors(), closing(StderrDisplay(verbose=False)) as display:
+    with plain_errors(), closing(StderrDisplay()) as display:
         if engine or device:
             raise InputError("--engine and --device go with --verify; without it, doctor shows them all")
         answer = examine(display.stage)
@@ -75,7 +71,7 @@ def _verify(engine: str, device: str, as_json: bool) -> NoReturn:
     from tokenpace.verify import report, runs
 
     with plain_errors():
-        with closing(StderrDisplay(verbose=False)) as display:
+        with closing(StderrDisplay()) as display:
             answer = runs.verify(engine, device, display)
         show_answer(answer, report.layout, as_json)
     raise typer.Exit(int(not answer["passed"]))

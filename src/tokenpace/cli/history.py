@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 from tokenpace.cli.output import drawn, print_encoded, save_report
-from tokenpace.cli.streams import say
-from tokenpace.history import formats, layout
-from tokenpace.history.schema import History
+from tokenpace.report.streams import say
+from tokenpace.trends import formats, layout
+from tokenpace.trends.schema import History
 
 
 def show_history(history: History, format: str, target: Path | None, details: bool) -> None:

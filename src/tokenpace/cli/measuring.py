@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from tokenpace.cli.flags import Details, Json, with_flags
-from tokenpace.cli.output import plain_errors, show
-from tokenpace.cli.progress import StderrDisplay
-from tokenpace.cli.streams import say
+from tokenpace.cli.output import plain_errors, show, show_summary
 from tokenpace.errors import InputError
 from tokenpace.plan.options import DEFAULT_MODEL, LoadPlan, Plan, RunPlan, TokenizePlan
 from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan
 from tokenpace.quoting import for_shell
+from tokenpace.report.progress import StderrDisplay
+from tokenpace.report.streams import say
 from tokenpace.results.places import REPORT_SUFFIXES
 
 Model = Annotated[
@@ -61,7 +61,7 @@ def _measure(
         finally:  # The files do not depend on standard output.
             say(f"Saved {path}")
             if report := summary._report:
-                show(summary, REPORT_SUFFIXES[report.suffix.lower()], report, details, [summary.path])
+                show_summary(summary, REPORT_SUFFIXES[report.suffix.lower()], report, details, [summary.path])
     if not (details or as_json):
         say(f"For more: tokenpace report {path} --details")
     raise typer.Exit(exit_code)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from tokenpace.cli.streams import discard, say
 from tokenpace.errors import InputError
 from tokenpace.report.document import Paragraph, Section
+from tokenpace.report.streams import discard, say
 
 if TYPE_CHECKING:
-    from tokenpace.api import Summary
+    from tokenpace.api import Result, Summary
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def drawn(sections: list[Section]) -> str:
-    """Lay a report out for the terminal's width."""
+    """Return a report as text that fits the terminal's width."""
     from tokenpace.report import terminal
 
     width = get_terminal_size((terminal.WIDTH, 25)).columns
@@ -59,18 +59,20 @@ def save_report(text: str, target: Path, sources: Iterable[Path]) -> None:
     say(f"Saved {target}")
 
 
-def show(
-    summary: "Summary", format: str, target: Path | None = None, details: bool = False, sources: Iterable[Path] = ()
-) -> None:
-    """Print a summary, or save it. `sources` are the results files that it is of."""
-    from tokenpace.report.layout import gate, layout
+def show(result: "Result[Any]", format: str, details: bool = False) -> None:
+    """Print a result's report."""
+    text = drawn(result._sections(details)) if format == "table" else result.render(format, details=details)
+    print_encoded(text, "utf-8" if format == "html" else sys.stdout.encoding)
 
-    if target:
-        save_report(summary.render(format, details=details), target, sources)
-        for block in gate(summary._figures):
-            if isinstance(block, Paragraph):
-                say(block.text)  # so that a log says why the job failed
-    elif format == "table":
-        print_encoded(drawn(layout(summary._figures, details)), sys.stdout.encoding)
-    else:
-        print_encoded(summary.render(format, details=details), "utf-8" if format == "html" else sys.stdout.encoding)
+
+def show_summary(summary: "Summary", format: str, target: Path | None, details: bool, sources: Iterable[Path]) -> None:
+    """Print a summary, or save it in `target`. `sources` are its results files."""
+    from tokenpace.report.layout import gate
+
+    if not target:
+        show(summary, format, details)
+        return
+    save_report(summary.render(format, details=details), target, sources)
+    for block in gate(summary._figures):
+        if isinstance(block, Paragraph):
+            say(block.text)  # so that a log says why the job failed

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from tokenpace.cli.flags import Details, Json, with_flags
-from tokenpace.cli.output import plain_errors, show
-from tokenpace.plan.options import CompareOptions, Gate
+from tokenpace.cli.output import plain_errors, show_summary
+from tokenpace.plan.options import CompareOptions
 from tokenpace.results.places import REPORT_SUFFIXES
 
 Format = Annotated[str | None, typer.Option("--format", metavar="NAME", help="table, markdown, csv, json or html.")]
@@ -39,7 +39,7 @@ def compare(
     with plain_errors():
         summary = api.compare(old, new, **options)
         usual = "table" if sys.stdout.isatty() and not target else "markdown"
-        show(summary, _format(format, as_json, target, usual), target, details, [old, new])
+        show_summary(summary, _format(format, as_json, target, usual), target, details, [old, new])
     raise typer.Exit(summary.exit_code)
 
 
@@ -66,7 +66,9 @@ def report(
     from tokenpace import api
 
     with plain_errors():
-        show(api.read(*files, baseline=baseline), _format(format, as_json, target, "table"), target, details, files)
+        show_summary(
+            api.read(*files, baseline=baseline), _format(format, as_json, target, "table"), target, details, files
+        )
 
 
 def history(
@@ -85,13 +87,12 @@ def history(
       tokenpace history tokenpace-results/
       tokenpace history nightly/ -o history.html
     """
+    from tokenpace import api
     from tokenpace.cli.history import show_history
-    from tokenpace.history.analysis import read_history
-    from tokenpace.plan.build import validate
 
     with plain_errors():
-        found = read_history(paths, validate(Gate, {"margin": margin}).margin)
-        show_history(found, _format(format, as_json, target, "table"), target, details)
+        found = api.history(*paths, margin=margin)
+        show_history(found._figures, _format(format, as_json, target, "table"), target, details)
 
 
 def _format(named: str | None, as_json: bool, target: Path | None, usual: str) -> str:

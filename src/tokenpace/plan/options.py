@@ -1,4 +1,4 @@
-"""Every option, declared once. The flags, the keys of a plan file and the API's keywords all follow."""
+"""Every option, declared once. The flags and a plan file's keys follow, and `keywords.py` types it for the API."""
 
 import os
 from dataclasses import dataclass
@@ -64,8 +64,12 @@ def _metrics_page(value: Any) -> Any:
     return "/metrics" if value is True else value or None
 
 
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _quality_text(value: Any) -> Any:
-    return BUILT_IN if value is True else os.fspath(value) if isinstance(value, os.PathLike) else value or None
+    return BUILT_IN if value is True else _path_text(value) or None
 
 
 class Options(BaseModel):
@@ -123,7 +127,7 @@ class Plan(Gate):
         CASES, "N,...", "Lengths of synthetic prompts, or ranges such as 256..2k; k is 1,024.", ("-p",))] = [512]
     cases: list[dict[str, Any]] = []
 
-    dataset: Annotated[str | None, Flag(
+    dataset: Annotated[str | None, BeforeValidator(_path_text), Flag(
         PROMPTS, "FILE|HUB_ID", "Real prompts in place of -p: a file, a data set's folder or a Hub id.")] = None
     dataset_config: Annotated[str | None, Flag(PROMPTS, "NAME", "The data set's configuration.")] = None
     split: Annotated[str | None, Flag(PROMPTS, "NAME", "The data set's split.")] = None
@@ -169,22 +173,22 @@ class Plan(Gate):
     retry_failed: Annotated[bool, Flag(OUTPUT, SWITCH, "Resume, and measure the rows that failed again.")] = False
 
     def hidden_settings(self) -> dict[str, Any]:
-        """The settings that engines are given beside a variant's own, and that are never saved."""
+        """Return the settings that engines are given beside a variant's own, and that are never saved."""
         return {}
 
     def check_variant(self, variant: Variant) -> None:
         """Raise `InputError` if this command cannot do its work on a variant."""
 
     def secrets(self) -> list[str]:
-        """The credentials among the options, beside those in the variants' settings."""
+        """Return the credentials among the options, beside those in the variants' settings."""
         return []
 
     def worker_timeout(self) -> float:
-        """How long a worker may say nothing before it counts as hung."""
+        """Return how long a worker may say nothing before it counts as hung."""
         return self.timeout
 
     def measures_limits(self) -> bool:
-        """Whether the device's bandwidth and arithmetic are measured too, for the roofline."""
+        """Return whether the device's bandwidth and arithmetic are measured too, for the roofline."""
         return False
 
 
@@ -259,7 +263,7 @@ class LoadPlan(GeneratingPlan):
     turns: Annotated[Turns, Flag(
         TRAFFIC, "N|all", "Conversations of N turns, or a data set's in full. --rate then counts new ones.")] = None
     think_time: Annotated[Seconds, Flag(TRAFFIC, "SECONDS", "How long a user pauses after each answer.")] = 0
-    trace: Annotated[str | None, BeforeValidator(os.fspath), Flag(
+    trace: Annotated[str | None, BeforeValidator(_path_text), Flag(
         TRAFFIC, "FILE", "Replay a Mooncake, Azure or BurstGPT trace. --samples takes its first rows.")] = None
     speed: Annotated[Speeds, Flag(TRAFFIC, "X,...", "Replay it so many times as fast.")] = [1]
     find: Annotated[Literal["concurrency", "rate", "speed"] | None, Flag(

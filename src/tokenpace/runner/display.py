@@ -4,7 +4,7 @@ from tokenpace.records import Notice
 
 
 class Display:
-    """Receives a run's progress, and shows none of it. The command line has a subclass that does."""
+    """Receives a run's progress, and shows none of it. `StderrDisplay` is the subclass that does."""
 
     def stage(self, text: str) -> None:
         """A new stage has begun, such as a model's loading or a case."""
@@ -17,3 +17,6 @@ class Display:
 
     def log(self, text: str) -> None:
         """A line that a library printed. Called from another thread."""
+
+    def close(self) -> None:
+        """The run has ended."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from tokenpace.report.document import Table, printable
+from tokenpace.report.document import Section, Table, printable
 from tokenpace.report.html.columns import breakable, styled_columns
 from tokenpace.report.html.shapes import Bars, Chart
 
@@ -45,6 +45,11 @@ def render_page(template: str | Template, title: str, **context: Any) -> str:
     script = "".join(files(__package__).joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
     script_hash = b64encode(sha256(script.encode()).digest()).decode()
     return templates.get_template(template).render(title=title, script=script, script_hash=script_hash, **context)
+
+
+def render_fragment(opening: list[Section], details: list[Section]) -> str:
+    """Return HTML without charts or scripts for a notebook's cell, with `details` folded."""
+    return templates.get_template("notebook.html").render(opening=opening, details=details)
 
 
 def drawn(charts: Sequence[Chart | Bars], notes: Sequence[str], file_stem: str) -> list[DrawnChart]:

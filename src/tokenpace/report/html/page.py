@@ -12,7 +12,7 @@ from tokenpace.report.html.charts.over_time import longest_trials
 from tokenpace.report.html.charts.trials import details
 from tokenpace.report.html.charts.tuning import trade_offs
 from tokenpace.report.html.definitions import definitions
-from tokenpace.report.html.frame import drawn, render_page, templates
+from tokenpace.report.html.frame import drawn, render_fragment, render_page
 from tokenpace.report.short_names import with_short_names
 from tokenpace.summary.names import short_names
 from tokenpace.summary.schema import Figures
@@ -22,7 +22,7 @@ def fragment(figures: Figures) -> str:
     """Return the report without charts or scripts, for a notebook."""
     figures = with_short_names(figures)
     opening = layout.layout(figures, gate_first=True)
-    return templates.get_template("notebook.html").render(opening=opening, details=_details(figures, opening))
+    return render_fragment(opening, _details(figures, opening))
 
 
 def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> str:

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from math import ceil, log
 from typing import Any
 
-from tokenpace.history.change_points import MIN_RUNS
-from tokenpace.history.schema import Change, EnvironmentChange, History, Outlier, SeriesName
-from tokenpace.history.snapshot import MEMORY
-from tokenpace.history.tracks import value_text
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.numbers import number, size
 from tokenpace.stats.intervals import Figure
 from tokenpace.summary.sentences import case_text, counted, listed, ratio, upper_first, varying_sizes
+from tokenpace.trends.change_points import MIN_RUNS
+from tokenpace.trends.schema import Change, EnvironmentChange, History, Outlier, SeriesName
+from tokenpace.trends.snapshot import MEMORY
+from tokenpace.trends.tracks import value_text
 
 _MAX_EVENTS = 5
 # A change in the first of these says nothing new where one of the others changed too.

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenpace.errors import InputError
-from tokenpace.history.schema import LeftOut
-from tokenpace.history.snapshot import Snapshot, canonical, snapshot
 from tokenpace.naming import flag_name
 from tokenpace.results.reading import is_results_file, read_run
+from tokenpace.trends.schema import LeftOut
+from tokenpace.trends.snapshot import Snapshot, canonical, snapshot
 
 _MAX_NAMED = 3
 

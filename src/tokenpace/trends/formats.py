@@ -4,14 +4,14 @@ import json
 from importlib.resources import files
 
 from tokenpace.errors import InputError, suggestion
-from tokenpace.history import layout
-from tokenpace.history.schema import EnvironmentChange, History, TrendInfo
-from tokenpace.history.sentences import Names, answer, fact_changes, quantity, ratio_text, series_key, volatile_facts
 from tokenpace.metrics.table import METRICS
 from tokenpace.report import markdown, terminal
 from tokenpace.report.html.frame import drawn, render_page, templates
 from tokenpace.report.html.shapes import Chart, Mark, Point, Series
 from tokenpace.summary.sentences import listed, upper_first
+from tokenpace.trends import layout
+from tokenpace.trends.schema import EnvironmentChange, History, TrendInfo
+from tokenpace.trends.sentences import Names, answer, fact_changes, quantity, ratio_text, series_key, volatile_facts
 
 _MAX_CHARTS = 24
 FORMATS = ("table", "markdown", "json", "html")

@@ -11,13 +11,13 @@ from helpers import SAVED, json_lines, scripted
 from nightly import CASE, save_night
 
 import tokenpace
-from tokenpace.history.analysis import read_history
-from tokenpace.history.formats import render
-from tokenpace.history.layout import layout
-from tokenpace.history.snapshot import snapshot
 from tokenpace.records import Case, End, Failure
 from tokenpace.results.reading import read_run
 from tokenpace.summary.sentences import ratio
+from tokenpace.trends.analysis import read_history
+from tokenpace.trends.formats import render
+from tokenpace.trends.layout import layout
+from tokenpace.trends.snapshot import snapshot
 
 LONG = Case(1024, 8, 1)
 

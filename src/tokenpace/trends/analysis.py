@@ -6,13 +6,13 @@ from math import exp, expm1, log, log1p, sqrt
 from pathlib import Path
 from statistics import median
 
-from tokenpace.history.change_points import MIN_RUNS, Series, Trend, fit_trends
-from tokenpace.history.files import read_snapshots
-from tokenpace.history.schema import Change, FailedRow, History, Outlier, RunInfo, SeriesName, TrendInfo
-from tokenpace.history.snapshot import Reading, Snapshot
-from tokenpace.history.tracks import Track, environment_changes, tracks
 from tokenpace.metrics.table import METRICS
 from tokenpace.stats.intervals import Estimate
+from tokenpace.trends.change_points import MIN_RUNS, Series, Trend, fit_trends
+from tokenpace.trends.files import read_snapshots
+from tokenpace.trends.schema import Change, FailedRow, History, Outlier, RunInfo, SeriesName, TrendInfo
+from tokenpace.trends.snapshot import Reading, Snapshot
+from tokenpace.trends.tracks import Track, environment_changes, tracks
 
 FORMAT = 1
 

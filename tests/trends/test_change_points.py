@@ -5,8 +5,8 @@ import pytest
 import series
 from series import DRIFT, false_alarms, simulated, trends_of, well_placed
 
-from tokenpace.history.change_points import Criteria, Series
-from tokenpace.history.regression import UNIFORM_PRIOR
+from tokenpace.trends.change_points import Criteria, Series
+from tokenpace.trends.regression import UNIFORM_PRIOR
 
 
 def noise(runs=50, seed=0):

@@ -5,15 +5,15 @@ from math import log
 from statistics import median
 
 from tokenpace.commands import COMMANDS
-from tokenpace.history.change_points import MIN_RUNS
-from tokenpace.history.schema import Change, EnvironmentChange, History, TrendInfo
-from tokenpace.history.sentences import Names, answer, fact_changes, quantity, ratio_text, series_key, volatile_facts
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.document import Column, Paragraph, Section, Table, column
 from tokenpace.report.heading import hardware_text
 from tokenpace.report.numbers import NOTHING
 from tokenpace.report.tables import DIMENSIONS
 from tokenpace.summary.sentences import case_text, counted, fixed_sizes_text, listed
+from tokenpace.trends.change_points import MIN_RUNS
+from tokenpace.trends.schema import Change, EnvironmentChange, History, TrendInfo
+from tokenpace.trends.sentences import Names, answer, fact_changes, quantity, ratio_text, series_key, volatile_facts
 
 _BARS = "▁▂▃▄▅▆▇█"
 _GAP = "·"

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
-from tokenpace.history.schema import EnvironmentChange
-from tokenpace.history.snapshot import Snapshot, VariantSnapshot, canonical
+from tokenpace.trends.schema import EnvironmentChange
+from tokenpace.trends.snapshot import Snapshot, VariantSnapshot, canonical
 
 Track = dict[int, VariantSnapshot]  # by the numbers of the runs that have the variant, from 1
 

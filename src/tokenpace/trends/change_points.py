@@ -14,9 +14,9 @@ from math import hypot, log, sqrt
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tokenpace.history.regression import MIN_DRIFT, UNIFORM_PRIOR, Regression
 from tokenpace.metrics.formulas import Floats
 from tokenpace.stats.intervals import ALPHA, Estimate, student_quantile
+from tokenpace.trends.regression import MIN_DRIFT, UNIFORM_PRIOR, Regression
 
 MIN_RUNS = 5  # Fewer say too little about the noise to judge a change by.
 _OUTLIER_DISTANCE = 3  # standard deviations from the running median

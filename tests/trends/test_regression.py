@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tokenpace.history import regression
+from tokenpace.trends import regression
 
 
 def test_the_fit_is_that_of_least_squares_with_the_whole_covariance():

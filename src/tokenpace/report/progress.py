@@ -1,12 +1,12 @@
-"""Progress on stderr: one line redrawn in a terminal, or a line a stage in a log."""
+"""Progress on stderr: one line redrawn in a terminal, or a line a stage in a log or a notebook."""
 
 import sys
 from shutil import get_terminal_size
 
-from tokenpace.cli.streams import say, write_stderr
 from tokenpace.pauses import monotonic
 from tokenpace.records import Notice
 from tokenpace.report.document import printable
+from tokenpace.report.streams import say, write_stderr
 from tokenpace.runner.display import Display
 
 _CLEAR = "\r\x1b[K"
@@ -15,10 +15,17 @@ _LOG_SECONDS = 30
 _LEAST_STAGE, _MARGIN = 12, 12  # characters
 
 
+def is_interactive() -> bool:
+    """Return whether a person is likely to watch stderr: it is a terminal, or this is a notebook's kernel."""
+    ipython = sys.modules.get("IPython")
+    in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+
+
 class StderrDisplay(Display):
     """Shows a run's progress and warnings, and with `verbose` what its libraries print."""
 
-    def __init__(self, verbose: bool) -> None:
+    def __init__(self, verbose: bool = False) -> None:
         self._verbose = verbose
         self._live = sys.stderr.isatty() and not verbose
         self._started = self._shown = monotonic()
