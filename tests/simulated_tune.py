@@ -7,7 +7,7 @@ import numpy as np
 from helpers import made_header
 
 from tokenpace.policies import race
-from tokenpace.policies.actions import Step
+from tokenpace.policies.actions import TrialAction
 from tokenpace.policies.standings import TOO_SLOW
 from tokenpace.records import Case, End, Failure, Loaded, Run, TimeSlice, Trace, Trial, Variant, WorkerStart
 from tokenpace.records.quality import PassageScore, Score
@@ -96,7 +96,7 @@ class Simulation:
         if move.task == "scoring":
             return seconds + self.score_s, [self.score(step.variants[0])]
         if move.task == "screening":
-            (trial,) = self.trials(Step(step.variants, CASE, step.round, 0))
+            (trial,) = self.trials(TrialAction(step.variants, CASE, step.round, 0))
             if trial.cost_s > step.trial_seconds:
                 return seconds + step.trial_seconds, [Failure(trial.variant, CASE, "timeout", TOO_SLOW)]
             return seconds + trial.cost_s, [trial]
