@@ -31,7 +31,6 @@ from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats, markdown, saving, terminal
-from tokenpace.report.advice import fit_layout
 from tokenpace.report.document import Section
 from tokenpace.report.layout import layout
 from tokenpace.report.progress import StderrDisplay, is_interactive
@@ -39,6 +38,7 @@ from tokenpace.report.warnings import with_warnings
 from tokenpace.results.places import REPORT_SUFFIXES
 from tokenpace.results.reading import read_run
 from tokenpace.runner.display import Display
+from tokenpace.sizing.report import fit_layout
 from tokenpace.summary import across
 from tokenpace.summary.capacity import unmeasured_rows
 from tokenpace.summary.quality import lacks_a_score
@@ -233,7 +233,7 @@ def history(path: StrPath, *more: StrPath, margin: Fraction | None = None) -> Hi
 
 def fit(model: StrPath, **options: Unpack[FitKeywords]) -> Fit:
     """Work out from a model's config whether it will fit in memory, and its speed ceiling. No weights are read."""
-    from tokenpace.advice import fit as fitting
+    from tokenpace.sizing import fit as fitting
 
     name = os.path.expanduser(model)  # noqa: PTH111 (Path would drop "./")
     return Fit(fitting.fit(name, validate(FitOptions, dict(options))))

@@ -56,8 +56,8 @@ def doctor(
     if verify:
         _verify(engine or "transformers", device or "auto", as_json)
 
-    from tokenpace.advice.doctor import examine
-    from tokenpace.report.advice import doctor_layout
+    from tokenpace.doctor.machine import examine
+    from tokenpace.doctor.report import doctor_layout
 
     with plain_errors(), closing(StderrDisplay()) as display:
         if engine or device:
@@ -68,7 +68,7 @@ def doctor(
 
 
 def _verify(engine: str, device: str, as_json: bool) -> NoReturn:
-    from tokenpace.verify import report, runs
+    from tokenpace.doctor.verify import report, runs
 
     with plain_errors():
         with closing(StderrDisplay()) as display:

@@ -13,13 +13,13 @@ from helpers import SMOL, cli
 
 import tokenpace
 from tokenpace import InputError
-from tokenpace.advice import fit
 from tokenpace.hardware import limits
 from tokenpace.plan.build import validate
 from tokenpace.plan.options import FitOptions
 from tokenpace.records import DeviceLimits
 from tokenpace.report import terminal
-from tokenpace.report.advice import fit_layout
+from tokenpace.sizing import fit
+from tokenpace.sizing.report import fit_layout
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`tokenpace fit`: a model's memory need and speed ceiling, from its config alone."""
+"""A model's memory need and speed ceiling, from its config alone."""
 
 from bisect import bisect_right
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`tokenpace doctor`: this machine's devices, their limits, its engines, and what would disturb a measurement."""
+"""This machine's devices, their limits, its engines, and what would disturb a measurement."""
 
 from collections.abc import Callable
 from dataclasses import asdict

@@ -5,8 +5,8 @@ from functools import lru_cache
 from time import process_time
 from typing import Any
 
+from tokenpace.doctor.verify.plants import library
 from tokenpace.engines.quiet import wait_until_quiet
-from tokenpace.verify.plants import library
 
 PROMPT_TOKENS, GENERATION_TOKENS = 16, 8  # so few that counting the first token as decoded would read 14% fast
 _WIDTHS = (128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)

@@ -11,13 +11,13 @@ from helpers import cli, require, scripted
 from typer.testing import CliRunner
 
 from tokenpace.cli.app import app
+from tokenpace.doctor.verify import bare, checks, plants, runs, server
+from tokenpace.doctor.verify.checks import NOT_RUN, WRONG, Check, Estimate
 from tokenpace.errors import MeasureError
 from tokenpace.hardware import verified
 from tokenpace.records import Case, Loaded
 from tokenpace.results.reading import read_run
 from tokenpace.runner.display import Display
-from tokenpace.verify import bare, checks, plants, runs, server
-from tokenpace.verify.checks import NOT_RUN, WRONG, Check, Estimate
 
 NAMES = ["stopwatch", "bare_loop", "peak_memory", "identical_variants", "planted_slowdown", "load_client"]
 GPU = {"engine": "transformers", "device": "cuda:0"}
@@ -92,7 +92,7 @@ def test_the_bare_loop_runs_once_for_each_trial():
 
 @pytest.mark.parametrize(("free_bytes", "width"), [(1 << 40, 1024), (2 << 30, 512), (1, 128)])
 def test_the_model_is_sized_by_its_time_within_the_free_memory(monkeypatch, free_bytes, width):
-    monkeypatch.setattr("tokenpace.verify.on_transformers.choose", lambda device: ("cuda:0", free_bytes))
+    monkeypatch.setattr("tokenpace.doctor.verify.on_transformers.choose", lambda device: ("cuda:0", free_bytes))
     monkeypatch.setattr(bare, "decode_tps", lambda engine, device, width: 100_000 / width)
     assert bare.sized_model("transformers", "auto") == bare.Model("transformers", "cuda:0", width, 1 / (1e5 / width))
 

@@ -12,13 +12,13 @@ from typing import Any
 from unittest.mock import patch
 
 from tokenpace import api, engines, environment
+from tokenpace.doctor.verify import bare, checks, plants, server
+from tokenpace.doctor.verify.checks import Check, Figures
 from tokenpace.errors import InputError, MeasureError, suggestion
 from tokenpace.hardware import verified
 from tokenpace.plan.options import LoadPlan, Plan, RunPlan
 from tokenpace.records import Settings
 from tokenpace.runner.display import Display
-from tokenpace.verify import bare, checks, plants, server
-from tokenpace.verify.checks import Check, Figures
 from tokenpace.worker.handle import LEAST_LOAD_TIMEOUT, Worker
 from tokenpace.worker.process import Process, spawn_anew
 from tokenpace.worker.protocol import Invoke

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from tokenpace.doctor.verify.checks import NOISY, NOT_RUN, WRONG
 from tokenpace.report.document import Column, Paragraph, Section, Table
 from tokenpace.report.heading import hardware_text
 from tokenpace.report.numbers import NOTHING, number, size
-from tokenpace.verify.checks import NOISY, NOT_RUN, WRONG
 
 _RESULTS = {None: "passed", WRONG: "FAILED", NOISY: "too noisy", NOT_RUN: "could not run"}
 _REMEDIES = {

@@ -8,8 +8,8 @@ from typing import Any
 
 from scipy.stats import binom
 
+from tokenpace.doctor.verify.plants import ALLOCATING_PROMPT, PACED_PROMPT
 from tokenpace.errors import MeasureError
-from tokenpace.verify.plants import ALLOCATING_PROMPT, PACED_PROMPT
 
 Figures = dict[str, Any]  # a summary, as `--json` prints it
 BASELINE, COPY, SLOWED = "baseline", "copy", "slowed"

@@ -8,10 +8,10 @@ from copy import deepcopy
 import pytest
 from helpers import scripted
 
+from tokenpace.doctor.verify import checks
+from tokenpace.doctor.verify.checks import BASELINE, COPY, NOISY, SLOWED, WRONG, Estimate
+from tokenpace.doctor.verify.plants import ALLOCATING_PROMPT, PACED_PROMPT
 from tokenpace.errors import MeasureError
-from tokenpace.verify import checks
-from tokenpace.verify.checks import BASELINE, COPY, NOISY, SLOWED, WRONG, Estimate
-from tokenpace.verify.plants import ALLOCATING_PROMPT, PACED_PROMPT
 
 PLANTED = 256 << 20
 

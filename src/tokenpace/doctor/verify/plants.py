@@ -15,7 +15,7 @@ _HOLD_SECONDS = 0.05  # Some systems keep no peak, and their memory is sampled.
 
 def library(engine: str) -> Any:
     """Import the module that drives this engine's library directly."""
-    return import_module(f"tokenpace.verify.on_{engine}")
+    return import_module(f"tokenpace.doctor.verify.on_{engine}")
 
 
 def wait_until(moment: float) -> None:

@@ -1,1 +1,0 @@
-"""Answers that need no trial: what fits, and what this machine has."""

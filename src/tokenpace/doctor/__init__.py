@@ -1,0 +1,1 @@
+"""`tokenpace doctor`: what this machine has, and whether tokenpace measures it correctly."""
