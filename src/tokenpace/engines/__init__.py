@@ -49,16 +49,16 @@ class Engine(Protocol):
         """Put real prompts in the form that `run` takes. It must leave no state that a job needs."""
 
     def prepare(self, job: Job) -> None:
-        """Get ready for a job, off the clock."""
+        """Do the untimed setup for a job."""
 
     def meters(self) -> list[Meter]:
-        """What to read around the job that was just prepared, such as its peak of memory."""
+        """Return the meters to read around the job that was just prepared, such as one of peak memory."""
 
     def run(self, job: Job, stopwatch: Stopwatch) -> Iterable[Trace]:
         """Do the job, and return its traces in the requests' order. They are read once, off the clock."""
 
     def reset(self) -> None:
-        """Give back whatever the last case left behind, before another begins."""
+        """Free whatever the last case left behind, before another begins."""
 
 
 def names() -> list[str]:
@@ -81,7 +81,7 @@ def _imported(point: EntryPoint) -> ModuleType:
 
 
 def claiming(settings: Settings) -> str | None:
-    """The engine that the model's format calls for, if any."""
+    """Return the engine that the model's format calls for, if any."""
     for point in sorted(entry_points(group=_GROUP), key=lambda point: point.name):
         with suppress(InputError):  # a broken plug-in must not stop the others
             if hasattr(module := _imported(point), "claims") and module.claims(settings):
@@ -90,7 +90,7 @@ def claiming(settings: Settings) -> str | None:
 
 
 def for_command(command: CommandName, settings: Settings) -> ModuleType:
-    """The engine that does a command's work: its own, or the one that the settings name."""
+    """Return the engine that does a command's work: its own, or the one that the settings name."""
     own = COMMANDS[command].engine
     return import_module(own) if own else named(str(settings["engine"]))
 
@@ -102,5 +102,5 @@ def check(command: CommandName, settings: Settings, cases: Sequence[Case]) -> No
 
 
 def family(settings: Settings, prefix: str) -> dict[str, Any]:
-    """The settings under a prefix such as "load.", without it."""
+    """Return the settings under a prefix such as "load.", without it."""
     return {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}

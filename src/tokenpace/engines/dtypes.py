@@ -5,13 +5,13 @@ from typing import Any
 
 
 def named_dtype(config: Mapping[str, Any]) -> str | None:
-    """The dtype that a Hugging Face config names. A wrapper may name it only for the text model inside."""
+    """Return the dtype that a Hugging Face config names. A wrapper may name it only for the text model inside."""
     parts = (config, config.get("text_config") or {})
     return next((str(part[key]) for part in parts for key in ("dtype", "torch_dtype") if part.get(key)), None)
 
 
 def assumed_dtype(config: Mapping[str, Any]) -> str:
-    """The named dtype, or else the one that the checkpoint most likely has.
+    """Return the named dtype, or else the one that the checkpoint most likely has.
 
     Configs that name none are mostly from the days of float32. gpt-oss and quantized checkpoints are newer.
     """

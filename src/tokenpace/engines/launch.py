@@ -74,7 +74,7 @@ class LaunchedServer:
         raise MeasureError("timeout", f"the server was not ready within {_READY_WITHIN} s")
 
     def processes(self) -> list[psutil.Process]:
-        """The server, and then all that it has started."""
+        """Return the server, and then all that it has started."""
         with suppress(psutil.Error):
             server = psutil.Process(self.process.pid)
             return [server, *server.children(recursive=True)]
@@ -82,7 +82,7 @@ class LaunchedServer:
 
     @contextmanager
     def taking_turns(self, stopwatch: Stopwatch) -> Iterator[None]:
-        """Let the stopwatch stop the server for other variants' slices, if its job has any."""
+        """Let the stopwatch suspend the server (SIGSTOP) during other variants' time slices, if the job is sliced."""
         if not stopwatch.is_sliced:
             yield
             return

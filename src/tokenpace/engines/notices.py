@@ -31,7 +31,7 @@ class Notices:
             self.no_effect("pipeline", "one_rank")
 
     def check_step_size(self, job: Job, default: int | None = None) -> None:
-        """Warn of a step size that splits no prompt, and would not have been split by the engine's default either."""
+        """Warn if `prefill_step_size` has no effect, because the prompt fits in one chunk with or without it."""
         step, prompt = self._settings.get("prefill_step_size"), job.case.prompt_tokens
         if step and prompt and prompt <= min(step, default or step):
             self.no_effect("prefill_step_size", "one_step", prompt=prompt)

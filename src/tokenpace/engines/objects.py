@@ -27,7 +27,7 @@ def has_model_object(settings: Settings) -> bool:
 
 
 def engine_of(model: Object) -> str:
-    """The engine that runs this kind of model."""
+    """Return the engine that runs this kind of model."""
     is_mlx = any(kind.__module__.startswith("mlx.") for kind in type(model.value).__mro__)
     return "mlx" if is_mlx else "transformers"
 

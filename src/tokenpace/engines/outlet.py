@@ -1,4 +1,4 @@
-"""A line to the parent while a long job runs, for an engine whose requests end one by one. Standard library only."""
+"""The channel from an engine to the parent process during a long job. Standard library only."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Ending = Literal["drain", "abort"]
 
 @dataclass(frozen=True)
 class Tally:
-    """How a load test is going. As text it is the live line, and no figure comes from it."""
+    """A load test's progress, for the live status line only. No reported figure comes from it."""
 
     done: int
     under_way: int

@@ -50,7 +50,7 @@ def _vocabulary_size(settings: Settings) -> int | None:
 
 
 def _digest(settings: Settings) -> str | None:
-    """The digest of the vocabulary in a model's tokenizer.json, if it has one. That needs no slow import."""
+    """Return the digest of the vocabulary in a model's tokenizer.json, if it has one. That needs no slow import."""
     file = downloads.find(settings, "tokenizer.json")
     vocabulary = read_json(file).get("model", {}).get("vocab") if file else None
     if isinstance(vocabulary, list):  # A unigram model lists its pieces with their scores.

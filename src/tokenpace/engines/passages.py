@@ -58,11 +58,11 @@ class Batch:
         self.steps_done = 0
 
     def _place(self, passage: Passage) -> int:
-        """This step's place among a passage's scored tokens. It is negative within the context."""
+        """Return this step's index among a passage's scored tokens. It is negative within the context."""
         return self.width + self.steps_done - len(passage.context)
 
     def scored_tokens(self) -> list[int | None]:
-        """The token that each row is scored on at this step, where that is known."""
+        """Return the token that each row is scored on at this step, where that is known."""
         places = ((passage, self._place(passage)) for passage in self._passages.values())
         return [passage.tokens[place] if 0 <= place < len(passage.tokens) else None for passage, place in places]
 

@@ -1,4 +1,4 @@
-"""Puts every variant's threads on the same cores in the same way while they take turns. Only Linux can."""
+"""Pins every variant's threads to the same cores in the same way during time slicing. Linux only."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A model's prediction of one token, kept small, and another model's divergence from it.
+"""A compact summary of a model's next-token distribution, and another model's KL divergence from it.
 
 The likeliest tokens and the rest's mass give most of the KL, but never all: lumping the rest together hides how
 those tokens differ among themselves. A few of them are drawn to estimate that part.
@@ -16,7 +16,7 @@ from tokenpace.records.quality import PassageScore
 # No token past this rank is kept, so that an engine which lists only its own likeliest tokens can still be compared.
 DEPTH = 256
 _DRAWN = 16
-_HEAD = 32  # The kept tokens past this rank are the most like the rest.
+_HEAD = 32  # Where the tail is unknown, the kept tokens past this rank are used as a proxy for it.
 _LEAST_LOG_PROB = -100.0  # A token that a model rules out would otherwise make the mean infinite.
 
 
@@ -45,19 +45,19 @@ class Distribution:
         return self.floor <= _LEAST_LOG_PROB
 
     def log_probs_of(self, tokens: list[int]) -> list[float]:
-        """These tokens' log-probabilities. A model's vocabulary may be padded less far than another's."""
+        """Return these tokens' log-probabilities. A model's vocabulary may be padded less far than another's."""
         size = len(self.log_probs)
         found = (max(float(self.log_probs[token]), self.floor) if token < size else self.floor for token in tokens)
         return [max(self.exact.get(token, one), _LEAST_LOG_PROB) for token, one in zip(tokens, found, strict=True)]
 
     def probs_without(self, tokens: list[int]) -> Any:
-        """The probabilities, with these tokens' set to 0."""
+        """Return the probabilities, with these tokens' set to 0."""
         probs = np.exp(self.log_probs)
         probs[[token for token in tokens if token < len(probs)]] = 0
         return probs
 
     def ranked(self) -> list[int]:
-        """The likeliest tokens, in order."""
+        """Return the likeliest tokens, in order."""
         depth = min(DEPTH, len(self.log_probs))
         tokens = np.argpartition(-self.log_probs, depth - 1)[:depth]
         return [int(token) for token in tokens[np.argsort(-self.log_probs[tokens], kind="stable")]]
@@ -65,12 +65,12 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Prediction:
-    """What is kept of the baseline's distribution at one token of a passage."""
+    """A summary of the baseline's next-token distribution: its likeliest tokens, and a sample of the rest."""
 
     token: int  # the one that came next
     best: int
     kept: list[int]
-    drawn: list[int]  # from the rest, if the engine gives their probabilities
+    drawn: list[int]  # sampled from the tokens outside `kept`, if the engine gives their probabilities
     log_probs: list[float]  # of `token`, `kept` and `drawn`
     rest: float  # the logarithm of the mass of all but `kept`
 
@@ -85,7 +85,7 @@ class Prediction:
         return cls(token, distribution.best, kept, drawn, log_probs, _log_mass(rest))
 
     def compared_with(self, other: Distribution) -> PassageScore:
-        """The score of this one token."""
+        """Return this token's KL divergence, top-1 agreement and extra loss under another model's distribution."""
         own = np.array(self.log_probs)
         gaps = own - other.log_probs_of([self.token, *self.kept, *self.drawn])
         kept, drawn = slice(1, 1 + len(self.kept)), slice(1 + len(self.kept), None)
@@ -99,19 +99,22 @@ class Prediction:
 
 
 def _log_mass(probs: Any) -> float:
-    """The logarithm of their sum. One less the other tokens' mass would be mostly rounding."""
+    """Return the log of the sum of these probabilities. One minus the others' sum would be mostly rounding error."""
     return float(np.log(max(probs.sum(), np.exp(_LEAST_LOG_PROB))))
 
 
 def _draw(probs: Any, count: int, random: Random) -> list[int]:
-    """Draw places by these probabilities, one from each of `count` equal parts of their mass."""
+    """Return a systematic sample of `count` indices, weighted by these probabilities."""
     mass = np.cumsum(probs)
     places = np.searchsorted(mass, (np.arange(count) + 1 - random.random()) / count * mass[-1])
     return [int(place) for place in places]
 
 
 def _divergence_within(log_probs: Any, gaps: Any) -> float:
-    """The KL among some tokens, from their differences in log-probability. One that they all share is no part of it."""
+    """Return the KL divergence between two distributions, each renormalized over a subset of tokens.
+
+    `log_probs` are the first distribution's, and `gaps` are those minus the second's.
+    """
     if not gaps.any():
         return 0.0
     weights = np.exp(log_probs)
@@ -119,5 +122,5 @@ def _divergence_within(log_probs: Any, gaps: Any) -> float:
 
 
 def _divergence_of_sample(gaps: Any) -> float:
-    """The KL among the tokens that these were drawn from. The last factor is Bessel's correction, as for a variance."""
+    """Estimate the KL divergence from sampled tokens' log-probability differences, with Bessel's correction."""
     return _divergence_within(np.zeros(len(gaps)), gaps) * len(gaps) / (len(gaps) - 1)

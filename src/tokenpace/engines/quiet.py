@@ -1,4 +1,4 @@
-"""Waits for an engine's threads to rest.
+"""Waits for an engine's threads to go idle.
 
 OpenMP's threads spin for up to 200 ms after their last work, and would take the cores from the next
 variant's prefill.

@@ -25,7 +25,7 @@ _CONTEXT_TOKENS = 64  # of each passage of plain text
 
 @dataclass(frozen=True)
 class Material:
-    """What is scored: excerpts of text as they stand, or the baseline's answers to conversations."""
+    """The text to score: plain excerpts, or conversations whose answers the baseline generates."""
 
     items: Sequence[str | Conversation]
     without_template: Sequence[str] = ()  # what a model with no chat template is to continue instead
@@ -86,7 +86,7 @@ def _passages(engine: Engine, material: Material) -> list[Passage]:
 def predicted(engine: Engine, progress: Progress, decoder: str, passages: list[Passage], seed: int) -> list[Passage]:
     """Add the baseline's predictions to these passages, and its own answer to each that has no tokens.
 
-    Answers are sampled. Greedy ones would loop, and would hold only tokens that flatter the baseline.
+    Answers are sampled. Greedy ones would loop, and would bias the loss in the baseline's favour.
     """
     ends: Set[int] = import_module(decoder).end_tokens(engine)
     found: list[list[Prediction]] = [[] for _ in passages]

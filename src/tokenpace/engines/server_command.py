@@ -36,7 +36,7 @@ def refuse_flags(words: Sequence[str], reserved: Mapping[str, str]) -> None:
 
 
 def flags_of(words: Sequence[str]) -> list[str]:
-    """The flags among these words, spelled with hyphens, and without a value or a key such as `.method`."""
+    """Return the flags among these words, spelled with hyphens, and without a value or a key such as `.method`."""
     return [word.partition("=")[0].partition(".")[0].replace("_", "-") for word in words if word.startswith("-")]
 
 
@@ -48,5 +48,5 @@ def value_of(words: Sequence[str], *flags: str) -> str | None:
 
 
 def as_words(options: Mapping[str, object]) -> list[str]:
-    """Spell out each flag with its value, and leave out those that have none."""
+    """Return command-line arguments for these flags and values, leaving out flags whose value is falsy."""
     return [str(word) for flag, value in options.items() if value for word in (flag, value)]

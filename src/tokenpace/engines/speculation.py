@@ -31,7 +31,7 @@ class Drafting:
         return "draft_model" if self.model else "prompt_lookup"
 
     def in_effect(self, tokens: int | None) -> Settings:
-        """The settings to report, given the length of draft that the engine settled on."""
+        """Return the settings to report, given the length of draft that the engine settled on."""
         return {"draft_tokens" if self.model else "prompt_lookup": tokens} if tokens else {}
 
 
@@ -55,7 +55,7 @@ def drafting(settings: Settings) -> Drafting | None:
 
 
 def draft_settings(settings: Settings) -> Settings:
-    """The settings to load the draft model with. The rest, such as `revision` and `quantization`, are the model's."""
+    """Return the draft model's settings. It does not inherit those such as `revision` and `quantization`."""
     shared = {key: settings[key] for key in _SHARED_WITH_THE_DRAFT if key in settings}
     return shared | {"model": settings["draft_model"]}
 
@@ -80,7 +80,7 @@ def check_one_at_a_time(key: str, settings: Settings, cases: Sequence[Case], lib
 
 
 def warn_of_idle_length(settings: Settings, notices: Notices) -> None:
-    """Warn of a draft's length that was given with nothing to draft."""
+    """Warn if `draft_tokens` is set although speculative decoding is off."""
     if "draft_tokens" in settings and not drafting(settings):
         notices.no_effect("draft_tokens", "needs", needed="draft_model or prompt_lookup")
 

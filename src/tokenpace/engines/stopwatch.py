@@ -17,12 +17,12 @@ from tokenpace.meters.cpu import cpu_capacity
 from tokenpace.records import SlicePlan, TimeSlice, Trace
 
 _LEAST_TIMED_SLICE_SECONDS = 0.02  # Stopping another process costs more than pausing this one.
-# Entering it brings an engine's device or server to rest, and leaving it lets that go on.
+# A context manager that halts an engine's device or server on entry, and resumes it on exit.
 AtRest = Callable[[], AbstractContextManager[object]]
 
 
 class Stopwatch:
-    """Stamps a job's steps, and pauses it between slices.
+    """Records when a job's tokens arrive, and pauses the job between time slices.
 
     Its times are `time.perf_counter`'s, so an engine may also use stamps that its library or socket made.
     """
@@ -36,7 +36,7 @@ class Stopwatch:
     ) -> None:
         """Start counting time from `origin`, by default now.
 
-        With a `plan` it takes turns. `hand_over` then returns once the other variants have had theirs.
+        With a `plan` the job runs in time slices. `hand_over` then blocks while the other variants run theirs.
         """
         self.progress = progress  # It also shows the parent that a long job has not hung.
         self.turns: list[TimeSlice] = []
@@ -70,7 +70,7 @@ class Stopwatch:
         return bool(self._plan)
 
     def pauses_before(self, layer: int, layers: int) -> bool:
-        """Whether a slice ends before this layer of the model, counted from 0. The engine then calls `pause`."""
+        """Return whether a slice ends before this layer of the model, counted from 0. The engine then calls `pause`."""
         turns = (self._plan.decode_slices if self._steps else self._plan.prefill_slices) if self._plan else 1
         if self._is_paused:  # Another variant in this process has the same layer, and it is that one's slice.
             return False
@@ -131,7 +131,7 @@ class Stopwatch:
         return replace(trace, sent=self._elapsed(trace.sent), ticks=list(map(self._elapsed, trace.ticks))).since(0)
 
     def _elapsed(self, moment: float) -> float:
-        """The time on this stopwatch at a moment. During a pause it stands still."""
+        """Convert a `perf_counter` time to seconds since the job's start, not counting pauses."""
         turn = max(0, bisect_right(self._slice_starts, moment) - 1)
         elapsed = self._times_at_start[turn] + moment - self._slice_starts[turn]
         return min([elapsed, *self._times_at_start[turn + 1 : turn + 2]])

@@ -99,7 +99,7 @@ def _tokenizer_of(settings: Settings) -> Any:
 
 
 class Text:
-    """An engine's view of its tokenizer. A model that only runs synthetic prompts may have none."""
+    """Wraps an engine's tokenizer. A model that only runs synthetic prompts may have none."""
 
     def __init__(self, settings: Settings, notices: Notices) -> None:
         self._tokenizer = tokenizer = _tokenizer_of(settings)

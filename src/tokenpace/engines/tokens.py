@@ -29,7 +29,7 @@ def added_start(with_special: list[int], without: list[int]) -> list[int]:
 
 
 def with_one_start(ids: list[int], start: list[int]) -> list[int]:
-    """Take the tokenizer's `added_start` off a text that has its own, as one that has been through a template does."""
+    """Remove the first copy of the start tokens (such as BOS) if the ids begin with two, as after a template."""
     return ids[len(start) :] if ids[len(start) : 2 * len(start)] == start else ids
 
 

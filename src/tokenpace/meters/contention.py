@@ -1,4 +1,4 @@
-"""Measures how long other programs kept a process from its cores. Only Linux tells."""
+"""Measures how long other programs kept a process waiting for a core. Only Linux reports this."""
 
 import os
 import time
@@ -8,7 +8,7 @@ _LEAST_WORK = 0.05  # A thread that ran for less than this share of a slice coun
 
 
 def thread_times(pid: int) -> dict[int, tuple[float, float]]:
-    """For each of a process's threads, the seconds that it has run and that it has waited for a core."""
+    """Return, for each thread of a process, the seconds that it has run and that it has waited for a core."""
     times = {}
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
@@ -19,7 +19,7 @@ def thread_times(pid: int) -> dict[int, tuple[float, float]]:
 
 
 def _stolen_seconds() -> float:
-    """The time that a hypervisor has taken from this machine's cores."""
+    """Return the time that a hypervisor has taken from this machine's cores."""
     with suppress(OSError, IndexError):
         return int(_opening_words("/proc/stat")[8]) / os.sysconf("SC_CLK_TCK")
     return 0.0
@@ -35,7 +35,7 @@ def _opening_words(path: str) -> list[bytes]:
 
 
 class Contention:
-    """Measures one slice at a time, from when it is made."""
+    """Measures a process's wait for cores during one time slice. Construction starts the first measurement."""
 
     def __init__(self, pid: int, cores: float) -> None:
         self._pid = pid

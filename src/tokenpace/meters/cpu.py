@@ -10,7 +10,7 @@ from tokenpace.records import Readings
 
 
 def usable_cores() -> set[int]:
-    """The cores that this process may run on."""
+    """Return the cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
@@ -51,7 +51,7 @@ class CoreUse:
 
 
 def _core_seconds() -> Readings:
-    """The usable cores' running totals, or none in a variant's own environment that lacks psutil."""
+    """Return the usable cores' running totals, or none in a variant's own environment that lacks psutil."""
     with suppress(ImportError):
         import psutil
 

@@ -28,7 +28,7 @@ class Counter:
 
 
 class EnergyMeter:
-    """Adds up counters over a trial. It reads them now and then too, so that none can wrap twice unseen."""
+    """Measures a trial's energy from counters. It also polls them, so that none wraps around twice unnoticed."""
 
     PERIOD = 20.0
 
@@ -44,7 +44,7 @@ class EnergyMeter:
         self._thread.start()
 
     def _sample(self) -> list[float] | None:
-        with suppress(Exception):  # A counter that fails costs the energy, and not the trial.
+        with suppress(Exception):  # If a counter fails, only the energy reading is lost.
             return [counter.read() for counter in self._counters]
         return None
 
@@ -81,7 +81,7 @@ def energy_meter(loaded: Loaded) -> EnergyMeter | str:
 
 
 def rapl(powercap: Path) -> EnergyMeter | str:
-    """Read each CPU package, and its memory where that has a counter.
+    """Return a meter of every CPU package and, where it has a counter, its memory, or say why there is none.
 
     The other zones are left out, since they would count the same energy again: the cores are part of a package, and
     `psys` holds the packages.
@@ -109,7 +109,7 @@ def _joules(file: Path) -> float:
 
 
 def nvml(devices: Sequence[str]) -> EnergyMeter | str:
-    """Read the GPUs with these names, such as cuda:0."""
+    """Return a meter of the GPUs with these names, such as cuda:0, or say why there is none."""
     try:
         import pynvml
     except ImportError:

@@ -1,4 +1,4 @@
-"""Meters of the peak of memory within one trial."""
+"""Meters of peak memory use within one trial."""
 
 import ctypes
 import gc

@@ -9,12 +9,12 @@ from tokenpace.metrics.formulas import arrivals, completed, decode_seconds, pref
 from tokenpace.metrics.table import METRICS, Metric, judged
 from tokenpace.records import Case, CommandName, Trial
 
-_MOST_UNEQUAL = 0.05  # between the sizes of two open loops' trials
-_MOST_OVERLAP = 1.1  # of the two phases' times together, over the trial's duration
+_MOST_UNEQUAL = 0.05  # the relative difference allowed between two open-loop trials' request counts
+_MOST_OVERLAP = 1.1  # the limit on (prefill time + decode time) / trial duration
 
 
 def comparable(command: CommandName, first: Sequence[Trial], second: Sequence[Trial]) -> list[Metric]:
-    """The metrics by which two variants' trials of one case can be compared."""
+    """Return the metrics by which two variants' trials of one case can be compared."""
     metrics = judged(command, first[0].case.generation_tokens)
     if first[0].case.rate and not isclose(_usual_arrivals(first), _usual_arrivals(second), rel_tol=_MOST_UNEQUAL):
         # Ramp-up and drain are a larger part of a shorter trial, so its throughput is lower on the same server.
@@ -34,7 +34,7 @@ def dependencies(metric: Metric, case: Case) -> tuple[Kind, ...]:
 
 
 def phases_differ(first: Sequence[Trial], second: Sequence[Trial]) -> bool:
-    """Whether the variants batch in ways that give "prefill" and "decode" different meanings.
+    """Return whether the variants batch in ways that give "prefill" and "decode" different meanings.
 
     A static batch prefills all its requests and then decodes them. With continuous batching a request starts as
     another ends, so its prefill shares the device with the others' decoding, and each phase's time holds some of the
@@ -46,7 +46,7 @@ def phases_differ(first: Sequence[Trial], second: Sequence[Trial]) -> bool:
 
 
 def phases_overlap(trials: Sequence[Trial]) -> bool:
-    """Whether much of the time went on some requests prefilling while others decoded."""
+    """Return whether much of the time went on some requests prefilling while others decoded."""
 
     def overlap(trial: Trial) -> float:
         if "phase_overlap" not in trial.cache:
@@ -58,7 +58,7 @@ def phases_overlap(trials: Sequence[Trial]) -> bool:
 
 
 def mixes_phases(trials: Sequence[Trial]) -> bool:
-    """Whether requests start one by one as others end, or prefill while others decode."""
+    """Return whether requests start one by one as others end, or prefill while others decode."""
     traces, size = trials[0].traces, trials[0].case.batch_size or 1
     is_continuous = len(traces) > size and len({trace.sent for trace in traces}) > ceil(len(traces) / size)
     return is_continuous or phases_overlap(trials)

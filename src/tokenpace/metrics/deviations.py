@@ -1,6 +1,6 @@
 """Compares the work that a row really did with its plan, and with another row's work.
 
-Every answer goes by this comparison: the warnings, the verdicts, the gate and whether an SLO is confirmed.
+The warnings, the verdicts, the regression gate and the confirmation of an SLO all use this comparison.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -26,7 +26,7 @@ _TOLERANCE = 0.03
 # For amounts that no plan fixes, such as where a model ends its answers, or how soon a client sends its next request.
 _LOOSE_TOLERANCE = 0.1
 _PROMPT_SLACK = 2  # tokens, which a BOS or a tokenizer's treatment of a space accounts for
-_UNKNOWN_OPENING = 64  # tokens of template that every prompt may begin with, where the probes could not count them
+_UNKNOWN_OPENING = 64  # the chat template's shared prefix, in tokens, assumed where it could not be measured
 _STANDARD_ERRORS = 3
 _LEAST_LATE_SECONDS = 0.01
 _SKIPPED_ROWS = ("rows_skipped.too_long", "rows_skipped.past_context")
@@ -94,7 +94,7 @@ def _is_unequal(kind: Kind, first: Work, second: Work) -> bool:
             return gap > 0
         case "concurrency":  # The plans may differ on purpose, as when two capacities are compared.
             return deviates and not isclose(one.actual, other.actual, rel_tol=_LOOSE_TOLERANCE)
-        case "cached_tokens":  # Catching more of what is meant to be shared is a merit of the server.
+        case "cached_tokens":  # A higher hit rate on deliberately shared text is the server's own advantage.
             return deviates and gap > _TOLERANCE * first.amounts["prompt_tokens"].actual
     tolerance = _TOLERANCE if deviates or kind == "prompt_tokens" else _LOOSE_TOLERANCE
     # Rows with unequal numbers of requests got through different parts of the same prompts.
@@ -116,7 +116,7 @@ def _token_amounts(trials: Sequence[Trial], options: Mapping[str, Any]) -> dict[
     mean, square, planned = (dict(zip(_TOKEN_KINDS, map(float, column), strict=True)) for column in moments)
     spare_hits = _TOLERANCE * mean["prompt_tokens"]
     if options.get("dataset_rows") and any(map(_shares_text, trials)):
-        # What rows share is known only in bytes. Under a salt, a hit can come from nowhere but that.
+        # Rows' shared prefixes are known only in bytes. With salted prompts, they are the only source of cache hits.
         unshared = max(0.0, mean["prompt_tokens"] - planned["cached_tokens"])
         spare_hits += unshared if is_salted(options) else min(unshared, planned["cached_tokens"]) / 2
     # With no tokenizer a prompt can only be made about as long as asked, but it is never shorter than its words.
@@ -143,7 +143,7 @@ def _shares_text(trial: Trial) -> bool:
 
 
 def _moments(trial: Trial, shared_prefix: int) -> Floats:
-    """Return three sums over a trial's requests for each of `_TOKEN_KINDS`: the tokens, their squares and the plan."""
+    """Return the sums over a trial's requests of actual tokens, their squares and planned tokens, for each kind."""
     if "work" not in trial.cache:
         requests = completed(trial)
         prompt, generated, computed = requests.prompt_tokens, requests.generated_tokens, computed_tokens(requests)
@@ -161,7 +161,7 @@ def _moments(trial: Trial, shared_prefix: int) -> Floats:
 
 
 def _planned_prompts(requests: Requests, case: Case, shared_prefix: int) -> Floats:
-    """Return the length that each prompt sent to a server should have had. Where only bounds are known, the nearest."""
+    """Return each prompt's planned length. If the plan is a range, return the actual length clipped to it."""
     planned: Floats = np.maximum(requests.prompt_tokens, requests.least_prompt_tokens)
     if top := case.prompt_tokens:
         within_case = np.clip(planned, (case.min_prompt_tokens or top) + shared_prefix, top + shared_prefix)
@@ -172,7 +172,7 @@ def _planned_prompts(requests: Requests, case: Case, shared_prefix: int) -> Floa
 
 
 def _users(trials: Sequence[Trial], think_time: float) -> Amount:
-    """Return how many users of a closed loop were really at work."""
+    """Return a closed loop's effective concurrency, allowing for late sends and for backoff after refusals."""
     planned = trials[0].case.concurrency or 1
     existing = min(planned, max(len(arrivals(trial)) for trial in trials))
     idle = median(_late_share(trial, think_time) + _backoff_share(trial) for trial in trials)

@@ -31,7 +31,7 @@ def causes_text(causes: dict[str, int]) -> str:
 
 
 def row_failure(run: Run, variant: str, case: Case) -> Failure | None:
-    """Why a row does not stand: it could not be measured, or too many of its requests failed."""
+    """Return why a row failed (it could not be measured, or too many requests failed), or None if it did not."""
     if failure := run.failure(variant, case):
         return failure
     trials = run.shown_trials(variant, case)
@@ -50,7 +50,7 @@ def failures_text(trials: Sequence[Trial]) -> str:
 
 
 def was_only_refused(trial: Trial) -> bool:
-    """Whether the client gave a trial up, or the server turned all of its requests away as too many."""
+    """Return whether requests failed and either the client gave up or the server rejected them all as overload."""
     causes = failed_requests([trial])
     refused = sum(causes.get(f"HTTP {status}", 0) for status in REFUSALS)
     return bool(causes) and ("gave_up" in trial.readings or refused == len(trial.traces))

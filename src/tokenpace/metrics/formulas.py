@@ -1,4 +1,7 @@
-"""Each metric's one definition, as a function of a trial's records."""
+"""Each metric's one definition, as a function of a trial's records.
+
+A "tick" is a time at which one or more of a request's tokens arrived. A `Trace` holds the timing of one request.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +25,7 @@ def _sent(trial: Trial) -> Requests:
 
 
 def completed(trial: Trial) -> Requests:
-    """Return the requests that did not fail. A failed request is outside every figure."""
+    """Return the requests that did not fail. Speeds and latencies use only these."""
     sent = _sent(trial)
     if "all completed" not in trial.cache:  # The subset is not kept, as a long trial's would take megabytes.
         trial.cache["all completed"] = sent.is_completed.all()
@@ -48,7 +51,7 @@ def _streamed(trial: Trial) -> Requests:
 
 
 def covered(starts: Floats, ends: Floats) -> float:
-    """Return the time during which at least one span was open."""
+    """Return the total length of the union of the intervals from `starts` to `ends`."""
     order = starts.argsort()
     starts, reached = starts[order], np.maximum.accumulate(ends[order])
     starts[1:] = np.maximum(starts[1:], reached[:-1])

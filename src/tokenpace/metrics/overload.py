@@ -1,4 +1,4 @@
-"""Whether a server kept up with an open loop.
+"""Detects whether a server kept up with an open-loop load, in which requests arrive at a set rate.
 
 Random arrivals pile up now and then in front of any server, so rising latency alone does not show overload. But a
 server that has room works through such a pile faster than the average rate of arrivals, and an overloaded one cannot.
@@ -12,24 +12,24 @@ from tokenpace.metrics.formulas import Floats
 from tokenpace.metrics.timeline import Timeline
 
 _LEAST_REQUESTS = 4
-_AS_PROMPT = 1.05  # times the first requests' delay
+_AS_PROMPT = 1.05  # A request was served promptly if its latency is within this factor of the first requests'.
 _LEAST_RISE = 0.02  # seconds of delay, for each second of the trial
-_KEEPS_UP = 0.98  # of the offered rate
-_LEAST_STRETCH = 0.25  # of the trial
+_KEEPS_UP = 0.98  # the fraction of the offered token rate that a server must deliver
+_LEAST_STRETCH = 0.25  # the fraction of the trial for which a backlog must last to count as overload
 
 
 @dataclass(frozen=True)
 class Backlog:
-    """How requests were held up in one trial."""
+    """The queueing delay in one open-loop trial."""
 
-    rise: float  # how much longer they were delayed with each second of the trial
+    rise: float  # the growth of request latency, in seconds for each second of the trial
     since: float  # From here to `until`, no request was served as promptly as the first ones were.
     until: float
     is_growing: bool
 
 
 def backlog(line: Timeline) -> Backlog | None:
-    """Examine an open loop's trial, or return None if too few requests arrived to tell."""
+    """Return an open-loop trial's backlog and whether it was growing, or None if too few requests arrived."""
     assert line.offered_s is not None
     count = int(np.searchsorted(line.starts, line.last_arrival, side="right"))
     if count < _LEAST_REQUESTS or not line.offered_s:
@@ -42,7 +42,7 @@ def backlog(line: Timeline) -> Backlog | None:
 
     # A server whose latency depends on its load takes a while to settle, so the first part is never counted.
     ramp_up = min(np.median(line.visit_ends - line.visit_starts), line.offered_s / 2)
-    # A request that ran on into the drain had it easier, so it does not show that the server had caught up.
+    # A request that ended after the last arrival met less load, so it does not show that the server had caught up.
     was_prompt = (delays <= _AS_PROMPT * usual) & (line.ends[:count] <= line.last_arrival)
     was_prompt[1:] |= np.maximum.accumulate(line.ends[: count - 1]) <= starts[1:]  # It found the server idle.
     last_prompt = np.max(starts, where=was_prompt, initial=line.origin)
@@ -58,9 +58,9 @@ def backlog(line: Timeline) -> Backlog | None:
 
 
 def _delays(line: Timeline) -> Floats:
-    """Each request's latency, had its answer been of the average length.
+    """Return each request's latency, scaled to an answer of the mean length.
 
-    Tokens after the last arrival are left out where there are others, since the drain speeds them up.
+    Where possible, decode speed is taken from before the last arrival, since the load falls after that.
     """
     steps = line.decode_seconds_at_pace_before(line.last_arrival) / np.maximum(1, line.tokens - 1)
     delays: Floats = line.first_ticks - line.starts + steps * (line.tokens.mean() - 1)

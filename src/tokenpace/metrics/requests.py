@@ -58,11 +58,11 @@ class Requests(Sequence[Trace]):
         return self if np.count_nonzero(is_wanted) == len(is_wanted) else self._at(np.flatnonzero(is_wanted))
 
     def by_start(self) -> "Requests":
-        """These in the order that they started."""
+        """Return these requests sorted by start time."""
         return self._at(np.argsort(self.start, kind="stable"))
 
     def batches(self) -> Iterator["Requests"]:
-        """Yield these in groups whose ticks fit in memory, in no set order."""
+        """Yield these requests in groups whose token timestamps fit in memory, in no set order."""
         if type(self._traces) is not TraceLog:
             yield from (self[at : at + _BATCH] for at in range(0, len(self), _BATCH)) if len(self) > _BATCH else [self]
             return
@@ -73,7 +73,7 @@ class Requests(Sequence[Trace]):
                 yield Requests(block)._at(places[first:last] - start)
 
     def gaps(self) -> NDArray[np.float64]:
-        """The times from each tick to the next of the same request, for one of `batches()`."""
+        """Return the seconds between consecutive token arrivals of each request. Call it on one of `batches()`."""
         counts = np.frombuffer(column(self._traces, "tick_count")).astype(np.intp)
         is_chosen = np.zeros(len(counts), bool)
         is_chosen[slice(None) if self._places is None else self._places] = True
@@ -84,6 +84,6 @@ class Requests(Sequence[Trace]):
 
 
 def median_count(counts: NDArray[np.float64]) -> float:
-    """The median of whole numbers, which is itself an `int` if it is one of them."""
+    """Return the median of whole numbers, as an `int` if their count is odd."""
     middle = float(np.median(counts))
     return int(middle) if len(counts) % 2 else middle

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_EXACT = 4_000_000
-_FEW = 200  # Up to here, plain Python finds a median sooner than NumPy does.
+_FEW = 200  # Up to this many samples, plain Python finds a median sooner than NumPy does.
 # A bin holds the numbers whose float32 forms differ only in so many low bits. That leaves 13 bits of the fraction,
 # so each is within 0.01% of its bin's middle.
 _DROPPED_BITS = 10
@@ -49,7 +49,7 @@ class Samples:
         return self.percentile(50)
 
     def percentile(self, rank: float) -> float:
-        """The percentile, interpolated between the two nearest samples as NumPy's is."""
+        """Return the percentile, interpolated between the two nearest samples as NumPy's is."""
         if self._bins is None:
             return float(np.percentile(np.frombuffer(self._kept), rank, overwrite_input=True))
         place = (self._count - 1) * rank / 100
@@ -59,6 +59,6 @@ class Samples:
 
 
 def _middle(number: int) -> float:
-    """The middle of a bin, or 0 for the lowest."""
+    """Return the middle of a bin, or 0 for the lowest."""
     bits = (number << _DROPPED_BITS) + (1 << (_DROPPED_BITS - 1))
     return float(np.int32(bits).view(np.float32)) if number else 0.0

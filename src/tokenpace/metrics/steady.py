@@ -12,9 +12,9 @@ from tokenpace.metrics.timeline import Timeline, timeline
 from tokenpace.records import Trial
 
 _MOST_STRETCHES = 10
-_LEAST_OPEN_LOOP = 1.4  # times as long as a request
-_LEAST_WINDOW = 0.5  # of a request's time
-_NEARLY_AS_LONG = 0.75  # of the longest trial's requests
+_LEAST_OPEN_LOOP = 1.4  # the shortest usable open-loop trial, in median request or conversation durations
+_LEAST_WINDOW = 0.5  # the shortest usable closed-loop window, in median request durations
+_NEARLY_AS_LONG = 0.75  # A trial is used if it has this fraction of the longest trial's request count.
 _GROWING_VOTE = 0.5  # the share of a row's trials whose queue must grow
 _NO_RISE = 0.001  # seconds of delay, for each second of the trial
 
@@ -23,7 +23,7 @@ _NO_RISE = 0.001  # seconds of delay, for each second of the trial
 class Steady:
     """A row's steady state."""
 
-    token_rates: list[float]  # tokens a second, in successive stretches of its trials
+    token_rates: list[float]  # tokens a second, in consecutive windows of its trials
     request_rates: list[float]
     shortfall: float = 0.0  # the share by which both may be too high, if delays rose without showing overload
 
@@ -38,25 +38,25 @@ class Steady:
 
 @dataclass(frozen=True)
 class _TrialRates:
-    """One trial's share of a `Steady`."""
+    """One trial's contribution to a row's steady-state rates."""
 
     token_rates: list[float]
     request_rates: list[float]
-    rise: float | None = None  # of its delays, in an open loop that the server kept up with
+    rise: float | None = None  # latency growth per second, in an open loop that the server kept up with
 
 
 def is_overloaded(trials: Sequence[Trial]) -> bool:
-    """Whether requests piled up faster than the server worked them off. Only an open loop can do that."""
+    """Return whether a backlog kept growing in at least half of the longest trials. Only an open loop has one."""
     found = [one.is_growing for trial in _longest(trials) if (one := _backlog(trial))]
     return bool(found) and fmean(found) >= _GROWING_VOTE
 
 
 def steady_state(trials: Sequence[Trial], think_time: float = 0) -> Steady | None:
-    """The steady state of a row's trials, or None if they were too short to have one."""
+    """Return the steady state of a row's trials, or None if they were too short to have one."""
     overloaded = is_overloaded(trials)
     found: list[_TrialRates] = []
     for trial in _longest(trials):
-        # Only what comes of a timeline is kept, since that of a million requests takes 40 MB.
+        # The rates are cached and the timeline is not, since one of a million requests takes 40 MB.
         if (key := f"steady rates/{overloaded}/{think_time}") not in trial.cache:
             trial.cache[key] = _trial_rates(trial, overloaded, think_time)
         found.append(trial.cache[key])
@@ -89,7 +89,7 @@ def _trial_rates(trial: Trial, is_row_overloaded: bool, think_time: float) -> _T
 
 
 def _longest(trials: Sequence[Trial]) -> list[Trial]:
-    """The trials to go by. A short one that was followed by a longer had not settled."""
+    """Return the trials that are nearly as long as the longest. Shorter ones had not reached a steady state."""
     most = max((len(trial.traces) for trial in trials), default=0)
     return [trial for trial in trials if len(trial.traces) >= _NEARLY_AS_LONG * most]
 
@@ -103,7 +103,7 @@ def _backlog(trial: Trial) -> Backlog | None:
 
 
 def _is_long_enough(trial: Trial, line: Timeline) -> bool:
-    """Whether arrivals went on until the server had as many under way as it ever would."""
+    """Return whether arrivals lasted long enough for the number of requests in flight to level off."""
     if trial.partial and line.traces[0].turn:
         return False  # Its conversations lack their later turns.
     return bool((line.offered_s or 0) >= _LEAST_OPEN_LOOP * np.median(line.visit_ends - line.visit_starts))
@@ -114,21 +114,21 @@ def _stretches(values: Floats) -> list[Floats]:
 
 
 def _edges(begin: float, end: float, shortest: float) -> Floats:
-    """Cut a window into equal stretches, none much shorter than given."""
+    """Return the boundaries that split a time range into equal windows, none much shorter than `shortest`."""
     return np.linspace(begin, end, 1 + int(np.clip(round((end - begin) / max(shortest, 1e-9)), 1, _MOST_STRETCHES)))
 
 
 def _at_capacity(line: Timeline, queue: Backlog) -> list[float]:
-    """Tokens a second while the server had a backlog."""
+    """Return the tokens per second in consecutive windows of the time when the server had a backlog."""
     edges = _edges(queue.since, queue.until, float(np.median(line.ends - line.first_ticks)))
     return list(map(float, np.diff(line.tokens_by(edges)) / np.diff(edges)))
 
 
 def _closed_loop(line: Timeline, users: int, think_time: float) -> list[float]:
-    """Tokens a second while every user was at work: the number at work, times what one gets a second (Little's law).
+    """Return a closed loop's steady tokens per second, for consecutive groups of requests, by Little's law.
 
-    Counting tokens as they came would depend on where the window cuts the waves in which such requests often move,
-    and would favour short answers, since long ones take a while to gather in the streams that they go on to hold.
+    The rate is the mean number of active users times one user's token rate. Counting the tokens that arrive in a window
+    would depend on where it cuts the waves in which requests move, and would over-represent short answers.
     """
     if len(line.visit_ends) <= users:
         return []

@@ -31,12 +31,12 @@ class Metric:
     per_trial: Callable[[Trial], float | None] | None = None
     per_request: Callable[[Requests], formulas.Floats] | None = None  # in seconds, with NaN for no sample
     lower_is_better: bool = False
-    column_in: Commands = ()  # these show it in their main table
-    judged_by: Commands = ()  # these give it verdicts, and stop on its precision
+    column_in: Commands = ()  # the commands that show it in their main table
+    judged_by: Commands = ()  # the commands that give it a verdict, and stop once it is precise enough
     phase: str | None = None  # "prefill" or "decode", if it times only that part of a request
     depends_on: tuple[Kind, ...] = ()  # Two rows that differ in one of these amounts get no verdict on it.
-    charted_against: tuple[str, ...] = ()  # sizes of a case
-    steady_form_of: str | None = None  # the metric that it stands in for, where a trial has a steady part
+    charted_against: tuple[str, ...] = ()  # the fields of a case that may be its chart's x axis
+    steady_form_of: str | None = None  # the metric of which this is the steady-state version
 
 
 # fmt: off
@@ -162,6 +162,6 @@ def reported(command: CommandName) -> list[Metric]:
 
 
 def judged(command: CommandName, generation_tokens: int | None) -> list[Metric]:
-    """The metrics that get a verdict at this length. An answer of one token has no decoding."""
+    """Return the metrics that get a verdict at this generation length. A one-token answer has no decode metrics."""
     found = [metric for metric in METRICS.values() if command in metric.judged_by]
     return [metric for metric in found if metric.phase != "decode" or generation_tokens != 1]

@@ -20,14 +20,14 @@ class Timeline:
     ends: Floats
     tokens: Floats
     origin: float  # when the first request started
-    last_arrival: float  # when the last one did, or with conversations, the last of those
-    offered_s: float | None  # in an open loop, the time that the arrivals stand for
+    last_arrival: float  # when the last request started or, with conversations, the last conversation
+    offered_s: float | None  # in an open loop, the number of arrivals divided by the arrival rate
     visit_starts: Floats  # A visit is a conversation, or else a lone request.
     visit_ends: Floats
     drain: float  # in a closed loop, when a user first ended and was not replaced
 
     def tokens_by(self, moments: Floats) -> Floats:
-        """How many tokens had arrived by each of these moments."""
+        """Return how many tokens had arrived by each of these moments."""
         total = np.array([self.tokens[self.ends <= moment].sum() for moment in moments])
         for place, moment in enumerate(moments):
             for index in np.flatnonzero((self.first_ticks <= moment) & (moment < self.ends)):
@@ -37,7 +37,7 @@ class Timeline:
         return total
 
     def decode_seconds_at_pace_before(self, moment: float) -> Floats:
-        """How long each request decoded or, if it was doing so at a moment, would have at the pace it had till then."""
+        """Return each request's decode time, extrapolating from its earlier speed if it was decoding at `moment`."""
         seconds = self.ends - self.first_ticks
         for index in np.flatnonzero((self.first_ticks < moment) & (moment < self.ends)):
             trace = self.traces[index]
@@ -48,7 +48,7 @@ class Timeline:
 
 
 def timeline(trial: Trial) -> Timeline | None:
-    """Lay a trial out in time, or return None if it has too few requests for that."""
+    """Return a trial's `Timeline`, or None if it has fewer than two completed requests or arrivals."""
     trial = _before_the_cut(trial)
     traces, arrived = completed(trial).by_start(), arrivals(trial).start
     if len(traces) < 2 or len(arrived) < 2:
@@ -67,7 +67,7 @@ def timeline(trial: Trial) -> Timeline | None:
 
 
 def _drain(arrived: Requests, visit_ends: Floats, visit_clients: Floats) -> float:
-    """When a visit first ended after its client had started its last. One client may run out before the others."""
+    """Return when concurrency began to fall: the first end of a visit after its own client's last arrival."""
     clients = arrived.client.astype(np.intp)
     last_arrivals = np.full(1 + int(max(clients.max(), visit_clients.max())), -np.inf)
     np.maximum.at(last_arrivals, clients, arrived.start)
@@ -78,7 +78,7 @@ def _drain(arrived: Requests, visit_ends: Floats, visit_clients: Floats) -> floa
 def _before_the_cut(trial: Trial) -> Trial:
     """Of a trial that was cut short, keep the requests that started before any that never finished.
 
-    Those after it are only the quick ones.
+    Of the later requests only the fast ones finished, so they would bias the figures.
     """
     sent = Requests.of(trial.traces)
     unfinished = sent.where(sent.is_unfinished)
@@ -86,7 +86,7 @@ def _before_the_cut(trial: Trial) -> Trial:
 
 
 def _conversation_spans(conversations: Floats) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The places of each conversation's first and last requests, in the order that they started."""
+    """Return the indices of each conversation's first and last requests, ordered by the conversations' starts."""
     firsts = np.unique(conversations, return_index=True)[1]
     lasts = len(conversations) - 1 - np.unique(conversations[::-1], return_index=True)[1]
     order = np.argsort(firsts)

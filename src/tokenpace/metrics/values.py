@@ -10,12 +10,12 @@ from tokenpace.metrics.samples import Samples
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Trial
 
-# By the round and index of each trial, on a scale where more is faster and a difference is a ratio.
+# Each trial's log speed, keyed by its round and index. A metric for which lower is better is negated.
 LogSpeeds = dict[tuple[int, int], float]
 
 
 def pooled(name: str, trials: Iterable[Trial]) -> Samples:
-    """All the samples of a per-request metric, in milliseconds."""
+    """Return all the samples of a per-request metric in these trials, in milliseconds."""
     formula, samples = METRICS[name].per_request, Samples()
     assert formula
     for batch in (batch for trial in trials for batch in completed(trial).batches()):
@@ -25,9 +25,9 @@ def pooled(name: str, trials: Iterable[Trial]) -> Samples:
 
 
 def of_trial(name: str, trial: Trial) -> float | None:
-    """A metric's value in one trial. That of a per-request metric is the median over its requests.
+    """Return a metric's value in one trial. For a per-request metric, that is the median over its requests.
 
-    Part of a trial has only those, since its unfinished requests' work is missing from any total.
+    A trial that was cut short has only per-request metrics, since any total would lack its unfinished requests.
     """
     if name not in trial.cache:
         metric = METRICS[name]
@@ -40,11 +40,11 @@ def of_trial(name: str, trial: Trial) -> float | None:
 
 
 def values(name: str, trials: Iterable[Trial]) -> list[float]:
-    """A metric's value in each trial that has one."""
+    """Return a metric's value in each trial that has one."""
     return [value for trial in trials if (value := of_trial(name, trial)) is not None]
 
 
 def log_speeds(name: str, trials: Iterable[Trial]) -> LogSpeeds:
-    """A metric's value in each trial that has a positive one, as `LogSpeeds`."""
+    """Return a metric's value in each trial that has a positive one, as `LogSpeeds`."""
     sign = -1 if METRICS[name].lower_is_better else 1
     return {(one.round, one.index): sign * log(value) for one in trials if (value := of_trial(name, one)) and value > 0}

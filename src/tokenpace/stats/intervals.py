@@ -1,6 +1,6 @@
-"""Medians with intervals that stand heavy tails. docs/comparing.md gives the reasoning.
+"""Medians with confidence intervals that are robust to heavy tails. docs/comparing.md gives the reasoning.
 
-A policy asks for these after every trial, on a few values, for which plain Python is many times quicker than NumPy.
+They are recomputed after every trial, on a few values, for which plain Python is many times faster than NumPy.
 """
 
 import statistics
@@ -26,7 +26,7 @@ class Figure(TypedDict):
 
 @dataclass(frozen=True)
 class Estimate:
-    """A centre on the log scale, and the interval's half-widths below and above it, if there is one."""
+    """A point estimate on the log scale, with its confidence interval's half-widths below and above, if known."""
 
     centre: float
     half_widths: tuple[float, float] | None
@@ -36,13 +36,13 @@ class Estimate:
         return max(self.half_widths) if self.half_widths else None
 
     def widened(self, by: float) -> "Estimate":
-        """This estimate with a further, independent error of that half-width."""
+        """Return this estimate with an independent error of half-width `by` added in quadrature."""
         return Estimate(
             self.centre, self.half_widths and (hypot(self.half_widths[0], by), hypot(self.half_widths[1], by))
         )
 
     def is_apart_from(self, other: "Estimate") -> bool:
-        """Whether the two differ by more than their errors together allow."""
+        """Return whether the two estimates differ by more than their combined half-widths."""
         lower, upper = sorted((self, other), key=lambda one: one.centre)
         return bool(
             lower.half_widths
@@ -53,12 +53,12 @@ class Estimate:
     def figure(self) -> Figure:
         if not self.half_widths or not any(self.half_widths):
             return Figure(value=exp(self.centre), low=None, high=None)
-        below, above = (min(side, 100.0) for side in self.half_widths)  # two trials can reach past any float
+        below, above = (min(side, 100.0) for side in self.half_widths)  # with two trials, exp could overflow
         return Figure(value=exp(self.centre), low=exp(self.centre - below), high=exp(self.centre + above))
 
 
 def are_apart(one: Figure, other: Figure) -> bool:
-    """Whether two independent figures differ by more than their errors together allow."""
+    """Return whether two independent figures differ by more than their combined half-widths."""
 
     def estimate(figure: Figure) -> Estimate:
         value, low, high = figure["value"] or 1, figure["low"], figure["high"]
@@ -78,16 +78,17 @@ def student_quantile(count: float, alpha: float) -> float:
 
 
 def student(values: Sequence[float], alpha: float) -> tuple[float, float]:
-    """Student's interval for the mean."""
+    """Return Student's t confidence interval for the mean."""
     half = student_quantile(len(values), alpha) * np.std(values, ddof=1) / sqrt(len(values))
     return float(np.mean(values) - half), float(np.mean(values) + half)
 
 
 @lru_cache(maxsize=4096)
 def _ranks(count: int, alpha: float) -> tuple[int, float]:
-    """The rank from each end at which the sign test's interval stops, and its weight on the next rank in.
+    """Return the rank of the order statistics that bound the median's interval, and an interpolation weight.
 
-    The weight is Hettmansperger and Sheather's. The rank is 0 where so few values cannot reach this confidence.
+    The rank counts from either end, and is 0 if there are too few values for this confidence level. The weight, on the
+    next rank inwards, is Hettmansperger and Sheather's.
     """
     miss = 2 * bdtr(np.arange(count // 2 + 1), count, 0.5)  # of the interval from the (i+1)th least to greatest
     rank = int(np.sum(miss <= alpha))
@@ -98,7 +99,7 @@ def _ranks(count: int, alpha: float) -> tuple[int, float]:
 
 
 def _order_statistics(values: Sequence[float], alpha: float) -> tuple[float, float] | None:
-    """The sign test's interval, interpolated between ranks."""
+    """Return the median's distribution-free (sign test) interval, or None if there are too few values."""
     rank, weight = _ranks(len(values), alpha)
     if not rank:
         return None
@@ -108,20 +109,20 @@ def _order_statistics(values: Sequence[float], alpha: float) -> tuple[float, flo
 
 
 def _persistence(values: Sequence[float], centre: float) -> float:
-    """How much a trial tends to fall on the same side of the median as the one before."""
+    """Return the lag-1 autocorrelation of the signs of the values about the median, clipped to [0, 0.8]."""
     sides = [1 if value > centre else -1 if value < centre else 0 for value in values]
     agreement = sum(before * after for before, after in pairwise(sides)) / (len(sides) - 1)
     return min(max(agreement, 0.0), _MOST_PERSISTENCE)
 
 
 def median(values: Sequence[float], alpha: float = ALPHA) -> Estimate:
-    """The median of values in time order."""
+    """Return the median of values in time order, with a confidence interval widened for autocorrelation."""
     centre = float(statistics.median(values))
     if len(values) < 2:
         return Estimate(centre, None)
     bounds = _order_statistics(values, alpha)
     stretch = 1.0
-    if bounds:  # trials in a slow spell are not independent, and count for less
+    if bounds:  # autocorrelation lowers the effective sample size
         persistence = _persistence(values, centre)
         stretch = sqrt((1 + persistence) / (1 - persistence))
     low, high = bounds or student(values, alpha)  # too few trials for ranks to reach this confidence
@@ -129,7 +130,7 @@ def median(values: Sequence[float], alpha: float = ALPHA) -> Estimate:
 
 
 def figure(values: Sequence[float]) -> Figure:
-    """A row's median and 95% interval."""
+    """Return the median of a row's values, with its 95% confidence interval if there is one."""
     if not values:
         return Figure(value=None, low=None, high=None)
     value = float(statistics.median(values))
@@ -142,6 +143,6 @@ def figure(values: Sequence[float]) -> Figure:
 
 
 def relative_width(figure: Figure) -> float | None:
-    """The longer arm of the interval, as a share of the value."""
+    """Return the interval's larger half-width as a fraction of the value, or None if there is no interval."""
     value, low, high = figure["value"], figure["low"], figure["high"]
     return None if not value or low is None or high is None else max(value - low, high - value) / value

@@ -1,4 +1,4 @@
-"""The error rate of each interval, when a run gives many."""
+"""The Bonferroni correction for a run that reports many confidence intervals."""
 
 from collections.abc import Mapping
 
@@ -8,14 +8,14 @@ from tokenpace.stats.intervals import ALPHA
 
 
 def shared_alpha(command: CommandName, lengths: Mapping[int | None, int], pairs: int) -> float:
-    """Bonferroni's share of 5%, so that all the intervals of so many pairs of variants hold together at 95%.
+    """Return the alpha for each interval that gives 95% joint confidence over `pairs` pairs of variants.
 
-    `lengths` counts the cases by the tokens that they generate, which decide what is judged.
+    `lengths` maps each generation length to its number of cases. The length decides which metrics get a verdict.
     """
     intervals = sum(cases * len(judged(command, length)) for length, cases in lengths.items())
     return ALPHA / max(1, pairs * intervals)
 
 
 def paired_alpha(experiment: Experiment) -> float:
-    """The error rate of each interval in a run that compares every variant with the first."""
+    """Return the Bonferroni-corrected alpha for a run that compares every variant with the first."""
     return shared_alpha(experiment.command, experiment.generation_lengths, len(experiment.variants) - 1)

@@ -1,8 +1,9 @@
-"""The estimator for paired trials, whole or in time slices. docs/comparing.md gives the reasoning.
+"""Estimates a speedup from paired trials, whole or in time slices. docs/comparing.md gives the reasoning.
 
-Every trial replays the same work in the same slices. So a trimmed mean at each position drops the machine's stalls, and
-keeps a cost that always falls on the same steps. A cost that falls on random steps looks like a stall, except that it
-is one-sided. Where that shows, nothing is trimmed, and the estimate is the ratio of total times.
+Every trial repeats the same work in the same slices, and a slice's "position" is its index within the trial. A trimmed
+mean across trials at each position drops the machine's stalls, but keeps a cost that always falls on the same decode
+steps. A cost that falls on random steps looks like a stall, except that it hits only one variant. If a sign test
+detects that, nothing is trimmed, and the estimate is the ratio of total times.
 """
 
 from collections import defaultdict
@@ -20,12 +21,12 @@ from tokenpace.stats.intervals import Estimate, student_quantile
 from tokenpace.stats.slices import Mask, PairedSlices
 
 _TRIMMED = 0.2  # of the values at a position, from each end
-_BLOCKS = 8  # into which a trial's positions are dealt
-_LEAST_CALM = 3  # values at a position, below which the disturbed ones count too
+_BLOCKS = 8  # Positions are assigned round-robin to this many blocks, each of which gives a variance estimate.
+_LEAST_CALM = 3  # With fewer uninterrupted slices than this at a position, the interrupted ones count too.
 # A slice is long if it is so many robust standard deviations from the usual ratio at its position. A cost of unknown
 # size stands out best from the machine's own stalls at one of these.
 _LONG_SLICES = (3, 6, 12)
-_ONE_SIDED = 0.01  # the chance, at each of those, of seeing one-sidedness where there is none
+_ONE_SIDED = 0.01  # the significance level of the sign test at each of those thresholds
 _MAD_TO_DEVIATION = 1.4826
 
 
@@ -37,9 +38,9 @@ class PairedEstimate:
     """
 
     parts: Floats  # A row for each pair adds up to its value. Each column is the share of one block of positions.
-    labels: NDArray[np.intp]  # each pair's round
-    kept_share: float  # of the pairs, those that are not trimmed away
-    trimmed_away: float  # how far the plain ratio of totals lies from the estimate, if that is over its error
+    labels: NDArray[np.intp]  # each pair's round; the workers are restarted between rounds
+    kept_share: float  # the fraction of the pairs that trimming keeps
+    trimmed_away: float  # the untrimmed estimate minus the trimmed one, or 0 if that is within its standard error
 
     @cached_property
     def values(self) -> Floats:
@@ -51,29 +52,29 @@ class PairedEstimate:
 
     @property
     def rounds(self) -> float:
-        """How many rounds of equal size would tell as much as these, by Kish's formula."""
+        """Return the effective number of rounds, allowing for their unequal sizes (Kish's formula)."""
         sizes = np.array([len(one) for one in self.by_round])
         return float(sizes.sum() ** 2 / (sizes**2).sum())
 
     def over_trials(self, alpha: float) -> Estimate:
-        """Return the interval that takes the trials to be independent, and so holds for these processes alone."""
+        """Return an interval that treats trials as independent, so it omits variation between worker processes."""
         if len(self.values) < 2:
             return Estimate(float(self.values.mean()), None)
         return self._interval(self._half_width_over_trials(alpha))
 
     def over_rounds(self, alpha: float) -> Estimate:
-        """Return the interval from the scatter of the rounds, which holds the differences between processes too."""
+        """Return a cluster-robust interval with rounds as clusters, so it covers variation between processes."""
         values, count = self.values, len(self.by_round)
         if count < 2:
             return Estimate(float(values.mean()), None)
         sums = np.array([(one - values.mean()).sum() for one in self.by_round])
         error = sqrt((sums**2).sum() * count / (count - 1)) / len(values)
         rounds = max(2.0, min(self.rounds, self.kept_share * len(values)))
-        # A few rounds can agree by luck, but they are never surer than their trials allow.
+        # A few rounds can agree by chance, so the interval is never narrower than the one over trials.
         return self._interval(max(error * student_quantile(rounds, alpha), self._half_width_over_trials(alpha)))
 
     def variances(self) -> tuple[float, float] | None:
-        """Return the variance of a pair within its round and that between rounds, if rounds had several pairs."""
+        """Return the within-round and between-round variance components, or None if they cannot be separated."""
         pairs, count = len(self.values), len(self.by_round)
         if count < 2 or pairs == count:
             return None
@@ -82,12 +83,12 @@ class PairedEstimate:
         return within, max(0.0, of_means - within * float(np.mean([1 / len(one) for one in self.by_round])))
 
     def _interval(self, half_width: float) -> Estimate:
-        """Return an interval that holds the truth whether what was trimmed away was a real cost or not."""
+        """Return the estimate with this half-width, extended on one side to cover the untrimmed estimate too."""
         below, above = half_width - min(0.0, self.trimmed_away), half_width + max(0.0, self.trimmed_away)
         return Estimate(float(self.values.mean()), (below, above))
 
     def _half_width_over_trials(self, alpha: float) -> float:
-        # Each block of positions tells of the noise by itself, which adds degrees of freedom as Satterthwaite's do.
+        # Each block gives its own variance estimate, which adds degrees of freedom (Welch-Satterthwaite).
         variances, count = self.parts.var(axis=0, ddof=1), len(self.parts)
         blocks = float(variances.sum() ** 2 / (variances**2).sum()) if variances.any() else 1
         freedom = blocks * max(1, self.kept_share * count - 1)
@@ -134,7 +135,7 @@ class _Positions:
         return cls(times[..., 0], times[..., 1], calm | (calm.sum(axis=0) < _LEAST_CALM))
 
     def trimmed(self) -> Floats:
-        """Return the pairs' `parts` of the ratio of totals, where each position has its trimmed mean time."""
+        """Return `PairedEstimate.parts` for the ratio of total times, using each position's trimmed mean."""
         first, second = np.log(self.baseline), np.log(self.variant)
         gap, gap_influence = _trimmed_means(first - second, self.counted, _TRIMMED)
         if len(gap) == 1:  # A lone position needs no weight.
@@ -146,14 +147,14 @@ class _Positions:
         return _in_blocks(usual[0].sum() / usual[1].sum(), influence)
 
     def totals(self) -> Floats:
-        """Return the pairs' `parts` of the plain ratio of totals."""
+        """Return `PairedEstimate.parts` for the ratio of total times, with no trimming."""
         first, first_influence = _trimmed_means(self.baseline, self.counted, 0)
         second, second_influence = _trimmed_means(self.variant, self.counted, 0)
         return _in_blocks(first.sum() / second.sum(), first_influence / first.sum() - second_influence / second.sum())
 
     def residuals(self) -> Floats:
-        """Return how far each slice's log ratio is from the usual one at its position, for slices that take time."""
-        if self.baseline.shape[1] == 1:  # A long whole trial is a slow spell of the machine, and no rare cost.
+        """Return each slice's log ratio minus its position's trimmed mean, leaving out very short slices."""
+        if self.baseline.shape[1] == 1:  # A slow unsliced trial is put down to the machine, not to the variant.
             return np.array([])
         gaps, seconds = np.log(self.baseline / self.variant), np.median(self.baseline + self.variant, axis=0)
         takes_time = seconds > np.mean(seconds) / 10

@@ -1,7 +1,7 @@
-"""Intervals from the sections of a few long trials, where the trials themselves are too few to give one.
+"""Confidence intervals by the method of batch means, for a few long trials.
 
-Neighbouring requests wait in the same queues, so they are not independent. Long runs of them nearly are, and the
-scatter of a figure from one such section to the next gives its error (the method of batch means).
+Neighbouring requests wait in the same queues, so they are not independent. Long consecutive sections of requests nearly
+are, so the variation of a figure between sections gives its standard error.
 """
 
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ _ROUNDING = 1e-6
 
 
 def around(value: float, sections: Sequence[float]) -> Figure:
-    """A figure with its 95% interval, given what it was in each section, in time order."""
+    """Return `value` with a 95% confidence interval, given the same statistic for each section, in time order."""
     if len(sections) < 2 or value <= 0 or not (mean := float(np.mean(sections))):
         return Figure(value=value, low=None, high=None)
     deviations = np.asarray(sections) / mean - 1
     error = float(np.std(deviations, ddof=1)) / sqrt(len(sections))
     if error < _ROUNDING:
         return Figure(value=value, low=None, high=None)
-    # What correlation is left between sections widens the interval. Its estimate runs low by about 1/n.
+    # Lag-1 autocorrelation between sections widens the interval. Its estimate is biased low by about 1/n.
     correlation = float(deviations[1:] @ deviations[:-1] / (deviations @ deviations)) + 1 / len(sections)
     correlation = min(max(correlation, 0.0), _MOST_CORRELATION)
     half_width = student_quantile(len(sections), ALPHA) * error * sqrt((1 + correlation) / (1 - correlation))

@@ -13,7 +13,7 @@ from tokenpace.records import Trial
 
 Mask = NDArray[np.bool_]
 
-_MOST_LOST = 0.1  # of a slice's time, before it counts as disturbed
+_MOST_LOST = 0.1  # A slice counts as interrupted if other processes took more than this fraction of its time.
 
 
 class PairedSlices(NamedTuple):
@@ -21,7 +21,7 @@ class PairedSlices(NamedTuple):
 
     round: int
     times: Floats  # a row for each slice, with the baseline's seconds and the variant's
-    calm: Mask  # The kernel reported no other program on either variant's cores.
+    calm: Mask  # for each slice, whether both variants ran it without being interrupted by other processes
 
 
 def paired_slices(metric: Metric, baseline: Sequence[Trial], variant: Sequence[Trial]) -> list[PairedSlices]:
@@ -30,7 +30,7 @@ def paired_slices(metric: Metric, baseline: Sequence[Trial], variant: Sequence[T
     pairs = [(trial, twins[key]) for trial in baseline if (key := (trial.round, trial.index)) in twins]
     found = []
     for first, second in pairs:
-        # A policy asks for every pair again after each trial.
+        # Cached, because every pair is analysed again after each new trial.
         if (name := f"slices of {metric.name} against {first.variant}") not in second.cache:
             second.cache[name] = _matched(metric, first, second)
         found.append(cast("PairedSlices | None", second.cache[name]))
@@ -38,7 +38,10 @@ def paired_slices(metric: Metric, baseline: Sequence[Trial], variant: Sequence[T
 
 
 def _matched(metric: Metric, first: Trial, second: Trial) -> PairedSlices | None:
-    """Match the slices of two trials. Those that do not match, as when answers differ in length, are one slice."""
+    """Return two trials' matching slices, or None if the metric cannot be compared between them.
+
+    If the slices do not match, as when answers differ in length, each trial is treated as a single slice.
+    """
     values = of_trial(metric.name, first), of_trial(metric.name, second)
     if not (values[0] and values[1]) or min(values[0], values[1]) < 0:
         return None
@@ -60,7 +63,7 @@ def _matched(metric: Metric, first: Trial, second: Trial) -> PairedSlices | None
 
 
 def _slices_match(first: Trial, second: Trial) -> bool:
-    """Whether each slice of one trial did the same part of the work as that slice of the other."""
+    """Return whether each slice of one trial did the same part of the work as that slice of the other."""
     turns, others = first.turns or [], second.turns or []
     return len(turns) == len(others) and not any(turn.by_timer for turn in turns + others)
 
@@ -68,7 +71,7 @@ def _slices_match(first: Trial, second: Trial) -> bool:
 def _slices(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, Mask]:
     """Return the seconds that each slice of a trial adds to a metric's time, and which slices were undisturbed.
 
-    The slices are those between the trial's pauses, or else the times from one tick to the next.
+    The slices are those between the trial's pauses, or else those between consecutive token arrivals.
     """
     traces, turns = completed(trial), trial.turns or []
     leaders = traces[:: trial.case.batch_size or 1]  # The rest of a batch has the same ticks.
@@ -88,7 +91,7 @@ def _slices(metric: Metric, trial: Trial, by_turns: bool) -> tuple[Floats, Mask]
 
 
 def _covered_between(moments: Floats, spans: Sequence[tuple[float, float]]) -> Floats:
-    """Between each moment and the next, the time during which at least one span was open."""
+    """Return, for each pair of consecutive moments, the seconds between them that any span covers."""
     edges, totals = [-np.inf], [0.0]
     for start, end in sorted(spans):
         if end > (start := max(start, edges[-1])):

@@ -21,8 +21,8 @@ _MOST_ADVISED = 10_000
 class Speedup:
     """The log of how many times faster a variant is than its baseline."""
 
-    sampling: Estimate  # with only the error that more trials would narrow
-    overall: Estimate  # with the differences between processes or runs too
+    sampling: Estimate  # its interval covers only sampling error, which more trials would reduce
+    overall: Estimate  # its interval also covers variation between processes or runs
     trials: int
     alpha: float
     samples: int  # the independent values that `sampling` rests on
@@ -34,26 +34,29 @@ class Speedup:
         return verdict(self.overall, log(1 + margin), self.covers_processes)
 
     def is_decided(self, least: float) -> bool:
-        """Return whether a gate that wants a speedup of at least so much would pass or fail without a doubt."""
+        """Return whether the interval settles a regression gate that requires a speedup of at least `least`."""
         figure = self.overall.figure()
         return gate_outcome(figure, least) == "failed" or (figure["low"] or 0) >= least
 
     def more_trials(self, margin: float) -> int | None:
-        """About how many more trials would give a verdict if the estimate held, or None if no number would."""
+        """Estimate how many more trials a verdict needs at the current effect size; None if out of reach."""
         sampling, overall = self.sampling.half_width, self.overall.half_width
         if sampling is None or overall is None:
             return None
         effect = abs(self.overall.centre)
         must_leave_out_one = effect > log(1 + margin) and self.covers_processes
         room = (effect if must_leave_out_one else log(1 + margin) - effect) ** 2 - (overall**2 - sampling**2)
-        # An interval from a handful of trials is wide for their fewness, on top of their scatter.
+        # With more trials, Student's t quantile shrinks towards the normal one.
         settled = sampling * normal_half_width(1, self.alpha) / student_quantile(self.samples, self.alpha)
         needed = ceil(self.trials * settled**2 / room) if room > 0 else None
         return max(2, needed - self.trials) if needed is not None and needed <= _MOST_ADVISED else None
 
 
 def gate_outcome(speedup: Figure, least: float) -> Outcome:
-    """Judge a speedup against the least that a gate allows. One past the limit fails if it is surely below 1."""
+    """Return the result of a regression gate (--fail-if-slower) that requires a speedup of at least `least`.
+
+    An estimate below `least` fails if its whole interval is below 1, and is otherwise undecided.
+    """
     value, high = speedup["value"], speedup["high"]
     if value is None or high is None:
         return "failed"  # With one trial there is nothing to go by.
@@ -78,7 +81,10 @@ def verdict(gain: Estimate, margin: float, covers_processes: bool) -> Verdict:
 
 
 def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: float) -> Speedup | None:
-    """The ratio of two runs' medians. Each run's level is itself uncertain, however many its trials."""
+    """Return the speedup between two separate runs, as the difference of their median log speeds.
+
+    `drift` is the smallest standard deviation assumed for a run's overall speed, which more trials do not reduce.
+    """
     if not (old and new):
         return None
     before, after = median(old, alpha), median(new, alpha)
@@ -89,13 +95,13 @@ def unpaired(old: Sequence[float], new: Sequence[float], alpha: float, drift: fl
             hypot(after.half_widths[1], before.half_widths[0]),
         )
     sampling = Estimate(after.centre - before.centre, half_widths)
-    # A machine that wanders by much within a run wanders as much between runs.
+    # Speed is assumed to vary between runs at least as much as it does within one.
     levels = hypot(max(drift, _deviation(old)), max(drift, _deviation(new)))
     trials = min(len(old), len(new))
     return Speedup(sampling, sampling.widened(normal_half_width(levels, alpha)), trials, alpha, trials, 1, "files")
 
 
 def _deviation(values: Sequence[float]) -> float:
-    """A standard deviation that ignores outliers: the scaled median absolute deviation."""
+    """Return a robust estimate of the standard deviation: the scaled median absolute deviation."""
     centre = middle(values)
     return 1.4826 * middle(abs(value - centre) for value in values)

@@ -1,4 +1,4 @@
-"""When a case is precise enough to take no more trials."""
+"""Stopping rules: when a case is measured precisely enough to need no more trials."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,11 +13,11 @@ from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS, Speedup, ga
 from tokenpace.stats.within_run import speedups
 
 ROW_PRECISION = 0.02
-# The aims for a speedup in the first half of --max-time and in the second. The second also ends at "same".
+# A speedup's target half-widths in the first and second halves of --max-time. In the second, "same" also stops.
 SPEEDUP_PRECISIONS = (0.005, 0.01)
 # A few values can agree by luck, and stopping on that luck would make intervals too narrow.
 LEAST_PAIRS_A_ROUND = 4
-_LARGE_DIFFERENCE = 6  # half-widths of its interval
+_LARGE_DIFFERENCE = 6  # An effect is large if it is at least this many times a half-width or the margin.
 
 
 def row_precision(run: Run) -> float:
@@ -25,7 +25,7 @@ def row_precision(run: Run) -> float:
 
 
 def row_is_precise(run: Run, variant: str, case: Case) -> bool:
-    """Whether each of the row's own speeds is known to within --precision."""
+    """Return whether each of the row's own speeds is known to within --precision."""
     metrics, trials = judged(run.experiment.command, case.generation_tokens), run.trials(variant, case)
     speeds = (list(log_speeds(metric.name, trials).values()) for metric in metrics)
     return all(_is_within(median(one), row_precision(run)) for one in speeds if one)
@@ -34,7 +34,7 @@ def row_is_precise(run: Run, variant: str, case: Case) -> bool:
 def unsettled_metrics(run: Run, variants: Sequence[str], case: Case, by_these_processes: bool = False) -> Iterator[str]:
     """Yield the metrics whose speedups need more trials. Variants that have no speedup yet need them for the main one.
 
-    With `by_these_processes`, it leaves out the doubt that only restarting the workers could remove.
+    With `by_these_processes`, only sampling error counts, and variation between worker processes is ignored.
     """
     first, *others = variants
     is_late = 2 * sum(trial.cost_s for trial in run.all_trials(variants, case)) > run.budget.max_time
@@ -59,14 +59,14 @@ def _open_gate(run: Run, found: Iterable[Speedup]) -> float | None:
 
 
 def _is_precise(run: Run, speedup: Speedup, is_late: bool) -> bool:
-    """Return whether a speedup is within --precision or the default aim, or is many times larger than its doubt.
+    """Return whether a speedup's half-width meets --precision or the default target, or is small beside the effect.
 
     An interval that leaves out 1 is never enough. Stopping on that would give false verdicts.
     """
     if not speedup.overall.half_widths or (speedup.method == "trials" and speedup.trials < LEAST_PAIRS_A_ROUND):
         return False
     verdict = speedup.verdict(run.experiment.options["margin"])
-    # The wider side allows for hand-overs or rare costs. It narrows slowly, so it counts only if it blocks a verdict.
+    # The wider side allows for slicing overhead or rare costs. It narrows slowly, so it counts only if "unclear".
     width = max(speedup.overall.half_widths) if verdict == "unclear" else min(speedup.overall.half_widths)
     if run.budget.precision is not None:
         return width <= log(1 + run.budget.precision)
@@ -76,7 +76,7 @@ def _is_precise(run: Run, speedup: Speedup, is_late: bool) -> bool:
 
 
 def _rounds_needed(run: Run, speedup: Speedup) -> int:
-    """Return the fewest rounds that settle a speedup. A large one is not worth restarts that exceed --max-time."""
+    """Return how many rounds a speedup needs. A large effect needs fewer, or one if restarts exceed --max-time."""
     needed = USUAL_ROUNDS if run.budget.precision is None else ROUNDS_THAT_TELL
     if _is_large(speedup, log(1 + run.experiment.options.get("margin", 0))):
         needed = ROUNDS_THAT_TELL if ROUNDS_THAT_TELL * run.restart_seconds <= run.budget.max_time else 1
@@ -84,7 +84,7 @@ def _rounds_needed(run: Run, speedup: Speedup) -> int:
 
 
 def _is_large(speedup: Speedup, doubt: float) -> bool:
-    """Return whether a difference is so many times a doubt about it that the doubt does not matter."""
+    """Return whether the log speedup's magnitude is at least `_LARGE_DIFFERENCE` times the given uncertainty."""
     return abs(speedup.overall.centre) >= _LARGE_DIFFERENCE * doubt
 
 

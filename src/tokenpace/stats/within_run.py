@@ -16,12 +16,12 @@ from tokenpace.stats.paired import estimate
 from tokenpace.stats.slices import PairedSlices, paired_slices
 from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Method, Speedup
 
-# A false alarm would swap a good interval for a stray one, so the check is stricter than the intervals are.
+# `steps_disagree` divides alpha by this, because a false positive would discard a good estimate for a noisier one.
 _CHECK_STRICTNESS = 5
 
 
 def speedups(run: Run, baseline: str, variant: str, case: Case) -> dict[str, Speedup]:
-    """The speedup by each metric that the two can be compared by."""
+    """Return the variant's speedup over the baseline for each metric on which the two are comparable."""
     found = {}
     alpha = paired_alpha(run.experiment)
     trusts_steps = not steps_disagree(run, baseline, variant, case)
@@ -35,7 +35,7 @@ def speedups(run: Run, baseline: str, variant: str, case: Case) -> dict[str, Spe
 
 
 def steps_disagree(run: Run, baseline: str, variant: str, case: Case) -> tuple[Metric, Speedup, Speedup] | None:
-    """Find a metric by which steps and whole trials give different speedups, with the two of them.
+    """Return a metric on which sliced and unsliced trials give different speedups, with both speedups, or None.
 
     Pausing has then changed one variant's speed more than the other's.
     """
@@ -61,7 +61,7 @@ def _from_slices(run: Run, baseline: str, variant: str, case: Case, metric: Metr
 
 
 def _without_pilot(run: Run, variants: Sequence[str], case: Case) -> list[list[Trial]]:
-    """Return each variant's sliced trials, less the first if it showed that slices had to be much longer."""
+    """Return each variant's sliced trials, without the first if it had over twice as many slices as the second."""
     rows = [run.sliced_trials(name, case) for name in variants]
     turns = ([len(trial.turns or ()) for trial in row[:2] if not trial.prefill_only] for row in rows)
     is_pilot = any(len(counts) == 2 and counts[0] > 2 * counts[1] for counts in turns)
@@ -77,7 +77,7 @@ def _from_trials(run: Run, baseline: str, variant: str, case: Case, metric: Metr
 def _speedup(
     run: Run, baseline: str, variant: str, pairs: list[PairedSlices], alpha: float, method: Method, alone: bool = False
 ) -> Speedup | None:
-    """Return the speedup over these pairs. With `alone`, each variant had its trials of a round by itself."""
+    """Return the speedup over these pairs. `alone` means that the variants ran one after another in each round."""
     if not pairs:
         return None
     found = estimate(pairs)
@@ -91,9 +91,9 @@ def _speedup(
 
 
 def slowdown_by_slicing(run: Run, variant: str, case: Case) -> tuple[float, float] | None:
-    """Return the least and the most by which hand-overs may have slowed a variant, as shares of a whole trial's time.
+    """Return lower and upper bounds on the overhead of time slicing, as fractions of an unsliced trial's time.
 
-    It compares the usual sliced trial with the slowest whole one, and with a quick one: the lower quartile.
+    They compare the median sliced trial with the slowest unsliced one and with the unsliced lower quartile.
     """
     whole = values("total_s", run.trials(variant, case))
     sliced = values("total_s", (trial for trial in run.sliced_trials(variant, case) if not trial.prefill_only))
@@ -104,9 +104,10 @@ def slowdown_by_slicing(run: Run, variant: str, case: Case) -> tuple[float, floa
 
 
 def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: str, case: Case) -> Estimate:
-    """Stretch an interval for the time that hand-overs add.
+    """Widen an interval to allow for the overhead of switching between the variants' time slices.
 
-    They add about as much to both sides, which pulls a ratio towards 1. A side that was paused more often pays more.
+    Switching adds about as much time to both variants, which biases their ratio towards 1. A variant that was paused
+    more often has more of this overhead.
     """
     assert found.half_widths
     names, (below, above) = (baseline, variant), found.half_widths
@@ -124,7 +125,11 @@ def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: 
 
 
 def unrenewed(run: Run, baseline: str, variant: str) -> Literal["objects", "fork_servers"] | None:
-    """Return what stayed the same through all rounds, though it differs between the two variants, if anything did."""
+    """Return the source of variation between two variants that restarting workers did not resample, if any.
+
+    It is "objects" if a variant ran in the caller's process, and "fork_servers" if their workers were forked from
+    different parent processes.
+    """
     starts = [run.starts.get(name, []) for name in (baseline, variant)]
     if any(start.in_caller for own in starts for start in own):
         return "objects"

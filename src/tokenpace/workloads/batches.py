@@ -57,7 +57,7 @@ class SyntheticWorkload:
         return self._corpora[vocabulary]
 
     def _shared(self, own: Alphabet) -> Alphabet:
-        """The earliest alphabet that suits this engine, so that variants get identical prompts."""
+        """Return the first alphabet seen that suits this engine too, so that variants get identical prompts."""
         for alphabet in self._alphabets:
             if alphabet == own or alphabet.serves(own):
                 return alphabet

@@ -44,7 +44,7 @@ class DatasetWorkload:
         return Job(case, requests, ignore_eos, longest_prompt=max(lengths), template_args=self.template_args)
 
     def requests(self, worker: Worker, case: Case) -> list[Request]:
-        """The rows that this worker's model can take, in the form that its engine takes them."""
+        """Return the rows that this worker's model can take, in the form that its engine takes them."""
         if worker.variant not in self._encoded:
             prompts = [sample.prompt for sample in self._samples]
             self._encoded[worker.variant] = worker.encode(prompts, self.template_args)
@@ -72,12 +72,12 @@ class DatasetWorkload:
 
 
 def _as_conversation(request: Request, sample: Sample, most_turns: int | None) -> Request:
-    """A row's first turn, with what its user goes on to say."""
+    """Return a request for a row's first conversation turn, with the later turns attached."""
     first, *later = [*split_turns(Conversation.of(request.prompt)), *sample.later_turns][:most_turns]
     later_turns = tuple(Request(turn, request.max_tokens) for turn in later)
     return Request(first, request.max_tokens, shared_tokens=0, later_turns=later_turns)
 
 
 def _known_length(prompt: Prompt) -> int:
-    """A prompt's tokens. One that a server or a tokenizer is still to encode has at least one."""
+    """Return a prompt's length in tokens, or the lower bound 1 if it is not tokenized yet."""
     return len(prompt) if isinstance(prompt, list) else 1

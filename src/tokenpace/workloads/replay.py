@@ -37,7 +37,7 @@ class Replay:
         return Job(case, requests, due=due)
 
     def _fitting_rows(self, worker: Worker) -> "array[int]":
-        """The rows that fit the server's context. The others are named, and never cut to fit."""
+        """Return the rows that fit the server's context. The others are named, and never cut to fit."""
         trace, context = self._trace, worker.loaded.context_tokens
         inputs = np.asarray(trace.input_tokens)
         fits = inputs + np.asarray(trace.output_tokens) <= (context or np.inf)
@@ -52,7 +52,7 @@ class Replay:
 
 
 def trace_notices(trace: TrafficTrace) -> list[Notice]:
-    """What a reader of the figures must know of how the trace's file was taken."""
+    """Return the warnings about a trace file: skipped rows, unsorted rows and coarse timestamps."""
     notices = [Notice(f"rows_skipped.{reason}", _first_lines(lines)) for reason, lines in trace.left_out.items()]
     if trace.was_unsorted:
         notices.append(notice("unsorted_trace"))
@@ -62,5 +62,5 @@ def trace_notices(trace: TrafficTrace) -> list[Notice]:
 
 
 def _first_lines(lines: "array[int] | NDArray[np.uint32]") -> dict[str, object]:
-    """Make a notice's fields, which name the first few of what may be millions of lines and count them all."""
+    """Return a warning's fields: the first few of these line numbers, and their total count."""
     return first_few([f"line {line}" for line in lines[:_NAMED_LINES]]) | {"count": len(lines)}

@@ -1,4 +1,4 @@
-"""Prompts for a server, which must never meet one that it has already seen."""
+"""Prompts for a server, made unique so that they do not hit its prefix cache by accident."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class ServerPrompts:
         return f"{self._run_seed}{self._resumed}/{self._number_at_server[worker.variant]}/{case}/{key}"
 
     def prefixes(self, worker: Worker, case: Case) -> SharedPrefixes | None:
-        """The case's system prompts. They last from trial to trial, as a real service's stay in its cache."""
+        """Return the case's system prompts. They last from trial to trial, as a real service's stay in its cache."""
         plan, seed = self._plan, self._seed(worker, case, "prefix")
         if not plan.shared_prefix:
             return None
@@ -65,7 +65,7 @@ class ServerPrompts:
         return SyntheticChats(lexicon, self.new_seed(worker, case, key), count, prompts, answers, prefixes, turns)
 
     def warm_up(self, worker: Worker, case: Case, key: str, count: int) -> Sequence[Request]:
-        """Lone requests of the case's longest lengths.
+        """Return warm-up requests with the case's longest prompt and answer lengths.
 
         They are synthetic even beside a data set, whose rows would then be in the server's cache.
         """
@@ -81,7 +81,7 @@ def lexicon_of(worker: Worker) -> ServerLexicon:
 
 
 def _address(url: str | None) -> str | None:
-    """The host and port, however the URL was spelled."""
+    """Return the host and port, however the URL was spelled."""
     if not url:
         return None
     authority = url.rpartition("://")[2].partition("/")[0]

@@ -12,15 +12,15 @@ from tokenpace.policies.search import Search
 from tokenpace.records import Case, Run, Trial
 
 _LEAST_REQUESTS = 8
-# For each user. The first is the ramp-up and the last the drain, and varied lengths blur both.
+# Requests or conversations per user. The first is ramp-up and the last is drain; varied lengths prolong both.
 _WAVES, _VARIED_WAVES, _CONVERSATIONS = 4, 8, 2
 _OPEN_LOOP_SECONDS = 10
-_USUAL_LENGTH, _LEAST_LENGTH = 6, 3  # of an open loop, in times as long as one request takes
+_USUAL_LENGTH, _LEAST_LENGTH = 6, 3  # an open-loop trial's duration, in multiples of one request's
 _ARRIVALS_THAT_SHOW_OVERLOAD = 60
 
 
 def usual_count(plan: LoadPlan, run: Run, case: Case) -> int:
-    """The size of a first trial of synthetic requests."""
+    """Return the number of requests in a case's first trial with synthetic prompts."""
     turns = plan.turns if isinstance(plan.turns, int) else 1
     least = ceil(_LEAST_REQUESTS / turns)
     if not case.rate:
@@ -39,12 +39,12 @@ def usual_count(plan: LoadPlan, run: Run, case: Case) -> int:
 
 
 def lone_request_seconds(run: Run, case: Case) -> float:
-    """How long the slowest variant took over a request of its warm-up, or 0 if there was none."""
+    """Return how long the slowest variant took over a request of its warm-up, or 0 if there was none."""
     return max(run.warm_up_seconds.get((name, case), 0) for name in run.experiment.names)
 
 
 def next_count(plan: LoadPlan, run: Run, variants: Sequence[str], case: Case, first: int) -> int:
-    """The size of these variants' next trial: that of the last, or twice that if it had not settled."""
+    """Return the next trial's request count: the last trial's, doubled if that reached no steady state."""
     rows = [trials for name in variants if (trials := run.trials(name, case))]
     if not rows:
         return first
@@ -58,7 +58,7 @@ def next_count(plan: LoadPlan, run: Run, variants: Sequence[str], case: Case, fi
 
 
 def _confirming_count(plan: LoadPlan, run: Run, variant: str, case: Case, first: int) -> int:
-    """Enough to settle a probe in one more trial, as far as the search's time allows.
+    """Return the request count with which one more trial could decide the SLO at this load, if time allows.
 
     It is one long trial, since each short one would start with an empty queue.
     """

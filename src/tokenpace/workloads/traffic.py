@@ -21,7 +21,7 @@ MAX_REQUESTS = 10_000_000
 
 
 def arrivals(count: int, rate: float, kind: str, seed: str) -> list[float]:
-    """When each request is due, in seconds from the start.
+    """Return the time at which each request is due, in seconds from the start.
 
     Poisson arrivals are drawn given their count, so that every trial offers the same load.
     """
@@ -38,7 +38,7 @@ def create(plan: LoadPlan, run: Run, source: Source | None, notify: Notify) -> W
 
 
 class Traffic:
-    """Synthetic prompts or a data set's, from a fixed number of users or at a rate."""
+    """Makes load-test jobs from synthetic prompts or a data set, at a fixed concurrency or arrival rate."""
 
     def __init__(self, plan: LoadPlan, run: Run, dataset: DatasetWorkload | None, notify: Notify) -> None:
         self._plan = plan
@@ -47,7 +47,7 @@ class Traffic:
         self._notify = notify
         self._prompts = ServerPrompts(plan, run)
         self._template_args = dataset.template_args if dataset else {}
-        # The variants of a step get the same work, though each one's trial changes what would be chosen for the next.
+        # Cached so that paired trials get the same work, although each trial changes what would be chosen next.
         self._first_rows: dict[tuple[Case, str], int] = {}
         self._counts: dict[tuple[Case, str], int] = {}
         self._rows: dict[tuple[str, Case], list[Request]] = {}
@@ -84,7 +84,7 @@ class Traffic:
         return self._rows.get(key)
 
     def _count(self, worker: Worker, case: Case, key: str, rows: Sequence[Request] | None) -> int:
-        """How many requests, or conversations, a trial has."""
+        """Return how many requests, or conversations, a trial has."""
         plan, run = self._plan, self._run
         if plan.requests:
             return plan.requests
@@ -102,12 +102,12 @@ class Traffic:
         return self._counts[case, key]
 
     def _stagger(self, case: Case) -> float:
-        """The seconds over which users join: one request and one pause if they pause to think, and else none."""
+        """Return the seconds over which users start: one request plus the think time, or 0 with no think time."""
         think_time = self._plan.think_time
         return think_time + sizing.lone_request_seconds(self._run, case) if think_time else 0
 
     def _cycled(self, worker: Worker, rows: list[Request], case: Case, key: str, count: int) -> Sequence[Request]:
-        """So many of the rows, from where the last trial stopped."""
+        """Return `count` requests that cycle through the rows, from where the last trial stopped."""
         rows_sent = max(map(self._run.requests_sent, self._run.experiment.names))
         requests: Sequence[Request] = Cycle(rows, self._first_rows.setdefault((case, key), rows_sent), count)
         if self._prompts.is_salted:

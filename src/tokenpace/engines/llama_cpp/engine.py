@@ -50,7 +50,7 @@ class LlamaCppEngine(PrivateServerEngine):
         started = perf_counter()
         self._start((1, _CONTEXT_STEP))
         load_s = perf_counter() - started
-        # For a recurrent state, the server's counts leave out or repeat the steps that it had to take back.
+        # For a recurrent state, the server's counts leave out or repeat the steps that it had to roll back.
         self._counts_drafts = self._speculates(asked) and not model.has_recurrent_state()
         self._fields = self._accepted_fields() | (completion.TIMED if self._counts_drafts else {})
         if command.kv_type in _RARE_CACHES and any(name.startswith("CUDA") for name in command.gpus):

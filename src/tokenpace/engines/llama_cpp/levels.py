@@ -1,4 +1,4 @@
-"""Makes lower levels of quantization of a GGUF model, with llama-quantize."""
+"""Requantizes a GGUF model to types with fewer bits, with llama-quantize."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from tokenpace.errors import MeasureError
 from tokenpace.records import Settings
 
 QUANTIZER = "llama-quantize"
-# Those that are likeliest to win come first, as a short budget leaves the last untried.
+# Those that are likeliest to be fastest come first, as a short budget leaves the last untried.
 _LEVELS = ("Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "Q5_K_M")
 
 
@@ -32,7 +32,7 @@ def quantizer(settings: Settings) -> str | None:
 
 
 def levels_below(source: Path, quantization: str, folder: Path) -> list[Level]:
-    """The levels that have fewer bits than this file, each with its place in the folder."""
+    """Return the quantization types with fewer bits than this file's, each with its output path in `folder`."""
     status = source.stat()
     # A file is reused only for the very same source, and not for another of its name or a newer version of it.
     digest = sha256(os.fsencode(f"{source.resolve()}/{status.st_size}/{status.st_mtime_ns}")).hexdigest()[:8]
@@ -41,13 +41,13 @@ def levels_below(source: Path, quantization: str, folder: Path) -> list[Level]:
 
 
 def _bits(quantization: str) -> int:
-    """The bits of a weight, as a name such as Q4_K_M or BF16 gives them."""
+    """Return the nominal bits per weight of a type such as Q4_K_M or BF16, or 0 if its name has no number."""
     found = re.search(r"\d+", quantization)
     return int(found[0]) if found else 0
 
 
 def make(level: Level, program: str, seconds: float) -> None:
-    """Write a level's file, or raise `TimeoutError` if that takes too long. No part of a file is left behind."""
+    """Write the quantized file, or raise `TimeoutError` if that takes too long. No partial file is left behind."""
     target = Path(level.path)
     partial = target.with_name(f"{target.name}.{os.getpid()}.part")
     words = [program, "--allow-requantize", str(Path(level.source).absolute()), str(partial.absolute()), level.name]

@@ -1,4 +1,4 @@
-"""What a GGUF model's header says of it."""
+"""A GGUF model's properties, read from its header."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ class Model:
         self.weights_bytes = sum(tensor.stored_bytes for tensor in self._tensors) if is_sized else None
 
     def _own(self, key: str) -> Any:
-        """A metadata value under this model's architecture, such as `llama.block_count`."""
+        """Return a metadata value under this model's architecture, such as `llama.block_count`."""
         return self._metadata.get(f"{self._architecture}.{key}")
 
     def _scaled_context(self) -> int:
@@ -50,16 +50,16 @@ class Model:
         return override if self.context_tokens > self._own("context_length") else []
 
     def has_recurrent_state(self) -> bool:
-        """Whether some of its layers keep a state in place of a cache, as Mamba's and linear attention's do."""
+        """Return whether some of its layers keep a state in place of a cache, as Mamba's and linear attention's do."""
         return any(part in key for key in self._metadata for part in (".ssm.", ".shortconv.", ".wkv.", ".kda."))
 
     def quantization(self) -> str:
-        """The file's type as llama.cpp names it, such as Q4_K_M."""
+        """Return the file's type as llama.cpp names it, such as Q4_K_M."""
         names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
         return names.get(self._metadata.get("general.file_type", -1)) or "unknown"
 
     def vocabulary(self) -> tuple[Vocabulary, str]:
-        """The tokens that synthetic prompts may draw on, and a digest of the vocabulary."""
+        """Return the tokens that synthetic prompts may draw on, and a digest of the vocabulary."""
         tokens = self._metadata["tokenizer.ggml.tokens"]
         kinds = self._metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
         size = max(token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED) + 1  # The rest is padding.
@@ -68,7 +68,7 @@ class Model:
         return Vocabulary(size, frozenset(special)), vocabulary_digest({word: n for n, word in enumerate(tokens)})
 
     def shape(self, kv_type: str) -> ModelShape | str:
-        """The model's shape with a cache of this type, or why it is unknown."""
+        """Return the model's shape with a cache of this type, or why it is unknown."""
         if self.weights_bytes is None:
             return "the size of its tensors' type is unknown: upgrade the gguf package"
         block_elements, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]]

@@ -24,7 +24,7 @@ _FORCING_BIAS = 1e4  # added to a logit, it outweighs any other
 
 
 def end_tokens(engine: Any) -> set[int]:
-    """The tokens that the server bans when it is told to ignore the end of an answer."""
+    """Return the tokens that the server bans when it is told to ignore the end of an answer."""
     request = _ONE_TOKEN | {"prompt": [_plain_token(engine)], "ignore_eos": True} | _forcing(_plain_token(engine))
     biases = engine.ask("/completion", request)["generation_settings"].get("logit_bias", [])
     return {one["token"] for one in biases if one["bias"] is None}  # JSON has no minus infinity.
@@ -45,7 +45,7 @@ def decode(engine: Any, batch: Batch) -> None:
 
 
 def _plain_token(engine: Any) -> int:
-    """A token that is a whole character. The server says nothing of a step whose token ends inside one."""
+    """Return a token that is a whole character. The server reports nothing for a token that ends inside one."""
     return int(engine.ask("/tokenize", {"content": "a"})["tokens"][-1])
 
 
@@ -54,7 +54,7 @@ def _forcing(token: int) -> dict[str, Any]:
 
 
 def _next_tokens(engine: Any, prompts: list[list[int]], forced: int, listed: int) -> list[Any]:
-    """For each prompt, the log-probabilities of the forced token and of the likeliest, from before any bias."""
+    """Return each prompt's log-probabilities, before any bias, of the forced token and the `listed` likeliest."""
     request = _ONE_TOKEN | _forcing(forced) | {"prompt": prompts, "n_probs": listed}
     status, answer = engine.fetch("/completion", request)
     if status != 200 or isinstance(answer, str):
@@ -64,7 +64,7 @@ def _next_tokens(engine: Any, prompts: list[list[int]], forced: int, listed: int
 
 
 def _distribution(engine: Any, rows: list[list[int]], answers: list[Any], scored: list[Any], row: int) -> Distribution:
-    """Fill a row's list out to the whole vocabulary. The tokens that it leaves out share what mass is left."""
+    """Return a row's distribution over the whole vocabulary. Unlisted tokens share the remaining probability."""
     listed = {one["id"]: one["logprob"] for one in answers[row]["top_logprobs"]}
     log_probs = np.array(list(listed.values()), dtype=np.float64)  # A null, for NaN, becomes NaN again.
     size = max(engine.alphabet.size, max(listed) + 1, (scored[row] or 0) + 1)

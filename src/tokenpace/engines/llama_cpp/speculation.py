@@ -69,7 +69,7 @@ def flags(asked: Drafting, command: Command, draft: Sequence[Path]) -> tuple[lis
 
 
 def has_own_draft(command: Command) -> bool:
-    """Whether the user's own flags or variables name a draft model, whose size is then unknown."""
+    """Return whether the user's own flags or variables name a draft model, whose size is then unknown."""
     names = [*flags_of(command.extra), *command.inherited_options]
     return any(name in _MODEL_FLAGS or _MODEL_VARIABLE.fullmatch(name) for name in names)
 

@@ -1,4 +1,4 @@
-"""The MLX engine around a model object of the caller's."""
+"""The MLX engine for a model object that the caller has already loaded."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

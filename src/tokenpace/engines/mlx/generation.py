@@ -1,8 +1,8 @@
-"""Runs a job's requests through mlx-lm's own loops.
+"""Runs a job's requests through mlx-lm's own generation loops.
 
-They queue the next step before they yield a token, and queueing waits for most of that step, so every token is yielded
-up to a step late. Waiting for each token would slow decoding. So only a request's first is waited for, and how late
-that one is then yielded is taken off the times of the others.
+These queue the next step before they yield a token, and queueing waits for most of that step, so every token is yielded
+up to a step late. Synchronizing on each token would slow decoding. So only a request's first token is synchronized on,
+and its delay until it is yielded is subtracted from the later tokens' times.
 """
 
 from collections import deque

@@ -96,7 +96,7 @@ def _has_fp8(folder: Path) -> bool:
 
 
 def _overrides(config: dict[str, Any]) -> dict[str, Any]:
-    """Restate what transformers 5 saves in places where mlx-lm does not look."""
+    """Return config overrides for the values that transformers 5 saves where mlx-lm does not look."""
     if not (text := config.get("text_config")):
         return _rope_settings(config)
     # transformers ties a wrapper's head by the outer config, and mlx-lm by the inner one.
@@ -127,7 +127,7 @@ def _cast(model: Any, dtype: Any) -> None:
 
 
 def dtype_in_effect(model: Any) -> Any:
-    """The most common dtype among the floating-point weights."""
+    """Return the most common dtype among the floating-point weights."""
     weights = (weight for _, weight in tree_flatten(model.parameters()))
     return Counter(weight.dtype for weight in weights if mx.issubdtype(weight.dtype, mx.floating)).most_common(1)[0][0]
 

@@ -1,4 +1,4 @@
-"""An MLX model's shape."""
+"""The bytes that an MLX model reads and the parameters that it multiplies for each token (`ModelShape`)."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from tokenpace.records import ModelShape
 
 
 def model_shape(model: Any, config: dict[str, Any], kv_element_bytes: float) -> ModelShape | str:
-    """The shape of a loaded model, or why it is unknown."""
+    """Return the shape of a loaded model, or why it is unknown."""
     layers = dict(model.named_modules())
 
     def parameters(name: str, weight: Any) -> int:

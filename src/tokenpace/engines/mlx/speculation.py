@@ -32,7 +32,7 @@ class Draft:
         self._folder = loading.download_model(self._settings, progress)
 
     def load(self, model: Any) -> None:
-        """Read the draft's weights, once it is clear that it and the model can both take back a token."""
+        """Load the draft model's weights, after checking that both models' caches can roll back rejected tokens."""
         with refusals(self._settings["model"]):
             self._model = loading.build(self._folder, self._settings)[0]
         caches = [*make_prompt_cache(model), *make_prompt_cache(self._model)]

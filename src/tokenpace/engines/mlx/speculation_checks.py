@@ -1,4 +1,4 @@
-"""What mlx-lm cannot speculate with. Nothing here imports it, so the parent can refuse a plan at once."""
+"""Refuses settings that mlx-lm cannot combine with speculative decoding, without importing it."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The transformers engine around a model object of the caller's."""
+"""The transformers engine for a model object that the caller has already loaded."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ def borrowed(given: Any) -> Iterator[None]:
     given.eval()
     gpus = [device for device in devices.holding(model) if device.type == "cuda"]
     try:
-        # Variants that take turns share a thread, so one that left `generate` would switch gradients on for the other.
+        # Time-sliced variants share a thread, so one that left `generate` would switch gradients on for the other.
         with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:

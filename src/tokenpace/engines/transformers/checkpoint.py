@@ -1,4 +1,4 @@
-"""Refuses a checkpoint that transformers would not load whole. Left to itself, it would only warn."""
+"""Refuses a checkpoint that transformers would load incompletely, which transformers itself only warns of."""
 
 import re
 from collections.abc import Iterator

@@ -22,7 +22,7 @@ from tokenpace.records import Settings
 
 
 def source_options(settings: Settings) -> dict[str, Any]:
-    """The options that every `from_pretrained` call needs to find the same files."""
+    """Return the options that every `from_pretrained` call needs to find the same files."""
     return {
         "revision": settings.get("revision"),
         "trust_remote_code": settings.get("trust_remote_code", False),
@@ -65,7 +65,7 @@ def _check_generates_text(name: str, config: Any) -> None:
 
 
 def model_class(config: Any) -> Any:
-    """The auto class that builds this model for generating text."""
+    """Return the auto class that builds this model for generating text."""
     return AutoModelForImageTextToText if _is_vision_wrapper(config) else AutoModelForCausalLM
 
 
@@ -76,7 +76,7 @@ def own_class(settings: Settings, config: Any) -> str | None:
 
 
 def _is_vision_wrapper(config: Any) -> bool:
-    """Whether the text model can only be built together with its vision tower."""
+    """Return whether the text model can only be built together with its vision tower."""
     own_classes = getattr(config, "auto_map", None) or {}
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes:
         return False
@@ -89,7 +89,7 @@ def import_architecture(config: Any) -> None:
 
 
 def dtype_of(settings: Settings, config: Any) -> Any:
-    """The dtype that the settings or the config name, or None if the weights must tell."""
+    """Return the dtype that the settings or the config name, or None if the weights must tell."""
     asked = settings.get("dtype", "auto")
     if asked == "auto" and settings.get("quantization") == "int4":
         return torch.bfloat16  # The int4 kernel takes no other.

@@ -59,7 +59,7 @@ def sequence_memory(skeleton: Any, device: str) -> SequenceMemory | str:
 
 
 def _prefill(skeleton: Any, tokens: int) -> _Prefill:
-    """Run one prompt of this length, and weigh its cache and its activations."""
+    """Run one prompt of this length on the meta device, and return the sizes of its cache and activations."""
     options = {"logits_to_keep": 1} if "logits_to_keep" in signature(skeleton.forward).parameters else {}
     # Older models switch autocast off for their tensors' device, which torch refuses for the meta device.
     no_autocast = patch("torch.autocast", lambda *_, **__: nullcontext())
@@ -80,7 +80,7 @@ def _prefill(skeleton: Any, tokens: int) -> _Prefill:
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[Any]:
-    """Every tensor that an object holds, once each. Scalars are left out: they are counters."""
+    """Return every tensor that an object holds, once each. Scalars are left out: they are counters."""
     if id(value) in seen or isinstance(value, torch.nn.Module | type):
         return
     seen.add(id(value))

@@ -152,7 +152,7 @@ class TransformersEngine:
         return model_shape(self.model, tensors_of(self.model))
 
     def _pausing(self, found: Settings) -> Pausing | None:
-        """Whether a trial can pause. It cannot over several ranks, or in continuous batching's own thread."""
+        """Return how a trial can be paused for time slicing, or None with ranks or continuous batching."""
         if "place" in self._settings or found["batching"] == "continuous":
             return None
         # Pinning would crowd the surplus threads together, and so slow a variant that has more of them than cores.

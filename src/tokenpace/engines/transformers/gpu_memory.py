@@ -1,4 +1,4 @@
-"""Keeps torch's CUDA allocator from slowing a trial unseen, by crowding out another variant or by spilling."""
+"""Keeps torch's CUDA allocator from silently slowing a trial by starving another variant or spilling to RAM."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +19,7 @@ def forbid_spilling(gpus: list[Any]) -> None:
 
 
 class SharedCache:
-    """Leaves the allocator's cached memory to the other variants between jobs, and refills it off the clock."""
+    """Frees the allocator's cached memory for other variants between jobs, and refills it before timing starts."""
 
     def __init__(self, gpus: list[Any]) -> None:
         self._gpus = gpus

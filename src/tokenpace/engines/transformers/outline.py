@@ -1,4 +1,4 @@
-"""What a model's config says of its size. This runs in a worker, and reads no weights."""
+"""Estimates a model's memory needs from its config. This runs in a worker, and reads no weights."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _KEPT_BY_MALLOC = 2  # On a CPU, freed activations stay resident between the cac
 
 
 def outline(settings: Settings) -> ModelOutline:
-    """Size a model's weights and its memory for each sequence, and find the room on its device."""
+    """Return the size of a model's weights, its memory for each sequence, and its device's free memory."""
     model_config(settings)
     with refusals(settings["model"]):
         config = load_config(settings)[0]
@@ -50,7 +50,7 @@ def outline(settings: Settings) -> ModelOutline:
 
 
 def _from_shape(model: Any, shape: ModelShape, device: str) -> SequenceMemory:
-    """A sequence's memory in an ordinary transformer, which follows from its sizes."""
+    """Return a sequence's memory in an ordinary transformer, which follows from its sizes."""
     sizes, element_bytes = model.config.get_text_config(), main_dtype(model).itemsize
     feed_forward_width = shape.feed_forward_parameters / (3 * shape.hidden * len(shape.windows))
     widths = _HIDDEN_COPIES * shape.hidden + _FEED_FORWARD_COPIES * feed_forward_width
@@ -65,7 +65,7 @@ def _from_shape(model: Any, shape: ModelShape, device: str) -> SequenceMemory:
 
 
 def _free_bytes(device: str, every_gpu: bool) -> int | None:
-    """The free memory on the GPU or GPUs, or None on a CPU."""
+    """Return the free memory on the GPU or GPUs, or None on a CPU."""
     if device.startswith("cuda"):
         gpus = range(torch.cuda.device_count()) if every_gpu else [device]
         return sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)

@@ -14,7 +14,7 @@ _VISION = r"vision|visual"
 
 
 def as_loaded(tensors: list[Tensor], config: Any) -> tuple[list[Tensor], str | None]:
-    """The tensors at the size that they take while the model runs, and a note on any quantization."""
+    """Return the tensors with the sizes that they have once loaded, and a note on any quantization."""
     method, is_for_mlx = checkpoint_method(config), bool(getattr(config, "quantization", None))
     if not (method or is_for_mlx):
         return tensors, None
@@ -45,7 +45,7 @@ def _packed(tensor: Tensor, bits: float | None) -> Tensor:
 
 
 def _bits_by_name(config: Any) -> Callable[[str], float | None]:
-    """A function from a matrix's name to its bits a weight, scales included, or to None if it is not packed."""
+    """Return a function from a matrix's name to its bits per weight, scales included, or to None if unpacked."""
     if mlx := getattr(config, "quantization", None):
         scale_bits = 32 if mlx.get("mode", "affine") == "affine" else 8
         return lambda _: mlx["bits"] + scale_bits / mlx["group_size"]
@@ -69,7 +69,7 @@ def _bits_by_name(config: Any) -> Callable[[str], float | None]:
 
 
 def _compressed_bits(stored: dict[str, Any], name: str) -> float | None:
-    """The bits a weight under the first of a compressed-tensors config's groups that targets this matrix."""
+    """Return a matrix's bits per weight under the first compressed-tensors group that targets it, if any does."""
     module = name.removesuffix(".weight")
     if _is_targeted(module, stored.get("ignore") or ()):
         return None
@@ -85,7 +85,7 @@ def _compressed_bits(stored: dict[str, Any], name: str) -> float | None:
 
 
 def _is_targeted(module: str, targets: Iterable[str]) -> bool:
-    """Whether a module is among compressed-tensors' targets: names, patterns after `re:`, or the class Linear."""
+    """Return whether a module matches compressed-tensors' targets: names, `re:` patterns, or the class Linear."""
     is_linear = bool(re.search(f"{_LAYERS}|lm_head", module))
     return any(
         re.match(target[3:], module)

@@ -1,4 +1,4 @@
-"""A transformers model's shape, whether it is loaded or only a skeleton."""
+"""The bytes that a transformers model reads and the parameters that it multiplies for each token (`ModelShape`)."""
 
 from collections import Counter
 from typing import Any
@@ -14,7 +14,7 @@ def tensors_of(model: Any) -> list[Tensor]:
 
 
 def main_dtype(model: Any) -> Any:
-    """The dtype of most of the unpacked weights. `model.dtype` is the first weight's, which may be kept in float32."""
+    """Return the dtype of most unpacked weights. `model.dtype` is only the first weight's, which may be float32."""
     counts = Counter[Any]()
     for weight in model.parameters():
         if weight.is_floating_point() and weight.dtype.itemsize > 1:
@@ -23,7 +23,7 @@ def main_dtype(model: Any) -> Any:
 
 
 def model_shape(model: Any, tensors: list[Tensor]) -> ModelShape | str:
-    """The shape of the text model with these tensors, or why it is unknown."""
+    """Return the shape of the text model with these tensors, or why it is unknown."""
     if getattr(model, "is_quantized", False) and checkpoint_method(model.config) == COMPRESSED_TENSORS:
         return f"{COMPRESSED_TENSORS} weights are unpacked at the first step, so what is read is unknown"
     return shape_of(dimensions(model.config.get_text_config().to_dict()), tensors, main_dtype(model).itemsize)

@@ -69,11 +69,11 @@ class Speculation:
         else:
             method = {"prompt_lookup_num_tokens": self._tokens()}
         batches = SpeculativeBatches(model, options, eos, method)
-        batches.try_out(tokens=3)  # Some models cannot take back a draft.
+        batches.try_out(tokens=3)  # Some models cannot roll back rejected draft tokens.
         return batches
 
     def _tokens(self) -> Any:
-        """The most tokens that are drafted in a step."""
+        """Return the most tokens that are drafted in a step."""
         return self._asked and (self._asked.tokens or _DRAFT_OPTIONS["num_assistant_tokens"])
 
     def describe(self, loaded: Loaded) -> Loaded:

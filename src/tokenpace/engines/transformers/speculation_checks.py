@@ -1,4 +1,4 @@
-"""What transformers cannot speculate with. Nothing here imports it, so the parent can refuse a plan at once."""
+"""Refuses settings that transformers cannot combine with speculative decoding, without importing it."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ _NEEDED = {
 
 
 def own_method(settings: Settings) -> str | None:
-    """The setting that switches on one of `generate`'s own ways to speculate, if there is one."""
+    """Return the setting that switches on one of `generate`'s own ways to speculate, if there is one."""
     return next(filter(settings.get, _OWN_METHODS), None)
 
 

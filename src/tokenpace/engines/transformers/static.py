@@ -167,13 +167,13 @@ class StaticBatches:
 
 
 def position_limit(model: Any) -> int | None:
-    """The length of a model's table of positions. Rotary embeddings have none, as they are computed for any."""
+    """Return the length of a model's table of positions. Rotary embeddings have none, as they are computed for any."""
     config = model.config.get_text_config()
     is_rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
     return None if is_rotary else getattr(config, "max_position_embeddings", None) or None
 
 
 def _decoder_layers(model: Any) -> list[Any]:
-    """The model's stack of layers: the list of modules with the most weights."""
+    """Return the model's stack of layers: the list of modules with the most weights."""
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return list(max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=[]))

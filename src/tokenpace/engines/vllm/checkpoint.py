@@ -51,7 +51,7 @@ class Checkpoint:
         self.vocabulary_size: int = self._sizes["vocab_size"]
 
     def token_ids(self, name: str) -> set[int]:
-        """The ids of a special token such as "eos", by the generation config or else the model's."""
+        """Return the ids of a special token such as "eos", by the generation config or else the model's."""
         file, key = self.folder / "generation_config.json", f"{name}_token_id"
         return id_set(read_json(file).get(key) if file.is_file() else None) or id_set(self._stated.get(key))
 
@@ -59,7 +59,7 @@ class Checkpoint:
         return _DTYPE_BYTES.get(self.dtype, 2) if kv_cache == "auto" else 1
 
     def cache_bytes_per_token(self, element_bytes: int) -> int | None:
-        """What a token takes in the cache at most, or None if the model has layers of an unusual kind."""
+        """Return an upper bound on a token's bytes in the KV cache, or None if the model has unusual layers."""
         sizes = dimensions(self._sizes)
         if isinstance(sizes, str) or any(key in self._sizes for key in _UNUSUAL_CACHES):
             return None
@@ -72,13 +72,13 @@ class Checkpoint:
         return sum(tensor.stored_bytes for tensor in self._tensors()) or None
 
     def shape(self, kv_cache: str) -> ModelShape | str:
-        """The model's shape with a cache of this type, or why it is unknown."""
+        """Return the model's shape with a cache of this type, or why it is unknown."""
         if self.quantization or not (tensors := self._tensors()):
             return "vLLM's weights are sized only from unquantized safetensors files"
         return shape_of(dimensions(self._sizes), tensors, self.kv_element_bytes(kv_cache))
 
     def _tensors(self) -> list[Tensor]:
-        """The weights as vLLM holds them, with those in floating point cast to its dtype."""
+        """Return the weights as vLLM holds them, with those in floating point cast to its dtype."""
         tensors = []
         headers = [safetensors_header(file) for file in self._files if file.suffix == ".safetensors"]
         for name, entry in (item for header in headers for item in header.items()):

@@ -39,14 +39,14 @@ def memory_kind(kind: Kind) -> str:
 
 
 def memory_meters(kind: Kind, processes: Sequence[psutil.Process]) -> list[Meter]:
-    """The meters of the memory that these processes hold on a device. Their readings add up."""
+    """Return the meters of the memory that these processes hold on a device. Their readings add up."""
     if kind == "cpu":
         return [resident_memory(process.pid) for process in processes if process.status() != psutil.STATUS_ZOMBIE]
     return [HeldOnGpus({process.pid for process in processes})] if kind == "cuda" else []
 
 
 class HeldOnGpus:
-    """Reads what some processes hold on NVIDIA GPUs as a trial ends. torch gives nothing back, so that is their peak.
+    """Reads what some processes hold on NVIDIA GPUs as a trial ends. torch frees none, so that is their peak.
 
     There is no reading where NVML knows the processes by other ids, as in many containers.
     """

@@ -30,7 +30,7 @@ from tokenpace.records import Case, Conversation, Job, Loaded, Prompt, Settings,
 # A start takes minutes, so sizes go up in steps that are large enough for small cases to share one server.
 _CACHE_STEP = 4096
 # vLLM captures CUDA graphs for steps of up to twice as many tokens as it has room for requests, and at most 1,024. So
-# a batch that every default of its own has room for is left to that, and a larger one gets room in steps of 512.
+# --max-num-seqs is left at its default for up to 128 requests, and above that is rounded up to a multiple of 512.
 _LEAST_DEFAULT_REQUESTS, _REQUESTS_STEP = 128, 512
 _BLOCK_TOKENS = 128  # vLLM hands its cache out in blocks of at most so many tokens, and keeps one back.
 
@@ -71,7 +71,7 @@ class VllmEngine(PrivateServerEngine):
         self._checkpoints = list(filter(None, [self._model, self._draft]))
 
     def _sizes_for(self, requests: int, tokens: int) -> Sizes:
-        """The sizes of a server for so many requests at once, each of up to so many tokens."""
+        """Return the server sizes needed for `requests` concurrent requests of up to `tokens` tokens each."""
         blocks = requests * ceil((tokens + (self._command.draft_tokens or 0)) / _BLOCK_TOKENS)
         cache_tokens = _rounded_up(blocks * _BLOCK_TOKENS, _CACHE_STEP)
         context = self._command.context_tokens or min(self._context, _rounded_up(tokens, _CACHE_STEP))

@@ -21,7 +21,7 @@ class Clock(Protocol):
 
 
 class HostClock:
-    """For a CPU, which has finished an operator when its call returns."""
+    """A clock for a CPU, which has finished an operator when its call returns."""
 
     def __init__(self) -> None:
         self._marks: list[float] = []
@@ -35,7 +35,7 @@ class HostClock:
 
 
 class CudaClock:
-    """For a GPU, which runs behind the host. A mark is an event in its queue, so nothing waits until the pass ends."""
+    """A clock for a CUDA GPU. Each mark is a CUDA event, so the host does not wait until the pass ends."""
 
     def __init__(self, device: Any) -> None:
         self._stream = torch.cuda.current_stream(device)
@@ -56,7 +56,7 @@ class CudaClock:
 
 
 class MpsClock:
-    """For Apple's GPU. A mark waits until its queue is empty, and what such a wait costs at the least is taken out."""
+    """A clock for Apple's GPU. Each mark synchronizes the device, and the usual overhead of that is subtracted."""
 
     def __init__(self, device: Any) -> None:
         self._marks: list[float] = []

@@ -29,7 +29,7 @@ class Event(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """What the host was doing."""
+    """What the host was running at some moment: the forward pass, the part of the model and the operator."""
 
     traced_pass: int | None = None
     part: Part | None = None
@@ -44,7 +44,7 @@ class _Stretch(NamedTuple):
 
 
 def operator_times(events: Sequence[Event], phases: Sequence[Phase], on_gpu: bool) -> list[OperatorTime]:
-    """Each operator's median time in a pass. `phases` are those of the traced passes, in order.
+    """Return each operator's median time in a pass. `phases` are those of the traced passes, in order.
 
     On a GPU only kernels count, and each belongs to the part and the operator that launched it.
     """
@@ -90,7 +90,7 @@ def _timeline(events: Sequence[Event]) -> Iterator[_Stretch]:
 
 
 def _within(around: _Place, name: str) -> _Place:
-    """The place of an event, given that of the event around it. What an operator calls counts as that operator."""
+    """Return an event's `_Place`, given its enclosing event's. Nested calls count towards the outer operator."""
     if name.startswith(PREFIX):
         return _Place(around.traced_pass, cast(Part, name.removeprefix(PREFIX)))
     if around.kind in ("matmul", "attention"):

@@ -32,7 +32,7 @@ _EXPERTS = re.compile(r"(^|\.)experts\.")
 
 @dataclass(frozen=True)
 class Anatomy:
-    """The modules to time, and what each part reads."""
+    """A model's modules to time, each with its part (such as attention), and each part's bytes of weights."""
 
     root: Any  # the module whose `forward` is a whole pass; in a wrapped model it is not the outermost one
     modules: dict[Any, Part]
@@ -109,7 +109,7 @@ def _has_matrices(module: Any) -> bool:
 
 
 def _weights(modules: dict[Any, Part], paths: dict[Any, str], active_share: float | None) -> dict[Part, Weights]:
-    """Size the parts that multiply by their weights. An embedding reads only a row, and a norm next to nothing."""
+    """Return the bytes of weights in the attention, the MLPs and the head. Other parts read next to none."""
     sizes: dict[Part, list[int]] = {}
     for module, part in modules.items():
         if part in ("attention", "mlp", "head"):
@@ -132,7 +132,7 @@ def _saved_buffers(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _active_share(model: Any) -> float | None:
-    """The share of the experts that one token uses, if the config says."""
+    """Return the share of the experts that one token uses, if the config says."""
     config = model.config.get_text_config().to_dict()
     active = first_number(config, "num_experts_per_tok", "experts_per_token", "top_k_experts")
     experts = first_number(config, "num_local_experts", "num_experts", "n_routed_experts")

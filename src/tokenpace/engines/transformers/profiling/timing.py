@@ -26,7 +26,7 @@ _ANATOMIES: WeakKeyDictionary[TransformersEngine, Anatomy] = WeakKeyDictionary()
 
 
 def attach(engine: TransformersEngine, progress: Progress, case: Case, parity: int) -> None:
-    """Have the engine's next job profiled. It is sent as any other, so that it can take turns with other variants."""
+    """Profile the engine's next job. It is sent like any other job, so it can be time-sliced with other variants."""
     timer = PartTimer(clock_for(engine.devices), anatomy_of(engine, case), parity)
     engine.batches = cast(StaticBatches, _ProfiledBatches(engine.batches, timer))
 
@@ -48,9 +48,10 @@ def anatomy_of(engine: TransformersEngine, case: Case) -> Anatomy:
 
 
 class PartTimer:
-    """Splits passes among the parts. Of the steps of decoding it profiles every other one, and times the rest whole.
+    """Divides each forward pass's time among the model's parts, on prefill and on every other decode step.
 
-    The machine's speed changes little from one step to the next, so those others show what profiling added.
+    The remaining decode steps are timed whole. The machine's speed changes little from one step to the next, so they
+    show the overhead of profiling.
     """
 
     def __init__(self, clock: Clock, anatomy: Anatomy, parity: int) -> None:
@@ -91,13 +92,13 @@ class PartTimer:
         self._step += 1
 
     def abandon_pass(self) -> None:
-        """Take the hooks off, and drop the pass under way. One is begun after a batch's last token too."""
+        """Remove the hooks and discard the unfinished pass, such as the one begun after a batch's last token."""
         self._hooks.close()
         self._clock.take_gaps()
         self._marks, self._cache = [], None
 
     def leave_out(self, pause: Callable[[], None]) -> None:
-        """Call `pause` off the clock. Another variant may run the same modules meanwhile, if they are the caller's."""
+        """Call `pause` without timing it. The hooks are inert meanwhile, as another variant may share the modules."""
         self._switch(None)
         self._is_paused = True
         pause()
@@ -152,7 +153,7 @@ def _cache_bytes(cache: Any) -> int | None:
 
 
 class _ProfiledBatches:
-    """Stands in for an engine's batches, and runs them under a timer."""
+    """Wraps an engine's batch runner, so that its jobs run under a `PartTimer`."""
 
     def __init__(self, batches: Any, timer: PartTimer) -> None:
         self.batches, self.timer = batches, timer
@@ -171,7 +172,7 @@ def run_timed(batches: Any, job: Job, stopwatch: Stopwatch, timer: PartTimer) ->
 
 
 class _Relay(Stopwatch):
-    """Tells a timer what the engine tells the job's stopwatch, which still decides when to pause."""
+    """Forwards an engine's stopwatch calls to both a `PartTimer` and the job's real stopwatch."""
 
     def __init__(self, stopwatch: Stopwatch, timer: PartTimer) -> None:
         super().__init__(stopwatch.progress)

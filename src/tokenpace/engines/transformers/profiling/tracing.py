@@ -55,7 +55,7 @@ def trace(engine: TransformersEngine, progress: Progress, job: Job, steps: int, 
 
 
 def _shortened(job: Job, steps: int, context: int | None) -> tuple[Job, int]:
-    """The job to trace, and how many of its steps go by first.
+    """Return a shortened job to trace, and how many of its decode steps run before tracing starts.
 
     Attention's work grows with the context, so a long answer is traced at its middle. A short one is made longer,
     since only steps can show what the profiler adds.
@@ -68,7 +68,7 @@ def _shortened(job: Job, steps: int, context: int | None) -> tuple[Job, int]:
 
 
 class _RangeTimer(PartTimer):
-    """Also names each profiled pass and each part in the trace.
+    """A `PartTimer` that also labels each profiled pass and each part with a named range in torch's trace.
 
     The profiler is off for the steps that are skipped and, on a CPU, for every other one after those. That shows what
     it adds to the operators. It does not slow a GPU's kernels.
