@@ -18,7 +18,8 @@ bytecode: .venv/installed
 	$(BIN)/python -m compileall -q src tests/plugin
 
 # The quicker tests, which load no model and open no browser.
-QUICK := tests/metrics tests/results tests/summary tests/trends/test_history.py tests/plan/test_options.py \
+QUICK := tests/metrics tests/results tests/summary tests/profiling \
+	tests/trends/test_history.py tests/plan/test_options.py \
 	tests/policies/test_search.py tests/prompts/test_files.py tests/prompts/test_shapes.py \
 	tests/runner/test_runs.py tests/runner/test_resuming.py \
 	tests/report/test_answers.py tests/report/test_formats.py tests/report/test_warnings.py

@@ -9,8 +9,11 @@ import psutil
 import pytest
 
 import tokenpace
+from tokenpace.commands import COMMANDS, feature_hooks
 from tokenpace.records import Budget, Experiment, Header, Run, Variant
+from tokenpace.report.hooks import ReportHooks
 from tokenpace.report.warnings import with_warnings
+from tokenpace.report.warnings.texts import TEXTS
 from tokenpace.summary.single import summarize
 
 ROOT = Path(__file__).parents[1]
@@ -49,6 +52,11 @@ def made_run(cases, records=(), **options):
 
 def figures_of(run):
     return with_warnings(summarize(run))
+
+
+def warning_kinds():
+    """Return every kind of warning that has a text, in the core or in a feature."""
+    return set(TEXTS).union(*(feature_hooks(command, "report", ReportHooks()).warnings for command in COMMANDS))
 
 
 def value(row, metric):

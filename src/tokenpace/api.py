@@ -27,8 +27,8 @@ from tokenpace.keywords import (
 )
 from tokenpace.plan.build import check_gate, validate
 from tokenpace.plan.options import CompareOptions, FitOptions, Gate, LoadPlan, Plan, RunPlan, TokenizePlan
-from tokenpace.plan.profile import ProfilePlan
 from tokenpace.plan.tuning import TunePlan
+from tokenpace.profiling.options import ProfilePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats, markdown, saving, terminal
 from tokenpace.report.document import Section

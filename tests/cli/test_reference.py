@@ -4,11 +4,10 @@ import re
 import runpy
 
 import pytest
-from helpers import ROOT, SAVED
+from helpers import ROOT, SAVED, warning_kinds
 
 import tokenpace
 from tokenpace.metrics.table import METRICS
-from tokenpace.report.warnings.texts import TEXTS
 
 # The keys of these are the names of settings, libraries, limits, metrics or causes, and not fields.
 OPEN_ENDED = {"settings", "libraries", "limits", "within", "percentiles_ms", "failures", "metrics", "kinds"}
@@ -42,4 +41,4 @@ def test_every_field_of_a_summary_is_described(file):
 
 
 def test_every_warning_is_described():
-    assert {kind.partition(".")[0] for kind in TEXTS} - names_in(*ROOT.glob("docs/*.md")) == set()
+    assert {kind.partition(".")[0] for kind in warning_kinds()} - names_in(*ROOT.glob("docs/*.md")) == set()

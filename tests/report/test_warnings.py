@@ -3,9 +3,7 @@
 import ast
 import re
 
-from helpers import ROOT
-
-from tokenpace.report.warnings.texts import TEXTS
+from helpers import ROOT, warning_kinds
 
 
 def spellings(node):
@@ -36,4 +34,4 @@ def raised_kinds(tree):
 def test_every_kind_of_notice_has_wording():
     kinds = {kind for path in (ROOT / "src").rglob("*.py") for kind in raised_kinds(ast.parse(path.read_text()))}
     assert len(kinds) > 40
-    assert [kind for kind in kinds if not any(re.fullmatch(kind, known) for known in TEXTS)] == []
+    assert [kind for kind in kinds if not any(re.fullmatch(kind, known) for known in warning_kinds())] == []

@@ -6,22 +6,19 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import takewhile
 from math import prod
+from pkgutil import resolve_name
 from typing import Any, Literal, get_args, get_origin
 
 from tokenpace import engines
+from tokenpace.commands import COMMANDS
 from tokenpace.errors import InputError
 from tokenpace.naming import flag_name
 from tokenpace.plan.grid import declared_key, json_or_text
-from tokenpace.plan.options import LoadPlan, Plan, RunPlan, TokenizePlan
-from tokenpace.plan.profile import ProfilePlan
-from tokenpace.plan.tuning import TunePlan
+from tokenpace.plan.options import Plan
 from tokenpace.plan.values import as_text, pair_texts
 from tokenpace.quoting import for_shell
 from tokenpace.records import Budget, Case, CommandName, Experiment, Loaded, Settings, Variant
 
-_PLANS: dict[str, type[Plan]] = {
-    plan.command: plan for plan in (RunPlan, ProfilePlan, TokenizePlan, LoadPlan, TunePlan)
-}
 _MOST_COMMANDS = 20
 # Left unset, these follow from the checkpoint and the other settings, the same on any machine. Naming them can be
 # refused (quantization=int4 on a checkpoint that is quantized already) or draw a warning that they had no effect.
@@ -44,7 +41,8 @@ def repeat_commands(experiment: Experiment, budget: Budget, loaded: Mapping[str,
     variants = [_as_typed(experiment.command, one, (loaded or {}).get(one.name)) for one in experiment.variants]
     if (fixed := experiment.options.get("fixed")) is not None:  # A tune that found its candidates will do so again.
         variants = [Variant("default", {k: v for k, v in variants[0].settings.items() if k in fixed})]
-    rest = _variants(variants) + _options(_PLANS[experiment.command], experiment.options | asdict(budget))
+    kind = resolve_name(COMMANDS[experiment.command].plan)
+    rest = _variants(variants) + _options(kind, experiment.options | asdict(budget))
     grids = _grids(experiment.cases)
     words = (["tokenpace", experiment.command, *_sizes(grid), *rest] for grid in grids[:_MOST_COMMANDS])
     lines = [" ".join(map(for_shell, line)) for line in words]

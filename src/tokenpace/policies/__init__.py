@@ -3,7 +3,7 @@
 A policy starts no process and reads no clock. So resuming is asking it again, and a simulation can drive the real one.
 """
 
-from tokenpace.policies import alternating, profiling, scoring, search, together
+from tokenpace.policies import alternating, scoring, search, together
 from tokenpace.policies.actions import Inspection, TrialAction
 from tokenpace.records import Run
 
@@ -19,13 +19,11 @@ def next_score(run: Run) -> Inspection | None:
     return scoring.next_action(run, run.experiment.names if run.experiment.options.get("quality") else [])
 
 
-def next_trials(run: Run) -> TrialAction | Inspection | None:
+def next_trials(run: Run) -> TrialAction | None:
     """Ask the policy that suits this run what to time next."""
     must_alternate = alternating.is_required(run)
     if run.experiment.is_search:
         return search.next_action(run, one_at_a_time=must_alternate)
-    if run.experiment.command == "profile":
-        return profiling.next_action(run, one_at_a_time=must_alternate and len(run.experiment.variants) > 1)
     if must_alternate and len(run.experiment.variants) > 1:
         return alternating.next_action(run)
     return together.next_action(run)

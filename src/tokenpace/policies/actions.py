@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Literal
 
 from tokenpace.metrics.slo import Slo
 from tokenpace.records import Case, Run, SlicePlan
@@ -49,7 +48,7 @@ class Inspection:
     It must end in a record for each variant, or else the policy would ask for it again.
     """
 
-    task: Literal["scoring", "profiling", "screening"]  # `runner/backend.py` names the function that does each
+    task: str  # "scoring", or a key of a feature's `RunnerHooks.inspectors`
     variants: list[str]
     case: Case
     round: Round

@@ -2,8 +2,9 @@
 
 from tokenpace.commands import COMMANDS
 from tokenpace.report import quality, tables
-from tokenpace.report.answers import capacity, change, cost, load, profile, real_work, speculation, speed, winner
+from tokenpace.report.answers import capacity, change, cost, load, real_work, speculation, speed, winner
 from tokenpace.report.document import Paragraph, Section, Table
+from tokenpace.report.hooks import report_hooks
 from tokenpace.report.short_names import with_short_names
 from tokenpace.report.tables import ranked
 from tokenpace.summary.capacity import unmeasured_rows
@@ -26,8 +27,8 @@ def answer(figures: Figures) -> Section:
 
 
 def _speeds(figures: Figures) -> Section:
-    if figures.get("profile"):
-        return profile.answer(figures)
+    if own := report_hooks(figures).answer(figures):
+        return own
     if ranked.is_before_and_after(figures):
         return change.answer(figures)
     if any(len(ranking["order"]) > 1 for ranking in figures["rankings"]):

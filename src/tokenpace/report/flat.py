@@ -6,6 +6,7 @@ from io import StringIO
 from typing import Any
 
 from tokenpace.report.document import printable
+from tokenpace.report.hooks import report_hooks
 from tokenpace.summary.schema import Figures, Row
 
 
@@ -29,7 +30,7 @@ def flat_rows(figures: Figures) -> list[dict[str, Any]]:
         flat |= {f"energy_{name}": text for name, text in row.get("energy", {}).items()}
         flat |= {name: _scalar(fact) for name, fact in row.get("hardware", {}).items()}
         flat |= _of_traffic(row) if "partial" in row else {}
-        flat |= _of_profile(figures, row)
+        flat |= report_hooks(figures).columns(figures, row)
         flat |= judged.get((row["variant"], str(row["case"])), {}) | _of_quality(figures, row["variant"])
         rows.append(flat | {key: _scalar(value) for key, value in row["settings"].items() if key not in flat})
     blank = dict.fromkeys(key for row in rows for key in row)
@@ -45,12 +46,6 @@ def _of_traffic(row: Row) -> dict[str, Any]:
     if slo := row["slo"]:
         flat |= {"slo_met": slo["met"], "slo_confirmed": slo["confirmed"], "slo_limited_by": slo["limited_by"]}
     return flat | {f"server_{name}": reading for name, reading in (row["server"] or {}).items()}
-
-
-def _of_profile(figures: Figures, row: Row) -> dict[str, float]:
-    """A row's milliseconds in each part, as columns such as `decode_mlp_ms`."""
-    own = (one for one in figures.get("profile", []) if (one["variant"], one["case"]) == (row["variant"], row["case"]))
-    return {f"{one['phase']}_{one['part']}_ms": one["ms"] for one in own}
 
 
 def _of_quality(figures: Figures, variant: str) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from tokenpace.report.answer import answer, ranked_table
 from tokenpace.report.answers.tradeoffs import memory_and_outputs
 from tokenpace.report.document import Paragraph, Section
 from tokenpace.report.heading import heading, short_heading, variants_table
+from tokenpace.report.hooks import report_hooks
 from tokenpace.report.numbers import number
 from tokenpace.report.short_names import with_short_names
-from tokenpace.report.tables import profile, ranked, traffic
+from tokenpace.report.tables import ranked, traffic
 from tokenpace.summary.roofline import BOUNDS
 from tokenpace.summary.schema import Figures, Row, with_speedups
 from tokenpace.summary.sentences import case_text, crossovers, lower_first
@@ -37,7 +38,7 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
 
     The gate comes last in a terminal, which is read from its end, and else straight after the answer.
     """
-    figures = with_short_names(figures)
+    figures, hooks = with_short_names(figures), report_hooks(figures)
     if "tuning" in figures:
         more = [*measurements(figures), speedups(figures), quality.details(figures)] if details else []
         sections = [*tuning.layout(figures, details), *more, _warnings(figures, about_limits=False, details=details)]
@@ -46,7 +47,7 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
         heading(figures) if details else short_heading(figures),
         answer(figures),
         gate(figures) if gate_first else [],
-        *(profile.opening(figures) or [_one_table(figures) if figures["rankings"] or not details else []]),
+        *(hooks.tables(figures) or [_one_table(figures) if figures["rankings"] or not details else []]),
         [] if details else traffic.by_turn(figures, details=False),
         *([*measurements(figures), speedups(figures), quality.details(figures), verdicts(figures)] if details else []),
         row_notes(figures) if details else problems.failures(figures),
@@ -70,7 +71,7 @@ def measurements(figures: Figures) -> list[Section]:
     work, limits = tables.work_table(rows), tables.limits_table(rows)
     return [
         [variants_table(figures["variants"])] if len(figures["variants"]) > 1 else [],
-        *profile.details(figures),
+        *report_hooks(figures).details(figures),
         [tables.main_table(figures, details=True), _legend(rows)] if rows else [],
         [tables.percentiles_table(answered)] if answered and COMMANDS[figures["command"]].measures_a_server else [],
         traffic.by_turn(figures),

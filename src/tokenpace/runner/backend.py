@@ -1,12 +1,12 @@
 """What a run needs of the backend that measures it, and the backend that measures on this machine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Protocol
 
 from tokenpace import engines, environment, policies
-from tokenpace.commands import COMMANDS
+from tokenpace.commands import COMMANDS, feature_hooks
 from tokenpace.hardware import disturbances
 from tokenpace.plan import grid
 from tokenpace.plan.candidates import with_candidates
@@ -16,7 +16,7 @@ from tokenpace.records import Case, End, Notice, Run, Variant
 from tokenpace.records.speculation import speculative_setting
 from tokenpace.redaction import FREE_FORM_OPTIONS, Redactor
 from tokenpace.results.writing import Results
-from tokenpace.runner import profiling, scoring, screening
+from tokenpace.runner import scoring, screening
 from tokenpace.runner.clients import Clients
 from tokenpace.runner.display import Display
 from tokenpace.runner.executor import Executor, Inspectors
@@ -44,6 +44,20 @@ class Work:
         options = {name: getattr(plan, name, None) for name in FREE_FORM_OPTIONS}
         typed = [plan.set, plan.variant, plan.vary]  # Variants are named by their settings as they were typed.
         return Redactor([*(variant.settings for variant in self.variants), *typed, options], plan.secrets())
+
+
+def follow_policy(executor: Executor, work: Work) -> None:
+    """Take the actions of the work's policy until it has no more."""
+    executor.check_loaded = scoring.check_loaded
+    executor.follow(work.policy)
+
+
+@dataclass(frozen=True)
+class RunnerHooks:
+    """The steps of measuring that a feature may do in its own way."""
+
+    follow: Callable[[Executor, Work], None] = follow_policy  # takes all of the run's actions
+    inspectors: Inspectors = field(default_factory=dict)  # for the inspections that its policy asks for
 
 
 class Backend(Protocol):
@@ -97,10 +111,11 @@ class LocalBackend:
         clients = self._clients(plan, variants, lambda line: display.log(redactor.text(line)))
         pool = WorkerPool(plan, variants, self._placement, clients, results, redactor, display)
         workload = import_module(COMMANDS[plan.command].workload).create(plan, results.run, work.source, results.add)
+        hooks = feature_hooks(plan.command, "runner", RunnerHooks())
         inspectors: Inspectors = {
             "scoring": scoring.Scorer().inspect,
-            "profiling": profiling.inspect,
             "screening": screening.inspect,
+            **hooks.inspectors,
         }
         executor = Executor(plan, pool, workload, results, redactor, display, inspectors)
         try:
@@ -110,8 +125,7 @@ class LocalBackend:
             if isinstance(plan, RacePlan):
                 Tuner(executor, plan, variants).run()
             else:
-                executor.check_loaded = scoring.check_loaded
-                executor.follow(work.policy)
+                hooks.follow(executor, work)
         finally:
             pool.close()
         results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))

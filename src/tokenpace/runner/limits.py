@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from tokenpace.commands import COMMANDS
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.hardware.limits import limits_of
 from tokenpace.records import DeviceLimits, Loaded, ModelShape, Variant, notice
@@ -26,7 +27,7 @@ def find_limits(results: Results, variants: list[Variant], display: Display) -> 
         loaded = run.loaded.get(variant.name)
         if not (loaded and loaded.hardware and run.has_trials(variant.name)):
             continue
-        if isinstance(loaded.shape, ModelShape) or run.experiment.command == "profile":  # It sizes any architecture.
+        if isinstance(loaded.shape, ModelShape) or COMMANDS[run.experiment.command].always_needs_limits:
             found[variant.name] = limits(loaded.hardware, *_device_settings(variant, loaded))
     return {name: limits for name, limits in found.items() if limits}
 

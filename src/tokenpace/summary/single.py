@@ -1,11 +1,12 @@
 """All the figures of one run."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
+from tokenpace.commands import feature_hooks
 from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.stats.speedups import Speedup
 from tokenpace.stats.within_run import speedups, steps_disagree, unrenewed
@@ -15,7 +16,6 @@ from tokenpace.summary.deviations import deviation_notices
 from tokenpace.summary.gate import add_gate
 from tokenpace.summary.names import named
 from tokenpace.summary.noise import noise_notices
-from tokenpace.summary.profile import add_profile
 from tokenpace.summary.quality import add_quality
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures
@@ -24,6 +24,13 @@ from tokenpace.summary.traffic.notices import traffic_notices
 from tokenpace.summary.variant_results import VariantResults
 
 FORMAT = 1  # of the summary's JSON, which is not that of the results file
+
+
+@dataclass(frozen=True)
+class AnalysisHooks:
+    """How a feature's records become figures."""
+
+    summarize: Callable[[Run, str | None], Analysis]  # given the baseline that the user named, if any
 
 
 def describe(run: Run) -> Analysis:
@@ -55,19 +62,28 @@ def summarize(run: Run, baseline: str | None = None) -> Analysis:
     Any baseline makes as many pairs as the first does, so each interval keeps its share of the error rate.
     """
     if run.experiment.command == "tune":
-        return tuning.summarize(run, baseline, _compared)
-    return _compared(run, baseline)
+        return tuning.summarize(run, baseline, _summarize)
+    return feature_hooks(run.experiment.command, "analysis", AnalysisHooks(_summarize)).summarize(run, baseline)
 
 
-def _compared(run: Run, baseline: str | None) -> Analysis:
-    analysis, experiment = describe(run), run.experiment
-    chosen = experiment.names[0] if baseline is None else named(baseline, analysis.figures["variants"])
-    names = sorted(experiment.names, key=lambda name: name != chosen)
+def _summarize(run: Run, baseline: str | None) -> Analysis:
+    analysis = describe(run)
+    return compare_variants(analysis, run, baseline_name(analysis, baseline))
+
+
+def baseline_name(analysis: Analysis, baseline: str | None) -> str:
+    """Return the full name of the variant that the user gave as the baseline, or else of the first."""
+    variants = analysis.figures["variants"]
+    return variants[0]["name"] if baseline is None else named(baseline, variants)
+
+
+def compare_variants(analysis: Analysis, run: Run, baseline: str) -> Analysis:
+    """Add the comparisons with the baseline, the rankings, quality and the gate to an analysis, and return it."""
+    experiment = run.experiment
+    names = sorted(experiment.names, key=lambda name: name != baseline)
     first, *others = variants = [VariantResults(run, name, name) for name in names]
     for other in others:
         capacity.add_ratios(analysis.figures["service_levels"], first, other)
-    if experiment.command == "profile":
-        add_profile(analysis, run, chosen)
     if experiment.is_search:
         return analysis  # Each variant had probes of its own, so what is compared is the load that each holds.
     estimate, margin = cache(paired_speedups), experiment.options["margin"]

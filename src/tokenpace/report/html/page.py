@@ -6,6 +6,7 @@ from tokenpace.records import Run
 from tokenpace.report import layout, quality
 from tokenpace.report.document import Section
 from tokenpace.report.heading import heading
+from tokenpace.report.hooks import report_hooks
 from tokenpace.report.html import origin
 from tokenpace.report.html.charts import charts
 from tokenpace.report.html.charts.over_time import longest_trials
@@ -33,6 +34,8 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
     opening = layout.layout(figures, gate_first=True)[1:]  # The page has a fuller heading than the terminal's.
     rest = _details(figures, opening)
     leading, others = charts(figures, trials, longest)
+    if (own := report_hooks(figures).charts(figures)) is not None:
+        leading, others = list(own), [*leading, *others]
     if "tuning" in figures:
         leading, others = trade_offs(figures["tuning"]), [*leading, *others]
     pictures = drawn([*leading, *others], origin.chart_notes(figures, runs), origin.file_stem(figures, runs))

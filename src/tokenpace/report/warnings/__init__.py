@@ -1,12 +1,13 @@
 """Puts warnings into words. Everywhere else a warning is a kind with fields, so wording can change freely."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from string import Formatter
 from typing import Any
 
 from tokenpace.metrics.failures import causes_text
 from tokenpace.metrics.table import METRICS
 from tokenpace.records import Notice
+from tokenpace.report.hooks import report_hooks
 from tokenpace.report.warnings.texts import NOISE_CAUSES, TEXTS
 from tokenpace.report.warnings.traffic import TRAFFIC_PHRASES
 from tokenpace.summary.schema import Analysis, Figures, Warning
@@ -15,22 +16,22 @@ from tokenpace.summary.sentences import counted
 
 def with_warnings(analysis: Analysis) -> Figures:
     """Complete a summary's figures with its warnings."""
-    return {**analysis.figures, "warnings": list(map(worded, analysis.notices))}
+    texts = {**TEXTS, **report_hooks(analysis.figures).warnings}
+    return {**analysis.figures, "warnings": [worded(notice, texts) for notice in analysis.notices]}
 
 
-def worded(notice: Notice) -> Warning:
-    return Warning(
-        code=notice.code, message=f"{notice.variant}: {message(notice)}" if notice.variant else message(notice)
-    )
+def worded(notice: Notice, texts: Mapping[str, str] = TEXTS) -> Warning:
+    text = message(notice, texts)
+    return Warning(code=notice.code, message=f"{notice.variant}: {text}" if notice.variant else text)
 
 
-def message(notice: Notice) -> str:
+def message(notice: Notice, texts: Mapping[str, str] = TEXTS) -> str:
     """A notice's text, without its variant's name."""
     if "text" in notice.fields:
         return str(notice.fields["text"])
     try:
         phrases = _PHRASES[notice.code](notice.fields) if notice.code in _PHRASES else {}
-        text = _Prose().vformat(TEXTS[notice.kind], (), notice.fields | phrases)
+        text = _Prose().vformat(texts[notice.kind], (), notice.fields | phrases)
         return f"On {notice.fields['node']}: {text}" if "node" in notice.fields else text
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return f"{notice.kind} {notice.fields}"  # It is from a later release, or from a damaged file.

@@ -1,6 +1,5 @@
-"""The text of every kind of warning, with its fields in braces. docs/formats.md lists the codes."""
+"""The text of each of the core's warnings, with its fields in braces. docs/formats.md lists the codes."""
 
-from tokenpace.report.warnings.profile import PROFILE_TEXTS
 from tokenpace.report.warnings.speculation import SPECULATION_TEXTS
 from tokenpace.report.warnings.traffic import TRAFFIC_TEXTS
 
@@ -194,7 +193,7 @@ _RUN = {
 }
 
 TEXTS = _SETTINGS | _PROMPTS | _SERVERS | _MACHINE | _CLUSTER | _COMPARISONS | _RUN
-TEXTS |= TRAFFIC_TEXTS | PROFILE_TEXTS | SPECULATION_TEXTS
+TEXTS |= TRAFFIC_TEXTS | SPECULATION_TEXTS
 
 NOISE_CAUSES = {
     "few_trials": "{amount} trials are few: {more}.",

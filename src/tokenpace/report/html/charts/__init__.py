@@ -7,7 +7,7 @@ empty is left out.
 from collections.abc import Sequence
 
 from tokenpace.metrics.table import METRICS
-from tokenpace.report.html.charts import latency, memory, profile, speed, trials
+from tokenpace.report.html.charts import latency, memory, speed, trials
 from tokenpace.report.html.charts.over_time import Longest, over_time
 from tokenpace.report.html.charts.points import value
 from tokenpace.report.html.shapes import Bars, Chart
@@ -44,8 +44,6 @@ def charts(figures: Figures, details: trials.Details, longest: Longest) -> tuple
     rest += [one for one in speedups if main not in one.metrics]
     rest += memory.sweeps(figures, local) if figures["command"] != "tokenize" else []
     rest += [trials.roofline_chart(details), *latency.percentiles(figures, served), trials.drift_chart(details)]
-    if profiles := profile.charts(figures):
-        leading, rest = list(profiles), leading + rest
     return _filled(leading), _filled(rest)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import ceil, inf
 
 from tokenpace.metrics.values import of_trial
-from tokenpace.policies import alternating, budget, slicing
+from tokenpace.policies import alternating, budget, next_score, slicing
 from tokenpace.policies.actions import Inspection, Round, TrialAction, trial_action
 from tokenpace.records import Case, Run, SlicePlan
 from tokenpace.stats.stopping import row_is_precise
@@ -24,7 +24,13 @@ class Profiling(Inspection):
     by_operator: bool = False
 
 
-def next_action(run: Run, one_at_a_time: bool) -> TrialAction | Inspection | None:
+def next_action(run: Run) -> TrialAction | Inspection | None:
+    """Return a profile's next action. Quality is scored once all has been profiled."""
+    return _next_of_rounds(run) or next_score(run)
+
+
+def _next_of_rounds(run: Run) -> TrialAction | Inspection | None:
+    one_at_a_time = alternating.is_required(run) and len(run.experiment.variants) > 1
     total = budget.round_count(run, 1)
     for round in alternating.rounds(run) if one_at_a_time else [Round(n, total, n) for n in range(total)]:
         rows = [([name for name in run.working(c) if round.alone in (None, name)], c) for c in run.experiment.cases]

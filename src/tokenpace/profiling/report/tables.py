@@ -3,10 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tokenpace.records.profile import KINDS, Kind, Part
-from tokenpace.report.document import Column, Paragraph, Section, Table, column
-from tokenpace.report.numbers import NOTHING, size, with_interval
-from tokenpace.report.profile_view import (
+from tokenpace.profiling.report.view import (
     PASS_NAMES,
     UNITS,
     Breakdown,
@@ -16,8 +13,11 @@ from tokenpace.report.profile_view import (
     share_text,
     with_range,
 )
+from tokenpace.records.profile import KINDS, Kind, Part
+from tokenpace.report.document import Column, Paragraph, Section, Table, column
+from tokenpace.report.numbers import NOTHING, size, with_interval
 from tokenpace.stats.intervals import Figure
-from tokenpace.summary.schema import Figures
+from tokenpace.summary.schema import Figures, Row
 from tokenpace.summary.sentences import listed
 
 _TOTALS = ["all parts", "unprofiled"]
@@ -47,6 +47,12 @@ def details(figures: Figures) -> list[Section]:
             if one.whole["operators"]:
                 sections.append([_caption(alone, f"{owner}, the longest operators"), _operators(alone)])
     return [*sections, [_added(found)]] if found else []
+
+
+def flat_columns(figures: Figures, row: Row) -> dict[str, float]:
+    """Return a row's milliseconds in each part, as columns such as `decode_mlp_ms`."""
+    own = (one for one in figures.get("profile", []) if (one["variant"], one["case"]) == (row["variant"], row["case"]))
+    return {f"{one['phase']}_{one['part']}_ms": one["ms"] for one in own}
 
 
 def _caption(group: Group, more: str = "") -> Paragraph:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from tokenpace.records.profile import Phase
-from tokenpace.report.document import Paragraph, Section
-from tokenpace.report.profile_view import (
+from tokenpace.profiling.analysis import MOST_MISMATCH
+from tokenpace.profiling.report.view import (
     PASS_NAMES,
     PHASE_NAMES,
     UNITS,
@@ -15,7 +14,8 @@ from tokenpace.report.profile_view import (
     share_text,
     with_range,
 )
-from tokenpace.summary.profile import MOST_MISMATCH
+from tokenpace.records.profile import Phase
+from tokenpace.report.document import Paragraph, Section
 from tokenpace.summary.schema import Figures
 from tokenpace.summary.schema.profile import Difference
 from tokenpace.summary.sentences import listed

@@ -8,14 +8,15 @@ from statistics import median
 
 from tokenpace.metrics.formulas import completed
 from tokenpace.metrics.values import of_trial
+from tokenpace.profiling import kinds
+from tokenpace.profiling.differences import difference, paired_passes
 from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.records.profile import KINDS, PARTS, PHASES, OperatorTime, Part, Pass, Phase
-from tokenpace.stats.differences import difference, paired_passes
 from tokenpace.stats.intervals import ALPHA, Figure, figure
 from tokenpace.summary import repeats
-from tokenpace.summary.profile import kinds
 from tokenpace.summary.schema import Analysis
 from tokenpace.summary.schema.profile import Difference, OperatorFigures, PartFigures, PhaseFigures
+from tokenpace.summary.single import AnalysisHooks, baseline_name, compare_variants, describe
 
 _MOST_OPERATORS = 10
 MOST_MISMATCH = 0.15
@@ -23,7 +24,14 @@ _MOST_UNPLACED = 0.5
 _LEAST_PAIRS = 6  # to blame the hooks, since a few passes can agree by luck
 
 
-def add_profile(analysis: Analysis, run: Run, baseline: str) -> None:
+def _summarize(run: Run, baseline: str | None) -> Analysis:
+    analysis = describe(run)
+    chosen = baseline_name(analysis, baseline)
+    _add_profile(analysis, run, chosen)
+    return compare_variants(analysis, run, chosen)
+
+
+def _add_profile(analysis: Analysis, run: Run, baseline: str) -> None:
     """Add a profile's parts, phases, differences and warnings."""
     experiment, figures = run.experiment, analysis.figures
     rows = product(experiment.cases, PHASES, sorted(experiment.names, key=lambda name: name != baseline))
@@ -218,3 +226,6 @@ def _notices(profiles: Sequence[_Profile], has_variants: bool) -> Iterator[Notic
     worst = max(profiles, key=lambda one: one.seconds["other"] / one.total, default=None)
     if worst and (share := worst.seconds["other"] / worst.total) > _MOST_UNPLACED:
         yield notice("unplaced_time", share=share, **where(worst))
+
+
+HOOKS = AnalysisHooks(_summarize)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from tokenpace.profiling.report.view import PHASE_NAMES, UNITS, Breakdown, Group, groups, milliseconds, share_text
 from tokenpace.records.profile import KINDS, PARTS
 from tokenpace.report.html.shapes import Bar, Bars, Segment
-from tokenpace.report.profile_view import PHASE_NAMES, UNITS, Breakdown, Group, groups, milliseconds, share_text
 from tokenpace.stats.intervals import Figure
 from tokenpace.summary.schema import Figures
 
@@ -12,13 +12,14 @@ _BY_PART = "Each part's median over the profiled passes."
 _BY_KIND = "The same time, divided as torch.profiler saw it in a few passes."
 
 
-def charts(figures: Figures) -> list[Bars]:
+def charts(figures: Figures) -> list[Bars] | None:
+    """Return each phase's charts, or None if nothing was profiled."""
     found, has_variants, drawn = groups(figures), len(figures["variants"]) > 1, []
     for phase, name in PHASE_NAMES.items():
         own, unit = [group for group in found if group.phase == phase], UNITS[phase]
         drawn.append(Bars(f"{name} by part", _BY_PART, unit, _bars(own, has_variants, _parts)))
         drawn.append(Bars(f"{name} by kind of work", _BY_KIND, unit, _bars(own, has_variants, _kinds)))
-    return [chart for chart in drawn if chart.bars]
+    return [chart for chart in drawn if chart.bars] or None
 
 
 def _parts(_: Group, one: Breakdown) -> dict[str, float]:

@@ -4,8 +4,8 @@ import pytest
 from helpers import made_run
 from profiles import CASE, STEP, passes, traced, trial
 
-from tokenpace import policies
 from tokenpace.policies import TrialAction
+from tokenpace.profiling.policy import next_action
 from tokenpace.records import Budget, Case, Failure, Loaded
 from tokenpace.records.profile import PartTimes
 
@@ -18,7 +18,7 @@ def new_run(names="ab", cases=(CASE,), pausing="fair", **options):
 def follow(run, most=200):
     """Take the policy's steps, and return each as a letter for its kind and the step itself."""
     taken = []
-    while len(taken) < most and (asked := policies.next_action(run)):
+    while len(taken) < most and (asked := next_action(run)):
         kind, step = (
             ("T", asked) if isinstance(asked, TrialAction) else ("O" if asked.by_operator else "P", asked.action)
         )

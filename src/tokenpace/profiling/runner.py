@@ -13,10 +13,11 @@ from tokenpace import pauses
 from tokenpace.errors import InputError, MeasureError
 from tokenpace.plan.options import Plan
 from tokenpace.policies.actions import TrialAction
-from tokenpace.policies.profiling import Profiling
+from tokenpace.profiling.policy import Profiling, next_action
 from tokenpace.records import Case, Experiment, Job, Notice, Trial, notice
 from tokenpace.records.profile import OperatorTimes, PartTimes
 from tokenpace.results.replacing import replacing
+from tokenpace.runner.backend import RunnerHooks, Work, follow_policy
 from tokenpace.runner.executor import Executor
 from tokenpace.worker.handle import Worker
 from tokenpace.worker.slicing import run_in_slices
@@ -26,7 +27,11 @@ _TRACING = "tokenpace.engines.transformers.profiling.tracing"
 _LONGEST_NAME = 60
 
 
-def inspect(executor: Executor, inspection: Profiling) -> None:
+def _follow(executor: Executor, work: Work) -> None:
+    follow_policy(executor, replace(work, policy=next_action))
+
+
+def _inspect(executor: Executor, inspection: Profiling) -> None:
     """Profile one job of each of the variants."""
     action = inspection.action
     if not executor.warm(action):
@@ -145,3 +150,6 @@ def _trace_file(plan: Plan, experiment: Experiment, variant: str, case: Case) ->
         words.append(re.sub(r"[^\w.]+", "-", str(case).replace(",", "")))
     stem, _, rest = given.rpartition(".json")
     return Path("-".join([stem, *(word[-_LONGEST_NAME:].strip("-") for word in words)]) + f".json{rest}")
+
+
+HOOKS = RunnerHooks(follow=_follow, inspectors={"profiling": _inspect})

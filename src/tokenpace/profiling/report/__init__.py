@@ -1,6 +1,9 @@
-"""The texts of the warnings about a profile."""
+"""What a profile adds to a report."""
 
-PROFILE_TEXTS = {
+from tokenpace.profiling.report import answer, charts, tables
+from tokenpace.report.hooks import ReportHooks
+
+_WARNINGS = {
     "profiler_overhead": (
         "Timing the parts added {added:.0%} to {phase} at {where}. The small parts read too high, as its modules do "
         "little work for each call: a larger batch or model would show truer shares."
@@ -16,3 +19,12 @@ PROFILE_TEXTS = {
     ),
     "unsaved_trace": "The trace could not be saved as {path}: {cause}. The figures stand.",
 }
+
+HOOKS = ReportHooks(
+    answer=answer.answer,
+    tables=tables.opening,
+    details=tables.details,
+    charts=charts.charts,
+    columns=tables.flat_columns,
+    warnings=_WARNINGS,
+)
