@@ -18,7 +18,7 @@ bytecode: .venv/installed
 	$(BIN)/python -m compileall -q src tests/plugin
 
 # The quicker tests, which load no model and open no browser.
-QUICK := tests/metrics tests/results tests/summary tests/profiling \
+QUICK := tests/metrics tests/results tests/summary tests/profiling tests/tuning/test_recipes.py \
 	tests/trends/test_history.py tests/plan/test_options.py \
 	tests/policies/test_search.py tests/prompts/test_files.py tests/prompts/test_shapes.py \
 	tests/runner/test_runs.py tests/runner/test_resuming.py \

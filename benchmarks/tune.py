@@ -27,9 +27,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import tokenpace
 from tokenpace.engines.llama_cpp import levels
-from tokenpace.plan.tuning import DEFAULT_MAX_KL
 from tokenpace.quoting import for_shell
 from tokenpace.results.reading import read_run
+from tokenpace.tuning.options import DEFAULT_MAX_KL
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE_TRIALS = 7

@@ -7,8 +7,8 @@ from typer.main import get_command
 
 from tokenpace.cli.app import app
 from tokenpace.plan.options import GROUPS, OUTPUT, CompareOptions, FitOptions, LoadPlan, RunPlan
-from tokenpace.plan.tuning import TunePlan
 from tokenpace.profiling.options import ProfilePlan
+from tokenpace.tuning.options import TunePlan
 
 COMMANDS = get_command(app).commands
 MEASURING = [name for name, command in COMMANDS.items() if any(one.name == "plan" for one in command.params)]

@@ -6,12 +6,12 @@ from math import exp, inf, sqrt
 import numpy as np
 from helpers import made_header
 
-from tokenpace.policies import race
 from tokenpace.policies.actions import TrialAction
-from tokenpace.policies.standings import TOO_SLOW
 from tokenpace.records import Case, End, Failure, Loaded, Run, TimeSlice, Trace, Trial, Variant, WorkerStart
 from tokenpace.records.quality import PassageScore, Score
 from tokenpace.records.tuning import Final, Spent
+from tokenpace.tuning.policy import next_move
+from tokenpace.tuning.standings import TOO_SLOW
 
 TOKENS, PREFILL_S, STEP_S, LOAD_S, SCORE_S = 16, 0.3, 0.06, 1.0, 10.0
 CASE = Case(64, TOKENS, 1)
@@ -65,7 +65,7 @@ class Simulation:
         self.moves, self.round, self.offsets = [], None, {}
 
     def follow(self, most_moves=10_000):
-        while move := race.next_move(self.run):
+        while move := next_move(self.run):
             if len(self.moves) >= most_moves:
                 return self.run
             self.moves.append(move)

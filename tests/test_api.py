@@ -19,9 +19,9 @@ from nightly import save_night
 import tokenpace
 from tokenpace.plan.build import validate
 from tokenpace.plan.options import CompareOptions, FitOptions, LoadPlan, Plan, RunPlan, TokenizePlan
-from tokenpace.plan.tuning import TunePlan
 from tokenpace.profiling.options import ProfilePlan
 from tokenpace.report.progress import is_interactive
+from tokenpace.tuning.options import TunePlan
 
 OPTIONS = {
     "run": RunPlan,

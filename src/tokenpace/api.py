@@ -27,7 +27,6 @@ from tokenpace.keywords import (
 )
 from tokenpace.plan.build import check_gate, validate
 from tokenpace.plan.options import CompareOptions, FitOptions, Gate, LoadPlan, Plan, RunPlan, TokenizePlan
-from tokenpace.plan.tuning import TunePlan
 from tokenpace.profiling.options import ProfilePlan
 from tokenpace.records import Run
 from tokenpace.report import flat, formats, markdown, saving, terminal
@@ -44,6 +43,7 @@ from tokenpace.summary.capacity import unmeasured_rows
 from tokenpace.summary.quality import lacks_a_score
 from tokenpace.summary.schema import Analysis, Figures, Row, Warning
 from tokenpace.summary.single import summarize
+from tokenpace.tuning.options import TunePlan
 
 if TYPE_CHECKING:
     from tokenpace.trends import schema as history_schema

@@ -24,6 +24,7 @@ class Command:
     measures_a_server: bool = False  # the work is done by a process that is not ours, and that remembers prompts
     ray_backend: str | None = None  # the module in `cluster/` whose `open_backend` serves --ray, if the command has it
     feature: str | None = None  # the package whose hooks the core calls
+    takes_launcher: bool = True  # It may be started by torchrun or mlx.launch, if it has --ranks.
     always_needs_limits: bool = False  # It uses the device's limits even where the model's shape is unknown.
 
 
@@ -46,7 +47,7 @@ COMMANDS: dict[CommandName, Command] = {
         ray_backend=None,
         always_needs_limits=True,
     ),
-    "tune": replace(_RUN, plan="tokenpace.plan.tuning:TunePlan"),
+    "tune": replace(_RUN, plan="tokenpace.tuning.options:TunePlan", feature="tokenpace.tuning", takes_launcher=False),
     "tokenize": Command(
         "tokenpace.plan.options:TokenizePlan",
         "tokenpace.engines.tokenizer",

@@ -10,8 +10,8 @@ from helpers import COMMAND, cli
 import tokenpace
 from tokenpace.naming import flag_name
 from tokenpace.plan.options import LoadPlan, RunPlan, TokenizePlan
-from tokenpace.plan.tuning import TunePlan
 from tokenpace.profiling.options import ProfilePlan
+from tokenpace.tuning.options import TunePlan
 
 SCRIPTED = ["run", "--engine", "scripted", "-p", "8", "-g", "4", "-n", "3"]
 

@@ -10,12 +10,12 @@ from tokenpace.cli.flags import Details, Json, with_flags
 from tokenpace.cli.output import plain_errors, show, show_summary
 from tokenpace.errors import InputError
 from tokenpace.plan.options import DEFAULT_MODEL, LoadPlan, Plan, RunPlan, TokenizePlan
-from tokenpace.plan.tuning import TunePlan
 from tokenpace.profiling.options import ProfilePlan
 from tokenpace.quoting import for_shell
 from tokenpace.report.progress import StderrDisplay
 from tokenpace.report.streams import say
 from tokenpace.results.places import REPORT_SUFFIXES
+from tokenpace.tuning.options import TunePlan
 
 Model = Annotated[
     str | None, typer.Argument(metavar="MODEL", help=f"A Hub id, a folder or a .gguf file. Default: {DEFAULT_MODEL}.")

@@ -15,12 +15,12 @@ from tokenpace.errors import InputError
 from tokenpace.pauses import monotonic
 from tokenpace.plan import grid
 from tokenpace.plan.options import Plan, RunPlan
-from tokenpace.plan.tuning import RacePlan
 from tokenpace.records import Case, End, Notice, Placed, Settings, Variant, first_few
 from tokenpace.redaction import Redactor
 from tokenpace.results.writing import Results
 from tokenpace.runner.backend import Backend, Work
 from tokenpace.runner.display import Display
+from tokenpace.tuning.options import RacePlan
 from tokenpace.worker.placement import Placement
 from tokenpace.worker.protocol import Failed, Report, Value
 

@@ -186,7 +186,7 @@ def _placed(case: Case, device: Device, run: Run) -> Placed:
 def stages(work: Work, results: Results) -> list[list[Task]]:
     """Return the tasks that a run still needs, in stages. A stage's tasks may run at once, after the stage before."""
     run = results.run
-    if run.experiment.command == "tune":
+    if run.experiment.is_race:
         return [[Tune(work, results)]]
     done = {case for case, placed in run.placed.items() if placed.budget == run.budget}
     # A case that was lost may itself be what killed its node, so the others go first.

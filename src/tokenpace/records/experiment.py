@@ -48,6 +48,11 @@ class Experiment:
         return bool(self.options.get("find"))
 
     @property
+    def is_race(self) -> bool:
+        """Whether its variants are candidates, of which only the winner and the baseline get rows."""
+        return self.command == "tune"
+
+    @property
     def work(self) -> dict[str, Any]:
         """The options that must agree for the same case of two runs to be the same work."""
         return {key: self.options.get(key, idle) for key, idle in WORK_OPTIONS.items()}

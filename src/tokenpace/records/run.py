@@ -103,7 +103,7 @@ class Run:
         self.retried_cases: set[Case] = set()
         self.operator_times: dict[tuple[str, Case], OperatorTimes] = {}
         self.finished = False
-        self.race = Race(is_on=header.experiment.command == "tune")
+        self.race = Race(is_on=header.experiment.is_race)
         # How far the run has come since its budget last changed, which spares a policy a search from the start.
         self.latest_trial: Trial | None = None
         self.latest_case: Case | None = None
@@ -194,7 +194,7 @@ class Run:
 
     def _reopen(self) -> None:
         """Make the policy look at the whole run again, and a tune at its race."""
-        self.race.is_on = self.experiment.command == "tune"
+        self.race.is_on = self.experiment.is_race
         self.latest_trial = self.latest_case = None
 
     def _set_final(self, final: Final | None) -> None:

@@ -16,6 +16,8 @@ class ReportHooks:
     A comparison of results files keeps their command but may lack the feature's figures, so each hook allows for that.
     """
 
+    # Given --details, the sections in place of the heading, the answer and the tables.
+    body: Callable[[Figures, bool], list[Section]] = lambda *_: []
     answer: Callable[[Figures], Section] = lambda _: []  # in place of the sentences about speed
     tables: Callable[[Figures], list[Section]] = lambda _: []  # in place of the one table
     details: Callable[[Figures], list[Section]] = lambda _: []  # added by --details

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenpace.commands import COMMANDS
-from tokenpace.report import problems, quality, tables, tuning
+from tokenpace.report import problems, quality, tables
 from tokenpace.report.answer import answer, ranked_table
 from tokenpace.report.answers.tradeoffs import memory_and_outputs
 from tokenpace.report.document import Paragraph, Section
@@ -39,9 +39,9 @@ def layout(figures: Figures, details: bool = False, gate_first: bool = False) ->
     The gate comes last in a terminal, which is read from its end, and else straight after the answer.
     """
     figures, hooks = with_short_names(figures), report_hooks(figures)
-    if "tuning" in figures:
+    if body := hooks.body(figures, details):
         more = [*measurements(figures), speedups(figures), quality.details(figures)] if details else []
-        sections = [*tuning.layout(figures, details), *more, _warnings(figures, about_limits=False, details=details)]
+        sections = [*body, *more, _warnings(figures, about_limits=False, details=details)]
         return [section for section in sections if section]
     sections = [
         heading(figures) if details else short_heading(figures),

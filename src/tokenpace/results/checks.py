@@ -11,7 +11,7 @@ from tokenpace.records.tuning import Final, Spent
 
 def check_record(record: Record, run: Run) -> None:
     """Raise ValueError if a record cannot be the next one of this run."""
-    is_tune = run.experiment.command == "tune"
+    is_tune = run.experiment.is_race
     match record:
         case Trial() | Score() if record.variant not in run.loaded:
             raise ValueError(f"the variant {record.variant!r} was never loaded")

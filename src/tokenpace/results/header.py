@@ -70,7 +70,7 @@ def check_header(header: Header) -> None:
     _Machine.model_validate(header.environment)
     if not (experiment.variants and experiment.cases) or (criteria.slo and not criteria.slo_target):
         raise ValueError("the plan is incomplete")
-    if experiment.command != "tune":
+    if not experiment.is_race:
         return
     if len(experiment.cases) != 1 or not header.budget.budget:
         raise ValueError("a tune has one case, and a budget")

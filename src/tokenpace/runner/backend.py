@@ -9,20 +9,17 @@ from tokenpace import engines, environment, policies
 from tokenpace.commands import COMMANDS, feature_hooks
 from tokenpace.hardware import disturbances
 from tokenpace.plan import grid
-from tokenpace.plan.candidates import with_candidates
 from tokenpace.plan.options import BUILT_IN, Plan, RunPlan
-from tokenpace.plan.tuning import RacePlan, TunePlan
 from tokenpace.records import Case, End, Notice, Run, Variant
 from tokenpace.records.speculation import speculative_setting
 from tokenpace.redaction import FREE_FORM_OPTIONS, Redactor
 from tokenpace.results.writing import Results
-from tokenpace.runner import scoring, screening
+from tokenpace.runner import scoring
 from tokenpace.runner.clients import Clients
 from tokenpace.runner.display import Display
 from tokenpace.runner.executor import Executor, Inspectors
 from tokenpace.runner.limits import find_limits
 from tokenpace.runner.pool import WorkerPool
-from tokenpace.runner.tuning import Tuner
 from tokenpace.worker.placement import Placement
 from tokenpace.workloads import Source
 
@@ -56,6 +53,8 @@ def follow_policy(executor: Executor, work: Work) -> None:
 class RunnerHooks:
     """The steps of measuring that a feature may do in its own way."""
 
+    # Returns the completed plan and its variants, in place of the grid of --vary and --variant.
+    find_variants: Callable[[Any, engines.Progress], tuple[Plan, list[Variant]]] | None = None
     follow: Callable[[Executor, Work], None] = follow_policy  # takes all of the run's actions
     inspectors: Inspectors = field(default_factory=dict)  # for the inspections that its policy asks for
 
@@ -86,8 +85,8 @@ class LocalBackend:
 
     def spell_out(self, plan: Plan) -> tuple[Plan, list[Variant]]:
         launcher = self._placement.launcher
-        if isinstance(plan, TunePlan):
-            plan, variants = with_candidates(plan, self._display.stage)
+        if find_variants := feature_hooks(plan.command, "runner", RunnerHooks()).find_variants:
+            plan, variants = find_variants(plan, self._display.stage)
         else:
             variants = grid.variants(plan, launcher.defaults if launcher else {})
         # After random tokens a model writes nonsense or repeats itself, and drafts are accepted as they never would be.
@@ -112,20 +111,13 @@ class LocalBackend:
         pool = WorkerPool(plan, variants, self._placement, clients, results, redactor, display)
         workload = import_module(COMMANDS[plan.command].workload).create(plan, results.run, work.source, results.add)
         hooks = feature_hooks(plan.command, "runner", RunnerHooks())
-        inspectors: Inspectors = {
-            "scoring": scoring.Scorer().inspect,
-            "screening": screening.inspect,
-            **hooks.inspectors,
-        }
+        inspectors: Inspectors = {"scoring": scoring.Scorer().inspect, **hooks.inspectors}
         executor = Executor(plan, pool, workload, results, redactor, display, inspectors)
         try:
             clients.prepare(display)
             if not plan.cold_starts and (len(variants) > 1 or (plan.rounds or 1) > 1):
                 pool.preload()
-            if isinstance(plan, RacePlan):
-                Tuner(executor, plan, variants).run()
-            else:
-                hooks.follow(executor, work)
+            hooks.follow(executor, work)
         finally:
             pool.close()
         results.add(End(find_limits(results, variants, display) if plan.measures_limits() else None))

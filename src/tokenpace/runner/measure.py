@@ -16,7 +16,6 @@ from tokenpace.plan.build import build
 from tokenpace.plan.header import header_of
 from tokenpace.plan.options import LoadPlan, Plan
 from tokenpace.plan.sizes import check_sizes
-from tokenpace.plan.tuning import TunePlan
 from tokenpace.prompts.dataset import Dataset, read_dataset
 from tokenpace.prompts.trace_files import read_trace
 from tokenpace.records import Case, End, Notice, Run, Variant
@@ -50,8 +49,8 @@ class Measurement:
 def measure(kind: type[Plan], options: dict[str, Any], display: Display) -> Measurement:
     """Carry out a measuring command. Under a launcher, every rank but 0 only keeps workers for it."""
     launcher = launchers.detect() if "ranks" in kind.model_fields else None
-    if launcher and kind is TunePlan:
-        raise InputError("tune starts its own workers: run it without a launcher, and give --vary ranks=1,2")
+    if launcher and not COMMANDS[kind.command].takes_launcher:
+        raise InputError(f"{kind.command} starts its own workers: run it without a launcher, and give --vary ranks=1,2")
     if launcher and launcher.rank:
         Follower(launcher, lambda: grid.variants(build(kind, options), launcher.defaults), display.log).serve()
         return Measurement(Run(header_of(kind(), [Variant("default", {})], [], None, Redactor({})), [End()]), None)

@@ -27,7 +27,7 @@ def _retries(run: Run, retry_failed: bool) -> list[Retry]:
     experiment = run.experiment
     rows = [(name, case) for case in experiment.cases for name in experiment.names]
     failed = [row for row in rows if (row_failure(run, *row) if retry_failed else run.has_lost_a_client(*row))]
-    is_paired = len(experiment.names) > 1 and not (experiment.is_search or experiment.command == "tune")
+    is_paired = len(experiment.names) > 1 and not (experiment.is_search or experiment.is_race)
     if experiment.command == "run" and not retry_failed:  # A node that died ended all the variants' trials at once.
         return [Retry(name, case, keeps_trials=True) for name, case in failed]
     if is_paired:

@@ -9,7 +9,6 @@ from typing import Any
 from tokenpace.errors import InputError
 from tokenpace.metrics.comparable import comparable
 from tokenpace.metrics.values import log_speeds
-from tokenpace.policies.final import as_reported
 from tokenpace.records import Case, CommandName, Notice, Run, first_few, notice
 from tokenpace.stats.multiplicity import shared_alpha
 from tokenpace.stats.speedups import Speedup, unpaired
@@ -19,7 +18,7 @@ from tokenpace.summary.gate import add_gate, has_gate, joined
 from tokenpace.summary.names import named
 from tokenpace.summary.rankings import rankings
 from tokenpace.summary.schema import Analysis, Figures, MetricValue, Row
-from tokenpace.summary.single import describe, paired_speedups, step_notices, summarize
+from tokenpace.summary.single import as_reported, describe, paired_speedups, step_notices, summarize
 from tokenpace.summary.variant_results import VariantResults
 
 # Facts of the environment that change by themselves, or are compared as a variant's settings.

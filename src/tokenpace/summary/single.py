@@ -10,7 +10,7 @@ from tokenpace.commands import feature_hooks
 from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.stats.speedups import Speedup
 from tokenpace.stats.within_run import speedups, steps_disagree, unrenewed
-from tokenpace.summary import capacity, rows, tuning
+from tokenpace.summary import capacity, rows
 from tokenpace.summary.comparisons import Estimator, add_comparisons
 from tokenpace.summary.deviations import deviation_notices
 from tokenpace.summary.gate import add_gate
@@ -31,6 +31,7 @@ class AnalysisHooks:
     """How a feature's records become figures."""
 
     summarize: Callable[[Run, str | None], Analysis]  # given the baseline that the user named, if any
+    reported: Callable[[Run], Run] = lambda run: run  # the part of a run that gives its rows
 
 
 def describe(run: Run) -> Analysis:
@@ -61,9 +62,16 @@ def summarize(run: Run, baseline: str | None = None) -> Analysis:
 
     Any baseline makes as many pairs as the first does, so each interval keeps its share of the error rate.
     """
-    if run.experiment.command == "tune":
-        return tuning.summarize(run, baseline, _summarize)
-    return feature_hooks(run.experiment.command, "analysis", AnalysisHooks(_summarize)).summarize(run, baseline)
+    return _hooks(run).summarize(run, baseline)
+
+
+def as_reported(run: Run) -> Run:
+    """Return the part of a run that gives its rows, which is all of it unless its feature says otherwise."""
+    return _hooks(run).reported(run)
+
+
+def _hooks(run: Run) -> AnalysisHooks:
+    return feature_hooks(run.experiment.command, "analysis", AnalysisHooks(_summarize))
 
 
 def _summarize(run: Run, baseline: str | None) -> Analysis:
@@ -108,7 +116,7 @@ def _run_notices(run: Run, rows_begun: int) -> Iterator[Notice]:
     yield from speculation_notices(run)
     if any(limits.disturbed for case in run.experiment.cases for limits in run.limits_in(case).values()):
         yield notice("disturbed_limits")
-    if not run.finished and (run.experiment.is_search or run.experiment.command == "tune"):
+    if not run.finished and (run.experiment.is_search or run.experiment.is_race):
         yield notice("incomplete.search")
     elif not run.finished:
         yield notice("incomplete", begun=rows_begun, planned=len(run.experiment.cases) * len(run.experiment.variants))

@@ -75,8 +75,9 @@ def other_traffic(baseline: VariantResults, variant: VariantResults) -> str | No
 
 def _other_outputs(baseline: VariantResults, variant: VariantResults, case: Case) -> str | None:
     """Say so if a variant of the same model gives other answers, and no limit on quality allows that."""
-    command, both = variant.run.experiment.command, (baseline, variant)
-    if command == "tune" or COMMANDS[command].output_unit == "id":  # A tune has ruled on quality before its final.
+    experiment, both = variant.run.experiment, (baseline, variant)
+    # A race has ruled on quality before its final.
+    if experiment.is_race or COMMANDS[experiment.command].output_unit == "id":
         return None
     settings = [one.loaded.settings for one in both]
     is_same_model = all(settings[0].get(key) == settings[1].get(key) for key in _MODEL_SETTINGS)

@@ -16,9 +16,9 @@ from tokenpace.metrics.failures import row_failure
 from tokenpace.metrics.table import judged, reported
 from tokenpace.metrics.values import values
 from tokenpace.naming import flag_name
-from tokenpace.policies import final
 from tokenpace.records import Case, CommandName, Loaded, Run, Settings, Status, Trial, Variant
 from tokenpace.records.experiment import WORK_OPTIONS
+from tokenpace.summary.single import as_reported
 
 MEMORY = "peak_memory_bytes"
 # Prefixes of the options that only judge the figures, say where files are, or are a tune's own notes.
@@ -71,7 +71,7 @@ class Snapshot:
 
 def snapshot(run: Run, path: Path) -> Snapshot:
     """Return a run's medians and setup. Raises InputError if it has no figures or no date."""
-    run = final.as_reported(run)
+    run = as_reported(run)
     experiment, environment = run.experiment, run.environment
     rows = [(name, case) for name in experiment.names for case in experiment.cases]
     failures = [(*row, failure.status) for row in rows if (failure := row_failure(run, *row))]

@@ -11,7 +11,6 @@ from tokenpace.report.html import origin
 from tokenpace.report.html.charts import charts
 from tokenpace.report.html.charts.over_time import longest_trials
 from tokenpace.report.html.charts.trials import details
-from tokenpace.report.html.charts.tuning import trade_offs
 from tokenpace.report.html.definitions import definitions
 from tokenpace.report.html.frame import drawn, render_fragment, render_page
 from tokenpace.report.short_names import with_short_names
@@ -36,8 +35,6 @@ def render(figures: Figures, runs: Mapping[str, Run], commands: list[str]) -> st
     leading, others = charts(figures, trials, longest)
     if (own := report_hooks(figures).charts(figures)) is not None:
         leading, others = list(own), [*leading, *others]
-    if "tuning" in figures:
-        leading, others = trade_offs(figures["tuning"]), [*leading, *others]
     pictures = drawn([*leading, *others], origin.chart_notes(figures, runs), origin.file_stem(figures, runs))
     title, *subtitles = heading(figures)
     return render_page(

@@ -2,12 +2,13 @@
 
 from typing import Literal, TypedDict
 
-from tokenpace.policies.standings import Bar
 from tokenpace.records import Settings
 from tokenpace.stats.intervals import Figure
 from tokenpace.stats.speedups import Verdict
 
 STOPPED_FIRST = "the search stopped first"  # the reason for a candidate that was untried, with time left
+# Why a candidate cannot win, however fast it is.
+Bar = Literal["failed", "timeout", "too_slow", "memory", "quality", "unscored", "incomparable"]
 Outcome = Literal["best", "slower", "close", "untried", "unfinished"] | Bar
 
 

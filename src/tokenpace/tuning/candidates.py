@@ -8,10 +8,10 @@ from tokenpace.engines.objects import has_model_object
 from tokenpace.errors import InputError
 from tokenpace.pauses import monotonic
 from tokenpace.plan import grid
-from tokenpace.plan.search_space import SearchSpace, search_space
-from tokenpace.plan.tuning import LeftOut, RacePlan, TunePlan, check_tuning
 from tokenpace.records import Settings, Variant
 from tokenpace.redaction import Redactor
+from tokenpace.tuning.options import LeftOut, RacePlan, TunePlan, check_tuning
+from tokenpace.tuning.search_space import SearchSpace, search_space
 
 
 def with_candidates(plan: TunePlan, progress: engines.Progress = lambda _: None) -> tuple[RacePlan, list[Variant]]:

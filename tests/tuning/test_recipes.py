@@ -17,7 +17,7 @@ from tokenpace.plan import grid
 from tokenpace.plan.build import build
 from tokenpace.plan.options import RunPlan
 from tokenpace.records import Case, Loaded, Run, Variant
-from tokenpace.summary.recipes import recipe
+from tokenpace.tuning.recipes import recipe
 
 NASTY = "a b'\"; $(touch owned) `touch owned`\nEND\ntouch owned \\ 模型"
 IN_EFFECT = {"device": "cpu", "dtype": "float32", "threads": 1, "attention": "sdpa"}

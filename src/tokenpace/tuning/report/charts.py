@@ -6,11 +6,12 @@ from typing import Literal
 from tokenpace.metrics.table import METRICS
 from tokenpace.report.html.charts.memory import kinds_caveat
 from tokenpace.report.html.charts.points import memory_unit
-from tokenpace.report.html.shapes import Bars, Chart, Mark, Point, Series
+from tokenpace.report.html.shapes import Chart, Mark, Point, Series
 from tokenpace.report.numbers import size
-from tokenpace.report.tuning import speedup_text
 from tokenpace.summary.quality import kl_text, nats
+from tokenpace.summary.schema import Figures
 from tokenpace.summary.schema.tuning import Candidate, Tuning
+from tokenpace.tuning.report.sections import speedup_text
 
 _GROUPS: dict[str, Literal["dots", "hollow dots"]] = {
     "best": "dots",
@@ -30,8 +31,10 @@ _GROUP_OF = {
 _ROUGH = "Only a speedup with an interval is from fresh trials. The others are the race's, and are rough."
 
 
-def trade_offs(tuning: Tuning) -> list[Chart | Bars]:
+def trade_offs(figures: Figures) -> list[Chart] | None:
     """Chart speed against memory, with each KL as a label, and against quality."""
+    if not (tuning := figures.get("tuning")):
+        return None
     return [chart for chart in (_against_memory(tuning), _against_quality(tuning)) if chart.series]
 
 

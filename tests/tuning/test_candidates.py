@@ -13,10 +13,10 @@ from tokenpace.engines import mlx
 from tokenpace.engines.llama_cpp import levels
 from tokenpace.engines.llama_cpp.model import Model
 from tokenpace.errors import MeasureError
-from tokenpace.plan import search_space
 from tokenpace.plan.build import build
-from tokenpace.plan.candidates import with_candidates
-from tokenpace.plan.tuning import TunePlan
+from tokenpace.tuning import search_space
+from tokenpace.tuning.candidates import with_candidates
+from tokenpace.tuning.options import TunePlan
 
 
 @pytest.fixture(autouse=True)

@@ -5,11 +5,11 @@ from itertools import islice
 from math import inf
 
 from tokenpace.errors import MeasureError
-from tokenpace.policies.costs import may_compile
-from tokenpace.policies.race import Screening
-from tokenpace.policies.standings import TOO_SLOW
 from tokenpace.records import Job
 from tokenpace.runner.executor import Executor
+from tokenpace.tuning.costs import may_compile
+from tokenpace.tuning.policy import Screening
+from tokenpace.tuning.standings import TOO_SLOW
 from tokenpace.worker.handle import Worker
 
 _PROBE_TOKENS = 4
@@ -53,10 +53,10 @@ def _refuse_if_hopeless(screening: Screening, worker: Worker, job: Job) -> None:
         trace = worker.run(probe).traces[0]
         if trace.generated_tokens < 2:
             return 0
-        action = (trace.ticks[-1] - trace.ticks[0]) / (trace.generated_tokens - 1)
+        step = (trace.ticks[-1] - trace.ticks[0]) / (trace.generated_tokens - 1)
         # Any pass takes about as long as a step. Only the rest of prefill grows with the prompt.
-        growing = max(0.0, trace.ticks[0] - trace.start - action)
-        return growing * len(batch[0].ids) / len(short[0].ids) + action * tokens
+        growing = max(0.0, trace.ticks[0] - trace.start - step)
+        return growing * len(batch[0].ids) / len(short[0].ids) + step * tokens
 
     if projected() > screening.trial_seconds and (seconds := projected()) > screening.trial_seconds:
         raise MeasureError("timeout", _complaint(screening, f"a trial would take about {seconds:,.0f} s"))

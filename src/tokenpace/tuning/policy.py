@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from math import inf
 
 from tokenpace.metrics.table import METRICS
-from tokenpace.policies import final, heats, scoring
+from tokenpace.policies import scoring
 from tokenpace.policies.actions import Inspection, Round, TrialAction
-from tokenpace.policies.costs import Costs, may_compile
-from tokenpace.policies.standings import Standings
 from tokenpace.records import Run
 from tokenpace.records.tuning import Final, Task
+from tokenpace.tuning import final, heats
+from tokenpace.tuning.costs import Costs, may_compile
+from tokenpace.tuning.standings import Standings
 
 # These are shares of the budget.
 _HEATS_SHARE = 0.2  # kept back from the candidates that build on others

@@ -21,9 +21,9 @@ from tokenpace.engines.llama_cpp.cores import performance_cores
 from tokenpace.engines.llama_cpp.levels import QUANTIZER, Level, levels_below, quantizer
 from tokenpace.errors import InputError
 from tokenpace.meters.cpu import threads_for
-from tokenpace.plan.tuning import LeftOut
 from tokenpace.plan.values import pair_texts
 from tokenpace.records import Case, Settings
+from tokenpace.tuning.options import LeftOut
 
 _CORES_FOR_A_QUARTER = 8
 _LLAMA_CPP_STEP = 512

@@ -6,9 +6,9 @@ from math import ceil
 
 from tokenpace.policies import slicing
 from tokenpace.policies.actions import Round, TrialAction, balanced
-from tokenpace.policies.costs import Costs
-from tokenpace.policies.standings import Standings
 from tokenpace.records import Run, SlicePlan
+from tokenpace.tuning.costs import Costs
+from tokenpace.tuning.standings import Standings
 
 SCREENING_LABEL = 10_000  # The heats' labels follow it. Those of a final's rounds are far below.
 _MOST_MEMBERS = 5

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import inf, log
 from statistics import NormalDist
-from typing import Literal
 
 from tokenpace.metrics.comparable import phases_differ
 from tokenpace.metrics.table import METRICS
@@ -12,10 +11,8 @@ from tokenpace.policies import alternating
 from tokenpace.records import ModelShape, Run, Settings, Trial
 from tokenpace.stats.coverage import covering_quality
 from tokenpace.stats.quality import Quality, is_over, quality
-from tokenpace.stats.race import race_speeds
-
-# Why a candidate cannot win, however fast it is.
-Bar = Literal["failed", "timeout", "too_slow", "memory", "quality", "unscored", "incomparable"]
+from tokenpace.summary.schema.tuning import Bar
+from tokenpace.tuning.speeds import race_speeds
 
 TOO_SLOW = "too slow: "  # begins the message of a screening that was stopped for being far behind a good candidate
 _SURE = 2.3  # standard errors

@@ -13,9 +13,9 @@ from tokenpace.naming import flag_name
 from tokenpace.quoting import for_shell
 from tokenpace.records import Experiment, Run, Settings
 from tokenpace.records.hidden import HIDDEN, is_hidden
-from tokenpace.summary.recipes import llama_cpp, mlx, transformers
-from tokenpace.summary.recipes.python_code import Source
 from tokenpace.summary.sentences import listed
+from tokenpace.tuning.recipes import llama_cpp, mlx, transformers
+from tokenpace.tuning.recipes.python_code import Source
 
 _SCRIPTS: dict[str, tuple[set[str], Callable[[Source], list[str]]]] = {
     "transformers": (transformers.SETTINGS, transformers.script),

@@ -1,30 +1,31 @@
 """The answer of a tune: the best candidate, its speedup from fresh trials, and why each of the others lost."""
 
 from collections import Counter
-from collections.abc import Callable
 from math import exp, log
 
 from tokenpace.errors import InputError
-from tokenpace.policies import final
-from tokenpace.policies.standings import Standings
 from tokenpace.records import Run, Variant
 from tokenpace.stats.intervals import Figure
-from tokenpace.summary import recipes, rows
+from tokenpace.summary import rows
 from tokenpace.summary.names import named
 from tokenpace.summary.quality import add_quality
 from tokenpace.summary.schema import Analysis, Comparison, Figures, not_comparable, with_speedups
 from tokenpace.summary.schema.tuning import STOPPED_FIRST, Candidate, Outcome, Tuning
+from tokenpace.summary.single import AnalysisHooks, compare_variants, describe
+from tokenpace.tuning import final, recipes
+from tokenpace.tuning.standings import Standings
 
 _ORDER: dict[Outcome, int] = {"best": 0, "close": 1, "slower": 1, "unfinished": 1, "untried": 3}
 _CLOSE = log(1.1)  # A candidate whose figure is further than this from the best's is not called close.
 
 
-def summarize(run: Run, baseline: str | None, compare: Callable[[Run, str | None], Analysis]) -> Analysis:
-    """Summarize the final as `compare` does any run, and add the race. So rows and speedups are of fresh trials."""
+def _summarize(run: Run, baseline: str | None) -> Analysis:
+    """Summarize the final like any comparison, and add the race. So rows and speedups are of fresh trials."""
     variants = [rows.variant_info(run, variant) for variant in run.experiment.variants]
     if baseline is not None and named(baseline, variants) != run.experiment.names[0]:
         raise InputError(f"a tune measures its winner against one baseline alone, here {run.experiment.names[0]}")
-    analysis = compare(final.as_comparison(run), None)
+    comparison = final.as_comparison(run)
+    analysis = compare_variants(describe(comparison), comparison, run.experiment.names[0])
     figures = analysis.figures
     figures["variants"], figures["rankings"] = variants, []
     figures.pop("gate", None)  # --max-kl was a constraint on the race.
@@ -178,3 +179,6 @@ class _Result:
             case "unscored":
                 return f"no quality score, as {standings.scores[name]}"
         return f"its {standings.goal} cannot be compared with the baseline's"
+
+
+HOOKS = AnalysisHooks(_summarize, reported=final.as_comparison)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tokenpace.policies import alternating, together
 from tokenpace.policies.actions import TrialAction
-from tokenpace.policies.standings import Standings
 from tokenpace.records import Run
+from tokenpace.tuning.standings import Standings
 
 TRIALS_FOR_A_ROW = 3
 
@@ -30,11 +30,6 @@ def as_comparison(run: Run) -> Run:
         trials = run.budget.num_trials or (TRIALS_FOR_A_ROW if len(names) == 1 else None)
         view.budget = replace(run.budget, max_time=run.race.final.seconds, num_trials=trials)
     return view
-
-
-def as_reported(run: Run) -> Run:
-    """The part of any run that gives figures: all of it, or a tune's final."""
-    return as_comparison(run) if run.experiment.command == "tune" else run
 
 
 def next_action(standings: Standings) -> TrialAction | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenpace.summary.recipes.python_code import EXAMPLE_PROMPT, Code, Source, call, dtype_name
+from tokenpace.tuning.recipes.python_code import EXAMPLE_PROMPT, Code, Source, call, dtype_name
 
 SETTINGS = {
     *("model", "tokenizer", "revision", "trust_remote_code", "device", "dtype", "threads", "attention", "kernels"),

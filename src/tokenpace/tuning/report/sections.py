@@ -27,7 +27,9 @@ _MORE_TIME = "--resume with a higher --budget"
 
 
 def layout(figures: Figures, details: bool) -> list[Section]:
-    tuning = figures["tuning"]
+    """Return the report's sections, or none if these figures compare the files of several tunes."""
+    if not (tuning := figures.get("tuning")):
+        return []
     return [
         _heading(figures, details),
         _answer(figures, tuning),

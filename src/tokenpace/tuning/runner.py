@@ -6,16 +6,19 @@ from pathlib import Path
 from tokenpace.engines.llama_cpp import levels
 from tokenpace.errors import InputError
 from tokenpace.pauses import monotonic
-from tokenpace.plan.tuning import RacePlan
-from tokenpace.policies import race
 from tokenpace.records import Variant, notice
 from tokenpace.records.tuning import Final, Spent, Task
+from tokenpace.runner.backend import RunnerHooks, Work
 from tokenpace.runner.executor import Executor
+from tokenpace.tuning import screening
+from tokenpace.tuning.candidates import with_candidates
+from tokenpace.tuning.options import RacePlan
+from tokenpace.tuning.policy import Move, next_move
 from tokenpace.worker.handle import OutOfTime
 
 
-class Tuner:
-    """Hands a tune's steps to the executor, each with its limits in time."""
+class _Tuner:
+    """Hands a tune's actions to the executor, each with its limits in time."""
 
     def __init__(self, executor: Executor, plan: RacePlan, variants: list[Variant]) -> None:
         self._executor = executor
@@ -29,7 +32,7 @@ class Tuner:
         for one in self._plan.left_out:
             executor.display.warn(notice("left_out", name=one.name, reason=one.reason))
         self._account("setup", [])
-        while move := race.next_move(executor.run):
+        while move := next_move(executor.run):
             if isinstance(move, Final):
                 executor.results.add(move)
                 continue
@@ -41,7 +44,7 @@ class Tuner:
                 self._account(move.task, move.action.variants)
         self._refuse_a_baseline_that_never_loaded()
 
-    def _take(self, move: race.Move) -> None:
+    def _take(self, move: Move) -> None:
         executor, action = self._executor, move.action
         limit = executor.pool.time_limit
         limit.deadline = monotonic() + move.seconds
@@ -78,3 +81,11 @@ class Tuner:
         failure = run.failure(run.experiment.names[0], None)
         if failure and failure.status == "error" and not run.race.trials:
             raise InputError(failure.message)
+
+
+def _follow(executor: Executor, work: Work) -> None:
+    assert isinstance(work.plan, RacePlan)
+    _Tuner(executor, work.plan, work.variants).run()
+
+
+HOOKS = RunnerHooks(find_variants=with_candidates, follow=_follow, inspectors={"screening": screening.inspect})

@@ -6,7 +6,7 @@ from math import ceil
 from typing import Any
 
 from tokenpace.quoting import for_shell
-from tokenpace.summary.recipes.python_code import Source
+from tokenpace.tuning.recipes.python_code import Source
 
 SETTINGS = {"model", "trust_remote_code", "server", "server_args", "device", "threads", "kv_cache", "prefill_step_size"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+:[\w.-]+")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from statistics import median
 
-from tokenpace.policies.final import TRIALS_FOR_A_ROW
-from tokenpace.policies.standings import Standings
 from tokenpace.records import Settings
 from tokenpace.records.tuning import Task
+from tokenpace.tuning.final import TRIALS_FOR_A_ROW
+from tokenpace.tuning.standings import Standings
 
 _CLOSING_SECONDS = 3  # for starting Python, stopping the workers and writing the report
 _MOST_FOR_THE_FINAL = 0.45  # of the budget
