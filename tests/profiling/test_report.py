@@ -10,6 +10,8 @@ import tokenpace
 from tokenpace.records import Case, ModelShape
 from tokenpace.summary.single import summarize
 
+LEAST_NOISE = 1e-8  # Passes that all take exactly as long give no interval, and so no verdict.
+
 
 def summary(*arguments, **options):
     run = profile_run(*arguments, **options)
@@ -40,14 +42,19 @@ def test_it_leads_with_the_parts_and_then_the_kinds_of_work():
         ({"mlp": 0.02, "head": 0.005}, "b gains 35.0 ms a step against a, 30.0 of them in mlp and 5.00 in head."),
         ({"mlp": 0.02, "norm": 0.016}, "against a: it gains 30.0 ms in mlp and loses 10.0 ms in norm."),
         (
-            {"norm": 0.009},
-            "b cannot be told apart from a: +3.00 ms a step (-2.39 to +8.39). But it loses 3.00 ms in norm.",
+            {"norm": 0.0075},
+            "b is the same speed as a: +1.50 ms a step (+1.50 to +1.50). But it loses 1.50 ms in norm.",
         ),
-        ({}, "In decoding, b cannot be told apart from a: +0.00 ms a step (-5.39 to +5.39). In prefill"),
+        ({}, "In decoding, b is the same speed as a: +0.00 ms a step (+0.00 to +0.00). In prefill"),
     ],
 )
 def test_a_difference_is_told_only_where_it_is_beyond_the_noise(changes, sentence):
-    assert sentence in prose(summary({"a": STEP, "b": STEP | changes}))
+    assert sentence in prose(summary({"a": STEP, "b": STEP | changes}, noise=LEAST_NOISE))
+
+
+def test_a_difference_within_the_noise_is_not_told():
+    text = prose(summary({"a": STEP, "b": STEP | {"norm": 0.009}}, noise=0.05, took_turns=False))
+    assert "In decoding, b cannot be told apart from a" in text
 
 
 def test_prefill_alone_and_a_run_cut_short_before_its_trace():
@@ -59,7 +66,7 @@ def test_prefill_alone_and_a_run_cut_short_before_its_trace():
 
 
 def test_markdown_and_csv_have_the_parts():
-    found = summary({"a": STEP, "b": STEP | {"mlp": 0.07}})
+    found = summary({"a": STEP, "b": STEP | {"mlp": 0.07}}, noise=LEAST_NOISE)
     assert re.search(
         r"\| mlp \| 50.0 \(50%\) \| 70.0 \(58%\) \| \\?\+20.0 \(.*\) \| slower \|", found.render("markdown")
     )
