@@ -118,6 +118,7 @@ def test_a_saved_tune_can_be_compared_and_has_one_baseline():
     for summary in (tokenpace.compare(file, file), tokenpace.read(file, file)):
         measured = {row["variant"].partition(": ")[2] for row in summary.rows}
         assert measured == finalists and summary.exit_code == 0 and summary.render(details=True)
+        assert summary.render("html")
     with pytest.raises(tokenpace.InputError, match="one baseline alone"):
         tokenpace.read(file, baseline=tuning["finalist"])
 

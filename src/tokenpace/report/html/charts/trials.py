@@ -31,7 +31,9 @@ def details(runs: Mapping[str, Run], short_names: Mapping[str, str]) -> Details:
     """Gather the details under the variants' short names. A run on its own has an empty label."""
     found = Details()
     for label, run in runs.items():
-        rows = [(name, case) for name in run.experiment.names for case in run.experiment.cases]
+        # A comparison of tunes has only their finalists.
+        names = [name for name in run.experiment.names if label_of(label, name) in short_names]
+        rows = [(name, case) for name in names for case in run.experiment.cases]
         start = min((trial.started for row in rows for trial in run.trials(*row)), default=0)
         metric = COMMANDS[run.experiment.command].main_metric
         for variant, case in rows:
