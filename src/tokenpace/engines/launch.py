@@ -99,8 +99,10 @@ class LaunchedServer:
         @contextmanager
         def stopped() -> Iterator[None]:
             signal_all(signal.SIGSTOP)
-            yield
-            signal_all(signal.SIGCONT)
+            try:
+                yield
+            finally:
+                signal_all(signal.SIGCONT)
 
         stopwatch.pause_with(stopped, self.process.pid)
         with stopwatch.pausing_on_a_timer():

@@ -78,7 +78,7 @@ def _is_precise(run: Run, speedup: Speedup, is_late: bool) -> bool:
 def _rounds_needed(run: Run, speedup: Speedup) -> int:
     """Return how many rounds a speedup needs. A large effect needs fewer, or one if restarts exceed --max-time."""
     needed = USUAL_ROUNDS if run.budget.precision is None else ROUNDS_THAT_TELL
-    if _is_large(speedup, log(1 + run.experiment.options.get("margin", 0))):
+    if _is_large(speedup, log(1 + max(run.experiment.options["margin"], *SPEEDUP_PRECISIONS))):
         needed = ROUNDS_THAT_TELL if ROUNDS_THAT_TELL * run.restart_seconds <= run.budget.max_time else 1
     return min(needed, run.budget.rounds or needed)
 
