@@ -272,7 +272,7 @@ def test_every_kind_of_file(opened, saved):
 
 
 def test_a_profile_opens_with_stacked_charts_and_keeps_names_as_text(opened):
-    run = profile_run({"a": STEP, "<b>$x$": STEP | {"mlp": 0.07}})
+    run = profile_run({"a": STEP, "<b>$x$": STEP | {"mlp": 0.07}}, noise=1e-8)
     page = opened(html(tokenpace.Summary(summarize(run), runs={"": run})))
     assert page.locator("#answer .title").first.inner_text().startswith("<b>$x$ loses 20.0 ms a step")
     charts = page.locator("#charts figure")
