@@ -92,7 +92,7 @@ def assert_one_case_at_a_time(device_of):
 
 def test_cases_are_spread_and_give_the_figures_of_one_machine(cluster):
     secret = f"hf_{os.urandom(8).hex()}"
-    options = ["-b", "1,2,3,4", "-n", 6, "--vary", "token_s=0.01,0.02", "--set", "log=log", "--set", "jitter=0"]
+    options = ["-b", "1,2,3,4", "-n", 6, "--vary", "token_s=0.01,0.02", "--set", "log=log", "--set", "jitter_seed=1"]
     said = finish(start(cluster, *ON_CPUS, *options, "--set", f"load.token={secret}", "-v"), 0)
 
     spread, cores = tokenpace.read("run.jsonl"), sorted(os.sched_getaffinity(0))
@@ -104,12 +104,15 @@ def test_cases_are_spread_and_give_the_figures_of_one_machine(cluster):
 
     sent = {json.dumps(job["prompts"]) for job in jobs()}
     local = scripted(
-        {"jitter": 0, "log": "here"}, batch_size=[1, 2, 3, 4], num_trials=6, vary={"token_s": [0.01, 0.02]}
+        {"jitter_seed": 1, "log": "here"}, batch_size=[1, 2, 3, 4], num_trials=6, vary={"token_s": [0.01, 0.02]}
     )
     assert sent == {json.dumps(job["prompts"]) for job in json_lines("here")}
     for there, here in zip(spread.comparisons, local.comparisons, strict=True):
-        assert there == here | {"speedup": pytest.approx(here["speedup"]), "more_seconds": there["more_seconds"]}
-    assert [value(row, "decode_tps") for row in spread.rows] == pytest.approx([100, 50, 200, 100, 300, 150, 400, 200])
+        speedup = pytest.approx(here["speedup"], rel=3e-5)  # Saved times are rounded to 100 ns, of 40 ms.
+        assert there == here | {"speedup": speedup, "more_seconds": there["more_seconds"]}
+    speeds = [value(row, "decode_tps") for row in spread.rows]
+    assert speeds == pytest.approx([value(row, "decode_tps") for row in local.rows], rel=3e-5)
+    assert speeds == pytest.approx([100, 50, 200, 100, 300, 150, 400, 200], rel=0.003)  # three times the jitter
 
     logs = [path.read_bytes() for path in (cluster.folder / "ray").glob("session_2*/**/*") if path.is_file()]
     assert logs and "chatter from a library ***" in said

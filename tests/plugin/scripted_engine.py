@@ -24,6 +24,7 @@ SETTINGS = {
     "prefill_s": float,
     "token_s": float,
     "jitter": float,
+    "jitter_seed": int,  # The same work then has the same jitter in any process.
     "sleep": float,  # real seconds a job
     "fault": str,  # at a batch size of 13
     "log": str,  # a file that gets a line for each job
@@ -96,7 +97,11 @@ class Scripted:
         time.sleep(self.settings.get("sleep", 0))
         self.held = [b"x" * (self.settings.get("mib", 0) << 20) for _ in job.requests]
         self.compiles -= 1
-        slowness = random.lognormvariate(0, self.settings.get("jitter", 0.001)) * (1 if self.compiles < 0 else 50)
+        work = str(
+            [self.settings.get(key) for key in ("jitter_seed", "token_s")] + [one.prompt for one in job.requests]
+        )
+        source = random.Random(work if "jitter_seed" in self.settings else None)
+        slowness = source.lognormvariate(0, self.settings.get("jitter", 0.001)) * (1 if self.compiles < 0 else 50)
         self.compile_s += 0 if self.compiles < 0 else 7
         return [self.trace(request, slowness) for request in job.requests]
 

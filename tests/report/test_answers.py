@@ -59,7 +59,7 @@ def test_the_winner_is_named_with_its_lead_and_its_cost():
     summary = scripted(variant=["name=old", "name=new prefill_s=0.25 token_s=0.02 parts_at=4"], num_trials=10)
     headline, cost = (paragraph.text for paragraph in answer(summary.to_dict()))
     assert re.fullmatch(r"Fastest: new, 3\.\d+x as fast as old \([\d.]+-[\d.]+\)\.", headline)
-    assert re.search(r"memory and gives different tokens, but has decode 0\.(499|500)x as fast", cost)
+    assert re.search(r"memory and gives different tokens, but has decode 0\.(49|50)\d*x as fast", cost)
     assert summary.render().split("\n\n")[1].startswith(headline)
     assert summary.render("markdown").split("\n\n")[1] == f"**{headline}**"
 

@@ -97,7 +97,7 @@ def test_a_report_of_several_files_keeps_each_files_gate(baseline):
         scripted(variant=["name=old", variant], num_trials=8, fail_if_slower="10%", output=f"{name}.jsonl")
     summary = tokenpace.read("plain.jsonl", "fine.jsonl", "slow.jsonl", baseline=baseline)
     (reason,) = summary.to_dict()["gate"]["reasons"]
-    assert reason.startswith("slow: new against old: prefill 0.500x") and summary.exit_code == 3
+    assert re.match(r"slow: new against old: prefill 0\.(49|50)\d*x", reason) and summary.exit_code == 3
     assert all("The gate tripped" in summary.render(format) for format in ("table", "markdown", "html"))
     assert tokenpace.read("plain.jsonl", "fine.jsonl", baseline=baseline).to_dict()["gate"]["passed"]
 

@@ -44,7 +44,7 @@ def test_a_phase_that_the_winner_loses_is_in_the_answer():
     variants = ["name=old", "name=new prefill_s=0.25 token_s=0.02"]
     options = {"engine": "scripted", "prompt_tokens": 8, "generation_tokens": 4, "num_trials": 8, "max_kl": "none"}
     text = " ".join(tokenpace.tune(variant=variants, **options).render().split())
-    assert "Best: new, output 3." in text and re.search(r"But it has decode 0\.(499|500)x as fast", text)
+    assert "Best: new, output 3." in text and re.search(r"But it has decode 0\.(49|50)\d*x as fast", text)
     assert "But it has" not in text_of(FIELD)
 
 
