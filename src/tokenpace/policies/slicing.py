@@ -20,7 +20,7 @@ from tokenpace.policies.actions import Round, TrialAction, trial_action
 from tokenpace.records import Case, Loaded, ModelShape, Run, SlicePlan, Trace, Trial
 from tokenpace.stats.paired import estimate
 from tokenpace.stats.slices import paired_slices
-from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS
+from tokenpace.stats.speedups import LEAST_ROUNDS, USUAL_ROUNDS
 from tokenpace.stats.stopping import unsettled_metrics
 from tokenpace.stats.within_run import steps_disagree
 
@@ -51,7 +51,7 @@ def slice_plan(run: Run, variants: Sequence[str], case: Case, round: Round) -> S
     seconds = max(seconds, min(_affordable_seconds(run, name, case) for name in variants))
     # With few rounds, the differences between processes outweigh what steps would gain.
     has_many_slices = min(total_s(trial) or 0 for trial in trials) >= _LEAST_SLICES * seconds
-    is_worth_it = has_many_slices and round.total >= ROUNDS_THAT_TELL
+    is_worth_it = has_many_slices and round.total >= LEAST_ROUNDS
     if not (is_worth_it or run.experiment.options["interleave"] == "steps"):
         return None
     if any(steps_disagree(run, variants[0], other, case) for other in variants[1:]):
@@ -160,7 +160,7 @@ def next_action(run: Run, variants: Sequence[str], case: Case, round: Round, tur
     # A round opens with a sliced trial, so that its whole one meets workers that have done the full work before.
     if not any(trial.round == round.label for trial in sliced):
         least = run.restart_seconds / len(run.experiment.cases) + full[-1].cost_s * len(variants) if full else 0
-        return None if len(full) >= ROUNDS_THAT_TELL and seconds_left < least else action
+        return None if len(full) >= LEAST_ROUNDS and seconds_left < least else action
     is_last = round.number + 1 == round.total
     if whole < (LEAST_WHOLE_TRIALS if is_last else min(LEAST_WHOLE_TRIALS, round.number + 1)):
         return whole_action
@@ -178,11 +178,12 @@ def _round_seconds(run: Run, variants: Sequence[str], case: Case, round: Round) 
     the square root of the ratio of those variances, times that of a restart's cost to a trial's.
     """
     shortest, longest = (run.budget.max_time / count for count in (round.total, min(round.total, _FEWEST_ROUNDS)))
+    if round.number < USUAL_ROUNDS:
+        # A first start is slower than a restart, so more rounds may fit than the first one suggests.
+        return shortest / 2 if round.number == 0 and round.total >= USUAL_ROUNDS else shortest
     trials = [run.sliced_trials(name, case) for name in variants]
     pairs = paired_slices(METRICS[COMMANDS[run.experiment.command].main_metric], *trials[:2])
-    if round.number == 0 and round.total >= USUAL_ROUNDS:
-        return shortest / 2  # A first start is slower than a restart, so more rounds may fit than it suggests.
-    if round.number < USUAL_ROUNDS or not (pairs and (variances := estimate(pairs).variances())):
+    if not (pairs and (variances := estimate(pairs).variances())):
         return shortest
     within, between = variances
     trial_seconds = median(trial.cost_s for trial in trials[0]) * len(variants)

@@ -7,7 +7,7 @@ from tokenpace.policies import slicing
 from tokenpace.policies.actions import Round, TrialAction, trial_action
 from tokenpace.policies.budget import MOST_TRIALS, remaining, round_count, round_is_done, seconds_spent
 from tokenpace.records import Case, Run
-from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS
+from tokenpace.stats.speedups import LEAST_ROUNDS, USUAL_ROUNDS
 from tokenpace.stats.stopping import unsettled_metrics
 
 MOST_COMPARING_ROUNDS = 20
@@ -58,7 +58,7 @@ def _affordable_rounds(run: Run) -> int:
     restart = run.restart_seconds
     if COMMANDS[run.experiment.command].measures_a_server:  # A server may take minutes to start.
         fitting = int(run.budget.max_time / restart) if restart else USUAL_ROUNDS
-        return min(fitting, USUAL_ROUNDS) if fitting >= ROUNDS_THAT_TELL else 1
+        return min(fitting, USUAL_ROUNDS) if fitting >= LEAST_ROUNDS else 1
     if run.budget.num_trials or not slicing.may_slice(run, list(run.loaded)):
         return USUAL_ROUNDS
     affordable = int(run.budget.max_time / max(_LEAST_ROUND_SECONDS, _RESTARTS_A_ROUND * restart))

@@ -7,7 +7,7 @@ from statistics import median as middle
 
 from tokenpace.records.profile import Part, PartTimes, Pass, Phase
 from tokenpace.stats.intervals import Estimate, median
-from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Verdict, verdict
+from tokenpace.stats.speedups import LEAST_ROUNDS, Verdict, verdict
 
 Pair = tuple[Pass, Pass]  # the baseline's, and the variant's
 
@@ -52,4 +52,4 @@ def difference(pairs: Pairs, part: Part | None, alpha: float, margin: float, rou
     usual = middle(seconds(old) for group in pairs.groups for old, _ in group)
     loss = median(losses, alpha)
     gain = Estimate(-loss.centre, loss.half_widths and (loss.half_widths[1], loss.half_widths[0]))
-    return loss, verdict(gain, margin * usual, covers_processes=rounds >= ROUNDS_THAT_TELL)
+    return loss, verdict(gain, margin * usual, covers_processes=rounds >= LEAST_ROUNDS)

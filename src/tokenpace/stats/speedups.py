@@ -12,7 +12,7 @@ Verdict = Literal["faster", "slower", "same", "unclear"]
 Outcome = Literal["passed", "failed", "undecided"]
 Method = Literal["steps", "trials", "files"]
 
-ROUNDS_THAT_TELL = 4  # Fewer cannot measure how much identical processes differ in speed.
+LEAST_ROUNDS = 4  # Fewer cannot measure how much identical processes differ in speed.
 USUAL_ROUNDS = 6
 _MOST_ADVISED = 10_000
 

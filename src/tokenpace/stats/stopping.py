@@ -9,7 +9,7 @@ from tokenpace.metrics.table import judged
 from tokenpace.metrics.values import log_speeds
 from tokenpace.records import Case, Run
 from tokenpace.stats.intervals import Estimate, median
-from tokenpace.stats.speedups import ROUNDS_THAT_TELL, USUAL_ROUNDS, Speedup, gate_outcome
+from tokenpace.stats.speedups import LEAST_ROUNDS, USUAL_ROUNDS, Speedup, gate_outcome
 from tokenpace.stats.within_run import speedups
 
 ROW_PRECISION = 0.02
@@ -40,7 +40,7 @@ def unsettled_metrics(run: Run, variants: Sequence[str], case: Case, by_these_pr
     is_late = 2 * sum(trial.cost_s for trial in run.all_trials(variants, case)) > run.budget.max_time
     for other in others:
         found = speedups(run, first, other, case)
-        least = _open_gate(run, found.values())
+        least = _least_allowed_speedup(run, found.values())
         for name, speedup in found.items():
             judged_by = replace(speedup, overall=speedup.sampling) if by_these_processes else speedup
             has_rounds = by_these_processes or speedup.rounds >= _rounds_needed(run, speedup)
@@ -50,7 +50,7 @@ def unsettled_metrics(run: Run, variants: Sequence[str], case: Case, by_these_pr
             yield COMMANDS[run.experiment.command].main_metric
 
 
-def _open_gate(run: Run, found: Iterable[Speedup]) -> float | None:
+def _least_allowed_speedup(run: Run, found: Iterable[Speedup]) -> float | None:
     """Return the least speedup that the gate allows, or None if there is no gate or one of these has failed it."""
     if (limit := run.experiment.options.get("fail_if_slower")) is None:
         return None
@@ -77,15 +77,15 @@ def _is_precise(run: Run, speedup: Speedup, is_late: bool) -> bool:
 
 def _rounds_needed(run: Run, speedup: Speedup) -> int:
     """Return how many rounds a speedup needs. A large effect needs fewer, or one if restarts exceed --max-time."""
-    needed = USUAL_ROUNDS if run.budget.precision is None else ROUNDS_THAT_TELL
+    needed = USUAL_ROUNDS if run.budget.precision is None else LEAST_ROUNDS
     if _is_large(speedup, log(1 + max(run.experiment.options["margin"], *SPEEDUP_PRECISIONS))):
-        needed = ROUNDS_THAT_TELL if ROUNDS_THAT_TELL * run.restart_seconds <= run.budget.max_time else 1
+        needed = LEAST_ROUNDS if LEAST_ROUNDS * run.restart_seconds <= run.budget.max_time else 1
     return min(needed, run.budget.rounds or needed)
 
 
-def _is_large(speedup: Speedup, doubt: float) -> bool:
+def _is_large(speedup: Speedup, uncertainty: float) -> bool:
     """Return whether the log speedup's magnitude is at least `_LARGE_DIFFERENCE` times the given uncertainty."""
-    return abs(speedup.overall.centre) >= _LARGE_DIFFERENCE * doubt
+    return abs(speedup.overall.centre) >= _LARGE_DIFFERENCE * uncertainty
 
 
 def _is_within(estimate: Estimate, precision: float) -> bool:

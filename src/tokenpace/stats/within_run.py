@@ -14,7 +14,7 @@ from tokenpace.stats.intervals import Estimate
 from tokenpace.stats.multiplicity import paired_alpha
 from tokenpace.stats.paired import estimate
 from tokenpace.stats.slices import PairedSlices, paired_slices
-from tokenpace.stats.speedups import ROUNDS_THAT_TELL, Method, Speedup
+from tokenpace.stats.speedups import LEAST_ROUNDS, Method, Speedup
 
 # `steps_disagree` divides alpha by this, because a false positive would discard a good estimate for a noisier one.
 _CHECK_STRICTNESS = 5
@@ -82,11 +82,11 @@ def _speedup(
         return None
     found = estimate(pairs)
     sampling = found.over_trials(alpha)
-    has_rounds = alone or found.rounds > ROUNDS_THAT_TELL - 0.5
+    has_rounds = alone or found.rounds > LEAST_ROUNDS - 0.5
     overall = found.over_rounds(alpha) if has_rounds else sampling
     # With URLs the question is about these two servers, and not about others that were started like them.
     are_given = all("url" in one.settings for one in run.experiment.variants if one.name in (baseline, variant))
-    covers_processes = are_given or (has_rounds and not unrenewed(run, baseline, variant))
+    covers_processes = are_given or (has_rounds and not never_restarted(run, baseline, variant))
     return Speedup(sampling, overall, len(pairs), alpha, len(pairs), len(found.by_round), method, covers_processes)
 
 
@@ -124,7 +124,7 @@ def _allowing_for_hand_overs(found: Estimate, run: Run, baseline: str, variant: 
     return Estimate(found.centre, (below, above))
 
 
-def unrenewed(run: Run, baseline: str, variant: str) -> Literal["objects", "fork_servers"] | None:
+def never_restarted(run: Run, baseline: str, variant: str) -> Literal["objects", "fork_servers"] | None:
     """Return the source of variation between two variants that restarting workers did not resample, if any.
 
     It is "objects" if a variant ran in the caller's process, and "fork_servers" if their workers were forked from

@@ -9,7 +9,7 @@ from itertools import product
 from tokenpace.commands import feature_hooks
 from tokenpace.records import Case, Notice, Run, notice
 from tokenpace.stats.speedups import Speedup
-from tokenpace.stats.within_run import speedups, steps_disagree, unrenewed
+from tokenpace.stats.within_run import never_restarted, speedups, steps_disagree
 from tokenpace.summary import capacity, rows
 from tokenpace.summary.comparisons import Estimator, add_comparisons
 from tokenpace.summary.deviations import deviation_notices
@@ -146,7 +146,7 @@ def _unmeasured_variation(
         cases = (case for case in run.experiment.cases if baseline.was_measured(case) and other.was_measured(case))
         found = (one for case in cases for one in estimate(baseline, other, case).values() if one.overall.half_widths)
         if not all(one.covers_processes for one in found):
-            why = unrenewed(run, baseline.variant, other.variant) or "few_rounds"
+            why = never_restarted(run, baseline.variant, other.variant) or "few_rounds"
             yield notice(f"process_variation.{why}", baseline=baseline.label, variant=other.label)
 
 
